@@ -1,0 +1,36 @@
+"""Test differential privacy claims by attacking final models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dpaudit.api.accounting import account
+    from dpaudit.api.auditing import init, report, run
+    from dpaudit.api.results import Result, Sweep
+    from dpaudit.api.scoring import estimate
+    from dpaudit.core.errors import AuditError
+
+__version__ = "0.1.0"
+__all__ = ["AuditError", "Result", "Sweep", "account", "estimate", "init", "report", "run"]
+
+# Resolved on first use, so that `--help` and the commands that do not train start quickly.
+_HOMES = {
+    "AuditError": "core.errors",
+    "Result": "api.results",
+    "Sweep": "api.results",
+    "account": "api.accounting",
+    "estimate": "api.scoring",
+    "init": "api.auditing",
+    "report": "api.auditing",
+    "run": "api.auditing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dpaudit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,89 @@
+"""A privacy event in, an upper bound on its privacy curve out, or a refusal.
+
+An accountant is a function `(event, delta) -> Profile`. `delta` says where the profile should be
+tightest; it must be valid everywhere.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from scipy import optimize
+
+from dpaudit.accountants import gaussian, pld, renyi
+from dpaudit.core.curves import Curve
+from dpaudit.core.errors import AuditError, Refusal
+from dpaudit.core.events import Event, GaussianEvent
+from dpaudit.core.profiles import Profile
+
+Accountant = Callable[[Any, float], Profile]
+
+ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
+    GaussianEvent: {"gaussian": gaussian.exact, "pld": pld.account, "renyi": renyi.account},
+}
+
+
+@dataclass(frozen=True)
+class Accounting:
+    """What every accountant says of one event at one delta."""
+
+    profiles: dict[str, Profile]
+    epsilons: dict[str, float]
+    refusals: dict[str, str]
+
+    @property
+    def epsilon(self) -> float:
+        """The tightest valid upper bound."""
+        return min(self.epsilons.values(), default=math.inf)
+
+    @functools.cached_property
+    def curve(self) -> Curve:
+        """The ceiling on the ROC that the accountants impose together."""
+        return Curve.from_profiles(self.profiles.values(), reach=2 * self.epsilon + 1)
+
+
+@functools.lru_cache(maxsize=4)
+def account(event: Event, delta: float) -> Accounting:
+    profiles, epsilons, refusals = {}, {}, {}
+    for name, accountant in ACCOUNTANTS[type(event)].items():
+        try:
+            profile = accountant(event, delta)
+            epsilons[name], profiles[name] = profile.epsilon(delta), profile
+        except Refusal as refusal:
+            refusals[name] = str(refusal)
+    if not profiles and isinstance(event, GaussianEvent):
+        # Ignoring the sampling is always valid, and needs no numerical work that could fail.
+        profiles["unamplified"] = gaussian.unamplified(event, delta)
+        epsilons["unamplified"] = profiles["unamplified"].epsilon(delta)
+    return Accounting(profiles, epsilons, refusals)
+
+
+def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, key: str) -> float:
+    """The least noise, to 1 part in 10,000, at which `event_at(noise)` is (epsilon, delta)-DP.
+
+    `key` is the setting to blame if there is none.
+    """
+    probe = event_at(1.0)
+    if isinstance(probe, GaussianEvent) and probe.sample_rate == 1 and probe.steps:
+        return gaussian.noise_for(probe, epsilon, delta)
+    known: dict[float, float] = {}
+
+    def spent(noise: float) -> float:
+        if noise not in known:
+            known[noise] = account(event_at(noise), delta).epsilon
+        return known[noise]
+
+    high = 1.0
+    while spent(high) > epsilon:
+        if (high := high * 4) > 1e12:
+            raise AuditError(f"{key}: no amount of noise reaches {epsilon:g}.")
+    low = high / 4
+    while spent(low) <= epsilon:
+        low, high = low / 4, low
+        if low < 1e-12:
+            raise AuditError(f"{key}: the bound stays under {epsilon:g} however small the noise.")
+    # Brent's method needs few of the costly evaluations; the answer is the least one that held.
+    optimize.brentq(lambda noise: min(spent(noise) / epsilon, 10) - 1, low, high, rtol=5e-5)
+    return min(noise for noise, value in known.items() if value <= epsilon)

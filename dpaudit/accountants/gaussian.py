@@ -1,0 +1,24 @@
+"""The closed form for Gaussian steps without sampling: they compose to one Gaussian mechanism."""
+
+from dpaudit.core.errors import Refusal
+from dpaudit.core.events import GaussianEvent
+from dpaudit.core.profiles import GaussianProfile, threshold
+
+
+def unamplified(event: GaussianEvent, delta: float) -> GaussianProfile:
+    """Valid at any sampling rate, because it assumes that the record joins every step."""
+    return GaussianProfile(event.unamplified_mu)
+
+
+def exact(event: GaussianEvent, delta: float) -> GaussianProfile:
+    if event.sample_rate < 1 and event.unamplified_mu > 0:
+        raise Refusal("the closed form is exact only without sampling")
+    return unamplified(event, delta)
+
+
+def noise_for(unit: GaussianEvent, epsilon: float, delta: float) -> float:
+    """The least noise multiplier that reaches `epsilon`, given the event at multiplier 1."""
+    mu = unit.unamplified_mu
+    return threshold(lambda noise: GaussianProfile(mu / noise).epsilon(delta) <= epsilon) * (
+        1 + 1e-9
+    )

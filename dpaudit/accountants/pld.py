@@ -1,0 +1,123 @@
+"""Privacy loss distributions through dp-accounting, on a grid that fits time and memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dpaudit.core.errors import Refusal
+from dpaudit.core.events import GaussianEvent, sensitivity
+from dpaudit.core.profiles import threshold
+
+_SMALLEST_DELTA = 1e-12
+_STEP_POINTS = 100_000
+_COMPOSED_POINTS = 3_000_000
+_MOST_STEPS = 10**7
+_TRUNCATED_MASS = 1e-15
+_DOES_NOT_FIT = "the privacy loss does not fit a grid at this noise and length"
+
+
+class LossDistribution:
+    """One direction's privacy loss on a grid, with delta(epsilon) answered in constant time.
+
+    dp-accounting walks the whole grid in Python for each query, which takes a minute on a large
+    one. This class is the only reader of its private fields.
+    """
+
+    def __init__(self, pmf: Any) -> None:
+        from scipy import signal
+
+        dense = pmf.to_dense_pmf()
+        self.spacing, self.infinite_mass = dense._discretization, dense._infinity_mass
+        skipped = min(max(0, -dense._lower_loss), dense.size)  # Negative losses never count.
+        self.first = dense._lower_loss + skipped
+        downwards = np.append(np.maximum(dense._probs[skipped:], 0), 0.0)[::-1]
+        # From each grid point up: the mass, and the mass weighted by exp(that point - loss).
+        self.mass = np.cumsum(downwards)[::-1]
+        self.discounted = signal.lfilter([1], [1, -math.exp(-self.spacing)], downwards)[::-1]
+
+    def delta(self, epsilons: np.ndarray) -> np.ndarray:
+        above = np.floor(epsilons / self.spacing) + 1 - self.first
+        index = np.clip(above, 0, len(self.mass) - 1).astype(int)
+        gap = np.minimum(epsilons - (index + self.first) * self.spacing, 0)
+        return self.infinite_mass + self.mass[index] - np.exp(gap) * self.discounted[index]
+
+
+@dataclass(frozen=True)
+class PldProfile:
+    """The worst of the pessimistic `directions`, plus `slack` on delta for rounding errors."""
+
+    directions: Sequence[LossDistribution]
+    slack: float
+
+    def delta(self, epsilons: np.ndarray) -> np.ndarray:
+        worst = np.max([direction.delta(epsilons) for direction in self.directions], axis=0)
+        return np.clip(worst + self.slack, self.slack, 1)
+
+    def epsilon(self, delta: float) -> float:
+        floor = max(direction.infinite_mass for direction in self.directions) + self.slack
+        if delta < max(_SMALLEST_DELTA, 1.01 * floor):
+            raise Refusal("delta is too close to the rounding error of its Fourier transforms")
+        if self.delta(np.zeros(1))[0] <= delta:
+            return 0.0
+        return threshold(lambda epsilon: self.delta(np.array([epsilon]))[0] <= delta)
+
+
+def account(event: GaussianEvent, delta: float) -> PldProfile:
+    from dp_accounting.pld import common
+
+    if event.unamplified_mu == 0:
+        raise Refusal("the record is never used, so there is no privacy loss to compose")
+    if event.sample_rate == 1:
+        event = GaussianEvent(1 / event.unamplified_mu, 1)
+    if not 1e-3 <= event.noise_multiplier <= 1e6 or event.steps > _MOST_STEPS:
+        raise Refusal(_DOES_NOT_FIT)
+    spacing = _finest_spacing(event)
+    while True:
+        if spacing > 50:
+            raise Refusal(_DOES_NOT_FIT)
+        step = _one_step(event, spacing)
+        ends = [
+            common.compute_self_convolve_bounds(pmf._probs, event.steps, _TRUNCATED_MASS)
+            for pmf in step
+        ]
+        points = max(high - low for low, high in ends)
+        if points <= _COMPOSED_POINTS:
+            break
+        spacing *= 1.1 * points / _COMPOSED_POINTS
+    if event.steps > 1:
+        step = [pmf.self_compose(event.steps, _TRUNCATED_MASS) for pmf in step]
+    return PldProfile([LossDistribution(pmf) for pmf in step], slack=1e-15 + 1e-16 * event.steps)
+
+
+def _finest_spacing(event: GaussianEvent) -> float:
+    """Fine against one step's typical loss, but with no more points for that step than fit."""
+    shift, rate = 1 / event.noise_multiplier, event.sample_rate
+    absent = math.log1p(-rate) if rate < 1 else -math.inf
+    # One step's loss at ten deviations beyond the shifted mean, where dp-accounting stops.
+    reach = float(np.logaddexp(absent, math.log(rate) + shift * (10 + shift / 2)))
+    wanted = min(1e-4, rate * shift / 10)
+    # The grid's error grows with the steps composed, so a single step needs far fewer points.
+    points = _STEP_POINTS if event.steps > 1 else _STEP_POINTS // 10
+    return max(wanted, sensitivity(event.adjacency) * reach / points, 1e-12)
+
+
+def _one_step(event: GaussianEvent, spacing: float) -> list[Any]:
+    """The step's loss distribution in each direction that differs."""
+    from dp_accounting import NeighboringRelation
+    from dp_accounting.pld import privacy_loss_distribution
+
+    relation = {
+        "add-remove": NeighboringRelation.ADD_OR_REMOVE_ONE,
+        "replace-one": NeighboringRelation.REPLACE_ONE,
+    }[event.adjacency]
+    step = privacy_loss_distribution.from_gaussian_mechanism(
+        event.noise_multiplier,
+        value_discretization_interval=spacing,
+        sampling_prob=event.sample_rate,
+        neighboring_relation=relation,
+    )
+    pmfs = [step._pmf_remove] if step._symmetric else [step._pmf_remove, step._pmf_add]
+    return [pmf.to_dense_pmf() for pmf in pmfs]

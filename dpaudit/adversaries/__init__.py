@@ -1,0 +1,18 @@
+"""Named bundles of a canary and the attack that looks for it.
+
+These modules import torch only inside `prepare`, so that reading a recipe stays fast.
+"""
+
+from dpaudit.adversaries.base import Adversary
+from dpaudit.adversaries.custom import Custom, GradientSequence
+from dpaudit.adversaries.dimension import RandomDimension, SimulatedDimension
+from dpaudit.adversaries.loss import MislabelledLoss
+
+ADVERSARIES: dict[str, type[Adversary]] = {
+    "simulated-dimension": SimulatedDimension,
+    "random-dimension": RandomDimension,
+    "loss": MislabelledLoss,
+    "gradient-sequence": GradientSequence,
+}
+
+__all__ = ["ADVERSARIES", "Adversary", "Custom"]

@@ -1,0 +1,101 @@
+"""What every adversary is given, and what it returns."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from dpaudit.core import randomness
+from dpaudit.core.events import sensitivity
+from dpaudit.core.settings import Settings
+from dpaudit.core.training import Attack, Block, Canary, Records, Release, Schedule
+from dpaudit.mechanisms import Mechanism
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from dpaudit.tasks.problem import Problem
+
+OVERSIZE = 8.0
+"""Crafted gradients are this many clip norms long, so the mechanism's clipping sets their size."""
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """A canary and its attack, both fixed before any audited run."""
+
+    canary: Canary
+    attack: Attack
+    description: str
+    """One sentence for the report."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The public knowledge that an adversary prepares from."""
+
+    problem: Problem
+    mechanism: Mechanism
+    schedule: Schedule
+    seed: int
+    rng: np.random.Generator
+    """The adversary's own stream, apart from those of the audited runs."""
+    supplied: Any = None
+
+    @property
+    def start(self) -> Tensor:
+        """[P]: the parameters that every run starts from."""
+        return self.problem.start
+
+    def shadows(
+        self, runs: int, shared: Records | None = None, noiseless: bool = False
+    ) -> Iterator[Release]:
+        """Train runs without the canary, on the public batches, with the adversary's own noise."""
+        from dpaudit.canaries.gradient import crafted
+
+        mechanism = self.mechanism.with_noise(0.0) if noiseless else self.mechanism
+        nothing = crafted(self.start.new_zeros(1, len(self.start)), mechanism.adjacency)
+        return mechanism.train(
+            Block(
+                start=self.start,
+                shared=self.problem.shared if shared is None else shared,
+                canary=Canary(nothing),
+                weights=np.zeros((runs, 1, sensitivity(mechanism.adjacency))),
+                schedule=self.schedule,
+                stops=[mechanism.steps],
+                public=randomness.public_batches(self.seed),
+                private=self.rng,
+            )
+        )
+
+    def pushing(self, gradient: Tensor, description: str) -> Strategy:
+        """The strategy of one constant `gradient` [P], scored by the displacement along it."""
+        from dpaudit.attacks.displacement import Displacement
+        from dpaudit.canaries.gradient import crafted
+
+        canary = Canary(crafted(gradient[None], self.mechanism.adjacency))
+        direction = gradient / gradient.norm().clamp(min=1e-30)
+        return Strategy(canary, Displacement(self.start, direction), description)
+
+
+class Adversary(Settings):
+    """A recipe's [adversary] section, which also prepares the strategy."""
+
+    starter: ClassVar[dict[str, Any]] = {}
+    """Settings of other sections that make a good first recipe, as dotted keys."""
+
+    name: str
+    period: int = Field(1, ge=1, description='with "fixed", the canary joins every period-th batch')
+    insertions: int | None = Field(None, ge=1, description="the canary stops after this many")
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.period, self.insertions)
+
+    @abstractmethod
+    def prepare(self, setup: Setup) -> Strategy: ...

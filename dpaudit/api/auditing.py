@@ -1,0 +1,103 @@
+"""`run`, `init` and `report`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dpaudit.api.results import Result, Sweep, present
+from dpaudit.core.errors import AuditError
+from dpaudit.game import evidence, sources, starter, verdict
+from dpaudit.game import folder as folders
+from dpaudit.game.result import Outcome
+from dpaudit.reports import page
+from dpaudit.tasks.task import FROM_PYTHON, Supplied
+
+Place = str | os.PathLike[str]
+
+
+def run(
+    recipe: sources.Source = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    loss: Callable[..., Any] | None = None,
+    adversary: Any = None,
+    out: Place | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> Result | Sweep:
+    """Train models with and without a canary, attack the final ones, and write a report.
+
+    Args:
+        recipe: A TOML file, or its content as a dict. The default is the built-in audit.
+        settings: Dotted keys that override the recipe's, such as `{"mechanism.epsilon": 4}`.
+        model: An `nn.Module`. Every run starts from a copy of its present parameters.
+        data: `(inputs, targets)` as arrays or tensors, or a `Dataset` of such pairs.
+        loss: `loss(outputs, targets)`, in place of cross-entropy.
+        adversary: A gradient [P], a sequence of them [insertions, P], or a function of a `Setup`
+            that returns either of those or a `Strategy`.
+        out: The audit's folder, by default a new one under `dpaudit-out/`. If it holds this audit
+            already, only the missing models are trained.
+        workers: How many processes train. It never changes a score.
+        progress: Whether to show a progress bar on standard error.
+
+    Raises:
+        AuditError: For bad input. The message names the setting.
+    """
+    if workers is not None and workers < 1:
+        raise AuditError(f"workers: should be at least 1 (got {workers}).")
+    passed = {"task.model": model, "task.data": data, "adversary.name": adversary}
+    markers = {key: FROM_PYTHON for key, value in passed.items() if value is not None}
+    grid = sources.load(recipe, {**(settings or {}), **markers})
+
+    from dpaudit.game import audit  # After the recipe is known to be good: this imports torch.
+
+    supplied, execution = Supplied(model, data, loss, adversary), audit.Execution(workers, progress)
+    with audit.conduct(grid, supplied, Path(out) if out else None, execution) as finished:
+        stored, points, folder = finished
+        return present(stored, points, page.write(stored, points, folder))
+
+
+def init(name: str = "default") -> str:
+    """A commented recipe to start from, for the mechanism or the adversary called `name`."""
+    return starter.starter(name)
+
+
+def report(*audits: Place, out: Place | None = None) -> Result | Sweep:
+    """Rebuild one report from the folders of stored audits, without training.
+
+    One audit's report is rebuilt in its folder, unless `out` names another. Several audits get
+    one verdict, which pays for their number.
+    """
+    places = list({Path(audit).resolve(): Path(audit) for audit in audits}.values())
+    if not places:
+        raise AuditError("report: name at least one audit's folder.")
+    loaded = [evidence.load(place) for place in places]
+    stored, points = loaded[0]
+    if len(places) > 1:
+        points = _labelled([point for _, some in loaded for point in some])
+        level = min(result.false_alarm for result, _ in loaded)
+        stored = verdict.collect([point.outcome for point in points], level, None)
+    if len(places) == 1 and (out is None or Path(out).resolve() == places[0].resolve()):
+        return present(stored, points, page.write(stored, points, places[0]))
+    identity = {"command": "report"}  # A report holds no work, so another may replace it.
+    folder = Path(out) if out else folders.DEFAULT_PARENT / "report"
+    with folders.claimed(folder, identity):
+        return present(stored, points, page.write(stored, points, folder))
+
+
+def _labelled(points: list[evidence.Evidence]) -> list[evidence.Evidence]:
+    """The points, each labelled by the settings in which their recipes differ."""
+    recipes = [dict(sources.flatten(point.outcome.recipe or {})) for point in points]
+    shared = [key for key in recipes[0] if key != "false_alarm" and all(key in r for r in recipes)]
+    varied = [key for key in shared if len({repr(recipe[key]) for recipe in recipes}) > 1]
+    labels = [{key: recipe[key] for key in varied} for recipe in recipes]
+    if len(set(map(repr, labels))) < len(labels):
+        labels = [{"audit": f"#{number}", **label} for number, label in enumerate(labels, 1)]
+    return [
+        dataclasses.replace(point, outcome=Outcome.like(point.outcome, swept=label))
+        for point, label in zip(points, labels, strict=True)
+    ]

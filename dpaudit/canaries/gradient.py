@@ -1,0 +1,34 @@
+"""Crafted gradients, as records whose loss is linear in the parameters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.core.events import Adjacency
+from dpaudit.core.training import Weigh
+
+
+@dataclass(frozen=True)
+class LinearLosses:
+    """Record i has the loss `slopes[i] . parameters`, and so that gradient everywhere."""
+
+    slopes: Tensor
+
+    def __len__(self) -> int:
+        return len(self.slopes)
+
+    def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
+        return parameters @ self.slopes[rows].T
+
+    def gradient(self, parameters: Tensor, rows: np.ndarray, weigh: Weigh) -> Tensor:
+        slopes = self.slopes[rows]
+        return weigh(slopes.square().sum(1).repeat(len(parameters), 1)) @ slopes
+
+
+def crafted(gradients: Tensor, adjacency: Adjacency) -> LinearLosses:
+    """One slot per row of `gradients` [slots, P]. Under replace-one, non-members get minus it."""
+    if adjacency == "replace-one":
+        gradients = torch.stack([gradients, -gradients], dim=1).flatten(0, 1)
+    return LinearLosses(gradients)

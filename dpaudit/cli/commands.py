@@ -1,0 +1,100 @@
+"""The commands and their flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import dpaudit
+from dpaudit.cli import options
+from dpaudit.cli.output import finish
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"dpaudit {dpaudit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Test differential privacy claims by attacking final models.
+
+    Exit status: 0 consistent or no claim, 1 violated, 2 bad input or failure, 3 inconclusive.
+    """
+
+
+@app.command()
+def run(
+    recipe: options.Recipe = None,
+    overrides: options.Overrides = None,
+    out: options.Out = None,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> None:
+    """Train, attack, bound and report.
+
+    An audit that was stopped resumes when its command is run again.
+    """
+    finish(
+        lambda: dpaudit.run(recipe, options.settings(overrides), out=out, workers=workers), as_json
+    )
+
+
+@app.command()
+def init(name: Annotated[str, Argument(help="A mechanism or an adversary.")] = "default") -> None:
+    """Print a commented recipe to start from."""
+    print(dpaudit.init(name), end="")
+
+
+@app.command()
+def account(
+    recipe: options.Recipe = None,
+    overrides: options.Overrides = None,
+    noise_multiplier: options.NoiseMultiplier = None,
+    sample_rate: options.SampleRate = None,
+    steps: options.Steps = None,
+    epsilon: Annotated[
+        float | None, Option(help="Find the noise that reaches this epsilon.")
+    ] = None,
+    delta: Annotated[float | None, Option(help="By default 1e-5, or the recipe's.")] = None,
+    adjacency: Annotated[str | None, Option(help="add-remove or replace-one.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give upper bounds on epsilon, without training."""
+    finish(
+        lambda: dpaudit.account(
+            recipe,
+            options.settings(overrides),
+            noise_multiplier=noise_multiplier,
+            sample_rate=sample_rate,
+            steps=steps,
+            epsilon=epsilon,
+            delta=delta,
+            adjacency=adjacency,
+        ),
+        as_json,
+    )
+
+
+@app.command()
+def report(
+    audits: Annotated[list[Path], Argument(metavar="DIR...", help="Folders of stored audits.")],
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Rebuild one report from stored audits."""
+    finish(lambda: dpaudit.report(*audits, out=out), as_json)

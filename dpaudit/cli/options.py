@@ -1,0 +1,24 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Recipe = Annotated[Path | None, Argument(help="A TOML recipe. Without one, the built-in default.")]
+Overrides = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Override a key, such as mechanism.steps=100."),
+]
+Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for the results and report.")]
+Workers = Annotated[int | None, Option(help="Training processes. By default, one for each core.")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+NoiseMultiplier = Annotated[float | None, Option(help="The noise's deviation, in clip norms.")]
+SampleRate = Annotated[float | None, Option(help="The Poisson sampling rate. 1 is a full batch.")]
+Steps = Annotated[int | None, Option(help="Training steps.")]
+
+
+def settings(overrides: list[str] | None) -> dict[str, Any]:
+    from dpaudit.game.sources import parse_override
+
+    return dict(map(parse_override, overrides or ()))

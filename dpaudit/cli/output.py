@@ -1,0 +1,43 @@
+"""Printing a command's result, and nothing else, on standard output."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+_STATUS = {None: 0, "consistent": 0, "violated": 1, "inconclusive": 3}
+
+
+class Finished(BaseException):
+    """Carries a verdict's exit status past the argument parser, which has statuses of its own."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """By descriptor, so that it covers whatever the user's code and its libraries print."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def finish(work: Callable[[], Any], as_json: bool) -> NoReturn:
+    with _stdout_to_stderr():
+        result = work()
+    shown = result.to_json() if as_json else str(result)
+    encoding = sys.stdout.encoding or "utf-8"
+    with contextlib.suppress(BrokenPipeError):
+        print(shown.encode(encoding, "replace").decode(encoding))
+        if report := getattr(result, "report", None):
+            print(f"\nReport: {report}", file=sys.stderr if as_json else sys.stdout)
+    raise Finished(_STATUS[result.verdict])

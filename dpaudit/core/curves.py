@@ -1,0 +1,84 @@
+"""A privacy claim as a ceiling on every attack's ROC curve."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit.core.profiles import GaussianProfile, Profile
+
+# A steeper line would only matter at false-positive rates that no audit can reach. Leaving a
+# line out can only raise the ceiling, so every test against it stays valid.
+_LARGEST_EPSILON = 30.0
+_LINES = 160
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A concave, piecewise-linear ceiling TPR <= g(FPR), symmetric in the two worlds.
+
+    `fpr` and `tpr` are its corners, from FPR 0 to the point (1, 1).
+    """
+
+    fpr: np.ndarray
+    tpr: np.ndarray
+
+    def __call__(self, fpr: np.ndarray) -> np.ndarray:
+        return np.interp(fpr, self.fpr, self.tpr)
+
+    @property
+    def auc(self) -> float:
+        return float(np.trapezoid(self.tpr, self.fpr))
+
+    @classmethod
+    def from_points(cls, epsilons: np.ndarray, deltas: np.ndarray) -> "Curve":
+        """The ceiling that all the (epsilon, delta) guarantees impose together.
+
+        Each gives the line TPR <= exp(epsilon) FPR + delta. Their lower envelope, up to the
+        anti-diagonal, is half of the curve, and its mirror image is the other half.
+        """
+        usable = (epsilons <= _LARGEST_EPSILON) & (deltas < 1)
+        lines = sorted(
+            zip(np.exp(epsilons[usable]).tolist(), deltas[usable].tolist(), strict=True),
+            key=lambda line: (-line[0], line[1]),
+        )
+        if not lines:
+            return cls(np.array([0.0, 1.0]), np.array([1.0, 1.0]))
+        envelope: list[tuple[float, float, float]] = []  # (first FPR, slope, intercept)
+        for slope, intercept in lines:
+            if envelope and slope == envelope[-1][1]:
+                continue
+            start = 0.0
+            while envelope:
+                start = (intercept - envelope[-1][2]) / (envelope[-1][1] - slope)
+                if start > envelope[-1][0]:
+                    break
+                envelope.pop()
+                start = 0.0
+            envelope.append((start, slope, intercept))
+        starts, slopes, intercepts = np.array(envelope).T
+        middle = np.max((1 - intercepts) / (1 + slopes))
+        before = starts < middle
+        fpr, tpr = starts[before], (slopes * starts + intercepts)[before]
+        return cls(
+            np.maximum.accumulate(np.concatenate([fpr, [middle], 1 - tpr[::-1], [1.0]])),
+            np.maximum.accumulate(np.concatenate([tpr, [1 - middle], 1 - fpr[::-1], [1.0]])),
+        )
+
+    @classmethod
+    def from_epsilon(cls, epsilon: float, delta: float) -> "Curve":
+        return cls.from_points(np.array([epsilon]), np.array([delta]))
+
+    @classmethod
+    def from_mu(cls, mu: float) -> "Curve":
+        """Tangents to the Gaussian curve, so a polygon just above it."""
+        return cls.from_profiles([GaussianProfile(mu)], reach=mu * (mu / 2 + 7))
+
+    @classmethod
+    def from_profiles(cls, profiles: Iterable[Profile], reach: float) -> "Curve":
+        """The ceiling from the best of `profiles` at each epsilon from 0 to `reach`."""
+        top = min(reach, _LARGEST_EPSILON) if math.isfinite(reach) else _LARGEST_EPSILON
+        epsilons = top * np.linspace(0, 1, _LINES) ** 2  # Most of the area is near epsilon 0.
+        deltas = np.min([profile.delta(epsilons) for profile in profiles], axis=0)
+        return cls.from_points(epsilons, deltas)

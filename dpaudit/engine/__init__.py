@@ -1,0 +1,1 @@
+"""Stacked models: the runs are the leading axis of every tensor, and train at once."""

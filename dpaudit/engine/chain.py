@@ -1,0 +1,124 @@
+"""The fastest path: a chain of linear layers and element-wise activations, under cross-entropy.
+
+A record's gradient for a linear layer is the outer product of the layer's error and its input.
+So its squared norm is the product of theirs, and the clipped sum is one matrix product: no
+per-record gradient is ever formed. Tensors are [R, features, B], with the batch last, and the
+runs share their batch, so the whole first layer of a block is a single product.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dpaudit.core.training import Weigh
+from dpaudit.engine.layout import Layout
+
+Activation = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Link:
+    """A linear layer, by its parameters' names, and what is applied to its output."""
+
+    weight: str
+    bias: str | None
+    activation: Activation | None = None
+
+
+class Chain:
+    path = "linear chain"
+
+    def __init__(self, layout: Layout, links: list[Link]) -> None:
+        self.layout, self.links = layout, links
+
+    def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        """[R, B, classes]"""
+        return self._logits(parameters, inputs).mT
+
+    def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        chosen = targets.expand(len(parameters), 1, -1)
+        return self._logits(parameters, inputs).log_softmax(1).gather(1, chosen)[:, 0].neg_()
+
+    def gradient(self, parameters: Tensor, inputs: Tensor, targets: Tensor, weigh: Weigh) -> Tensor:
+        named, columns = self.layout.views(parameters), self._columns(inputs)
+        seen, pullbacks = [columns], []
+        for link in self.links[:-1]:
+            value, pullback = _activate(link.activation, _apply(link, named, seen[-1]))
+            seen.append(value)
+            pullbacks.append(pullback)
+        error = _apply(self.links[-1], named, seen[-1]).softmax(1)
+        error -= torch.zeros_like(error[0]).scatter_(0, targets[None], 1.0)
+        errors = [error]
+        for link, pullback in zip(self.links[:0:-1], pullbacks[::-1], strict=True):
+            errors.insert(0, pullback(torch.bmm(named[link.weight].mT, errors[0])))
+
+        norms = _squares(errors[0]).mul_(_squares(columns))
+        for link, value, error in zip(self.links[1:], seen[1:], errors[1:], strict=True):
+            norms.addcmul_(_squares(error), _squares(value).add_(link.bias is not None))
+        factors = weigh(norms)[:, None]
+
+        total = torch.empty_like(parameters)
+        into = self.layout.views(total)
+        for link, value, error in zip(self.links, seen, errors, strict=True):
+            error *= factors
+            if value is columns:
+                _first_layer_sum(link, error, columns, into)
+            else:
+                into[link.weight].copy_(torch.bmm(error, value.mT))
+                if link.bias:
+                    into[link.bias].copy_(error.sum(2))
+        return total
+
+    def _columns(self, inputs: Tensor) -> Tensor:
+        """[features, B], with a row of ones for the first bias to multiply."""
+        columns = inputs.flatten(1).T
+        if self.links[0].bias is None:
+            return columns.contiguous()
+        return torch.cat([columns, torch.ones_like(columns[:1])])
+
+    def _logits(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        named, value = self.layout.views(parameters), self._columns(inputs)
+        for link in self.links:
+            value = _apply(link, named, value)
+            value = link.activation(value) if link.activation else value
+        return value
+
+
+def _apply(link: Link, named: dict[str, Tensor], value: Tensor) -> Tensor:
+    weight = named[link.weight]
+    if value.dim() == 2:
+        if link.bias:
+            weight = torch.cat([weight, named[link.bias][..., None]], dim=2)
+        return (weight.flatten(0, 1) @ value).view(*weight.shape[:2], -1)
+    result = torch.bmm(weight, value)
+    return result.add_(named[link.bias][..., None]) if link.bias else result
+
+
+def _first_layer_sum(link: Link, error: Tensor, columns: Tensor, into: dict[str, Tensor]) -> None:
+    flat = error.flatten(0, 1)
+    # BLAS is several times slower when the result has only a few columns.
+    summed = (columns @ flat.T).T if len(columns) < 32 else flat @ columns.T
+    summed = summed.unflatten(0, error.shape[:2])
+    into[link.weight].copy_(summed[..., : into[link.weight].shape[2]])
+    if link.bias:
+        into[link.bias].copy_(summed[..., -1])
+
+
+def _squares(value: Tensor) -> Tensor:
+    """Each record's squared norm over the feature axis."""
+    return (value * value).sum(-2)
+
+
+def _activate(activation: Activation | None, value: Tensor) -> tuple[Tensor, Activation]:
+    """The activation's output, and the function that carries an error back through it."""
+    if activation is None:
+        return value, lambda error: error
+    if activation is torch.relu:
+        value.relu_()
+        backward = torch.ops.aten.threshold_backward.grad_input
+        return value, lambda error: backward(error, value, 0, grad_input=error)
+    with torch.enable_grad():
+        result = activation(value.requires_grad_().clone())
+    return result.detach(), lambda error: torch.autograd.grad(result, value, error)[0]

@@ -1,0 +1,70 @@
+"""The path for any module: per-record gradients from `torch.func`, a few runs at a time."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, func, nn
+
+from dpaudit.core.training import Weigh
+from dpaudit.engine.layout import Layout
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From a batch's outputs and targets to its loss. It is called on one record at a time."""
+
+_GRADIENT_NUMBERS = 1 << 23  # Per-record gradients held at once.
+
+
+def record_losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
+    """[R, B] from `outputs` [R, B, ...] and `targets` [B, ...]."""
+
+    def one(output: Tensor, target: Tensor) -> Tensor:
+        return loss(output[None], target[None]).sum()
+
+    return func.vmap(func.vmap(one), in_dims=(0, None))(outputs, targets)
+
+
+class Functional:
+    path = "torch.func"
+
+    def __init__(self, module: nn.Module, loss: Loss) -> None:
+        self.module, self.loss, self.layout = module, loss, Layout.of(module)
+
+    def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        """[R, B, ...], in evaluation mode."""
+        self.module.eval()
+        return torch.stack(
+            [
+                func.functional_call(self.module, self._named(run), (inputs,))
+                for run in parameters.split(1)
+            ]
+        )
+
+    def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        return record_losses(self.loss, self.outputs(parameters, inputs), targets)
+
+    def gradient(self, parameters: Tensor, inputs: Tensor, targets: Tensor, weigh: Weigh) -> Tensor:
+        def loss(named: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+            return self.loss(func.functional_call(self.module, named, (x[None],)), y[None]).sum()
+
+        self.module.train()
+        by_record = func.vmap(func.grad(loss), in_dims=(None, 0, 0), randomness="different")
+        by_run = func.vmap(by_record, in_dims=(0, None, None), randomness="different")
+        runs, records = len(parameters), len(inputs)
+        total = torch.zeros_like(parameters)
+        # `weigh` treats each entry alone, so a chunk can be weighed with the rest left at zero.
+        width = max(1, min(records, _GRADIENT_NUMBERS // self.layout.size))
+        height = max(1, _GRADIENT_NUMBERS // (width * self.layout.size))
+        norms = parameters.new_zeros(runs, records)
+        for top in range(0, runs, height):
+            some = slice(top, top + height)
+            for left in range(0, records, width):
+                rows = slice(left, left + width)
+                named = by_run(self.layout.views(parameters[some]), inputs[rows], targets[rows])
+                pieces = [g.reshape(*g.shape[:2], -1) for g in named.values()]
+                norms[some, rows] = sum(torch.linalg.vector_norm(g, dim=2) ** 2 for g in pieces)
+                factors = weigh(norms)[some, None, rows]
+                total[some] += torch.cat([(factors @ g)[:, 0] for g in pieces], dim=1)
+        return total
+
+    def _named(self, run: Tensor) -> dict[str, Tensor]:
+        return {name: view[0] for name, view in self.layout.views(run).items()}

@@ -1,0 +1,42 @@
+"""Where each of a module's trainable tensors lies in one flat vector."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The order is that of `named_parameters()`, without frozen tensors or repeats."""
+
+    shapes: dict[str, torch.Size]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Layout":
+        return cls({name: p.shape for name, p in module.named_parameters() if p.requires_grad})
+
+    @property
+    def size(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def flatten(self, module: nn.Module) -> Tensor:
+        """[P]: a copy of the module's current parameters."""
+        return torch.cat([module.get_parameter(name).detach().flatten() for name in self.shapes])
+
+    def views(self, stacked: Tensor) -> dict[str, Tensor]:
+        """Each tensor as a view [R, *shape] of `stacked` [R, P]."""
+        pieces = stacked.split([shape.numel() for shape in self.shapes.values()], dim=1)
+        return {
+            name: piece.view(len(stacked), *shape)
+            for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
+        }
+
+    def describe(self, coordinate: int) -> str:
+        """The entry at `coordinate`, such as `0.weight[3, 17]`."""
+        for name, shape in self.shapes.items():
+            if coordinate < shape.numel():
+                index = torch.unravel_index(torch.tensor(coordinate), shape)
+                return f"{name}{[int(i) for i in index]}"
+            coordinate -= shape.numel()
+        raise IndexError(coordinate)

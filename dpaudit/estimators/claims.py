@@ -1,0 +1,59 @@
+"""The test of a claim's whole curve, and what it would take for that test to reject."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from dpaudit.core.curves import Curve
+from dpaudit.core.profiles import threshold
+from dpaudit.estimators import auc, tail
+from dpaudit.estimators.ranks import Ranking
+
+POWER = 0.8
+_MARGIN = float(special.ndtri(POWER))
+
+
+def p_value(ranking: Ranking, curve: Curve) -> float:
+    """The p-value of the claim that the ROC lies under `curve`.
+
+    The AUC sees too little noise and the tails see rare, large leaks. Each gets half the level.
+    """
+    law = auc.AucLaw(curve, *ranking.sizes)
+    return _combined(law, auc.statistic(ranking), tail.counts(ranking))
+
+
+def _combined(law: auc.AucLaw, area: float, tails: list[tail.TailCount]) -> float:
+    return min(1.0, 2 * law.p_value(area), 2 * tail.p_value(tails, law.curve))
+
+
+def refutable(curve: Curve, sizes: tuple[int, int], level: float) -> bool:
+    """Whether a perfect attack on this many models would refute `curve`."""
+    return _combined(auc.AucLaw(curve, *sizes), 1.0, tail.perfect_counts(sizes)) <= level
+
+
+def detects(mu: float, curve: Curve, sizes: tuple[int, int], level: float) -> bool:
+    """Estimate whether Gaussian scores `mu` apart would refute `curve` with 80% power.
+
+    They would if the test rejects each statistic's 20th percentile, found here by the normal
+    approximation.
+    """
+    truth = auc.AucLaw(Curve.from_mu(mu), *sizes)
+    tails = [_unlucky(mu, count) for count in tail.perfect_counts(sizes)]
+    area = truth.curve.auc - _MARGIN * truth.deviation
+    return _combined(auc.AucLaw(curve, *sizes), area, tails) <= level
+
+
+def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:
+    rank, members, non_members = count.rank, count.members, count.non_members
+    fpr = special.betaincinv(rank + 1, non_members - rank, np.array([0.5, 1 - POWER]))
+    typical, low = special.ndtr(special.ndtri(fpr) + mu)
+    shortfall = math.hypot(typical - low, _MARGIN * math.sqrt(typical * (1 - typical) / members))
+    return tail.TailCount(rank, round(members * (typical - shortfall)), members, non_members)
+
+
+def detectable_separation(curve: Curve, sizes: tuple[int, int], level: float) -> float:
+    """The least mu that `detects` accepts: infinite if not even a perfect attack is enough."""
+    if not detects(16.0, curve, sizes, level):
+        return math.inf
+    return threshold(lambda mu: detects(mu, curve, sizes, level), precision=2e-3)

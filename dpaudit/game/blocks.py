@@ -1,0 +1,139 @@
+"""The unit of work: draw a block's memberships, train its runs, and score their releases."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dpaudit.adversaries.base import Setup, Strategy
+from dpaudit.core import memory, plugins, randomness
+from dpaudit.core.errors import AuditError
+from dpaudit.core.events import sensitivity
+from dpaudit.core.training import Block, Release, Schedule
+from dpaudit.engine.network import NetworkRecords
+from dpaudit.game.study import Study
+from dpaudit.mechanisms import Mechanism
+from dpaudit.tasks.problem import Problem
+
+_CACHE_NUMBERS = 1 << 21
+_LARGEST_BLOCK = 128
+
+
+@contextlib.contextmanager
+def repeatable(seed: np.random.SeedSequence) -> Iterator[None]:
+    """One thread, because sums split among threads round differently, and seeded dropout."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.manual_seed(int(seed.generate_state(1)[0]))
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the runs of an audit share. A worker receives it once."""
+
+    seed: int
+    models: int
+    mechanism: Mechanism
+    schedule: Schedule
+    stops: list[int]
+    problem: Problem
+    strategy: Strategy
+    numbers_per_run: int
+    block_size: int
+
+    @classmethod
+    def of(cls, study: Study) -> "Job":
+        recipe, seed = study.recipe, study.recipe.general.seed
+        own = randomness.audit_seed(seed, randomness.Stream.ADVERSARY)
+        mechanism, schedule = recipe.mechanism, recipe.adversary.schedule
+        with repeatable(own):
+            problem = study.task.problem
+            numbers = 3 * len(problem.start)
+            numbers += 2 * problem.width * mechanism.losses_per_step(study.task)
+            memory.require(12 * numbers, "mechanism.batch_size", "one step of one model")
+            rng, supplied = randomness.generator(own), study.task.supplied.adversary
+            setup = Setup(problem, mechanism, schedule, seed, rng, supplied)
+            strategy = recipe.adversary.prepare(setup)
+        if len(strategy.canary.at(schedule.period - 1)) != sensitivity(mechanism.adjacency):
+            raise AuditError(
+                f"adversary.name: under {mechanism.adjacency} adjacency the canary must have "
+                f"{sensitivity(mechanism.adjacency)} record(s)."
+            )
+        # The size depends on the recipe alone, never on the machine, and so do the scores.
+        size = min(_LARGEST_BLOCK, 1 << max(0, (_CACHE_NUMBERS // numbers).bit_length() - 1))
+        models, stops = recipe.general.models, study.stops
+        return cls(seed, models, mechanism, schedule, stops, problem, strategy, numbers, size)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.models // self.block_size)
+
+    def runs_in(self, index: int) -> int:
+        return min(self.block_size, self.models - index * self.block_size)
+
+    def __call__(self, index: int) -> dict[str, np.ndarray]:
+        """Block `index`: `member` [R], `scores` [R, stops], `accuracy` [R] and `finite` [R]."""
+        coins, private, dropout = randomness.block_seed(self.seed, index).spawn(3)
+        member = randomness.generator(coins).random(self.runs_in(index)) < 0.5
+        versions = np.stack([member, ~member], axis=1)[:, : sensitivity(self.mechanism.adjacency)]
+        block = Block(
+            start=self.problem.start,
+            shared=self.problem.shared,
+            canary=self.strategy.canary,
+            weights=versions[:, None].astype(np.float32),
+            schedule=self.schedule,
+            stops=self.stops,
+            public=randomness.public_batches(self.seed),
+            private=randomness.generator(private),
+        )
+        scores = []
+        with repeatable(dropout):
+            for release in self.mechanism.train(block):
+                scores.append(self._score(release))
+            accuracy = self.problem.test.accuracy(release.parameters) if self.problem.test else None
+        return {
+            "member": member,
+            "scores": np.stack(scores, axis=1),
+            "accuracy": np.full(len(member), np.nan) if accuracy is None else accuracy.numpy(),
+            "finite": release.parameters.isfinite().all(dim=1).numpy(),
+        }
+
+    def _score(self, release: Release) -> np.ndarray:
+        with plugins.user_code("adversary.name: the attack"):
+            scores = np.asarray(self.strategy.attack(release), dtype=np.float64)
+        if scores.shape != (len(release.parameters),):
+            raise AuditError(
+                f"adversary.name: the attack must give one score per model, but gave the shape "
+                f"{scores.shape} for {len(release.parameters)} models."
+            )
+        return scores
+
+    def fingerprint(self) -> str:
+        """A digest of the data, the model and the adversary, which a recipe only names.
+
+        Code is recognised by what it computes: the losses, gradients and scores at a fixed point.
+        """
+        digest, shared, start = hashlib.sha256(), self.problem.shared, self.problem.start
+        seed = np.random.SeedSequence(0)
+        with repeatable(seed):
+            point = start + 0.01 * randomness.normal(
+                randomness.generator(seed), (2, len(start)), start
+            )
+            parts = [start]
+            if isinstance(shared, NetworkRecords):
+                parts += [shared.inputs, shared.targets]
+            for records in (shared, self.strategy.canary.at(self.schedule.period - 1)):
+                rows = np.arange(min(len(records), 4))
+                parts.append(records.gradient(point, rows, torch.ones_like))
+            parts.append(torch.from_numpy(self._score(Release(point, self.mechanism.steps))))
+        for part in parts:
+            digest.update(part.contiguous().numpy().data)
+        return digest.hexdigest()

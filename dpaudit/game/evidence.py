@@ -1,0 +1,91 @@
+"""An outcome with the scores behind it, and the files in which they are kept."""
+
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pydantic
+import tomli_w
+
+from dpaudit.core.curves import Curve
+from dpaudit.core.errors import AuditError
+from dpaudit.estimators.ranks import Ranking
+from dpaudit.game import folder as folders
+from dpaudit.game.result import Collection, Outcome
+
+
+@dataclass(frozen=True)
+class Evidence:
+    outcome: Outcome
+    scores: np.ndarray
+    member: np.ndarray
+    claim: Curve | None
+
+    @property
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.scores[self.member], self.scores[~self.member])
+
+    def save(self, folder: Path) -> None:
+        """`result.json` goes last, because its presence marks the audit as finished."""
+        folders.write(folder / "scores.csv", _csv("score,member", self.scores, self.member * 1))
+        if self.claim is not None:
+            folders.write(folder / "claim.csv", _csv("fpr,tpr", self.claim.fpr, self.claim.tpr))
+        folders.write(folder / "result.json", self.outcome.to_json() + "\n")
+
+
+def save_recipe(folder: Path, values: dict[str, object], versions: dict[str, str]) -> None:
+    made_with = ", ".join(f"{name} {version}" for name, version in versions.items())
+    folders.write(folder / "recipe.toml", f"# {made_with}\n\n{tomli_w.dumps(values)}")
+
+
+def point_folder(folder: Path, index: int) -> Path:
+    return folder / "points" / f"{index:03d}"
+
+
+def load(folder: Path) -> tuple[Outcome | Collection, list[Evidence]]:
+    """A stored audit or sweep, with the evidence of each of its points."""
+    path = folder / "result.json"
+    if not path.is_file():
+        if (folder / folders.MANIFEST).is_file():
+            raise AuditError(
+                f"{folder} holds an unfinished audit. Run its command again to resume."
+            )
+        raise AuditError(f"{folder} holds no audit: there is no result.json in it.")
+    stored = folders.read_json(path)
+    try:
+        if "points" not in stored:
+            outcome = Outcome.model_validate(stored)
+            return outcome, [_evidence(outcome, folder)]
+        collection = Collection.model_validate(stored)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise AuditError(f"{path} is damaged ({place}: {first['msg']}).") from None
+    points = enumerate(collection.points)
+    return collection, [_evidence(point, point_folder(folder, i)) for i, point in points]
+
+
+def _evidence(outcome: Outcome, folder: Path) -> Evidence:
+    scores, member = _columns(folder / "scores.csv")
+    if (len(member), member.sum()) != (outcome.models, outcome.members):
+        raise AuditError(f"{folder / 'scores.csv'} does not hold the scores of its result.json.")
+    claim = Curve(*_columns(folder / "claim.csv")) if outcome.claim else None
+    return Evidence(outcome, scores, member == 1, claim)
+
+
+def _csv(header: str, first: np.ndarray, second: np.ndarray) -> str:
+    text = io.StringIO()
+    text.write(header + "\n")
+    for start in range(0, len(first), 100_000):
+        rows = (column[start : start + 100_000].tolist() for column in (first, second))
+        text.writelines(f"{a!r},{b!r}\n" for a, b in zip(*rows, strict=True))
+    return text.getvalue()
+
+
+def _columns(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        first, second = np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2).T
+    except (OSError, ValueError) as error:
+        raise AuditError(f"{path} is missing or damaged ({error}).") from None
+    return first, second

@@ -1,0 +1,31 @@
+"""How to get an audit again: its command, and the libraries that it ran on."""
+
+import json
+import platform
+import shlex
+from collections.abc import Mapping
+from importlib import metadata
+from typing import Any
+
+from dpaudit.game.sources import flatten
+from dpaudit.tasks.task import FROM_PYTHON
+
+
+def versions(*libraries: str) -> dict[str, str]:
+    found = {name: metadata.version(name) for name in ("dpaudit", "numpy", "scipy", *libraries)}
+    return found | {"python": platform.python_version()}
+
+
+def command(values: Mapping[str, Any]) -> str:
+    """One line that needs no recipe file."""
+    settings = dict(flatten(values))
+    objects = {"task.model": "model", "task.data": "data", "adversary.name": "adversary"}
+    passed = [name for key, name in objects.items() if settings.get(key) == FROM_PYTHON]
+    if passed:
+        kept = {key: value for key, value in settings.items() if value != FROM_PYTHON}
+        return f"dpaudit.run({kept!r}, {', '.join(f'{name}=...' for name in passed)})"
+    words = ["dpaudit", "run"]
+    for key, value in settings.items():
+        plain = isinstance(value, str) and value[:1].isalpha() and value not in ("true", "false")
+        words += ["--set", f"{key}={value if plain else json.dumps(value, ensure_ascii=False)}"]
+    return shlex.join(words)

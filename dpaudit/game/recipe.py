@@ -1,0 +1,132 @@
+"""One audit's settings, validated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from dpaudit.adversaries import ADVERSARIES, Adversary, Custom
+from dpaudit.core import plugins
+from dpaudit.core.errors import AuditError, suggestion
+from dpaudit.core.settings import Settings, parse
+from dpaudit.mechanisms import MECHANISMS, Mechanism
+from dpaudit.tasks.task import FROM_PYTHON, TaskSettings
+
+SECTIONS = ("task", "mechanism", "adversary", "claim")
+DEFAULT_MECHANISM, DEFAULT_ADVERSARY = "dp-sgd", "simulated-dimension"
+
+
+class Levels(Settings):
+    delta: float = Field(1e-5, gt=0, lt=1, description="the delta of every epsilon")
+    confidence: float = Field(0.95, ge=0.5, lt=1, description="of the lower bounds")
+    false_alarm: float = Field(
+        0.001, gt=0, le=0.5, description="of the verdict: the chance of accusing correct code"
+    )
+
+
+class _Size(Settings):
+    seed: int = Field(0, ge=0, lt=2**63, description="the same seed gives the same scores")
+    models: int = Field(2000, ge=2, description="in total, both worlds")
+
+
+class General(Levels, _Size):
+    """The keys outside any section."""
+
+
+class _PointClaim(Settings):
+    epsilon: float = Field(ge=0)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    general: General
+    task: TaskSettings
+    mechanism: Mechanism
+    adversary: Adversary
+    claim: dict[str, Any]
+    """Empty, or one `epsilon`, or the mechanism's settings as they are claimed to be."""
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Recipe":
+        """From nested tables, as TOML gives them."""
+        for key, value in values.items():
+            if key in SECTIONS and not isinstance(value, Mapping):
+                raise AuditError(f"{key}: should be a table, [{key}], not {value!r}.")
+            if key not in SECTIONS and key not in General.model_fields:
+                raise AuditError(f"{key}: unknown key. {_nearest_key(key)}")
+        task, mechanism, adversary, claim = (dict(values.get(name, {})) for name in SECTIONS)
+        recipe = cls(
+            parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
+            parse(TaskSettings, task, "task"),
+            parse(mechanism_kind(mechanism.get("name")), mechanism, "mechanism"),
+            parse(adversary_kind(adversary.get("name")), adversary, "adversary"),
+            claim,
+        )
+        recipe.claimed()
+        return recipe
+
+    def claimed(self) -> Mechanism | float:
+        """The mechanism whose whole curve is claimed, or the one epsilon that is."""
+        if "epsilon" in self.claim:
+            if others := [key for key in self.claim if key != "epsilon"]:
+                raise AuditError(f"claim.epsilon: give either this or claim.{others[0]}, not both.")
+            return parse(_PointClaim, self.claim, "claim").epsilon
+        if "name" in self.claim:
+            raise AuditError("claim.name: a claim changes the mechanism's settings, not its kind.")
+        values = _stated(self.mechanism)
+        for key, value in self.claim.items():
+            assign(values, key, value, self.mechanism.exclusive_pairs())
+        return parse(type(self.mechanism), values, "claim")
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every setting, in a form that `of` reads back."""
+        values = self.general.model_dump()
+        values["task"] = self.task.model_dump(exclude_none=True)
+        values["mechanism"] = _stated(self.mechanism)
+        values["adversary"] = self.adversary.model_dump(exclude_none=True)
+        return values | ({"claim": self.claim} if self.claim else {})
+
+
+def _stated(mechanism: Mechanism) -> dict[str, Any]:
+    values = mechanism.model_dump(exclude_none=True)
+    for default, alternative in mechanism.exclusive_pairs():
+        if alternative in values:
+            del values[default]
+    return values
+
+
+def assign(table: dict[str, Any], key: str, value: Any, pairs: tuple[tuple[str, str], ...]) -> None:
+    """Set `key`, and drop the setting that it stands in for."""
+    for pair in pairs:
+        if key in pair:
+            table.pop(pair[pair[0] == key], None)
+    table[key] = value
+
+
+def mechanism_kind(name: Any) -> type[Mechanism]:
+    name = DEFAULT_MECHANISM if name is None else str(name)
+    if name not in MECHANISMS:
+        raise AuditError(f"mechanism.name: unknown name {name!r}. {suggestion(name, MECHANISMS)}")
+    return MECHANISMS[name]
+
+
+def adversary_kind(name: Any) -> type[Adversary]:
+    name = DEFAULT_ADVERSARY if name is None else str(name)
+    if name == FROM_PYTHON or plugins.is_plugin(name):
+        return Custom
+    if name not in ADVERSARIES:
+        raise AuditError(f"adversary.name: unknown name {name!r}. {suggestion(name, ADVERSARIES)}")
+    return ADVERSARIES[name]
+
+
+def _nearest_key(key: str) -> str:
+    sections: dict[str, type[Settings]] = {
+        "task": TaskSettings,
+        "mechanism": mechanism_kind(None),
+        "adversary": adversary_kind(None),
+    }
+    for section, kind in sections.items():
+        if key in kind.model_fields:
+            return f"Did you mean '{section}.{key}'?"
+    return suggestion(key, [*General.model_fields, *SECTIONS, "sweep"])

@@ -1,0 +1,148 @@
+"""From a recipe file and `--set` overrides to the validated recipe of each point of a sweep."""
+
+import copy
+import itertools
+import math
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.core import plugins
+from dpaudit.core.errors import AuditError
+from dpaudit.game.recipe import Recipe, assign, mechanism_kind
+from dpaudit.readers.dialect import encoding_of
+from dpaudit.tasks.data import BUILT_IN
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
+
+_MOST_POINTS = 1000
+_PATH_KEYS = ("task.data", "task.folder", "task.model", "adversary.name", "adversary.path")
+
+
+@dataclass(frozen=True)
+class Grid:
+    values: dict[str, Any]
+    """The settings as given, without the sweep."""
+    sweep: dict[str, list[Any]]
+    swept: list[dict[str, Any]]
+    """Each point's values of the swept keys. Without a sweep there is one point."""
+    recipes: list[Recipe]
+
+
+def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
+    """`settings` are dotted keys that override those of `source`."""
+    folder = Path()
+    if source is None or isinstance(source, Mapping):
+        given = dict(flatten(source or {}))
+    else:
+        given, folder = dict(flatten(_read(Path(source)))), Path(source).parent
+    values: dict[str, Any] = {}
+    sweep: dict[str, Any] = {}
+    for layer, base in ((given, folder), (dict(flatten(settings or {})), Path())):
+        plain = {}
+        for key, value in layer.items():
+            if key.startswith("sweep."):
+                key = key.removeprefix("sweep.")
+                if not isinstance(value, list) or not value:
+                    raise AuditError(f"sweep.{key}: should be a list of one or more values.")
+                sweep[key] = [_located(key, item, base) for item in value]
+            else:
+                plain[key] = _located(key, value, base)
+                if layer is not given and f"sweep.{key}" not in layer:
+                    sweep.pop(key, None)  # An override of a swept key picks one value.
+        values = overridden(values, plain)
+    if math.prod(map(len, sweep.values())) > _MOST_POINTS:
+        raise AuditError(f"sweep: the grid has more than {_MOST_POINTS} points.")
+    if "false_alarm" in sweep:
+        raise AuditError("sweep.false_alarm: a sweep has one verdict, and so one level.")
+    swept = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
+    return Grid(values, sweep, swept, [Recipe.of(overridden(values, point)) for point in swept])
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    """`KEY=VALUE`, where the value is TOML, or else plain text."""
+    key, equals, raw = text.partition("=")
+    if not equals or not key.strip():
+        raise AuditError(f"--set {text}: expected KEY=VALUE, such as mechanism.steps=100.")
+    return key.strip().replace('"', ""), _value(raw.strip())
+
+
+def _value(raw: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {raw}")["value"]
+    except tomllib.TOMLDecodeError:
+        pass
+    if raw.startswith("[") and raw.endswith("]"):  # The shell has eaten the strings' quotes.
+        return [_value(item.strip()) for item in raw[1:-1].split(",")]
+    try:
+        return float(raw)
+    except ValueError:
+        return raw
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested tables as dotted keys, with NumPy's and Python's other types as TOML's."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def overridden(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `values` with the dotted `settings`, each displacing its earlier alternative."""
+    result = copy.deepcopy(dict(values))
+    for dotted, value in sorted(settings.items(), key=lambda item: item[0] != "mechanism.name"):
+        section, dot, key = dotted.partition(".")
+        if not dot:
+            result[section] = value
+            continue
+        table = result.setdefault(section, {})
+        if not isinstance(table, dict):
+            raise AuditError(f"{section}: should be a table or a value, not both.")
+        pairs: tuple[tuple[str, str], ...] = ()
+        if section in ("mechanism", "claim") and isinstance(result.get("mechanism", {}), dict):
+            pairs = mechanism_kind(result.get("mechanism", {}).get("name")).exclusive_pairs()
+        # Two alternatives given side by side both stay, for validation to reject.
+        pairs = tuple(p for p in pairs if not all(f"{section}.{k}" in settings for k in p))
+        assign(table, key, value, pairs)
+    return result
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        return tomllib.loads(raw.decode(encoding_of(raw)).replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise AuditError(f"Cannot read the recipe {path}: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise AuditError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _located(key: str, value: Any, folder: Path) -> Any:
+    """A path as an absolute one: beside the recipe if it is there, else from where we run."""
+    if key not in _PATH_KEYS or not isinstance(value, str) or value in BUILT_IN:
+        return value
+    file, suffix = value, ""
+    if plugins.is_plugin(value):
+        file, _, name = value.rpartition(":")
+        suffix = f":{name}"
+    elif key.endswith((".model", ".name")):
+        return value
+    for path in (folder / os.path.expanduser(file), Path(file)):
+        if os.path.exists(path):
+            return f"{path.resolve()}{suffix}"
+    return value

@@ -1,0 +1,94 @@
+"""A recipe with its noise settled: its privacy event, its upper bounds and its claim."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from dpaudit import accountants
+from dpaudit.core import memory
+from dpaudit.core.errors import AuditError
+from dpaudit.core.events import Event
+from dpaudit.game.recipe import Recipe
+from dpaudit.game.result import Upper
+from dpaudit.game.verdict import Claim
+from dpaudit.mechanisms import Mechanism
+from dpaudit.tasks.task import Supplied, Task
+
+_STOPS = 8
+_BYTES_PER_MODEL = 400  # Its scores at every stop, and the estimators' working copies.
+
+
+@dataclass(frozen=True)
+class Study:
+    """Everything about an audit that needs no training."""
+
+    recipe: Recipe
+    task: Task
+
+    @classmethod
+    def of(cls, recipe: Recipe, supplied: Supplied) -> "Study":
+        study = cls(recipe, Task(recipe.task, recipe.general.seed, supplied))
+        if (epsilon := recipe.mechanism.epsilon) is not None:
+            calibrated = recipe.mechanism.with_noise(study._noise_for(epsilon))
+            study = cls(dataclasses.replace(recipe, mechanism=calibrated), study.task)
+        study.event(study.recipe.mechanism)
+        return study
+
+    def checked(self) -> "Study":
+        """The study, if it can be trained as well as accounted for."""
+        models, mechanism = self.recipe.general.models, self.recipe.mechanism
+        memory.require(models * _BYTES_PER_MODEL, "models", f"the scores of {models:,} models")
+        if self.recipe.adversary.schedule.insertions(mechanism.steps) == 0:
+            raise AuditError(
+                f"adversary.period: it is longer than the {mechanism.steps} steps, so the canary "
+                "would never be used."
+            )
+        return self
+
+    def event(self, mechanism: Mechanism) -> Event:
+        return mechanism.event(self.task, self.recipe.adversary.schedule)
+
+    @property
+    def stops(self) -> list[int]:
+        """The training lengths at which the models are scored, ending with the full one."""
+        steps, period = self.recipe.mechanism.steps, self.recipe.adversary.period
+        spread = {math.ceil(steps * (i + 1) / _STOPS) for i in range(_STOPS)}
+        return sorted(stop for stop in spread if stop >= min(period, steps))
+
+    def upper(self, steps: int) -> Upper:
+        mechanism = self.recipe.mechanism.stopped_after(steps)
+        accounting = self._account(self.event(mechanism))
+        busiest = mechanism.busiest_event(self.task, self.recipe.adversary.schedule)
+        return Upper(
+            epsilon_upper=accounting.epsilon,
+            upper_bounds=accounting.epsilons,
+            refusals=accounting.refusals,
+            epsilon_upper_most_used=None if busiest is None else self._account(busiest).epsilon,
+        )
+
+    def claim(self) -> Claim:
+        claimed, trained = self.recipe.claimed(), self.recipe.mechanism
+        if not isinstance(claimed, Mechanism):
+            try:
+                ratio = trained.noise / self._noise_for(claimed) if claimed > 0 else 0.0
+            except AuditError:  # No noise gives this epsilon, so there is none to take a share of.
+                ratio = 1.0
+            return Claim.of_epsilon(claimed, self.recipe.general.delta, ratio)
+        stated = {claimed.noise_key: f"{claimed.noise:.6g}", **self.recipe.claim}
+        settings = ", ".join(f"{key} = {value}" for key, value in stated.items())
+        return Claim.of_curve(
+            self._account(self.event(claimed)),
+            f"the privacy curve of {claimed.name} with {settings}",
+            trained.noise / claimed.noise if claimed.noise else math.inf,
+        )
+
+    def _account(self, event: Event) -> accountants.Accounting:
+        return accountants.account(event, self.recipe.general.delta)
+
+    def _noise_for(self, epsilon: float) -> float:
+        return accountants.calibrate(
+            lambda noise: self.event(self.recipe.mechanism.with_noise(noise)),
+            epsilon,
+            self.recipe.general.delta,
+            "mechanism.epsilon",
+        )

@@ -1,0 +1,92 @@
+"""Running numbered pieces of work here, or in local processes that cannot outlive us."""
+
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator
+from concurrent import futures
+from typing import Any, TypeVar
+
+import cloudpickle
+import loky
+import psutil
+
+from dpaudit.core.errors import AuditError
+
+T = TypeVar("T")
+
+_WORKER_BYTES = 400 << 20  # An interpreter with torch loaded.
+_WORTH_WORKERS = 6.0  # Seconds of work below which starting processes gains nothing.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+_work: Callable[[int], Any]  # Set once in each worker.
+
+
+def run(
+    work: Callable[[int], T], indices: list[int], workers: int | None, bytes_each: int
+) -> Generator[tuple[int, T], None, None]:
+    """Yield (index, work(index)) as they finish. `workers=None` picks a number that pays."""
+    if workers is None and indices:
+        began = time.monotonic()
+        yield indices[0], work(indices[0])
+        indices, workers = indices[1:], 1
+        if (time.monotonic() - began) * len(indices) > _WORTH_WORKERS:
+            room = psutil.virtual_memory().available // (_WORKER_BYTES + bytes_each)
+            workers = min(loky.cpu_count(), room)
+    workers = min(workers or 1, len(indices))
+    if workers <= 1:
+        yield from ((index, work(index)) for index in indices)
+        return
+    try:
+        payload = cloudpickle.dumps(work)
+    except Exception as error:
+        raise AuditError(
+            f"workers: the audit cannot be sent to other processes ({error}). Use one worker."
+        ) from error
+    # Loky starts clean interpreters without importing `__main__`, so notebooks and scripts with
+    # no main guard work.
+    pool = loky.ProcessPoolExecutor(
+        workers, initializer=_start, initargs=(payload, os.getpid()), env=_ONE_THREAD
+    )
+    try:
+        yield from _stream(pool, indices, 2 * workers)
+    except loky.BrokenProcessPool:
+        raise AuditError(
+            "A worker process died, perhaps for lack of memory. Finished work is kept: run the "
+            "same command again, with fewer --workers."
+        ) from None
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _stream(pool: futures.Executor, indices: list[int], ahead: int) -> Iterator[tuple[int, Any]]:
+    """Keep only `ahead` pieces in flight, so that memory does not grow with their number."""
+    waiting, running = iter(indices), dict[futures.Future[Any], int]()
+    while True:
+        for index in itertools.islice(waiting, ahead - len(running)):
+            running[pool.submit(_call, index)] = index
+        if not running:
+            return
+        done, _ = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+        for future in sorted(done, key=lambda future: future.exception() is not None):
+            yield running.pop(future), future.result()
+
+
+def _start(payload: bytes, parent: int) -> None:
+    global _work
+    threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    os.dup2(2, 1)  # What the user's code prints must not end up in `--json`.
+    _work = cloudpickle.loads(payload)
+
+
+def _exit_with(parent: psutil.Process) -> None:
+    try:
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    finally:
+        os._exit(2)
+
+
+def _call(index: int) -> Any:
+    return _work(index)

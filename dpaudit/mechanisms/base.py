@@ -1,0 +1,70 @@
+"""What every mechanism provides."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from dpaudit.core.events import Adjacency, Event
+from dpaudit.core.settings import Settings
+from dpaudit.core.training import Block, Facts, Release, Schedule
+
+
+class Mechanism(Settings):
+    """A recipe's [mechanism] section, which is also the algorithm."""
+
+    noise_key: ClassVar[str] = "noise_multiplier"
+    """The setting that `epsilon` calibrates, and to which the noise is proportional."""
+    alternatives: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """Further pairs of settings of which a recipe may give only one."""
+    starter: ClassVar[dict[str, Any]] = {}
+    """Settings of other sections that make a good first recipe, as dotted keys."""
+
+    name: str
+    steps: int = Field(250, ge=1, le=10**8, description="training steps")
+    clip: float = Field(0.5, gt=0, description="the bound on one record's contribution")
+    adjacency: Adjacency = Field("add-remove", description="add-remove (zero-out) | replace-one")
+    epsilon: float | None = Field(None, gt=0, description="calibrates the noise, in its place")
+
+    @classmethod
+    def exclusive_pairs(cls) -> tuple[tuple[str, str], ...]:
+        return ((cls.noise_key, "epsilon"), *cls.alternatives)
+
+    @model_validator(mode="after")
+    def _one_of_each_pair(self) -> Self:
+        for pair in self.exclusive_pairs():
+            if self.model_fields_set.issuperset(pair):
+                raise ValueError(f"{pair[1]}: give either this or {pair[0]}, not both.")
+        return self
+
+    @property
+    def noise(self) -> float:
+        return getattr(self, self.noise_key)
+
+    def with_noise(self, noise: float) -> Self:
+        return self.model_copy(update={self.noise_key: noise, "epsilon": None})
+
+    def stopped_after(self, steps: int) -> Self:
+        """The mechanism whose event covers this one's first `steps` steps."""
+        return self.model_copy(update={"steps": steps})
+
+    @abstractmethod
+    def event(self, facts: Facts, schedule: Schedule) -> Event:
+        """The privacy event of the audited record. Raises if the settings do not fit the task."""
+
+    def busiest_event(self, facts: Facts, schedule: Schedule) -> Event | None:
+        """The most-used record's event, if records differ in their use."""
+        return None
+
+    @abstractmethod
+    def train(self, block: Block) -> Iterator[Release]:
+        """Train the block's runs, and release them at each of its stops."""
+
+    @abstractmethod
+    def losses_per_step(self, facts: Facts) -> int:
+        """About how many per-record losses one run holds at once, which sets the block size."""
+
+    @abstractmethod
+    def assumptions(self, facts: Facts) -> list[str]:
+        """Sentences for the report, on what ran and how it is accounted."""

@@ -1,0 +1,42 @@
+"""Stochastic gradient descent on stacked parameters, with the conventions of `torch.optim.SGD`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import Field
+
+from dpaudit.core.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Sgd(Settings):
+    learning_rate: float = Field(0.1, gt=0, description="the step size at the start")
+    schedule: Literal["constant", "linear", "cosine"] = Field(
+        "constant", description="constant | linear | cosine: how the step size decays to zero"
+    )
+    momentum: float = Field(0.0, ge=0, lt=1, description="heavy-ball momentum")
+    weight_decay: float = Field(0.0, ge=0, description="added to the gradient after the noise")
+
+    def rate_at(self, step: int, steps: int) -> float:
+        done = step / steps
+        decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return self.learning_rate * decay[self.schedule]
+
+    def descent(self, parameters: Tensor, steps: int) -> Callable[[int, Tensor, float], None]:
+        """A function of (step, gradient sum [R, P], divisor) that updates `parameters` in place."""
+        velocity = parameters.new_zeros(parameters.shape) if self.momentum else None
+
+        def descend(step: int, total: Tensor, divisor: float) -> None:
+            # The sum stays undivided until the last line, which saves a pass over it.
+            if self.weight_decay:
+                total.add_(parameters, alpha=self.weight_decay * divisor)
+            if velocity is not None:
+                total = velocity.mul_(self.momentum).add_(total)
+            parameters.sub_(total, alpha=self.rate_at(step, steps) / divisor)
+
+        return descend

@@ -1,0 +1,166 @@
+"""Working out how a delimited text file was saved, from its first lines."""
+
+import codecs
+import csv
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from dpaudit.core.errors import AuditError
+from dpaudit.readers import cells
+
+_SEPARATORS = "\t;|,: "  # In order of preference: a comma may be a decimal mark instead.
+_TITLE_ROWS = 40
+_BOMS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    """A space stands for any run of white space."""
+    skipped: int
+    """The lines before the first row of data."""
+    names: list[str] | None
+    width: int
+    decimals: list[str]
+    """Each column's decimal mark."""
+    titles: list[int]
+    """The lines above the header that were not empty, counted from 1."""
+
+
+def encoding_of(head: bytes) -> str:
+    for mark, name in _BOMS:
+        if head.startswith(mark):
+            return name
+    if head.count(0) > len(head) // 4:  # UTF-16 without its mark: every other byte is zero.
+        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return "cp1252"
+    return "utf-8-sig"
+
+
+def sniff(lines: list[str], source: str, decimal: str | None, one_column: bool) -> Dialect:
+    """`one_column` says that a single column is expected, so that `0,5` may be one number."""
+    separator = _separator(lines, one_column)
+    rows = {i: row for i, line in enumerate(lines) if any(row := _split(line, separator))}
+    if not rows:
+        raise AuditError(f"{source} is empty.")
+    body = list(rows.values())[len(rows) // 2 :]
+    width = Counter(map(len, body)).most_common(1)[0][0]
+    sample = list(zip(*(row for row in body if len(row) == width), strict=True))
+    header = _header(rows, sample)
+    names = None if header is None else rows[header]
+    if names is not None and len(names) == width - 1 and sample[-1][0]:
+        names = ["", *names]  # R leaves the index column without a name.
+    skipped = _first_data_line(rows, sample) if header is None else header + 1
+    data = [row for i, row in rows.items() if i >= skipped and len(row) == width]
+    columns = list(zip(*data, strict=True)) or [()] * width
+    return Dialect(
+        separator,
+        skipped,
+        names,
+        max(width, len(names or ())),
+        [decimal or mark for mark in _decimals(columns, separator, source, decimal is None)],
+        [i + 1 for i in rows if i < skipped and i != header and not lines[i].startswith("sep=")],
+    )
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        line = re.sub(r"\s+", " ", line.strip())
+    try:
+        row = next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "), [])
+    except csv.Error:
+        row = [line]
+    return [cell.strip() for cell in row]
+
+
+def _separator(lines: list[str], one_column: bool) -> str:
+    filled = [line for line in lines if line.strip()]
+    body = filled[len(filled) // 2 :][:100]
+    for separator in _SEPARATORS:
+        widths = Counter(len(_split(line, separator)) for line in body).most_common(1)
+        if not widths or widths[0][0] == 1 or widths[0][1] < 0.6 * len(body):
+            continue
+        if separator == "," and one_column and _are_decimal_commas(filled, body):
+            break
+        return separator
+    return "\t"
+
+
+def _are_decimal_commas(filled: list[str], body: list[str]) -> bool:
+    """Lines like `0,53`, under no header with a comma, whose first parts do not count the rows."""
+    if not all(cells.is_number(line) and "." not in line for line in body):
+        return False
+    header = [line for line in filled[:_TITLE_ROWS] if not cells.is_number(line)][-1:]
+    firsts = [cells.number(line.partition(",")[0], ".") for line in body]
+    counting = len(body) > 2 and firsts == [firsts[0] + i for i in range(len(body))]
+    return not counting and not any("," in line for line in header)
+
+
+def _numeric(sample: list[tuple[str, ...]]) -> list[bool]:
+    return [2 * sum(map(cells.is_number, column[:50])) > len(column[:50]) for column in sample]
+
+
+def _header(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int | None:
+    """The last early row that has a name over each column, above all but a stray row of data."""
+    numeric, found, data_rows = _numeric(sample), None, 0
+    for index, row in list(rows.items())[:_TITLE_ROWS]:
+        if row[0] == "" and row[1:] == [str(i) for i in range(len(row) - 1)] and not data_rows:
+            return index  # A data frame whose columns were never named.
+        if len(row) == len(sample) - 1 and len(row) > 1 and sample[-1][0]:
+            row = ["", *row]
+        row = row + [""] * (len(sample) - len(row))
+        if all(cells.is_number(cell) for cell, n in zip(row, numeric, strict=False) if n):
+            if not any(numeric):
+                return index
+            if (data_rows := data_rows + 1) > 1 or found is not None:
+                break
+        elif all(
+            _could_name(cell, column, position)
+            for position, (cell, column) in enumerate(zip(row, sample, strict=False))
+        ):
+            found = index
+    return found
+
+
+def _could_name(cell: str, column: tuple[str, ...], position: int) -> bool:
+    if not cell:
+        return position == 0 or not any(column)
+    word = cells.tidy(cell)
+    return not (cells.is_number(cell) or word in cells.MISSING or word in map(cells.tidy, column))
+
+
+def _first_data_line(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int:
+    """Without a header, only a lone piece of text counts as a title."""
+    for index, row in rows.items():
+        if len(sample) == 1 or sum(map(bool, row)) > 1 or cells.is_number(row[0]):
+            return index
+    return 0
+
+
+def _decimals(
+    columns: list[tuple[str, ...]], separator: str, source: str, strict: bool
+) -> list[str]:
+    proven = [cells.decimal_mark(column[:300]) for column in columns]
+    agreed = {mark for mark in proven if mark}
+    usual = agreed.pop() if len(agreed) == 1 else None
+    for column, mark in zip(columns, proven, strict=True):
+        doubtful = [c for c in column if "," in c and not math.isnan(cells.number(c, ","))]
+        if strict and doubtful and not (mark or usual) and separator != ";":
+            raise AuditError(
+                f"{source}: {doubtful[0]!r} could have a decimal comma or a thousands separator. "
+                "Name the decimal mark with --decimal (in a recipe, task.decimal)."
+            )
+    fallback = (
+        "," if separator == ";" and not any("." in c for col in columns for c in col) else "."
+    )
+    return [mark or usual or fallback for mark in proven]

@@ -1,0 +1,74 @@
+"""The report: one self-contained HTML page, with each figure beside it as PNG and PDF."""
+
+import base64
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import tomli_w
+
+from dpaudit.game import folder as folders
+from dpaudit.game.evidence import Evidence
+from dpaudit.game.result import Collection, Outcome
+from dpaudit.reports import wording
+
+_MOST_PANELS = 12
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("dpaudit.reports")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    environment.globals["wording"] = wording
+    environment.filters["toml"] = tomli_w.dumps
+    environment.filters["inline"] = lambda png: (
+        "data:image/png;base64," + base64.b64encode(png).decode()
+    )
+    return environment
+
+
+def fill(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(**values)
+
+
+def card(result: Outcome | Collection) -> str:
+    """The verdict and the figures as a fragment of HTML, for a notebook."""
+    return fill("card.html", result=result, single=isinstance(result, Outcome))
+
+
+def write(result: Outcome | Collection, points: Sequence[Evidence], folder: Path) -> Path:
+    from dpaudit.reports import canvas, gap, scores  # Matplotlib takes half a second to import.
+
+    outcomes = [point.outcome for point in points]
+    # When not all fit, the audits that came closest to refuting their claims are shown.
+    closest = sorted(range(len(points)), key=lambda i: outcomes[i].p_value or 0)[:_MOST_PANELS]
+    shown = [points[i] for i in sorted(closest)]
+    images = {}
+    with canvas.style():
+        figures = {
+            "gap": gap.figure(outcomes),
+            "roc": scores.roc(shown),
+            "scores": scores.histograms(shown),
+        }
+        if len(outcomes) > 1 and any(outcome.accuracy for outcome in outcomes):
+            figures["accuracy"] = gap.accuracy_figure(outcomes)
+        for name, figure in figures.items():
+            images[name] = canvas.render(figure, "png")
+            folders.write(folder / f"{name}.png", images[name])
+            folders.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
+    html = fill(
+        "audit.html",
+        result=result,
+        single=isinstance(result, Outcome),
+        outcomes=outcomes,
+        images=images,
+        panels=len(shown),
+        assumptions=list(dict.fromkeys(words for o in outcomes for words in o.assumptions)),
+        refusals={name: why for o in outcomes for name, why in o.refusals.items()},
+    )
+    folders.write(folder / "report.html", html)
+    return folder / "report.html"

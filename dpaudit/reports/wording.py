@@ -1,0 +1,159 @@
+"""What a result means, in plain words. Every display takes its sentences from here."""
+
+import math
+from dataclasses import dataclass
+
+from dpaudit.core.rounding import down, up
+from dpaudit.game.result import GAUSSIAN_CONDITION, Collection, Outcome, Upper
+
+ACCOUNTANT_NAMES = {"gaussian": "exact Gaussian", "pld": "PLD", "renyi": "Rényi DP"}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    value: str
+    note: str = ""
+
+
+def accountant(name: str) -> str:
+    return ACCOUNTANT_NAMES.get(name, name.replace("_", " "))
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+def title(result: Outcome | Collection) -> str:
+    return {
+        "violated": "Violated: the privacy claim is false",
+        "consistent": "Consistent: no violation was found",
+        "inconclusive": "Inconclusive: this audit was too weak to test the claim",
+        None: "No claim was tested",
+    }[result.verdict]
+
+
+def explanation(result: Outcome | Collection) -> str:
+    if isinstance(result, Collection):
+        return _of_collection(result)
+    proven = (
+        f"With {percent(result.confidence)} confidence, epsilon is at least "
+        f"{down(result.epsilon_lower)} at delta {result.delta:g}."
+    )
+    claim = result.claim
+    if claim is None:
+        return f"{proven} A lower bound can expose leakage, but never shows that there is none."
+    stated = claim.description
+    if claim.kind == "curve":
+        stated += f" (epsilon {up(claim.epsilon)})"
+    attack = f"The attack on {result.models:,} models"
+    if result.verdict == "violated":
+        words = (
+            f"{attack} did better than any attack could under {stated}. If the claim were true, "
+            f"that would happen in at most {percent(result.false_alarm)} of audits."
+        )
+        if result.epsilon_lower <= claim.epsilon and claim.kind == "curve":
+            words += (
+                " The claim fails at error rates that can be measured, although the epsilon at "
+                "this delta rests on events too rare to refute directly."
+            )
+        return f"{words} {proven}"
+    words = f"{attack} did not refute {stated}."
+    if result.verdict == "consistent":
+        words += " This is no proof of privacy: another attack may do better."
+        return f"{words} {_power(result)} {proven}"
+    if claim.kind == "epsilon":
+        return f"{words} With so few models, even a perfect attack could not have. {proven}"
+    return f"{words} {_power(result)} Use more models or a stronger adversary. {proven}"
+
+
+def _power(result: Outcome) -> str:
+    share = math.floor(100 * (result.detectable_noise_ratio or 0))
+    if share == 0:
+        return "By our estimate it would have missed even a very large shortfall in noise."
+    return (
+        f"By our estimate, four times in five it would catch training with {share}% of the claimed "
+        "noise."
+    )
+
+
+def _of_collection(result: Collection) -> str:
+    count = len(result.points)
+    if result.verdict is None:
+        return f"These {count} audits give lower bounds only."
+    paid = f"One false-alarm level of {percent(result.false_alarm)} covers all {count} audits."
+    if result.verdict == "violated":
+        return f"At least one attack did better than its claim allows. {paid}"
+    if result.verdict == "consistent":
+        return f"No claim was refuted, which is no proof of privacy. {paid}"
+    open_points = sum(point.verdict not in ("consistent", None) for point in result.points)
+    return f"No claim was refuted, but {open_points} of the audits settled too little. {paid}"
+
+
+def lower_rows(result: Outcome) -> list[Row]:
+    classical = result.clopper_pearson
+    counts = (
+        f"TPR {classical.tpr:.4f} ({classical.true_positives}/{result.members}), "
+        f"FPR {classical.fpr:.4f} ({classical.false_positives}/{result.non_members})"
+    )
+    if classical.threshold is not None:
+        counts += f", {classical.rule.replace('threshold', f'{classical.threshold:.4g}')}"
+    return [
+        Row("Lower bound on epsilon", down(result.epsilon_lower), "assumes only independent runs"),
+        Row("  by Clopper-Pearson", down(result.epsilon_clopper_pearson), counts),
+        Row("  ceiling", down(result.epsilon_ceiling), "what a perfect attack would have shown"),
+        Row(
+            "Lower bound on Gaussian-DP mu", down(result.mu_lower), f"observed AUC {result.auc:.4f}"
+        ),
+        Row("  as epsilon", down(result.epsilon_gaussian), GAUSSIAN_CONDITION),
+    ]
+
+
+def upper_rows(upper: Upper) -> list[Row]:
+    if upper.epsilon_upper is None:
+        return []
+    most_used = upper.epsilon_upper_most_used
+    whose = "the tightest accountant" + ("" if most_used is None else ", for the audited record")
+    rows = [Row("Upper bound on epsilon", up(upper.epsilon_upper), whose)]
+    rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
+    if most_used is not None:
+        rows.append(Row("  for the most-used record", up(most_used), "what covers every record"))
+    rows += [
+        Row(accountant(name).capitalize(), f"{value:.3f}", "a heuristic or estimate, not a bound")
+        for name, value in upper.heuristics.items()
+    ]
+    return rows
+
+
+def rows(result: Outcome) -> list[Row]:
+    found = lower_rows(result) + upper_rows(result)
+    if accuracy := result.accuracy:
+        where = "held-out" if accuracy.held_out else "training"
+        note = f"mean on {where} records; the commonest class gives {accuracy.majority:.1%}"
+        found.append(Row("Accuracy", f"{accuracy.mean:.1%}", note))
+    return found
+
+
+POINT_COLUMNS = ("Audit", "Verdict", "Lower", "Gaussian*", "Upper", "Accuracy")
+POINT_NOTE = (
+    "The columns are bounds on epsilon, and each lower bound holds on its own, not jointly. "
+    f"*It is {GAUSSIAN_CONDITION}."
+)
+
+
+def label(swept: dict[str, object]) -> str:
+    return ", ".join(f"{key.rpartition('.')[2]} = {value}" for key, value in swept.items())
+
+
+def point_rows(result: Collection) -> list[tuple[str, ...]]:
+    return [
+        (
+            label(point.swept),
+            point.verdict or "no claim",
+            down(point.epsilon_lower),
+            down(point.epsilon_gaussian),
+            "-" if point.epsilon_upper is None else up(point.epsilon_upper),
+            f"{point.accuracy.mean:.1%}" if point.accuracy else "-",
+        )
+        for point in result.points
+    ]

@@ -1,0 +1,117 @@
+"""The built-in data sets, and the user's own, as arrays. Nothing is downloaded."""
+
+import gzip
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.core.errors import AuditError
+
+_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+
+@dataclass(frozen=True)
+class Examples:
+    inputs: np.ndarray
+    """[N, ...]"""
+    targets: np.ndarray
+    """[N, ...]: class indices, or whatever a custom loss takes."""
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, rows: np.ndarray) -> "Examples":
+        return Examples(self.inputs[rows], self.targets[rows], self.notes)
+
+
+def digits(folder: str | None) -> Examples:
+    """1,797 handwritten digits of 8 x 8 pixels, from scikit-learn."""
+    from sklearn.datasets import load_digits
+
+    inputs, targets = load_digits(return_X_y=True)
+    return checked(inputs / 16, targets)
+
+
+def randhie(folder: str | None) -> Examples:
+    """20,190 records of the RAND Health Insurance Experiment, from statsmodels."""
+    from statsmodels.datasets import randhie
+
+    data = randhie.load_pandas()
+    return checked(standardised(data.exog.to_numpy()), data.endog.to_numpy() > 1)
+
+
+def fashion_mnist(folder: str | None) -> Examples:
+    """60,000 pictures of clothes, of 28 x 28 pixels."""
+    place = Path(folder) if folder else _FASHION_MNIST
+    images, labels = (_idx(place, f"train-{name}-ubyte") for name in ("images-idx3", "labels-idx1"))
+    return checked(images.reshape(len(images), -1) / np.float32(255), labels)
+
+
+BUILT_IN: dict[str, Callable[[str | None], Examples]] = {
+    "digits": digits,
+    "randhie": randhie,
+    "fashion-mnist": fashion_mnist,
+}
+
+
+def _idx(folder: Path, name: str) -> np.ndarray:
+    path = next((p for p in (folder / name, folder / f"{name}.gz") if p.is_file()), None)
+    if path is None:
+        raise AuditError(
+            f"task.folder: there is no {name} in {folder}. Install Debian's dataset-fashion-mnist, "
+            "or name the folder that holds the IDX files."
+        )
+    try:
+        raw = gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes()
+        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
+        return np.frombuffer(raw, np.uint8, math.prod(shape), 4 + 4 * raw[3]).reshape(shape)
+    except (OSError, EOFError, ValueError, IndexError) as error:
+        raise AuditError(f"task.folder: {path} is not a whole IDX file ({error}).") from None
+
+
+def standardised(inputs: np.ndarray) -> np.ndarray:
+    spread = inputs.std(axis=0)
+    return (inputs - inputs.mean(axis=0)) / np.where(spread > 0, spread, 1)
+
+
+def from_object(data: Any) -> Examples:
+    """From a pair (inputs, targets) of arrays or tensors, or a data set of such pairs."""
+    try:
+        if not (isinstance(data, tuple | list) and len(data) == 2):
+            pairs = [data[i] for i in range(len(data))]
+            data = [np.stack([_array(pair[k]) for pair in pairs]) for k in (0, 1)]
+        inputs, targets = map(_array, data)
+    except (TypeError, ValueError, KeyError, IndexError) as error:
+        raise AuditError(
+            f"data: expected (inputs, targets) or a Dataset of such pairs ({error})."
+        ) from error
+    return checked(inputs, targets)
+
+
+def _array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def checked(inputs: np.ndarray, targets: np.ndarray) -> Examples:
+    """Finite numbers, one target per input, with integers as int64."""
+    if inputs.ndim == 0 or inputs.shape[:1] != targets.shape[:1] or inputs.size == 0:
+        raise AuditError(
+            f"task.data: inputs of shape {inputs.shape} do not match targets of {targets.shape}."
+        )
+    converted = []
+    for name, values in (("input", inputs), ("target", targets)):
+        if values.dtype.kind not in "biuf":
+            raise AuditError(f"task.data: each {name} must be numeric, not {values.dtype}.")
+        with np.errstate(over="ignore"):
+            values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+        if not (finite := np.isfinite(values).reshape(len(values), -1).all(axis=1)).all():
+            raise AuditError(
+                f"task.data: the {name} at index {finite.argmin()} is NaN or infinite."
+            )
+        converted.append(np.ascontiguousarray(values))
+    return Examples(converted[0].reshape(len(inputs), *inputs.shape[1:] or (1,)), converted[1])

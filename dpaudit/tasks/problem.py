@@ -1,0 +1,141 @@
+"""A task made ready to train: its records under a stacked model, and the common start."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from dpaudit.core import memory, plugins, randomness
+from dpaudit.core.errors import AuditError, suggestion
+from dpaudit.core.training import Records
+from dpaudit.engine.layout import Layout
+from dpaudit.engine.network import NetworkRecords, stack
+from dpaudit.tasks import models
+from dpaudit.tasks.data import Examples
+from dpaudit.tasks.task import FROM_PYTHON
+
+if TYPE_CHECKING:
+    from dpaudit.tasks.task import Task
+
+_ACCURACY_RECORDS = 1000
+_COPIES = 12  # Tensors of the parameters' size that one run keeps alive.
+
+
+@dataclass(frozen=True)
+class Problem:
+    shared: Records
+    start: Tensor
+    """[P]"""
+    layout: Layout
+    width: int
+    """About how many numbers one record's forward pass makes."""
+    test: NetworkRecords | None = None
+    """Where accuracy is measured."""
+    held_out: bool = False
+    classes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def build(task: Task) -> Problem:
+    train, held_out = task.split
+    classes = None
+    if train.targets.ndim == 1 and train.targets.dtype.kind == "i":
+        classes = 1 + max(int(part.targets.max(initial=1)) for part in (train, held_out))
+    if task.supplied.loss is None and (train.targets.dtype.kind != "i" or train.targets.min() < 0):
+        raise AuditError(
+            "task.data: targets must be class indices from 0, unless you pass `loss=`."
+        )
+    seed = randomness.audit_seed(task.seed, randomness.Stream.START)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(int(seed.generate_state(1)[0]))
+        module = _module(task, train.inputs.shape[1:], classes)
+        dtype = next(module.parameters(), torch.empty(0)).dtype
+        embeds = any(isinstance(layer, nn.Embedding) for layer in module.modules())
+        inputs, targets = _tensors(train, dtype, embeds)
+        with plugins.user_code("task.model: running the model on the data"):
+            width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
+            network = stack(module, inputs[:8], targets[:8], task.supplied.loss)
+            start = network.layout.flatten(module)
+            network.gradient(start[None], inputs[:2], targets[:2], torch.ones_like)
+    if not start.isfinite().all():
+        raise AuditError("task.model: the model starts with a parameter that is NaN or infinite.")
+    warnings = list(train.notes)
+    if network.path == "torch.func":
+        warnings.append(
+            "The model is not a chain of linear layers, so it trained on the slow path."
+        )
+    test = _tensors(held_out if len(held_out) else train, dtype, embeds)
+    spread = slice(0, None, math.ceil(len(test[0]) / _ACCURACY_RECORDS))
+    return Problem(
+        NetworkRecords(network, inputs, targets),
+        start,
+        network.layout,
+        width,
+        NetworkRecords(network, test[0][spread].clone(), test[1][spread].clone()),
+        len(held_out) > 0,
+        classes,
+        warnings,
+    )
+
+
+def _tensors(examples: Examples, dtype: torch.dtype, embeds: bool) -> tuple[Tensor, Tensor]:
+    """Integer inputs stay integers only for a model that can look them up."""
+    inputs, targets = torch.from_numpy(examples.inputs), torch.from_numpy(examples.targets)
+    if inputs.is_floating_point() or not embeds:
+        inputs = inputs.to(dtype)
+    return inputs, targets.to(dtype) if targets.is_floating_point() else targets
+
+
+def _module(task: Task, shape: tuple[int, ...], classes: int | None) -> nn.Module:
+    name, made = task.settings.model, task.supplied.model
+    if made is None and name in models.BUILT_IN:
+        if classes is None:
+            raise AuditError(f"task.model: {name!r} is a classifier, and needs class indices.")
+        with torch.device("meta"):
+            size = Layout.of(models.BUILT_IN[name](shape, classes, task.settings.hidden)).size
+        memory.require(4 * _COPIES * size, "task.hidden", f"a model of {size:,} parameters")
+        return models.BUILT_IN[name](shape, classes, task.settings.hidden)
+    if made is None:
+        if name == FROM_PYTHON:
+            raise AuditError(
+                "task.model: this audit's model came from Python. Pass `model=` again."
+            )
+        if not plugins.is_plugin(name):
+            hint = suggestion(name, models.BUILT_IN)
+            raise AuditError(f"task.model: {name!r} is no built-in name or file.py:factory. {hint}")
+        made = plugins.load(name, "task.model")
+    if not isinstance(made, nn.Module):
+        with plugins.user_code("task.model: the factory"):
+            parameters = inspect.signature(made).parameters.values()
+            needed = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+            made = made(*(math.prod(shape), classes)[: len(needed)])
+    if not isinstance(made, nn.Module):
+        raise AuditError(f"task.model: the factory returned {type(made).__name__}, not a module.")
+    memory.require(4 * _COPIES * Layout.of(made).size, "task.model", "training this model")
+    return copy.deepcopy(made).cpu()
+
+
+def _width(module: nn.Module, example: Tensor, classes: int | None) -> int:
+    sizes: list[int] = []
+
+    def note(layer: nn.Module, inputs: object, output: object) -> None:
+        sizes.append(output.numel() if isinstance(output, Tensor) else 0)
+
+    weighted = [layer for layer in module.modules() if list(layer.parameters(recurse=False))]
+    hooks = [layer.register_forward_hook(note) for layer in weighted]
+    with torch.no_grad():
+        output = module.eval()(example)
+    for hook in hooks:
+        hook.remove()
+    if classes is not None and (output.dim() != 2 or output.shape[1] < classes):
+        raise AuditError(
+            f"task.model: the data have {classes} classes, but the model's output for one record "
+            f"has the shape {tuple(output.shape[1:])}."
+        )
+    return max(sum(sizes), 1)
