@@ -80,7 +80,9 @@ def main():
             ours, theirs = measure(*case)
             mode = min(theirs, key=theirs.get)
             peer = theirs[mode]
-            print(f"| {name} | {peer * 1e6:,.0f} ({mode}) | {ours * 1e6:,.1f} | {peer / ours:.1f}x |")
+            print(
+                f"| {name} | {peer * 1e6:,.0f} ({mode}) | {ours * 1e6:,.1f} | {peer / ours:.1f}x |"
+            )
 
 
 if __name__ == "__main__":

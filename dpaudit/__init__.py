@@ -4,19 +4,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dpaudit.adversaries.base import Setup, Strategy
     from dpaudit.api.accounting import account
     from dpaudit.api.auditing import init, report, run
     from dpaudit.api.results import Result, Sweep
     from dpaudit.api.scoring import estimate
     from dpaudit.core.errors import AuditError
+    from dpaudit.core.training import Canary
 
 __version__ = "0.1.0"
-__all__ = ["AuditError", "Result", "Sweep", "account", "estimate", "init", "report", "run"]
+__all__ = [
+    "AuditError",
+    "Canary",
+    "Result",
+    "Setup",
+    "Strategy",
+    "Sweep",
+    "account",
+    "estimate",
+    "init",
+    "report",
+    "run",
+]
 
 # Resolved on first use, so that `--help` and the commands that do not train start quickly.
 _HOMES = {
     "AuditError": "core.errors",
+    "Canary": "core.training",
     "Result": "api.results",
+    "Setup": "adversaries.base",
+    "Strategy": "adversaries.base",
     "Sweep": "api.results",
     "account": "api.accounting",
     "estimate": "api.scoring",

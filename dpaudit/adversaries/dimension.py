@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
-from dpaudit.core.training import Records, Weigh
+from dpaudit.core.training import Clipping, Records
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,7 +78,10 @@ class _Tally:
     def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         return self.records.losses(parameters, rows)
 
-    def gradient(self, parameters: Tensor, rows: np.ndarray, weigh: Weigh) -> Tensor:
-        update = self.records.gradient(parameters, rows, weigh)
+    def add_gradients(
+        self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
+    ) -> None:
+        update = total.new_zeros(total.shape)
+        self.records.add_gradients(parameters, rows, clipping, update)
         self.total += update**2 if self.ranking == "per-step" else update
-        return update
+        total += update

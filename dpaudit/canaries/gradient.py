@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.events import Adjacency
-from dpaudit.core.training import Weigh
+from dpaudit.core.training import Clipping
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,11 @@ class LinearLosses:
     def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         return parameters @ self.slopes[rows].T
 
-    def gradient(self, parameters: Tensor, rows: np.ndarray, weigh: Weigh) -> Tensor:
+    def add_gradients(
+        self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
+    ) -> None:
         slopes = self.slopes[rows]
-        return weigh(slopes.square().sum(1).repeat(len(parameters), 1)) @ slopes
+        total.addmm_(clipping.factors(slopes.square().sum(1).expand(len(total), -1)), slopes)
 
 
 def crafted(gradients: Tensor, adjacency: Adjacency) -> LinearLosses:

@@ -11,7 +11,7 @@ from dpaudit.core.profiles import GaussianProfile, Profile
 # A steeper line would only matter at false-positive rates that no audit can reach. Leaving a
 # line out can only raise the ceiling, so every test against it stays valid.
 _LARGEST_EPSILON = 30.0
-_LINES = 160
+_LINES = 180
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,35 +39,21 @@ def public_batches(seed: int) -> np.random.Generator:
     return generator(audit_seed(seed, Stream.BATCHES))
 
 
-def normal(rng: np.random.Generator, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Independent standard normal numbers of `shape`, with the type and device of `like`.
+def normal(
+    rng: np.random.Generator, shape: tuple[int, ...], like: Tensor, scale: float = 1.0
+) -> Tensor:
+    """Independent N(0, scale^2) numbers of `shape`, with the type and device of `like`.
 
-    Torch's own CPU generator is slower and keeps only 32 bits of its seed, so in a large audit
-    two blocks could be dealt the same noise.
+    Torch's own CPU generator is several times slower, and keeps only 32 bits of its seed, so in a
+    large audit two blocks could be dealt the same noise.
     """
     import torch
 
-    size = math.prod(shape)
-    drawn = rng.standard_normal(size) if like.dtype == torch.float64 else _box_muller(rng, size)
-    return torch.from_numpy(drawn).view(shape).to(like)
+    if like.dtype == torch.float64:
+        return torch.from_numpy(rng.normal(0.0, scale, shape)).to(like)
+    from dpaudit.core import noise_kernel
 
-
-def _box_muller(rng: np.random.Generator, size: int) -> np.ndarray:
-    """Single-precision normals, two from each 64 random bits. The tails end at 6.6 deviations."""
-    pairs = (size + 1) // 2
-    result = np.empty((2, pairs), dtype=np.float32)
-    chunk = 1 << 14  # Keeps the intermediate arrays in the cache.
-    for start in range(0, pairs, chunk):
-        first, second = result[:, start : start + chunk]
-        bits = rng.bit_generator.random_raw(len(first)).view(np.int32).reshape(2, -1)
-        radius, angle = bits.astype(np.float32)
-        np.abs(radius, out=radius)
-        radius += 0.5
-        radius *= 2.0**-31
-        np.log(radius, out=radius)
-        radius *= -2.0
-        np.sqrt(radius, out=radius)
-        angle *= math.pi * 2.0**-31
-        np.multiply(np.cos(angle, out=first), radius, out=first)
-        np.multiply(np.sin(angle, out=second), radius, out=second)
-    return result.reshape(-1)[:size]
+    drawn = torch.empty(shape, dtype=torch.float32)
+    seeds = rng.bit_generator.random_raw((3, noise_kernel.LANES))
+    noise_kernel.fill(seeds, np.float32(scale), drawn.numpy().reshape(-1))
+    return drawn.to(like)

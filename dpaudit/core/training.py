@@ -6,6 +6,7 @@ a batch.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -15,11 +16,19 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
-Weigh = Callable[["Tensor"], "Tensor"]
-"""From each record's squared gradient norm [R, B] to its factor in the sum [R, B].
 
-A mechanism passes its clipping this way, so that canaries and ordinary records get the same.
-"""
+@dataclass(frozen=True)
+class Clipping:
+    """How gradients enter a sum. A mechanism clips canaries and real records alike."""
+
+    norm: float = math.inf
+    weights: np.ndarray | None = None
+    """[R, B]: how often each run has each record, if not once."""
+
+    def factors(self, squared_norms: Tensor) -> Tensor:
+        """Each gradient's factor in the sum [R, B], from its squared norm [R, B]."""
+        factors = squared_norms.rsqrt().mul_(self.norm).clamp_(max=1.0)
+        return factors if self.weights is None else factors.mul_(factors.new_tensor(self.weights))
 
 
 class Records(Protocol):
@@ -30,8 +39,10 @@ class Records(Protocol):
     def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         """The losses [R, B] of the records `rows` [B] under `parameters` [R, P]."""
 
-    def gradient(self, parameters: Tensor, rows: np.ndarray, weigh: Weigh) -> Tensor:
-        """A new tensor [R, P]: the sum of those records' gradients, each scaled by `weigh`."""
+    def add_gradients(
+        self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
+    ) -> None:
+        """Add the sum of those records' clipped gradients to `total` [R, P]."""
 
 
 class Facts(Protocol):

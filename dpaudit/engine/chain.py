@@ -9,13 +9,17 @@ runs share their batch, so the whole first layer of a block is a single product.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.core.training import Weigh
+from dpaudit.core.training import Clipping
+from dpaudit.engine import fused
 from dpaudit.engine.layout import Layout
 
 Activation = Callable[[Tensor], Tensor]
+
+_FUSED_PARAMETERS = 20_000  # Beyond this a model leaves the cache, and BLAS is faster.
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Chain:
 
     def __init__(self, layout: Layout, links: list[Link]) -> None:
         self.layout, self.links = layout, links
+        self._fused = self._fused_layers()
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         """[R, B, classes]"""
@@ -41,7 +46,20 @@ class Chain:
         chosen = targets.expand(len(parameters), 1, -1)
         return self._logits(parameters, inputs).log_softmax(1).gather(1, chosen)[:, 0].neg_()
 
-    def gradient(self, parameters: Tensor, inputs: Tensor, targets: Tensor, weigh: Weigh) -> Tensor:
+    def add_gradients(
+        self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
+    ) -> None:
+        if self._fused is not None and parameters.is_cpu and parameters.dtype == torch.float32:
+            weights = np.ones((1, len(inputs))) if clipping.weights is None else clipping.weights
+            return fused.add_clipped_sum(
+                parameters.contiguous().numpy(),
+                self._fused,
+                inputs.flatten(1).numpy(),
+                targets.numpy(),
+                np.ascontiguousarray(weights, np.float32),
+                np.float32(clipping.norm),
+                total.numpy(),
+            )
         named, columns = self.layout.views(parameters), self._columns(inputs)
         seen, pullbacks = [columns], []
         for link in self.links[:-1]:
@@ -57,19 +75,30 @@ class Chain:
         norms = _squares(errors[0]).mul_(_squares(columns))
         for link, value, error in zip(self.links[1:], seen[1:], errors[1:], strict=True):
             norms.addcmul_(_squares(error), _squares(value).add_(link.bias is not None))
-        factors = weigh(norms)[:, None]
+        factors = clipping.factors(norms)[:, None]
 
-        total = torch.empty_like(parameters)
         into = self.layout.views(total)
         for link, value, error in zip(self.links, seen, errors, strict=True):
             error *= factors
             if value is columns:
                 _first_layer_sum(link, error, columns, into)
             else:
-                into[link.weight].copy_(torch.bmm(error, value.mT))
+                into[link.weight].add_(torch.bmm(error, value.mT))
                 if link.bias:
-                    into[link.bias].copy_(error.sum(2))
-        return total
+                    into[link.bias].add_(error.sum(2))
+
+    def _fused_layers(self) -> np.ndarray | None:
+        """The chain as `fused` describes one, if it is of the kind and size that it suits."""
+        relus = all(link.activation is torch.relu for link in self.links[:-1])
+        if not relus or self.layout.size > _FUSED_PARAMETERS:
+            return None
+        shapes, starts = self.layout.shapes, self.layout.starts
+        return np.array(
+            [
+                [*shapes[link.weight][::-1], starts[link.weight], starts.get(link.bias or "", -1)]
+                for link in self.links
+            ]
+        )
 
     def _columns(self, inputs: Tensor) -> Tensor:
         """[features, B], with a row of ones for the first bias to multiply."""
@@ -101,9 +130,9 @@ def _first_layer_sum(link: Link, error: Tensor, columns: Tensor, into: dict[str,
     # BLAS is several times slower when the result has only a few columns.
     summed = (columns @ flat.T).T if len(columns) < 32 else flat @ columns.T
     summed = summed.unflatten(0, error.shape[:2])
-    into[link.weight].copy_(summed[..., : into[link.weight].shape[2]])
+    into[link.weight].add_(summed[..., : into[link.weight].shape[2]])
     if link.bias:
-        into[link.bias].copy_(summed[..., -1])
+        into[link.bias].add_(summed[..., -1])
 
 
 def _squares(value: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, func, nn
 
-from dpaudit.core.training import Weigh
+from dpaudit.core.training import Clipping
 from dpaudit.engine.layout import Layout
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -42,7 +42,9 @@ class Functional:
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         return record_losses(self.loss, self.outputs(parameters, inputs), targets)
 
-    def gradient(self, parameters: Tensor, inputs: Tensor, targets: Tensor, weigh: Weigh) -> Tensor:
+    def add_gradients(
+        self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
+    ) -> None:
         def loss(named: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
             return self.loss(func.functional_call(self.module, named, (x[None],)), y[None]).sum()
 
@@ -50,8 +52,6 @@ class Functional:
         by_record = func.vmap(func.grad(loss), in_dims=(None, 0, 0), randomness="different")
         by_run = func.vmap(by_record, in_dims=(0, None, None), randomness="different")
         runs, records = len(parameters), len(inputs)
-        total = torch.zeros_like(parameters)
-        # `weigh` treats each entry alone, so a chunk can be weighed with the rest left at zero.
         width = max(1, min(records, _GRADIENT_NUMBERS // self.layout.size))
         height = max(1, _GRADIENT_NUMBERS // (width * self.layout.size))
         norms = parameters.new_zeros(runs, records)
@@ -62,9 +62,8 @@ class Functional:
                 named = by_run(self.layout.views(parameters[some]), inputs[rows], targets[rows])
                 pieces = [g.reshape(*g.shape[:2], -1) for g in named.values()]
                 norms[some, rows] = sum(torch.linalg.vector_norm(g, dim=2) ** 2 for g in pieces)
-                factors = weigh(norms)[some, None, rows]
+                factors = clipping.factors(norms)[some, None, rows]
                 total[some] += torch.cat([(factors @ g)[:, 0] for g in pieces], dim=1)
-        return total
 
     def _named(self, run: Tensor) -> dict[str, Tensor]:
         return {name: view[0] for name, view in self.layout.views(run).items()}

@@ -1,5 +1,6 @@
 """Where each of a module's trainable tensors lies in one flat vector."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,11 @@ class Layout:
     @property
     def size(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
+
+    @property
+    def starts(self) -> dict[str, int]:
+        sizes = [shape.numel() for shape in self.shapes.values()]
+        return dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
 
     def flatten(self, module: nn.Module) -> Tensor:
         """[P]: a copy of the module's current parameters."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Weigh
+from dpaudit.core.training import Clipping
 from dpaudit.engine.chain import Chain
 from dpaudit.engine.functional import Functional, Loss
 from dpaudit.engine.layout import Layout
@@ -28,9 +28,9 @@ class Network(Protocol):
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor: ...
 
-    def gradient(
-        self, parameters: Tensor, inputs: Tensor, targets: Tensor, weigh: Weigh
-    ) -> Tensor: ...
+    def add_gradients(
+        self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
+    ) -> None: ...
 
 
 def stack(module: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss | None = None) -> Network:
@@ -72,10 +72,10 @@ class NetworkRecords:
     def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         return self.network.losses(parameters, *self._select(rows))
 
-    def gradient(self, parameters: Tensor, rows: np.ndarray, weigh: Weigh) -> Tensor:
-        if len(rows) == 0:
-            return torch.zeros_like(parameters)
-        return self.network.gradient(parameters, *self._select(rows), weigh)
+    def add_gradients(
+        self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
+    ) -> None:
+        self.network.add_gradients(parameters, *self._select(rows), clipping, total)
 
     def accuracy(self, parameters: Tensor) -> Tensor | None:
         """[R]: the share of the records that each run classifies correctly, if they can be."""

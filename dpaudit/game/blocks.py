@@ -12,14 +12,14 @@ from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
-from dpaudit.core.training import Block, Release, Schedule
+from dpaudit.core.training import Block, Clipping, Release, Schedule
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.game.study import Study
 from dpaudit.mechanisms import Mechanism
 from dpaudit.tasks.problem import Problem
 
-_CACHE_NUMBERS = 1 << 21
-_LARGEST_BLOCK = 128
+_CACHE_NUMBERS = 1 << 22
+_LARGEST_BLOCK = 256
 
 
 @contextlib.contextmanager
@@ -132,7 +132,8 @@ class Job:
                 parts += [shared.inputs, shared.targets]
             for records in (shared, self.strategy.canary.at(self.schedule.period - 1)):
                 rows = np.arange(min(len(records), 4))
-                parts.append(records.gradient(point, rows, torch.ones_like))
+                parts.append(torch.zeros_like(point))
+                records.add_gradients(point, rows, Clipping(), parts[-1])
             parts.append(torch.from_numpy(self._score(Release(point, self.mechanism.steps))))
         for part in parts:
             digest.update(part.contiguous().numpy().data)

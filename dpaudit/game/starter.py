@@ -11,7 +11,7 @@ from dpaudit.mechanisms import MECHANISMS
 
 _ENDING = """
 # [claim]                        # what to test; by default, the mechanism's own accountant
-# {noise_key} = {noise}          # a whole curve; or one point, as in epsilon = 4.0
+# {noise:<30} # a whole curve; or one point, as in epsilon = 4.0
 
 # [sweep]                        # a grid of audits, drawn as one gap report
 # "mechanism.steps" = [50, 100, 200]
@@ -35,8 +35,8 @@ def starter(name: str) -> str:
     for section, names in (("task", ""), ("mechanism", MECHANISMS), ("adversary", ADVERSARIES)):
         choices = " | ".join([*names, "file.py:factory"] if section == "adversary" else names)
         lines += ["", f"[{section}]", *_section(getattr(recipe, section), values[section], choices)]
-    noise = {"noise_key": recipe.mechanism.noise_key, "noise": recipe.mechanism.noise}
-    return "\n".join(lines) + "\n" + _ENDING.format(**noise)
+    noise = f"{recipe.mechanism.noise_key} = {recipe.mechanism.noise}"
+    return "\n".join(lines) + "\n" + _ENDING.format(noise=noise)
 
 
 def _section(settings: Settings, values: dict[str, Any], names: str) -> list[str]:

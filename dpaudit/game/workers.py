@@ -1,6 +1,6 @@
 """Running numbered pieces of work here, or in local processes that cannot outlive us."""
 
-import itertools
+import collections
 import os
 import threading
 import time
@@ -17,7 +17,7 @@ from dpaudit.core.errors import AuditError
 T = TypeVar("T")
 
 _WORKER_BYTES = 400 << 20  # An interpreter with torch loaded.
-_WORTH_WORKERS = 6.0  # Seconds of work below which starting processes gains nothing.
+_WORTH_WORKERS = 4.0  # Seconds of work below which starting processes gains nothing.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 _work: Callable[[int], Any]  # Set once in each worker.
@@ -47,10 +47,10 @@ def run(
     # Loky starts clean interpreters without importing `__main__`, so notebooks and scripts with
     # no main guard work.
     pool = loky.ProcessPoolExecutor(
-        workers, initializer=_start, initargs=(payload, os.getpid()), env=_ONE_THREAD
+        workers - 1, initializer=_start, initargs=(payload, os.getpid()), env=_ONE_THREAD
     )
     try:
-        yield from _stream(pool, indices, 2 * workers)
+        yield from _stream(pool, workers - 1, indices, work)
     except loky.BrokenProcessPool:
         raise AuditError(
             "A worker process died, perhaps for lack of memory. Finished work is kept: run the "
@@ -60,15 +60,23 @@ def run(
         pool.shutdown(kill_workers=True)
 
 
-def _stream(pool: futures.Executor, indices: list[int], ahead: int) -> Iterator[tuple[int, Any]]:
-    """Keep only `ahead` pieces in flight, so that memory does not grow with their number."""
-    waiting, running = iter(indices), dict[futures.Future[Any], int]()
-    while True:
-        for index in itertools.islice(waiting, ahead - len(running)):
+def _stream(
+    pool: futures.Executor, size: int, indices: list[int], here: Callable[[int], Any]
+) -> Iterator[tuple[int, Any]]:
+    """Share the work between `size` workers and this process.
+
+    Few pieces are in flight, so that memory does not grow with their number. Each worker has a
+    spare one to start while we are busy, until the end is near.
+    """
+    waiting, running = collections.deque(indices), dict[futures.Future[Any], int]()
+    while waiting or running:
+        while len(waiting) > 1 and len(running) < (2 * size if len(waiting) > size + 1 else size):
+            index = waiting.popleft()
             running[pool.submit(_call, index)] = index
-        if not running:
-            return
-        done, _ = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+        if waiting:
+            index = waiting.popleft()
+            yield index, here(index)
+        done, _ = futures.wait(running, 0 if waiting else None, futures.FIRST_COMPLETED)
         for future in sorted(done, key=lambda future: future.exception() is not None):
             yield running.pop(future), future.result()
 

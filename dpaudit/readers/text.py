@@ -86,7 +86,6 @@ def _delimited_pieces(
         "skip_blank_lines": False,
         "keep_default_na": False,
         "na_values": [""],
-        "float_precision": "round_trip",
         "low_memory": False,
     }
     try:

@@ -72,8 +72,8 @@ def _power(result: Outcome) -> str:
     if share == 0:
         return "By our estimate it would have missed even a very large shortfall in noise."
     return (
-        f"By our estimate, four times in five it would catch training with {share}% of the claimed "
-        "noise."
+        f"We estimate that it would catch training with only {share}% of the claimed noise, four "
+        "times in five."
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.core.training import Records
+from dpaudit.core.training import Clipping, Records
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords, stack
 from dpaudit.tasks import models
@@ -62,7 +62,7 @@ def build(task: Task) -> Problem:
             width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
             network = stack(module, inputs[:8], targets[:8], task.supplied.loss)
             start = network.layout.flatten(module)
-            network.gradient(start[None], inputs[:2], targets[:2], torch.ones_like)
+            network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
     if not start.isfinite().all():
         raise AuditError("task.model: the model starts with a parameter that is NaN or infinite.")
     warnings = list(train.notes)

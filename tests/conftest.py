@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+
+import dpaudit
+
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def audit(monkeypatch):
+    """`dpaudit.run` on a small recipe, without the figures, which take most of its time."""
+    monkeypatch.setattr("dpaudit.reports.page.write", lambda result, points, folder: folder)
+
+    def run(settings=None, recipe=None, **options):
+        small = {"models": 200, "mechanism.steps": 4, "mechanism.noise_multiplier": 2.0}
+        recipe = small if recipe is None else recipe
+        return dpaudit.run(recipe, settings, **{"workers": 1, "progress": False} | options)
+
+    return run

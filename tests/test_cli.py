@@ -1,0 +1,103 @@
+"""The command line, and the report that it leaves."""
+
+import html.parser
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import cli, cli_json, sets
+
+import dpaudit
+
+SMALL = {"models": 300, "mechanism.steps": 4}
+
+
+def tags(path):
+    found, parser = [], html.parser.HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(Path(path).read_text(encoding="utf-8"))
+    return found
+
+
+def test_a_run_leaves_a_result_a_report_and_a_command_that_repeats_it():
+    broken = {"mechanism.noise_multiplier": 0, "claim.noise_multiplier": 2}
+    status, result = cli_json("run", *sets(SMALL | broken), "--out", "a")
+    assert (status, result["verdict"], result["epsilon_upper"]) == (1, "violated", "inf")
+    assert result == json.loads(Path("a/result.json").read_text()) and result["format"] == 1
+    assert Path("a/scores.csv").read_text().startswith("score,member\n")
+    for name in ("gap", "roc", "scores"):
+        assert Path(f"a/{name}.png").read_bytes()[:4] == b"\x89PNG"
+        assert Path(f"a/{name}.pdf").read_bytes()[:4] == b"%PDF"
+    sources = [attributes["src"] for _, attributes in tags("a/report.html") if "src" in attributes]
+    assert len(sources) == 3 and all(source.startswith("data:") for source in sources)
+
+    page = Path("a/report.html").read_bytes()
+    Path("a/report.html").unlink()
+    assert cli_json("report", "a") == (1, result) and Path("a/report.html").read_bytes() == page
+
+    again = cli(*shlex.split(result["command"])[1:], "--out", "b")
+    assert again.stdout.startswith("Violated") and "b/report.html" in again.stdout
+    assert Path("b/scores.csv").read_bytes() == Path("a/scores.csv").read_bytes()
+
+
+def test_users_text_stays_text_and_their_prints_stay_out_of_json():
+    name = "<img src=x onerror=a()>$\\frac$.py"
+    Path(name).write_text("import os, torch\nos.write(1, b'hi')\nmake = torch.nn.Linear\n")
+    sweep = {"sweep.task.model": json.dumps([f"{name}:make", "linear"])}
+    status, result = cli_json("run", *sets(SMALL | sweep), "--out", "a")
+    assert status == 3 and len(result["points"]) == 2
+    assert not any("onerror" in attributes for _, attributes in tags("a/report.html"))
+    assert "&lt;img src=x" in Path("a/report.html").read_text(encoding="utf-8")
+
+
+def test_several_audits_make_one_report():
+    for period in (1, 2):
+        dpaudit.run(SMALL, {"adversary.period": period}, out=f"p{period}", progress=False)
+    both = dpaudit.report("p1", "p2", out="both")
+    assert [point.swept for point in both.points] == [{"adversary.period": p} for p in (1, 2)]
+    assert both.report == Path("both/report.html") and Path("both/accuracy.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "--set", "mechanism.noise_multiplier=nan"], "mechanism.noise_multiplier"),
+        (["run", "--set", "models"], "KEY=VALUE"),
+        (["run", "missing.toml"], "missing.toml"),
+        (["run", "--workers", "0"], "workers"),
+        (["run", "--bogus"], "--bogus"),
+        (["init", "los"], "'loss'"),
+        (["report", "nowhere"], "holds no audit"),
+        (["account", "--noise-multiplier", "1"], "sample_rate"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2(words, message):
+    done = cli(*words)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_user_code_that_exits_with_1_is_not_a_verdict():
+    Path("net.py").write_text("import sys\nsys.exit(1)\n")
+    done = cli("run", "--set", "task.model=net.py:make")
+    assert done.returncode == 2 and 'net.py", line 2' in done.stderr
+
+
+def test_account_prints_an_upper_bound_rounded_up():
+    done = cli("account", "--noise-multiplier", "1", "--sample-rate", "0.1", "--steps", "10")
+    assert done.returncode == 0 and "2.855" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("import dpaudit.cli.commands", "numpy"),
+        ("import dpaudit; dpaudit.account(); dpaudit.init()", "torch"),
+    ],
+)
+def test_light_commands_skip_heavy_imports(code, unwanted):
+    check = f"{code}; import sys; sys.exit({unwanted!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0

@@ -1,0 +1,134 @@
+"""The bounds against simulation and closed forms. benchmarks/coverage.py is the larger study."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import integrate, stats
+from sklearn.metrics import roc_auc_score
+from statsmodels.stats.proportion import proportion_confint
+
+from dpaudit.core.curves import Curve
+from dpaudit.core.profiles import GaussianProfile
+from dpaudit.estimators import auc, claims, clopper_pearson, tail
+from dpaudit.estimators.ranks import Ranking
+
+KEEP = math.e / (1 + math.e)
+# Each pair: a draw of (members, non-members), the true epsilon at 1e-5, and the least valid mu.
+PAIRS = {
+    "identical": (lambda r, n: r.normal(size=(2, n)), 0.0, 0.0),
+    "gaussian": (lambda r, n: r.normal([[1], [0]], size=(2, n)), 4.3772, 1.0),
+    "laplace": (
+        lambda r, n: r.laplace([[1], [0]], size=(2, n)),
+        1.0,
+        -2 * stats.norm.ppf(math.exp(-0.5) / 2),
+    ),
+    "response": (
+        lambda r, n: r.random((2, n)) < [[KEEP], [1 - KEEP]],
+        1.0,
+        2 * stats.norm.ppf(KEEP),
+    ),
+    "ties": (lambda r, n: r.integers(3, size=(2, n)), 0.0, 0.0),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_bounds_rarely_exceed_the_truth(name):
+    """A bound exceeds the truth just when the true value is rejected, which is quicker to ask."""
+    draw, epsilon, mu = PAIRS[name]
+    rng, ceiling = np.random.default_rng(0), Curve.from_epsilon(epsilon, 1e-5)
+    law, failures = auc.AucLaw(Curve.from_mu(mu), 200, 200), np.zeros(3)
+    for _ in range(1000):
+        ranking = Ranking.of(*draw(rng, 200))
+        failures += [
+            tail.p_value(tail.counts(ranking), ceiling) <= 0.05,
+            law.p_value(auc.statistic(ranking)) <= 0.05,
+            clopper_pearson.from_scores(ranking, 1e-5, 0.05).epsilon > epsilon,
+        ]
+    assert failures.max() <= 73
+
+
+def test_bounds_are_tight_on_a_gaussian_pair():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(150):
+        ranking = Ranking.of(*PAIRS["gaussian"][0](rng, 2500))
+        gaussian = GaussianProfile(auc.mu_lower(ranking, 0.05)).epsilon(1e-5)
+        found.append([tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05), gaussian])
+    assert np.all(np.mean(found, axis=0) >= [1.9, 4.05])
+
+
+def test_ties_cost_little():
+    ranking = Ranking.of(*PAIRS["response"][0](np.random.default_rng(0), 5000))
+    assert 0.85 < tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05) < 1.05
+
+
+@pytest.mark.parametrize(
+    ("mu", "m", "n"), [(0, 3, 4), (1, 12, 12), (3, 30, 10), (1, 150, 60), (4, 100, 100)]
+)
+def test_the_auc_bound_is_above_the_simulated_tail(mu, m, n):
+    rng, trials = np.random.default_rng(0), 30_000
+    ranks = stats.rankdata(
+        np.hstack([rng.normal(mu, 1, (trials, m)), rng.normal(0, 1, (trials, n))]), axis=1
+    )
+    areas = (ranks[:, :m].sum(1) - m * (m + 1) / 2) / (m * n)
+    law = auc.AucLaw(Curve.from_mu(mu), m, n)
+    for area in np.quantile(areas, [0.8, 0.95, 0.99, 0.999], method="higher"):
+        least, _ = proportion_confint((areas >= area).sum(), trials, 0.001, "beta")
+        assert law.p_value(area) >= least
+
+
+def test_the_auc_bound_nears_the_normal_tail_on_many_scores():
+    law = auc.AucLaw(Curve.from_mu(1.0), 10**6, 10**6)
+    assert 0.05 < law.p_value(law.curve.auc + 1.645 * law.deviation) < 0.053
+
+
+def test_the_tail_probability_is_the_integral_rounded_up():
+    def integrand(u):
+        return stats.beta.pdf(u, 10, 491) * stats.beta.cdf(2 * u, 40, 361)
+
+    exact = integrate.quad(integrand, 0, 0.5, points=[0.02, 0.05])[0]
+    ours = tail.TailCount(9, 40, 400, 500).probability(lambda u: np.minimum(2 * u, 1))
+    assert exact <= ours <= 1.05 * exact
+
+
+@pytest.mark.parametrize(
+    ("false_positives", "false_negatives", "size", "epsilon"),
+    [
+        (0, 0, 100, 3.28133597),
+        (10, 20, 100, 1.39090418),
+        (771, 771, 2500, 0.72213272),
+        (5, 2200, 2500, 3.1382592),
+        (1250, 1250, 2500, 0),
+    ],
+)
+def test_clopper_pearson_at_a_fixed_threshold(false_positives, false_negatives, size, epsilon):
+    bound = clopper_pearson.from_counts(false_positives, false_negatives, (size, size), 1e-5, 0.05)
+    assert bound.epsilon == pytest.approx(epsilon)
+    assert bound.fpr_upper == pytest.approx(
+        proportion_confint(false_positives, size, 0.05, "beta")[1]
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reported_counts_are_those_of_the_reported_threshold(seed):
+    members, others = PAIRS["gaussian"][0](np.random.default_rng(seed), 400).round(1)
+    ranking = Ranking.of(members, others)
+    bound = clopper_pearson.from_scores(ranking, 1e-5, 0.05)
+    guess = np.greater if bound.rule == "score > threshold" else np.greater_equal
+    assert bound.true_positives == guess(members, bound.threshold).sum()
+    assert bound.false_positives == guess(others, bound.threshold).sum()
+    assert ranking.auc == pytest.approx(roc_auc_score([1] * 400 + [0] * 400, [*members, *others]))
+
+
+def test_the_verdict_sees_a_rare_large_leak_that_the_auc_misses():
+    members, others = np.random.default_rng(0).normal(size=(2, 2000))
+    members[:100] += 50
+    ranking, curve = Ranking.of(members, others), Curve.from_mu(0.5)
+    assert ranking.auc < curve.auc and claims.p_value(ranking, curve) < 1e-6
+
+
+def test_the_power_estimate_matches_simulation():
+    rng, curve = np.random.default_rng(0), Curve.from_mu(0.9)
+    mu = claims.detectable_separation(curve, (300, 300), 0.001)
+    draws = (Ranking.of(*rng.normal([[mu], [0]], size=(2, 300))) for _ in range(300))
+    assert 0.72 < np.mean([claims.p_value(ranking, curve) <= 0.001 for ranking in draws]) < 0.9
