@@ -25,6 +25,10 @@ CASES = {
 }
 
 
+def job_for(recipe):
+    return Job.of(Study.of(sources.load(recipe).recipes[0], Supplied()))
+
+
 def best_time(work, repeats=5):
     work()
     times = []
@@ -59,8 +63,7 @@ def opacus_step(module, inputs, targets, mode, steps):
 
 def measure(data, model, hidden, batch, steps):
     task = {"data": data, "model": model, "hidden": hidden}
-    grid = sources.load({"task": task, "mechanism": {"batch_size": batch, "steps": steps}})
-    job = Job.of(Study.of(grid.recipes[0], Supplied()))
+    job = job_for({"task": task, "mechanism": {"batch_size": batch, "steps": steps}})
     ours = best_time(lambda: job(0)) / (job.block_size * steps)
     inputs, targets = job.problem.shared.inputs[:batch], job.problem.shared.targets[:batch]
     module = models.BUILT_IN[model](inputs.shape[1:], job.problem.classes, hidden)

@@ -12,16 +12,21 @@ from typing import Any
 
 from scipy import optimize
 
-from dpaudit.accountants import gaussian, pld, renyi
+from dpaudit.accountants import gaussian, pld, renyi, zeroth_order
 from dpaudit.core.curves import Curve
 from dpaudit.core.errors import AuditError, Refusal
-from dpaudit.core.events import Event, GaussianEvent
+from dpaudit.core.events import Event, GaussianEvent, ZerothOrderEvent
 from dpaudit.core.profiles import Profile
 
 Accountant = Callable[[Any, float], Profile]
 
 ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
     GaussianEvent: {"gaussian": gaussian.exact, "pld": pld.account, "renyi": renyi.account},
+    ZerothOrderEvent: {
+        "composition": zeroth_order.composition,
+        "output_perturbation": zeroth_order.output_perturbation,
+        "hidden_state": zeroth_order.hidden_state,
+    },
 }
 
 

@@ -7,12 +7,15 @@ from dpaudit.adversaries.base import Adversary
 from dpaudit.adversaries.custom import Custom, GradientSequence
 from dpaudit.adversaries.dimension import RandomDimension, SimulatedDimension
 from dpaudit.adversaries.loss import MislabelledLoss
+from dpaudit.adversaries.steep import KnownDirections, SteepLinear
 
 ADVERSARIES: dict[str, type[Adversary]] = {
     "simulated-dimension": SimulatedDimension,
     "random-dimension": RandomDimension,
     "loss": MislabelledLoss,
     "gradient-sequence": GradientSequence,
+    "steep-linear": SteepLinear,
+    "known-directions": KnownDirections,
 }
 
 __all__ = ["ADVERSARIES", "Adversary", "Custom"]

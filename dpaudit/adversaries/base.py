@@ -13,7 +13,7 @@ from pydantic import Field
 from dpaudit.core import randomness
 from dpaudit.core.events import sensitivity
 from dpaudit.core.settings import Settings
-from dpaudit.core.training import Attack, Block, Canary, Records, Release, Schedule
+from dpaudit.core.training import Attack, Block, Canary, Records, Release, Schedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ class Setup:
                 stops=[mechanism.steps],
                 public=randomness.public_batches(self.seed),
                 private=self.rng,
+                public_records=self.problem.public,
             )
         )
 
@@ -78,7 +79,7 @@ class Setup:
         from dpaudit.attacks.displacement import Displacement
         from dpaudit.canaries.gradient import crafted
 
-        canary = Canary(crafted(gradient[None], self.mechanism.adjacency))
+        canary = Canary(crafted(gradient[None], self.mechanism.adjacency, self.start))
         direction = gradient / gradient.norm().clamp(min=1e-30)
         return Strategy(canary, Displacement(self.start, direction), description)
 
@@ -96,6 +97,10 @@ class Adversary(Settings):
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.period, self.insertions)
+
+    @property
+    def threat_model(self) -> ThreatModel:
+        return "final-model"
 
     @abstractmethod
     def prepare(self, setup: Setup) -> Strategy: ...

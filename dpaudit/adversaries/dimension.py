@@ -9,7 +9,9 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
+from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping, Records
+from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,6 +48,10 @@ class SimulatedDimension(Adversary):
     simulations: int = Field(8, ge=1, le=10_000, description="how many noisy runs to average")
 
     def prepare(self, setup: Setup) -> Strategy:
+        if isinstance(setup.mechanism, ZerothOrder):
+            raise AuditError(
+                f"adversary.name: {setup.mechanism.name} has no gradients. Use 'steep-linear'."
+            )
         noiseless = self.simulation == "noiseless"
         movement = setup.start.new_zeros(len(setup.start))
         left = 1 if noiseless else self.simulations

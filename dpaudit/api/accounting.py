@@ -134,8 +134,8 @@ def _of_grid(grid: sources.Grid) -> Account | Accounts:
                 delta=recipe.general.delta,
                 adjacency=mechanism.adjacency,
                 noise_multiplier=getattr(mechanism, "noise_multiplier", None),
-                event=dataclasses.asdict(study.event(mechanism)),
+                event=dataclasses.asdict(mechanism.event(study)),
                 swept=swept,
             )
         )
-    return Accounts(points=points) if grid.sweep else points[0]
+    return Accounts(points=points) if grid.is_sweep else points[0]

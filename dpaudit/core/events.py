@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from dpaudit.core.training import Curvature
+
 
 def _usual_name(value: Any) -> Any:
     synonyms = {"zero-out": "add-remove", "add/remove": "add-remove", "substitute": "replace-one"}
@@ -42,3 +44,22 @@ class GaussianEvent(Event):
         if self.noise_multiplier == 0:
             return math.inf
         return sensitivity(self.adjacency) * math.sqrt(self.steps) / self.noise_multiplier
+
+
+@dataclass(frozen=True)
+class ZerothOrderEvent(Event):
+    """The final model of Noisy-ZOGD. The fields are the mechanism's settings, and the task's."""
+
+    noise_std: float
+    steps: int
+    records: int
+    dimension: int
+    directions: int
+    orthonormal: bool
+    directional_share: float
+    learning_rate: float
+    radius: float
+    smoothing: float
+    clip: float
+    adjacency: Adjacency
+    curvature: Curvature | None

@@ -9,12 +9,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+ThreatModel = Literal["final-model", "known-directions"]
+"""What the attack sees: the final parameters, or those and every step's random directions."""
 
 
 @dataclass(frozen=True)
@@ -45,16 +48,23 @@ class Records(Protocol):
         """Add the sum of those records' clipped gradients to `total` [R, P]."""
 
 
-class Facts(Protocol):
-    """What a mechanism may ask about the task when it declares its privacy event."""
+@dataclass(frozen=True)
+class Copies:
+    """`count` identical records. Samplers draw how many join a batch, and clip just one."""
 
-    @property
-    def records(self) -> int:
-        """How many records both worlds share."""
+    record: Records
+    count: int
 
-    @property
-    def dimension(self) -> int:
-        """P."""
+    def __len__(self) -> int:
+        return self.count
+
+    def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
+        return self.record.losses(parameters, np.zeros_like(rows))
+
+    def add_gradients(
+        self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
+    ) -> None:
+        self.record.add_gradients(parameters, np.zeros_like(rows), clipping, total)
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,40 @@ class Schedule:
     def joins(self, step: int) -> bool:
         """Whether the canary is in the step with this index, counted from 0."""
         return self.insertions(step + 1) > self.insertions(step)
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """Constants of F, the sum of all the shared losses but one over the number of records."""
+
+    strong_convexity: float
+    smoothness: float
+    lipschitz: float
+    """Of each shared loss."""
+
+
+class Facts(Protocol):
+    """What a mechanism may ask about an audit when it declares its privacy event."""
+
+    @property
+    def records(self) -> int: ...
+
+    @property
+    def identical(self) -> bool:
+        """Whether the shared records are `Copies`."""
+
+    @property
+    def dimension(self) -> int:
+        """P."""
+
+    @property
+    def schedule(self) -> Schedule: ...
+
+    @property
+    def threat_model(self) -> ThreatModel: ...
+
+    def curvature(self, radius: float) -> Curvature | None:
+        """On the ball of this radius, if the task can vouch for it."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +152,9 @@ class Block:
     """The same stream in every block of an audit."""
     private: np.random.Generator
     """This block's own stream, for noise and for whatever the accountant averages over."""
+    threat_model: ThreatModel = "final-model"
+    public_records: Records | None = None
+    """Records that need no protection."""
 
     @property
     def runs(self) -> int:
@@ -121,6 +168,8 @@ class Release:
     parameters: Tensor
     """[R, P]"""
     steps: int
+    directions: Tensor | None = None
+    """[R, steps, K, P], under the threat model "known-directions"."""
 
 
 Attack = Callable[[Release], "Tensor"]

@@ -26,8 +26,9 @@ def record_losses(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
 class Functional:
     path = "torch.func"
 
-    def __init__(self, module: nn.Module, loss: Loss) -> None:
-        self.module, self.loss, self.layout = module, loss, Layout.of(module)
+    def __init__(self, module: nn.Module, loss: Loss, penalty: float = 0.0) -> None:
+        """`penalty` is the weight of an L2 term in each record's gradient: see `Penalised`."""
+        self.module, self.loss, self.penalty, self.layout = module, loss, penalty, Layout.of(module)
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         """[R, B, ...], in evaluation mode."""
@@ -46,7 +47,10 @@ class Functional:
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
     ) -> None:
         def loss(named: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-            return self.loss(func.functional_call(self.module, named, (x[None],)), y[None]).sum()
+            value = self.loss(func.functional_call(self.module, named, (x[None],)), y[None]).sum()
+            if self.penalty:
+                value = value + self.penalty / 2 * sum(p.square().sum() for p in named.values())
+            return value
 
         self.module.train()
         by_record = func.vmap(func.grad(loss), in_dims=(None, 0, 0), randomness="different")

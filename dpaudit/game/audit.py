@@ -22,9 +22,14 @@ from dpaudit.tasks.task import Supplied
 
 _ASSUMPTIONS = [
     "Each run is trained independently, and a fair coin decides whether it has the canary.",
-    "The attack sees only the final parameters. The adversary also knows the starting "
-    "parameters, the other records and their batches, which all runs share.",
+    "The adversary knows the starting parameters, the other records and their batches, which all "
+    "runs share.",
 ]
+_OBSERVERS = {
+    "final-model": "The attack sees only the final parameters.",
+    "known-directions": "The attack sees the final parameters and, afterwards, every step's random "
+    "directions. That is more than the final model reveals.",
+}
 _ADJACENCY = {
     "add-remove": "Neighbouring data sets differ by the canary's presence. Its absence leaves a "
     "zero in its place, so the divisor of the batch never changes.",
@@ -48,14 +53,14 @@ def conduct(
     grid: sources.Grid, supplied: Supplied, out: Path | None, execution: Execution
 ) -> Iterator[Finished]:
     """Run or resume the grid's audits. The folder stays locked while the caller adds to it."""
-    if not grid.sweep:
+    if not grid.is_sweep:
         study = Study.of(grid.recipes[0], supplied).checked()
         with _point(study, out, execution, provenance.command(grid.values)) as (found, folder):
             yield found.outcome, [found], folder
         return
     # Settling every point first refuses a bad one before any training.
     settled = [Study.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
-    values = grid.values | {"sweep": grid.sweep}
+    values = grid.as_dict()
     identity = {"sweep": [recipe.as_dict() for recipe in settled]}
     folder = out or folders.default_for("sweep", identity)
     with folders.claimed(folder, identity):
@@ -64,7 +69,7 @@ def conduct(
         for index, (swept, recipe) in enumerate(zip(grid.swept, settled, strict=True)):
             share = {"false_alarm": level / len(settled)}
             recipe = dataclasses.replace(recipe, general=recipe.general.model_copy(update=share))
-            command = provenance.command(sources.overridden(grid.values, swept | share))
+            command = provenance.command(grid.values_at(swept) | share)
             label = f"Point {index + 1} of {len(settled)}: training"
             place, study = evidence.point_folder(folder, index), Study.of(recipe, supplied)
             with _point(study, place, execution, command, label, swept) as (found, _):
@@ -151,11 +156,12 @@ def _assess(
         claim,
         **dict(study.upper(job.stops[-1])),
         adjacency=recipe.mechanism.adjacency,
-        threat_model="final-model",
+        threat_model=study.threat_model,
         assumptions=[
             job.strategy.description,
+            _OBSERVERS[study.threat_model],
             *_ASSUMPTIONS,
-            *recipe.mechanism.assumptions(study.task),
+            *recipe.mechanism.assumptions(study),
             _ADJACENCY[recipe.mechanism.adjacency],
         ],
         warnings=job.problem.warnings,

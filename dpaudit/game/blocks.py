@@ -12,7 +12,7 @@ from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
-from dpaudit.core.training import Block, Clipping, Release, Schedule
+from dpaudit.core.training import Block, Clipping, Release, Schedule, ThreatModel
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.game.study import Study
 from dpaudit.mechanisms import Mechanism
@@ -43,6 +43,7 @@ class Job:
     models: int
     mechanism: Mechanism
     schedule: Schedule
+    threat_model: ThreatModel
     stops: list[int]
     problem: Problem
     strategy: Strategy
@@ -56,9 +57,9 @@ class Job:
         mechanism, schedule = recipe.mechanism, recipe.adversary.schedule
         with repeatable(own):
             problem = study.task.problem
-            numbers = 3 * len(problem.start)
-            numbers += 2 * problem.width * mechanism.losses_per_step(study.task)
-            memory.require(12 * numbers, "mechanism.batch_size", "one step of one model")
+            numbers = mechanism.footprint(study, problem.width)
+            key = "directions" if hasattr(mechanism, "directions") else "batch_size"
+            memory.require(12 * numbers, f"mechanism.{key}", "one step of one model")
             rng, supplied = randomness.generator(own), study.task.supplied.adversary
             setup = Setup(problem, mechanism, schedule, seed, rng, supplied)
             strategy = recipe.adversary.prepare(setup)
@@ -70,7 +71,18 @@ class Job:
         # The size depends on the recipe alone, never on the machine, and so do the scores.
         size = min(_LARGEST_BLOCK, 1 << max(0, (_CACHE_NUMBERS // numbers).bit_length() - 1))
         models, stops = recipe.general.models, study.stops
-        return cls(seed, models, mechanism, schedule, stops, problem, strategy, numbers, size)
+        return cls(
+            seed,
+            models,
+            mechanism,
+            schedule,
+            study.threat_model,
+            stops,
+            problem,
+            strategy,
+            numbers,
+            size,
+        )
 
     @property
     def blocks(self) -> int:
@@ -93,6 +105,8 @@ class Job:
             stops=self.stops,
             public=randomness.public_batches(self.seed),
             private=randomness.generator(private),
+            threat_model=self.threat_model,
+            public_records=self.problem.public,
         )
         scores = []
         with repeatable(dropout):
@@ -134,7 +148,8 @@ class Job:
                 rows = np.arange(min(len(records), 4))
                 parts.append(torch.zeros_like(point))
                 records.add_gradients(point, rows, Clipping(), parts[-1])
-            parts.append(torch.from_numpy(self._score(Release(point, self.mechanism.steps))))
+            if self.threat_model == "final-model":  # Only built-in attacks see more.
+                parts.append(torch.from_numpy(self._score(Release(point, self.mechanism.steps))))
         for part in parts:
             digest.update(part.contiguous().numpy().data)
         return digest.hexdigest()

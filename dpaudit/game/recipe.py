@@ -11,7 +11,7 @@ from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings, parse
 from dpaudit.mechanisms import MECHANISMS, Mechanism
-from dpaudit.tasks.task import FROM_PYTHON, TaskSettings
+from dpaudit.tasks.task import FROM_PYTHON, QUADRATIC, TaskSettings
 
 SECTIONS = ("task", "mechanism", "adversary", "claim")
 DEFAULT_MECHANISM, DEFAULT_ADVERSARY = "dp-sgd", "simulated-dimension"
@@ -55,7 +55,11 @@ class Recipe:
                 raise AuditError(f"{key}: should be a table, [{key}], not {value!r}.")
             if key not in SECTIONS and key not in General.model_fields:
                 raise AuditError(f"{key}: unknown key. {_nearest_key(key)}")
-        task, mechanism, adversary, claim = (dict(values.get(name, {})) for name in SECTIONS)
+        sections = {name: dict(values.get(name, {})) for name in SECTIONS}
+        task, mechanism, adversary, claim = sections.values()
+        for dotted, value in mechanism_kind(mechanism.get("name")).defaults.items():
+            section, _, key = dotted.partition(".")
+            sections[section].setdefault(key, value)
         recipe = cls(
             parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
             parse(TaskSettings, task, "task"),
@@ -63,26 +67,41 @@ class Recipe:
             parse(adversary_kind(adversary.get("name")), adversary, "adversary"),
             claim,
         )
+        if (seen := recipe.adversary.threat_model) not in recipe.mechanism.threat_models:
+            raise AuditError(
+                f"adversary.name: {recipe.mechanism.name} has no {seen!r} threat model."
+            )
         recipe.claimed()
         return recipe
 
     def claimed(self) -> Mechanism | float:
         """The mechanism whose whole curve is claimed, or the one epsilon that is."""
-        if "epsilon" in self.claim:
-            if others := [key for key in self.claim if key != "epsilon"]:
+        claim, seen = dict(self.claim), self.adversary.threat_model
+        # A whole curve is accounted for whichever observer attacks. One epsilon is the user's.
+        made_for = claim.pop("threat_model", "final-model" if "epsilon" in claim else seen)
+        if made_for not in (observers := self.mechanism.threat_models):
+            raise AuditError(f"claim.threat_model: {suggestion(str(made_for), observers)}")
+        if seen not in (made_for, "final-model"):
+            raise AuditError(
+                f"claim.threat_model: a claim about {made_for!r} cannot be judged by an attack "
+                f"that sees more. If the claim covers this observer, set it to {seen!r}."
+            )
+        if "epsilon" in claim:
+            if others := [key for key in claim if key != "epsilon"]:
                 raise AuditError(f"claim.epsilon: give either this or claim.{others[0]}, not both.")
-            return parse(_PointClaim, self.claim, "claim").epsilon
+            return parse(_PointClaim, claim, "claim").epsilon
         if "name" in self.claim:
             raise AuditError("claim.name: a claim changes the mechanism's settings, not its kind.")
         values = _stated(self.mechanism)
-        for key, value in self.claim.items():
+        for key, value in claim.items():
             assign(values, key, value, self.mechanism.exclusive_pairs())
         return parse(type(self.mechanism), values, "claim")
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, in a form that `of` reads back."""
         values = self.general.model_dump()
-        values["task"] = self.task.model_dump(exclude_none=True)
+        unused = {"model", "hidden"} if self.task.data == QUADRATIC else set()
+        values["task"] = self.task.model_dump(exclude_none=True, exclude=unused)
         values["mechanism"] = _stated(self.mechanism)
         values["adversary"] = self.adversary.model_dump(exclude_none=True)
         return values | ({"claim": self.claim} if self.claim else {})
@@ -129,4 +148,4 @@ def _nearest_key(key: str) -> str:
     for section, kind in sections.items():
         if key in kind.model_fields:
             return f"Did you mean '{section}.{key}'?"
-    return suggestion(key, [*General.model_fields, *SECTIONS, "sweep"])
+    return suggestion(key, [*General.model_fields, *SECTIONS, "sweep", "cases"])

@@ -7,6 +7,7 @@ import os
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.game.recipe import Recipe, assign, mechanism_kind
 from dpaudit.readers.dialect import encoding_of
 from dpaudit.tasks.data import BUILT_IN
+from dpaudit.tasks.task import QUADRATIC
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -27,11 +29,34 @@ _PATH_KEYS = ("task.data", "task.folder", "task.model", "adversary.name", "adver
 @dataclass(frozen=True)
 class Grid:
     values: dict[str, Any]
-    """The settings as given, without the sweep."""
+    """The settings as given, without the cases and the sweep."""
+    cases: dict[str, dict[str, Any]]
+    """Named sets of dotted overrides, for comparisons that are not a grid."""
     sweep: dict[str, list[Any]]
-    swept: list[dict[str, Any]]
-    """Each point's values of the swept keys. Without a sweep there is one point."""
-    recipes: list[Recipe]
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.cases or self.sweep)
+
+    @cached_property
+    def swept(self) -> list[dict[str, Any]]:
+        """Each point's case and values of the swept keys. Without a sweep there is one point."""
+        axes = ({"case": list(self.cases)} if self.cases else {}) | self.sweep
+        if math.prod(map(len, axes.values())) > _MOST_POINTS:
+            raise AuditError(f"sweep: the grid has more than {_MOST_POINTS} points.")
+        return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+
+    @cached_property
+    def recipes(self) -> list[Recipe]:
+        return [Recipe.of(self.values_at(point)) for point in self.swept]
+
+    def values_at(self, point: Mapping[str, Any]) -> dict[str, Any]:
+        values = overridden(self.values, self.cases[point["case"]] if self.cases else {})
+        return overridden(values, {key: point[key] for key in self.sweep})
+
+    def as_dict(self) -> dict[str, Any]:
+        tables = {"cases": self.cases, "sweep": self.sweep}
+        return self.values | {name: table for name, table in tables.items() if table}
 
 
 def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
@@ -42,7 +67,8 @@ def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
     else:
         given, folder = dict(flatten(_read(Path(source)))), Path(source).parent
     values: dict[str, Any] = {}
-    sweep: dict[str, Any] = {}
+    cases: dict[str, dict[str, Any]] = {}
+    sweep: dict[str, list[Any]] = {}
     for layer, base in ((given, folder), (dict(flatten(settings or {})), Path())):
         plain = {}
         for key, value in layer.items():
@@ -51,17 +77,18 @@ def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
                 if not isinstance(value, list) or not value:
                     raise AuditError(f"sweep.{key}: should be a list of one or more values.")
                 sweep[key] = [_located(key, item, base) for item in value]
+            elif key.startswith("cases.") and key.count(".") > 1:
+                _, name, key = key.split(".", 2)
+                cases.setdefault(name, {})[key] = _located(key, value, base)
             else:
                 plain[key] = _located(key, value, base)
                 if layer is not given and f"sweep.{key}" not in layer:
                     sweep.pop(key, None)  # An override of a swept key picks one value.
         values = overridden(values, plain)
-    if math.prod(map(len, sweep.values())) > _MOST_POINTS:
-        raise AuditError(f"sweep: the grid has more than {_MOST_POINTS} points.")
-    if "false_alarm" in sweep:
-        raise AuditError("sweep.false_alarm: a sweep has one verdict, and so one level.")
-    swept = [dict(zip(sweep, point, strict=True)) for point in itertools.product(*sweep.values())]
-    return Grid(values, sweep, swept, [Recipe.of(overridden(values, point)) for point in swept])
+    grid = Grid(values, cases, sweep)
+    if len({recipe.general.false_alarm for recipe in grid.recipes}) > 1:
+        raise AuditError("false_alarm: a sweep has one verdict, and so one level.")
+    return grid
 
 
 def parse_override(text: str) -> tuple[str, Any]:
@@ -134,7 +161,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _located(key: str, value: Any, folder: Path) -> Any:
     """A path as an absolute one: beside the recipe if it is there, else from where we run."""
-    if key not in _PATH_KEYS or not isinstance(value, str) or value in BUILT_IN:
+    if key not in _PATH_KEYS or not isinstance(value, str) or value in (*BUILT_IN, QUADRATIC):
         return value
     file, suffix = value, ""
     if plugins.is_plugin(value):

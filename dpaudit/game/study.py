@@ -8,6 +8,7 @@ from dpaudit import accountants
 from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event
+from dpaudit.core.training import Curvature, Schedule, ThreatModel
 from dpaudit.game.recipe import Recipe
 from dpaudit.game.result import Upper
 from dpaudit.game.verdict import Claim
@@ -20,7 +21,7 @@ _BYTES_PER_MODEL = 400  # Its scores at every stop, and the estimators' working 
 
 @dataclass(frozen=True)
 class Study:
-    """Everything about an audit that needs no training."""
+    """Everything about an audit that needs no training. It is the mechanism's `Facts`."""
 
     recipe: Recipe
     task: Task
@@ -31,22 +32,42 @@ class Study:
         if (epsilon := recipe.mechanism.epsilon) is not None:
             calibrated = recipe.mechanism.with_noise(study._noise_for(epsilon))
             study = cls(dataclasses.replace(recipe, mechanism=calibrated), study.task)
-        study.event(study.recipe.mechanism)
+        study.recipe.mechanism.event(study)
         return study
 
     def checked(self) -> "Study":
         """The study, if it can be trained as well as accounted for."""
         models, mechanism = self.recipe.general.models, self.recipe.mechanism
         memory.require(models * _BYTES_PER_MODEL, "models", f"the scores of {models:,} models")
-        if self.recipe.adversary.schedule.insertions(mechanism.steps) == 0:
+        if self.schedule.insertions(mechanism.steps) == 0:
             raise AuditError(
                 f"adversary.period: it is longer than the {mechanism.steps} steps, so the canary "
                 "would never be used."
             )
         return self
 
-    def event(self, mechanism: Mechanism) -> Event:
-        return mechanism.event(self.task, self.recipe.adversary.schedule)
+    @property
+    def records(self) -> int:
+        return self.task.records
+
+    @property
+    def identical(self) -> bool:
+        return self.task.synthetic
+
+    @property
+    def dimension(self) -> int:
+        return self.task.dimension
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.recipe.adversary.schedule
+
+    @property
+    def threat_model(self) -> ThreatModel:
+        return self.recipe.adversary.threat_model
+
+    def curvature(self, radius: float) -> Curvature | None:
+        return self.task.curvature(radius)
 
     @property
     def stops(self) -> list[int]:
@@ -57,8 +78,8 @@ class Study:
 
     def upper(self, steps: int) -> Upper:
         mechanism = self.recipe.mechanism.stopped_after(steps)
-        accounting = self._account(self.event(mechanism))
-        busiest = mechanism.busiest_event(self.task, self.recipe.adversary.schedule)
+        accounting = self._account(mechanism.event(self))
+        busiest = mechanism.busiest_event(self)
         return Upper(
             epsilon_upper=accounting.epsilon,
             upper_bounds=accounting.epsilons,
@@ -77,7 +98,7 @@ class Study:
         stated = {claimed.noise_key: f"{claimed.noise:.6g}", **self.recipe.claim}
         settings = ", ".join(f"{key} = {value}" for key, value in stated.items())
         return Claim.of_curve(
-            self._account(self.event(claimed)),
+            self._account(claimed.event(self)),
             f"the privacy curve of {claimed.name} with {settings}",
             trained.noise / claimed.noise if claimed.noise else math.inf,
         )
@@ -87,7 +108,7 @@ class Study:
 
     def _noise_for(self, epsilon: float) -> float:
         return accountants.calibrate(
-            lambda noise: self.event(self.recipe.mechanism.with_noise(noise)),
+            lambda noise: self.recipe.mechanism.with_noise(noise).event(self),
             epsilon,
             self.recipe.general.delta,
             "mechanism.epsilon",

@@ -5,5 +5,13 @@ These modules import torch only inside the functions that train, so that account
 
 from dpaudit.mechanisms.base import Mechanism
 from dpaudit.mechanisms.dp_sgd import DpSgd
+from dpaudit.mechanisms.dpzero import DpZero
+from dpaudit.mechanisms.noisy_zogd import NoisyZogd
+from dpaudit.mechanisms.pazo import Pazo
 
-MECHANISMS: dict[str, type[Mechanism]] = {"dp-sgd": DpSgd}
+MECHANISMS: dict[str, type[Mechanism]] = {
+    "dp-sgd": DpSgd,
+    "noisy-zogd": NoisyZogd,
+    "dpzero": DpZero,
+    "pazo": Pazo,
+}

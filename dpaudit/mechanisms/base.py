@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from dpaudit.core.events import Adjacency, Event
 from dpaudit.core.settings import Settings
-from dpaudit.core.training import Block, Facts, Release, Schedule
+from dpaudit.core.training import Block, Facts, Release, ThreatModel
 
 
 class Mechanism(Settings):
@@ -18,6 +18,10 @@ class Mechanism(Settings):
     """The setting that `epsilon` calibrates, and to which the noise is proportional."""
     alternatives: ClassVar[tuple[tuple[str, str], ...]] = ()
     """Further pairs of settings of which a recipe may give only one."""
+    threat_models: ClassVar[tuple[ThreatModel, ...]] = ("final-model",)
+    """The observers whose view it can release."""
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Settings of other sections that change their default with it, as dotted keys."""
     starter: ClassVar[dict[str, Any]] = {}
     """Settings of other sections that make a good first recipe, as dotted keys."""
 
@@ -50,10 +54,10 @@ class Mechanism(Settings):
         return self.model_copy(update={"steps": steps})
 
     @abstractmethod
-    def event(self, facts: Facts, schedule: Schedule) -> Event:
+    def event(self, facts: Facts) -> Event:
         """The privacy event of the audited record. Raises if the settings do not fit the task."""
 
-    def busiest_event(self, facts: Facts, schedule: Schedule) -> Event | None:
+    def busiest_event(self, facts: Facts) -> Event | None:
         """The most-used record's event, if records differ in their use."""
         return None
 
@@ -61,9 +65,14 @@ class Mechanism(Settings):
     def train(self, block: Block) -> Iterator[Release]:
         """Train the block's runs, and release them at each of its stops."""
 
-    @abstractmethod
-    def losses_per_step(self, facts: Facts) -> int:
-        """About how many per-record losses one run holds at once, which sets the block size."""
+    def batch_rows(self, facts: Facts) -> int:
+        """About how many distinct records one step evaluates."""
+        return 2 if facts.identical else facts.records
+
+    def footprint(self, facts: Facts, width: int) -> int:
+        """About how many numbers one run holds at once, if one record's forward pass makes
+        `width`. It sets the block size."""
+        return 3 * facts.dimension + 2 * width * self.batch_rows(facts)
 
     @abstractmethod
     def assumptions(self, facts: Facts) -> list[str]:

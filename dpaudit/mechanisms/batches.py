@@ -59,11 +59,11 @@ class BatchMechanism(Mechanism):
         sampler = sampling.fixed if self.sampling == "fixed" else sampling.shuffled
         return sampler(block, int(self.divisor(records)))
 
-    def event(self, facts: Facts, schedule: Schedule) -> Event:
+    def event(self, facts: Facts) -> Event:
         rate = self._rate(facts.records)
         if self.sampling == "fixed":
-            return self._gaussian(schedule.insertions(self.steps))
-        if schedule != Schedule():
+            return self._gaussian(facts.schedule.insertions(self.steps))
+        if facts.schedule != Schedule():
             raise AuditError(
                 f"adversary.period: with {self.sampling!r} sampling the sampler decides when the "
                 'canary is used. A schedule needs mechanism.sampling = "fixed".'
@@ -72,16 +72,18 @@ class BatchMechanism(Mechanism):
             return self._gaussian(self._epochs(facts.records))
         return self._gaussian(self.steps, rate)
 
-    def busiest_event(self, facts: Facts, schedule: Schedule) -> Event | None:
+    def busiest_event(self, facts: Facts) -> Event | None:
         if self.sampling != "fixed":
             return None
-        return self._gaussian(max(self._epochs(facts.records), schedule.insertions(self.steps)))
+        return self._gaussian(
+            max(self._epochs(facts.records), facts.schedule.insertions(self.steps))
+        )
 
     def _gaussian(self, steps: int, rate: float = 1.0) -> GaussianEvent:
         return GaussianEvent(self.noise_multiplier, steps, rate, self.adjacency)
 
-    def losses_per_step(self, facts: Facts) -> int:
-        return round(self.divisor(facts.records)) + 1
+    def batch_rows(self, facts: Facts) -> int:
+        return min(round(self.divisor(facts.records)) + 1, super().batch_rows(facts))
 
     def assumptions(self, facts: Facts) -> list[str]:
         return [_ACCOUNTING[self.sampling].format(rate=self._rate(facts.records))]

@@ -22,8 +22,10 @@ class DpSgd(Sgd, BatchMechanism):
             total = randomness.normal(
                 block.private, parameters.shape, parameters, self.noise_multiplier * self.clip
             )
-            for records, rows, weights in members(block, batch, step):
-                records.add_gradients(parameters, rows, Clipping(self.clip, weights), total)
+            for part in members(block, batch, step):
+                part.records.add_gradients(
+                    parameters, part.rows, Clipping(self.clip, part.weights), total
+                )
             descend(step, total, divisor)
             if step + 1 in block.stops:
                 yield Release(parameters.clone(), step + 1)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.core.training import Block, Records
+from dpaudit.core.training import Block, Copies, Records
 
 
 @dataclass(frozen=True)
@@ -24,23 +24,45 @@ class Batch:
     """[R, B]: how often each run has each of `rows`, if not once."""
 
 
+def _of_copies(count: int | np.ndarray, joined: np.ndarray) -> Batch:
+    """A batch of identical records, `count` of them in each run."""
+    return Batch(np.zeros(1, int), joined, np.broadcast_to(count, len(joined))[:, None])
+
+
+def full(block: Block) -> Batch:
+    """The whole data set, in which the canary's slots take the places of the last records."""
+    joined = np.ones(block.weights.shape[:2], bool)
+    size = len(block.shared) - block.weights.shape[1]
+    return (
+        _of_copies(size, joined)
+        if isinstance(block.shared, Copies)
+        else Batch(np.arange(size), joined)
+    )
+
+
 def fixed(block: Block, size: int) -> Iterator[Batch]:
     """Public batches, reshuffled each pass, with the canary added on its schedule."""
-    records = len(block.shared)
-    steps = itertools.count()
-    while True:
-        order = block.public.permutation(records)
-        for start in range(0, records - size + 1, size):
-            joined = np.full(block.weights.shape[:2], block.schedule.joins(next(steps)))
-            yield Batch(order[start : start + size], joined)
+    records, order = len(block.shared), np.empty(0, int)
+    for step in itertools.count():
+        joined = np.full(block.weights.shape[:2], block.schedule.joins(step))
+        if isinstance(block.shared, Copies):
+            yield _of_copies(size, joined)
+            continue
+        if (start := step % (records // size) * size) == 0:
+            order = block.public.permutation(records)
+        yield Batch(order[start : start + size], joined)
 
 
 def poisson(block: Block, rate: float) -> Iterator[Batch]:
     """Every record joins every step independently, with probability `rate`."""
     records = len(block.shared)
     while True:
-        rows = block.public.choice(records, block.public.binomial(records, rate), replace=False)
-        yield Batch(rows, block.private.random(block.weights.shape[:2]) < rate)
+        count = block.public.binomial(records, rate)
+        joined = block.private.random(block.weights.shape[:2]) < rate
+        if isinstance(block.shared, Copies):
+            yield _of_copies(count, joined)
+        else:
+            yield Batch(block.public.choice(records, count, replace=False), joined)
 
 
 def shuffled(block: Block, size: int) -> Iterator[Batch]:
@@ -51,17 +73,19 @@ def shuffled(block: Block, size: int) -> Iterator[Batch]:
     """
     records, (runs, slots) = len(block.shared), block.weights.shape[:2]
     while True:
-        order = block.public.permutation(records)
+        order = None if isinstance(block.shared, Copies) else block.public.permutation(records)
         places = np.stack(
             [block.private.choice(records + slots, slots, replace=False) for _ in range(runs)]
         )
         for start in range(0, records // size * size, size):
-            before, through = (
-                (places < end).sum(1, keepdims=True) for end in (start, start + size)
-            )
+            joined = (places >= start) & (places < start + size)
+            if order is None:
+                yield _of_copies(size - joined.sum(1), joined)
+                continue
+            first = start - (places < start).sum(1, keepdims=True)
             window = np.arange(max(start - slots, 0), start + size)
-            inside = (window >= start - before) & (window < start + size - through)
-            yield Batch(order[window], (places >= start) & (places < start + size), inside)
+            inside = (window >= first) & (window < first + size - joined.sum(1, keepdims=True))
+            yield Batch(order[window], joined, inside)
 
 
 def epochs(steps: int, records: int, size: int) -> int:
@@ -69,12 +93,19 @@ def epochs(steps: int, records: int, size: int) -> int:
     return math.ceil(steps / (records // size))
 
 
-def members(
-    block: Block, batch: Batch, step: int
-) -> Iterator[tuple[Records, np.ndarray, np.ndarray | None]]:
-    """Everything in one step's batch, the canary included, as (records, rows, weights [R, B])."""
+@dataclass(frozen=True)
+class Part:
+    """Some of a step's records: `rows` [B] of `records`, with `weights` [R, B] if not 1."""
+
+    records: Records
+    rows: np.ndarray
+    weights: np.ndarray | None
+
+
+def members(block: Block, batch: Batch, step: int) -> Iterator[Part]:
+    """Everything in one step's batch, the canary included."""
     if len(batch.rows):
-        yield block.shared, batch.rows, batch.weights
+        yield Part(block.shared, batch.rows, batch.weights)
     if batch.joined.any():
         weights = (block.weights * batch.joined[..., None]).reshape(block.runs, -1)
-        yield block.canary.at(step), np.arange(weights.shape[1]), weights
+        yield Part(block.canary.at(step), np.arange(weights.shape[1]), weights)

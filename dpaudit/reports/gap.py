@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -77,14 +76,16 @@ def arrange(outcomes: Sequence[Outcome]) -> list[Series]:
 def figure(outcomes: Sequence[Outcome]) -> Figure:
     series = arrange(outcomes)
     result, grid = canvas.panels([s.title for s in series], share=True)
-    drawn = [
-        value for s, axes in zip(series, grid, strict=True) for value in _panel(axes, s, outcomes)
-    ]
-    typical = np.median([o.epsilon_ceiling for o in outcomes])
-    if max(drawn, default=0) > 12 * max(typical, 1):  # One huge bound must not flatten the rest.
+    points = [point for s in series for point in s.points]
+    ceiling = max(1.0, *(point.epsilon_ceiling for point in points))
+    tightest = [p.epsilon_upper for p in points if p.epsilon_upper not in (None, math.inf)]
+    # A bound far above the tightest one would flatten everything else.
+    limit = 5 * max(ceiling, *(p.epsilon_gaussian for p in points), *filter(None, tightest))
+    top = max(_panel(axes, s, outcomes, limit) for s, axes in zip(series, grid, strict=True))
+    if top > 12 * ceiling:
         grid[0].set_yscale("symlog", linthresh=1)
         canvas.plain_ticks(grid[0].yaxis)
-    grid[0].set_ylim(bottom=0)
+    grid[0].set_ylim(0, 1.05 * top or 1)
     deltas = {outcome.delta for outcome in outcomes}
     result.supylabel(
         f"epsilon at delta {deltas.pop():g}" if len(deltas) == 1 else "epsilon", fontsize=10
@@ -93,7 +94,8 @@ def figure(outcomes: Sequence[Outcome]) -> Figure:
     return result
 
 
-def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome]) -> list[float]:
+def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome], limit: float) -> float:
+    """Draw one panel, and return the highest value in it that is under `limit`."""
     places, points = series.lay_out(axes), series.points
     drawn: list[float] = []
 
@@ -103,12 +105,16 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome]) -> list[floa
         finite = [v if v is not None and math.isfinite(v) else math.nan for v in values]
         if math.inf in values:
             label += " (not drawn where infinite)"
+        elif all(math.isnan(value) for value in finite):
+            return
+        elif not any(value <= limit for value in finite):
+            label += " (off the scale)"
         look: dict[str, Any] = {"linestyle": line, "marker": marker}
         if not series.numeric or len(places) == 1:
             look = {"linestyle": "", "marker": marker or "_", "markersize": 7 if marker else 22}
             look["markeredgewidth"] = 1 if marker else 2
         axes.plot(places, finite, color=colour, label=label, **look)
-        drawn.extend(value for value in finite if not math.isnan(value))
+        drawn.extend(value for value in finite if value <= limit)
 
     names = dict.fromkeys(name for outcome in outcomes for name in outcome.upper_bounds)
     looks = itertools.cycle(
@@ -150,7 +156,7 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome]) -> list[floa
     draw("Lower bound", [p.epsilon_lower for p in points], canvas.BLUE, "-", "o")
     classical = [p.epsilon_clopper_pearson for p in points]
     draw("Lower bound: Clopper-Pearson", classical, canvas.SKY, "-", "s")
-    return drawn
+    return max(drawn)
 
 
 def accuracy_figure(outcomes: Sequence[Outcome]) -> Figure:

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from dpaudit.core.rounding import down, up
 from dpaudit.game.result import GAUSSIAN_CONDITION, Collection, Outcome, Upper
 
-ACCOUNTANT_NAMES = {"gaussian": "exact Gaussian", "pld": "PLD", "renyi": "Rényi DP"}
+ACCOUNTANT_NAMES = {
+    "gaussian": "exact Gaussian",
+    "pld": "PLD",
+    "renyi": "Rényi DP",
+    "hidden_state": "hidden state (dpaudit's own)",
+}
+
+_ALSO_SEEN = {"known-directions": ", with their directions known,"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +53,7 @@ def explanation(result: Outcome | Collection) -> str:
     stated = claim.description
     if claim.kind == "curve":
         stated += f" (epsilon {up(claim.epsilon)})"
-    attack = f"The attack on {result.models:,} models"
+    attack = f"The attack on {result.models:,} models{_ALSO_SEEN.get(result.threat_model, '')}"
     if result.verdict == "violated":
         words = (
             f"{attack} did better than any attack could under {stated}. If the claim were true, "
@@ -142,7 +149,10 @@ POINT_NOTE = (
 
 
 def label(swept: dict[str, object]) -> str:
-    return ", ".join(f"{key.rpartition('.')[2]} = {value}" for key, value in swept.items())
+    return ", ".join(
+        str(value) if key == "case" else f"{key.rpartition('.')[2]} = {value}"
+        for key, value in swept.items()
+    )
 
 
 def point_rows(result: Collection) -> list[tuple[str, ...]]:

@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.training import Clipping, Records
+from dpaudit.engine.functional import Functional
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords, stack
+from dpaudit.engine.penalty import Penalised
 from dpaudit.tasks import models
 from dpaudit.tasks.data import Examples
 from dpaudit.tasks.task import FROM_PYTHON
@@ -40,13 +43,14 @@ class Problem:
     held_out: bool = False
     classes: int | None = None
     warnings: list[str] = field(default_factory=list)
+    public: Records | None = None
 
 
 def build(task: Task) -> Problem:
-    train, held_out = task.split
+    train, held_out, public = task.split
     classes = None
     if train.targets.ndim == 1 and train.targets.dtype.kind == "i":
-        classes = 1 + max(int(part.targets.max(initial=1)) for part in (train, held_out))
+        classes = 1 + max(int(part.targets.max(initial=1)) for part in task.split)
     if task.supplied.loss is None and (train.targets.dtype.kind != "i" or train.targets.min() < 0):
         raise AuditError(
             "task.data: targets must be class indices from 0, unless you pass `loss=`."
@@ -55,12 +59,17 @@ def build(task: Task) -> Problem:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(int(seed.generate_state(1)[0]))
         module = _module(task, train.inputs.shape[1:], classes)
+        if task.settings.precision:
+            module.to(getattr(torch, task.settings.precision))
         dtype = next(module.parameters(), torch.empty(0)).dtype
         embeds = any(isinstance(layer, nn.Embedding) for layer in module.modules())
         inputs, targets = _tensors(train, dtype, embeds)
         with plugins.user_code("task.model: running the model on the data"):
             width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
             network = stack(module, inputs[:8], targets[:8], task.supplied.loss)
+            if penalty := task.settings.regularization:
+                loss = task.supplied.loss or F.cross_entropy
+                network = Penalised(network, Functional(module, loss, penalty))
             start = network.layout.flatten(module)
             network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
     if not start.isfinite().all():
@@ -81,6 +90,7 @@ def build(task: Task) -> Problem:
         len(held_out) > 0,
         classes,
         warnings,
+        NetworkRecords(network, *_tensors(public, dtype, embeds)) if len(public) else None,
     )
 
 

@@ -1,0 +1,84 @@
+"""Crafted losses for zeroth-order training: so steep that every slope is clipped."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from dpaudit.adversaries.base import Adversary, Setup, Strategy
+from dpaudit.core import randomness
+from dpaudit.core.training import Canary, Clipping, Records, ThreatModel
+from dpaudit.mechanisms.pazo import Pazo
+from dpaudit.mechanisms.zeroth_order import ZerothOrder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class SteepLinear(Adversary):
+    """A steep linear loss. With secret directions it reaches about 0.8 of the composition mu."""
+
+    starter: ClassVar = {"mechanism.name": "dpzero", "task.model": "linear"}
+
+    name: str = "steep-linear"
+    slope: float | None = Field(
+        None, gt=0, le=1e12, description="in clip norms; by default 1000 sqrt(parameters)"
+    )
+
+    def prepare(self, setup: Setup) -> Strategy:
+        from dpaudit.attacks.displacement import Displacement
+
+        canary, direction, words = self._canary(setup)
+        attack = Displacement(setup.start, direction)
+        return Strategy(canary, attack, f"{words} The score is the displacement along it.")
+
+    def _canary(self, setup: Setup) -> tuple[Canary, Tensor, str]:
+        from dpaudit.canaries.gradient import crafted
+
+        start, mechanism, public = setup.start, setup.mechanism, setup.problem.public
+        if isinstance(mechanism, Pazo) and mechanism.variant not in ("mix", "fisher") and public:
+            # These variants can only move within the span of the public gradients.
+            direction = _gradients(
+                public, start[None], max(1, len(public) // mechanism.public_gradients)
+            )[0]
+            direction, name = direction / direction.norm(), "the first public gradient"
+        else:
+            # The same jitter in all coordinates, so that only their curvature tells them apart.
+            jitter = randomness.normal(setup.rng, (8, len(start)), start).sign() * 0.1
+            flattest = int(
+                _gradients(setup.problem.shared, start + jitter, 512).square().sum(0).argmin()
+            )
+            direction, name = start.new_zeros(len(start)), setup.problem.layout.describe(flattest)
+            direction[flattest] = 1
+        slope = self.slope or 1000 * math.sqrt(len(start))
+        records = crafted(slope * mechanism.clip * direction[None], mechanism.adjacency, start)
+        words = f"The canary is a linear loss along {name}, with a slope of {slope:.4g} clip norms."
+        return Canary(records), direction, words
+
+
+def _gradients(records: Records, points: Tensor, most: int) -> Tensor:
+    total = points.new_zeros(points.shape)
+    records.add_gradients(points, np.arange(min(len(records), most)), Clipping(), total)
+    return total
+
+
+class KnownDirections(SteepLinear):
+    """The steep canary, for an observer who is also told the directions after training."""
+
+    name: str = "known-directions"
+
+    @property
+    def threat_model(self) -> ThreatModel:
+        return "known-directions"
+
+    def prepare(self, setup: Setup) -> Strategy:
+        from dpaudit.attacks.least_squares import LeastSquares
+
+        assert isinstance(setup.mechanism, ZerothOrder)  # No other offers this threat model.
+        canary, direction, words = self._canary(setup)
+        variances = setup.mechanism.noise_variances(len(direction))
+        attack = LeastSquares(setup.start, direction, setup.schedule, *variances)
+        return Strategy(canary, attack, f"{words} The score is the least-squares fit of its push.")

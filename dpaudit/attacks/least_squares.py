@@ -1,0 +1,46 @@
+"""Recover each step's noisy slopes from the final model and the published directions."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dpaudit.core.training import Release, Schedule
+
+
+@dataclass(frozen=True)
+class LeastSquares:
+    """The log-likelihood ratio of a steep canary along `direction`, up to scale, on flat losses.
+
+    With the directions as the rows of D, the model moves by D^T s times the canary's sign, where
+    s holds the signs of D `direction`. The noise has the covariance a D^T D + b I.
+    """
+
+    start: Tensor
+    direction: Tensor
+    schedule: Schedule
+    along: float
+    """a"""
+    across: float
+    """b, for one step."""
+
+    def __call__(self, release: Release) -> Tensor:
+        assert release.directions is not None
+        directions = release.directions.double()
+        used = directions.new_tensor([self.schedule.joins(t) for t in range(directions.shape[1])])
+        signs = ((directions @ self.direction.double()).sign() * used[:, None]).flatten(1)[
+            ..., None
+        ]
+        rows, moved = (
+            directions.flatten(1, 2),
+            (self.start - release.parameters).double()[..., None],
+        )
+        # The two forms are equal, and the smaller matrix is the one that is not singular.
+        if rows.shape[1] <= rows.shape[2]:
+            gram, left, right = rows @ rows.mT, signs, rows @ moved
+        else:
+            gram, left, right = rows.mT @ rows, rows.mT @ signs, moved
+        gram *= self.along
+        diagonal = gram.diagonal(dim1=1, dim2=2)
+        diagonal += self.across * release.steps + 1e-12 * diagonal.mean(1, keepdim=True)
+        return (left * torch.linalg.solve(gram, right)).sum((1, 2))

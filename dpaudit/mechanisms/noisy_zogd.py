@@ -1,0 +1,116 @@
+"""Noisy zeroth-order gradient descent (Chien, Chen and Li, arXiv 2506.00158)."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from dpaudit.core import randomness
+from dpaudit.core.errors import AuditError
+from dpaudit.core.events import Adjacency, Event, ZerothOrderEvent
+from dpaudit.core.training import Block, Facts, Release, Schedule
+from dpaudit.mechanisms import queries, sampling
+from dpaudit.mechanisms.zeroth_order import DirectionLog, ZerothOrder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class NoisyZogd(ZerothOrder):
+    """Full-batch descent along K random unit directions, with hybrid noise and a projection.
+
+    w <- Project[w - (eta/K) sum_k s_k u_k + (eta/sqrt K) sum_k a_k u_k + (eta/sqrt P) z], where
+    s_k is the mean clipped slope along u_k, eta is `learning_rate`, a_k has the variance
+    `directional_share` x `noise_std`^2, and each entry of z has the rest of that variance.
+    """
+
+    noise_key: ClassVar = "noise_std"
+    starter: ClassVar = {"task.data": "quadratic", "mechanism.radius": 1.0}
+
+    name: str = "noisy-zogd"
+    steps: int = Field(100, ge=1, le=10**8, description="training steps")
+    clip: float = Field(1.0, gt=0, description="the bound on one record's slope")
+    adjacency: Adjacency = Field("replace-one", description="replace-one | add-remove (zero-out)")
+    directions: int = Field(10, ge=1, le=10**6, description="random directions in each step")
+    orthonormal: bool = Field(True, description="false draws the directions independently")
+    noise_std: float = Field(0.01, ge=0, description="the noise's deviation, on the mean's scale")
+    directional_share: float = Field(
+        0.5, ge=0, le=1, description="of the noise's variance; the rest is isotropic"
+    )
+    learning_rate: float = Field(10.0, gt=0, description="the step size")
+    radius: float | None = Field(None, gt=0, description="project onto the ball of this radius")
+
+    def event(self, facts: Facts) -> Event:
+        if self.directions > facts.dimension:
+            raise AuditError(
+                f"mechanism.directions: {self.directions} is more than the model's "
+                f"{facts.dimension} parameters."
+            )
+        if facts.schedule != Schedule():
+            raise AuditError("adversary.period: noisy-zogd uses every record in every step.")
+        radius = self.radius or math.inf
+        return ZerothOrderEvent(
+            noise_std=self.noise_std,
+            steps=self.steps,
+            records=facts.records,
+            dimension=facts.dimension,
+            directions=self.directions,
+            orthonormal=self.orthonormal,
+            directional_share=self.directional_share,
+            learning_rate=self.learning_rate,
+            radius=radius,
+            smoothing=self.smoothing,
+            clip=self.clip,
+            adjacency=self.adjacency,
+            curvature=facts.curvature(radius + self.smoothing) if self.radius else None,
+        )
+
+    def noise_variances(self, dimension: int) -> tuple[float, float]:
+        return self.directional_share / self.directions, (1 - self.directional_share) / dimension
+
+    def train(self, block: Block) -> Iterator[Release]:
+        parameters = self._project(block.start.repeat(block.runs, 1))
+        (runs, dimension), records = parameters.shape, len(block.shared)
+        along, across = (self.noise_std * math.sqrt(v) for v in self.noise_variances(dimension))
+        batch, log = sampling.full(block), DirectionLog(block)
+        for step in range(block.stops[-1]):
+            if step == 0 or step + 1 in block.stops:
+                queries.check_smoothing(self.smoothing, dimension**-0.5, parameters, self.clip)
+            directions = log.add(self._draw(block.private, parameters))
+            parts = sampling.members(block, batch, step)
+            sums = queries.slope_sums(parts, parameters, directions, self.smoothing, self.clip)
+            moves = randomness.normal(block.private, (runs, self.directions), parameters, along)
+            moves -= sums / (records * self.directions)
+            update = randomness.normal(block.private, parameters.shape, parameters, across)
+            update += (moves[:, None] @ directions)[:, 0]
+            self._project(parameters.add_(update, alpha=self.learning_rate))
+            if step + 1 in block.stops:
+                yield log.release(parameters, step + 1)
+
+    def _draw(self, rng: np.random.Generator, parameters: Tensor) -> Tensor:
+        """[R, K, P]: each run's own uniformly random unit directions."""
+        import torch
+
+        runs, dimension = parameters.shape
+        drawn = randomness.normal(rng, (runs, self.directions, dimension), parameters)
+        if not self.orthonormal or self.directions == 1:
+            return drawn.div_(drawn.norm(dim=2, keepdim=True))
+        basis, triangle = torch.linalg.qr(drawn.mT)
+        return basis.mT * triangle.diagonal(dim1=1, dim2=2).sign()[..., None]
+
+    def _project(self, parameters: Tensor) -> Tensor:
+        if self.radius is None:
+            return parameters
+        return parameters.div_((parameters.norm(dim=1, keepdim=True) / self.radius).clamp_(min=1))
+
+    def assumptions(self, facts: Facts) -> list[str]:
+        return [
+            f"Every step uses all {facts.records} records, of which the canary is one. Each run "
+            "draws its own directions, after the canary is fixed.",
+            "The hidden-state bound, where it appears, is dpaudit's own and has not been peer "
+            "reviewed. It covers the final model only.",
+        ]
