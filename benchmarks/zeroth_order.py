@@ -18,7 +18,9 @@ CASES = {
 
 def one_model(mechanism, clipped_mean, dimension, dtype):
     w, k, rate = torch.zeros(dimension, dtype=dtype), DIRECTIONS, mechanism.learning_rate
-    along, across = (mechanism.noise_std * math.sqrt(v) for v in mechanism.noise_variances(dimension))
+    along, across = (
+        mechanism.noise_std * math.sqrt(v) for v in mechanism.noise_variances(dimension)
+    )
     for _ in range(STEPS):
         basis, triangle = torch.linalg.qr(torch.randn(dimension, k, dtype=dtype))
         u = (basis * triangle.diagonal().sign()).T

@@ -4,24 +4,13 @@ import math
 
 import numpy as np
 
-from dpaudit.core.kernels import kernel, polynomial
+from dpaudit.core.kernels import kernel, log, polynomial
 
 LANES = 64
 _F, _U = np.float32, np.uint64
 # Taylor coefficients, highest power first. Each series is within 1e-7 on the range it serves.
 _SINE = tuple(_F((-1) ** k / math.factorial(2 * k + 1)) for k in range(5, -1, -1))
 _COSINE = tuple(_F((-1) ** k / math.factorial(2 * k)) for k in range(6, -1, -1))
-_ARTANH = tuple(_F(1 / (2 * k + 1)) for k in range(4, -1, -1))
-
-
-@kernel
-def _log(x: np.float32) -> np.float32:
-    """x = 2^e m with m within a factor of sqrt 2 of 1, and log m = 2 artanh((m - 1) / (m + 1))."""
-    bits = _F(x).view(np.int32)
-    exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)
-    mantissa = np.int32(bits - (exponent << 23)).view(np.float32)
-    ratio = (mantissa - _F(1)) / (mantissa + _F(1))
-    return _F(exponent) * _F(math.log(2)) + _F(2) * ratio * polynomial(_ARTANH, ratio * ratio)
 
 
 @kernel
@@ -44,7 +33,7 @@ def fill(seeds: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
             c[lane] = ((c[lane] << _U(24)) | (c[lane] >> _U(40))) + bits
             low, high = np.int32(bits), np.int32(bits >> _U(32))
             uniform = (_F(np.int32(low & 0x7FFFFFFF)) + _F(0.5)) * _F(2.0**-31)
-            radius = scale * np.sqrt(abs(_F(2) * _log(uniform)))
+            radius = scale * np.sqrt(abs(_F(2) * log(uniform)))
             angle = _F(high) * _F(math.pi * 2.0**-32)
             piece[lane] = radius * angle * polynomial(_SINE, angle * angle)
             piece[LANES + lane] = (-radius if low < 0 else radius) * polynomial(

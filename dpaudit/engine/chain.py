@@ -43,19 +43,20 @@ class Chain:
         return self._logits(parameters, inputs).mT
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        if arguments := self._for_kernel(parameters, inputs, targets):
+            losses = parameters.new_empty(len(parameters), len(inputs))
+            fused.cross_entropy(*arguments, losses.numpy())
+            return losses
         chosen = targets.expand(len(parameters), 1, -1)
         return self._logits(parameters, inputs).log_softmax(1).gather(1, chosen)[:, 0].neg_()
 
     def add_gradients(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
     ) -> None:
-        if self._fused is not None and parameters.is_cpu and parameters.dtype == torch.float32:
+        if arguments := self._for_kernel(parameters, inputs, targets):
             weights = np.ones((1, len(inputs))) if clipping.weights is None else clipping.weights
             return fused.add_clipped_sum(
-                parameters.contiguous().numpy(),
-                self._fused,
-                inputs.flatten(1).numpy(),
-                targets.numpy(),
+                *arguments,
                 np.ascontiguousarray(weights, np.float32),
                 np.float32(clipping.norm),
                 total.numpy(),
@@ -86,6 +87,16 @@ class Chain:
                 into[link.weight].add_(torch.bmm(error, value.mT))
                 if link.bias:
                     into[link.bias].add_(error.sum(2))
+
+    def _for_kernel(
+        self, parameters: Tensor, inputs: Tensor, targets: Tensor
+    ) -> list[np.ndarray] | None:
+        if self._fused is None or not parameters.is_cpu or parameters.dtype != torch.float32:
+            return None
+        arrays = [
+            tensor.contiguous().numpy() for tensor in (parameters, inputs.flatten(1), targets)
+        ]
+        return [arrays[0], self._fused, *arrays[1:]]
 
     def _fused_layers(self) -> np.ndarray | None:
         """The chain as `fused` describes one, if it is of the kind and size that it suits."""

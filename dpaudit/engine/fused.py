@@ -1,19 +1,16 @@
-"""A small ReLU chain's clipped gradient sum as one compiled loop over the runs.
+"""A small ReLU chain's losses and clipped gradient sum, as compiled loops over the runs.
 
 It is the arithmetic of `chain.py`, with one model at a time kept in the cache from its first
 product to its last. Arrays are [features, records], and all layers' rows share one array.
 """
 
-import math
-
 import numpy as np
 
-from dpaudit.core.kernels import kernel, polynomial
+from dpaudit.core.kernels import exp, kernel, log
 from dpaudit.engine.vectors import LANES, TILE, product, row_products
 
 _F = np.float32
 _RECORDS_AT_ONCE = 512
-_EXPONENTIAL = tuple(_F(1 / math.factorial(k)) for k in range(7, -1, -1))
 
 
 @kernel
@@ -31,31 +28,76 @@ def add_clipped_sum(
     `weights` is [R, B] or [1, B]. Each row of `layers` gives a layer's numbers of inputs and
     outputs, and where its weight and its bias (or -1) start in `parameters` [R, P].
     """
-    features, ends, widest = layers[0, 0], np.empty(len(layers), np.intp), 0
+    features, ends, widest = layers[0, 0], _ends(layers), 0
     for layer in range(len(layers)):
-        ends[layer] = layers[layer, 1] + (ends[layer - 1] if layer else 0)
         widest = max(widest, layers[layer, 1])
     scratch = _aligned(widest, _padded(max(widest, features)))
     for first in range(0, len(inputs), _RECORDS_AT_ONCE):
         count = min(_RECORDS_AT_ONCE, len(inputs) - first)
         n = _padded(count)
-        rows, columns = _aligned(count, _padded(features)), _aligned(features, n)
-        values, errors, work = _aligned(ends[-1], n), _aligned(ends[-1], n), _aligned(np.intp(6), n)
-        input_norms, norms, factors, labels = work[0], work[1], work[2], work[3]
-        for i in range(count):  # Loops compile much faster than assignments to slices.
-            labels[i] = targets[first + i]
-            for j in range(features):
-                rows[i, j] = columns[j, i] = inputs[first + i, j]
+        rows, columns, labels = _staged(inputs[first : first + count], targets[first:])
+        values, errors, work = _aligned(ends[-1], n), _aligned(ends[-1], n), _aligned(np.intp(5), n)
+        input_norms, norms, factors = work[0], work[1], work[2]
         _squares(columns, input_norms, _F(layers[0, 3] >= 0), n)
         for run in range(len(parameters)):
-            _errors(parameters[run], layers, ends, columns, labels, values, errors, work[4:], n)
-            _norms(layers, ends, values, errors, input_norms, norms, work[4:], n)
+            _forward(parameters[run], layers, ends, columns, values, n)
+            _backward(parameters[run], layers, ends, labels, values, errors, work[3:], n)
+            _norms(layers, ends, values, errors, input_norms, norms, work[3:], n)
             counts = weights[run % len(weights), first : first + count]
             for i in range(count):
                 factors[i] = counts[i] * (
                     clip / np.sqrt(norms[i]) if norms[i] > clip * clip else _F(1)
                 )
             _add_sums(layers, ends, rows, columns, values, errors, factors, scratch, total[run], n)
+
+
+@kernel
+def cross_entropy(
+    parameters: np.ndarray,
+    layers: np.ndarray,
+    inputs: np.ndarray,
+    targets: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Each record's loss under each run, into `out` [R, B]."""
+    ends = _ends(layers)
+    for first in range(0, len(inputs), _RECORDS_AT_ONCE):
+        count = min(_RECORDS_AT_ONCE, len(inputs) - first)
+        n = _padded(count)
+        _, columns, labels = _staged(inputs[first : first + count], targets[first:])
+        values, work = _aligned(ends[-1], n), _aligned(layers[-1, 1] + 2, n)
+        top, mass = work[0], work[1]
+        for run in range(len(parameters)):
+            logits = _forward(parameters[run], layers, ends, columns, values, n)
+            _exponentials(logits, work[2:], top, mass, n)
+            for unit in range(len(logits)):
+                for i in range(n):
+                    top[i] -= logits[unit, i] if labels[i] == _F(unit) else _F(0)
+            losses = out[run, first : first + count]
+            for i in range(count):
+                losses[i] = top[i] + (log(mass[i]) if mass[i] >= 1 else mass[i])  # NaN stays NaN.
+
+
+@kernel
+def _ends(layers: np.ndarray) -> np.ndarray:
+    """Where each layer's rows end."""
+    ends = np.empty(len(layers), np.intp)
+    for layer in range(len(layers)):
+        ends[layer] = layers[layer, 1] + (ends[layer - 1] if layer else 0)
+    return ends
+
+
+@kernel
+def _staged(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Padded copies of the inputs as rows and as columns, and of the labels."""
+    count, features = inputs.shape
+    rows, columns = _aligned(count, _padded(features)), _aligned(features, _padded(count))
+    labels = np.zeros(_padded(count), np.float32)
+    for i in range(count):  # Loops compile much faster than assignments to slices.
+        labels[i] = targets[i]
+        for j in range(features):
+            rows[i, j] = columns[j, i] = inputs[i, j]
+    return rows, columns, labels
 
 
 @kernel
@@ -73,18 +115,15 @@ def _aligned(rows: int, length: int) -> np.ndarray:
 
 
 @kernel
-def _errors(
+def _forward(
     model: np.ndarray,
     layers: np.ndarray,
     ends: np.ndarray,
     columns: np.ndarray,
-    labels: np.ndarray,
     values: np.ndarray,
-    errors: np.ndarray,
-    spare: np.ndarray,
     n: int,
-) -> None:
-    """The forward pass into `values`, and the backward pass into `errors`."""
+) -> np.ndarray:
+    """Each layer's output into `values`. Returns the logits' rows."""
     seen = columns
     for layer in range(len(layers)):
         before, after, weight, bias = layers[layer]
@@ -97,7 +136,43 @@ def _errors(
                 value = out[unit, i] + shift
                 out[unit, i] = floor if value < floor else value
         seen = out
-    _softmax_error(seen, labels, errors[ends[-1] - len(seen) :], spare[0], spare[1], n)
+    return seen
+
+
+@kernel
+def _exponentials(
+    logits: np.ndarray, out: np.ndarray, top: np.ndarray, mass: np.ndarray, n: int
+) -> None:
+    """exp(logits - top) into `out`, where `top` is the largest logit, and their sum `mass`."""
+    for i in range(n):
+        top[i], mass[i] = logits[0, i], _F(0)
+    for unit in range(1, len(logits)):
+        for i in range(n):
+            top[i] = logits[unit, i] if logits[unit, i] > top[i] else top[i]
+    for unit in range(len(logits)):
+        for i in range(n):
+            out[unit, i] = exp(logits[unit, i] - top[i])
+            mass[i] += out[unit, i]
+
+
+@kernel
+def _backward(
+    model: np.ndarray,
+    layers: np.ndarray,
+    ends: np.ndarray,
+    labels: np.ndarray,
+    values: np.ndarray,
+    errors: np.ndarray,
+    spare: np.ndarray,
+    n: int,
+) -> None:
+    """The gradient of each record's loss at each layer's output, into `errors`."""
+    last, mass = ends[-1] - layers[-1, 1], spare[1]
+    out = errors[last:]
+    _exponentials(values[last:], out, spare[0], mass, n)
+    for unit in range(len(out)):
+        for i in range(n):
+            out[unit, i] = out[unit, i] / mass[i] - (_F(1) if labels[i] == _F(unit) else _F(0))
     for layer in range(len(layers) - 1, 0, -1):
         before, after, weight, _ = layers[layer]
         start = ends[layer - 1]
@@ -107,37 +182,6 @@ def _errors(
         for unit in range(before):
             for i in range(n):
                 out[unit, i] = _F(0) if active[unit, i] <= 0 else out[unit, i]
-
-
-@kernel
-def _softmax_error(
-    logits: np.ndarray,
-    labels: np.ndarray,
-    out: np.ndarray,
-    top: np.ndarray,
-    mass: np.ndarray,
-    n: int,
-) -> None:
-    for i in range(n):
-        top[i], mass[i] = logits[0, i], _F(0)
-    for unit in range(1, len(logits)):
-        for i in range(n):
-            top[i] = logits[unit, i] if logits[unit, i] > top[i] else top[i]
-    for unit in range(len(logits)):
-        for i in range(n):
-            out[unit, i] = _exp(logits[unit, i] - top[i])
-            mass[i] += out[unit, i]
-    for unit in range(len(logits)):
-        for i in range(n):
-            out[unit, i] = out[unit, i] / mass[i] - (_F(1) if labels[i] == _F(unit) else _F(0))
-
-
-@kernel
-def _exp(x: np.float32) -> np.float32:
-    """For x <= 0. Below -40 it is 0, which keeps slow denormal numbers out of the products."""
-    twos = np.floor((x if x > _F(-40) else _F(-40)) * _F(1 / math.log(2)) + _F(0.5))
-    power = np.int32((np.int32(twos) + 127) << 23).view(np.float32)
-    return _F(0) if x < _F(-40) else power * polynomial(_EXPONENTIAL, x - twos * _F(math.log(2)))
 
 
 @kernel
