@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     from dpaudit.adversaries.base import Setup, Strategy
     from dpaudit.api.accounting import account
     from dpaudit.api.auditing import init, report, run
+    from dpaudit.api.checking import check
     from dpaudit.api.results import Result, Sweep
     from dpaudit.api.scoring import estimate
+    from dpaudit.api.trained import audit_checkpoint, audit_membership
+    from dpaudit.canaries.planting import plant
     from dpaudit.core.errors import AuditError
     from dpaudit.core.training import Canary
 
@@ -21,8 +24,12 @@ __all__ = [
     "Strategy",
     "Sweep",
     "account",
+    "audit_checkpoint",
+    "audit_membership",
+    "check",
     "estimate",
     "init",
+    "plant",
     "report",
     "run",
 ]
@@ -36,6 +43,10 @@ _HOMES = {
     "Strategy": "adversaries.base",
     "Sweep": "api.results",
     "account": "api.accounting",
+    "audit_checkpoint": "api.trained",
+    "audit_membership": "api.trained",
+    "check": "api.checking",
+    "plant": "canaries.planting",
     "estimate": "api.scoring",
     "init": "api.auditing",
     "report": "api.auditing",
@@ -44,6 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return importlib.import_module("dpaudit.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"dpaudit.{_HOMES[name]}"), name)

@@ -76,7 +76,7 @@ def test_a_canary_with_no_effect_shows_leakage_at_most_at_the_stated_rate():
     positives = np.zeros(2)
     for index in range(1000):
         block = job(index)
-        scores, member = block["scores"][:64, -1], block["member"][:64]
+        scores, member = block["scores"][:64, -1, 0], block["member"][:64, 0]
         ranking = Ranking.of(scores[member], scores[~member])
         epsilon = tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05)
         positives += [epsilon > 0, auc.mu_lower(ranking, 0.05) > 0]
@@ -172,7 +172,7 @@ def test_every_mechanism_and_adversary_keeps_the_contract(name, tmp_path):
     study = Study.of(recipe, Supplied())
     first, again = Job.of(study)(0), Job.of(study)(0)
     np.testing.assert_array_equal(first["scores"], again["scores"])
-    assert np.isfinite(first["scores"]).all() and len(set(first["scores"][:, -1])) > 1
+    assert np.isfinite(first["scores"]).all() and len(set(first["scores"][:, -1, 0])) > 1
     assert study.upper(3).epsilon_upper > 0
 
 

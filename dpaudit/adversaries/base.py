@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.core import randomness
+from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
 from dpaudit.core.settings import Settings
 from dpaudit.core.training import Attack, Block, Canary, Records, Release, Schedule, ThreatModel
@@ -33,6 +34,10 @@ class Strategy:
     attack: Attack
     description: str
     """One sentence for the report."""
+    canaries: int = 1
+    """How many canaries each model has, each by its own coin and with its own score."""
+    copies: int = 1
+    """How many records share the one coin. Bounds are then corrected to one record."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Setup:
     mechanism: Mechanism
     schedule: Schedule
     seed: int
+    stops: Sequence[int]
+    """The numbers of steps after which the attack will be asked for scores."""
     rng: np.random.Generator
     """The adversary's own stream, apart from those of the audited runs."""
     supplied: Any = None
@@ -67,12 +74,20 @@ class Setup:
                 canary=Canary(nothing),
                 weights=np.zeros((runs, 1, sensitivity(mechanism.adjacency))),
                 schedule=self.schedule,
-                stops=[mechanism.steps],
+                stops=self.stops,
                 public=randomness.public_batches(self.seed),
                 private=self.rng,
                 public_records=self.problem.public,
             )
         )
+
+    def records(self, inputs: Tensor, targets: Tensor) -> Records:
+        """Real examples under the task's model and loss, to use as a canary or in an attack."""
+        from dpaudit.engine.network import NetworkRecords
+
+        if not isinstance(shared := self.problem.shared, NetworkRecords):
+            raise AuditError("adversary.name: this adversary needs a task with real records.")
+        return NetworkRecords(shared.network, inputs.to(shared.inputs), targets.to(shared.targets))
 
     def pushing(self, gradient: Tensor, description: str) -> Strategy:
         """The strategy of one constant `gradient` [P], scored by the displacement along it."""

@@ -9,35 +9,57 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
+from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Clipping, Records
+from dpaudit.core.training import Canary, Clipping, Records
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 
-def _bias(setup: Setup, coordinate: int, why: str) -> Strategy:
-    gradient = setup.start.new_zeros(len(setup.start))
-    gradient[coordinate] = OVERSIZE * setup.mechanism.clip
-    name = setup.problem.layout.describe(coordinate)
-    return setup.pushing(
-        gradient,
-        f"The canary is a crafted gradient along {name}, {why}. The score is how far that "
-        "parameter moved.",
-    )
+class _BiasedDimension(Adversary):
+    canaries: int = Field(1, ge=1, description="in each model, each on its own coordinate and coin")
+
+    def bias(self, setup: Setup, order: np.ndarray, why: str) -> Strategy:
+        """Push the first coordinates of `order`."""
+        from dpaudit.attacks.displacement import Coordinates
+        from dpaudit.canaries.gradient import crafted
+
+        start, count = setup.start, self.canaries
+        if count > len(start):
+            raise AuditError(f"adversary.canaries: the model has only {len(start)} parameters.")
+        if count > 1 and isinstance(setup.mechanism, ZerothOrder):
+            raise AuditError("adversary.canaries: zeroth-order canaries drown each other. Use one.")
+        memory.require(24 * count * len(start), "adversary.canaries", "their gradients")
+        coordinates, gradients = order[:count], start.new_zeros(count, len(start))
+        gradients[range(count), coordinates] = OVERSIZE * setup.mechanism.clip
+        if count == 1:
+            name = setup.problem.layout.describe(int(order[0]))
+            words = f"The canary is a crafted gradient along {name}, {why}."
+            return setup.pushing(
+                gradients[0], f"{words} The score is how far that parameter moved."
+            )
+        shadow = {r.steps: r.parameters[0, coordinates] for r in setup.shadows(1, noiseless=True)}
+        return Strategy(
+            Canary(crafted(gradients, setup.mechanism.adjacency)),
+            Coordinates(coordinates, shadow),
+            f"Each model has {count} canaries: crafted gradients along separate parameters, {why}. "
+            "Each has its own fair coin, and the bounds allow any dependence within a model.",
+            canaries=count,
+        )
 
 
-class RandomDimension(Adversary):
+class RandomDimension(_BiasedDimension):
     """A crafted gradient along one coordinate, drawn at random."""
 
     name: str = "random-dimension"
 
     def prepare(self, setup: Setup) -> Strategy:
-        return _bias(setup, int(setup.rng.integers(len(setup.start))), "drawn at random")
+        return self.bias(setup, setup.rng.permutation(len(setup.start)), "drawn at random")
 
 
-class SimulatedDimension(Adversary):
+class SimulatedDimension(_BiasedDimension):
     """A crafted gradient along the coordinate that the data move least in a simulation."""
 
     name: str = "simulated-dimension"
@@ -61,10 +83,11 @@ class SimulatedDimension(Adversary):
                 setup.problem.shared, movement.new_zeros(runs, len(movement)), self.ranking
             )
             for _ in setup.shadows(runs, tally, noiseless):
-                movement += (tally.total if self.ranking == "per-step" else tally.total**2).sum(0)
+                pass
+            movement += (tally.total if self.ranking == "per-step" else tally.total**2).sum(0)
             left -= runs
         why = f"which the data moved least in a {self.simulation} simulation"
-        return _bias(setup, int(movement.nan_to_num(np.inf).argmin()), why)
+        return self.bias(setup, np.argsort(movement.numpy(), kind="stable"), why)
 
 
 @dataclass

@@ -112,10 +112,8 @@ def account(
     else:
         raise AuditError("noise_multiplier: give either this or a target epsilon.")
     found = accountants.account(given.event(noise), given.delta)
-    return Account(
-        epsilon_upper=found.epsilon,
-        upper_bounds=found.epsilons,
-        refusals=found.refusals,
+    return Account.of(
+        found,
         delta=given.delta,
         adjacency=given.adjacency,
         noise_multiplier=noise,

@@ -1,20 +1,17 @@
 """`run`, `init` and `report`."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dpaudit.api.results import Result, Sweep, present
+from dpaudit.api.results import Place, Result, Sweep, present
 from dpaudit.core.errors import AuditError
 from dpaudit.game import evidence, sources, starter, verdict
 from dpaudit.game import folder as folders
 from dpaudit.game.result import Outcome
 from dpaudit.reports import page
 from dpaudit.tasks.task import FROM_PYTHON, Supplied
-
-Place = str | os.PathLike[str]
 
 
 def run(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from dpaudit.core.training import Release
@@ -18,3 +19,16 @@ class Displacement:
     def __call__(self, release: Release) -> Tensor:
         gradient = self.gradient(release.steps) if callable(self.gradient) else self.gradient
         return (self.start - release.parameters).double() @ gradient.double()
+
+
+@dataclass(frozen=True)
+class Coordinates:
+    """Score each of several canaries by how far its own coordinate fell behind a shadow run's."""
+
+    coordinates: np.ndarray
+    """[canaries]"""
+    shadow: dict[int, Tensor]
+    """Those coordinates [canaries] of a run without canaries or noise, by its number of steps."""
+
+    def __call__(self, release: Release) -> Tensor:
+        return self.shadow[release.steps] - release.parameters[:, self.coordinates]

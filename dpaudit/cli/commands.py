@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import dpaudit
-from dpaudit.cli import options
+from dpaudit.cli import options, own_training
 from dpaudit.cli.output import finish
 
 app = typer.Typer(
@@ -49,9 +49,7 @@ def run(
 
     An audit that was stopped resumes when its command is run again.
     """
-    finish(
-        lambda: dpaudit.run(recipe, options.settings(overrides), out=out, workers=workers), as_json
-    )
+    finish(dpaudit.run, as_json, recipe, options.settings(overrides), out=out, workers=workers)
 
 
 @app.command()
@@ -75,19 +73,8 @@ def account(
     as_json: options.Json = False,
 ) -> None:
     """Give upper bounds on epsilon, without training."""
-    finish(
-        lambda: dpaudit.account(
-            recipe,
-            options.settings(overrides),
-            noise_multiplier=noise_multiplier,
-            sample_rate=sample_rate,
-            steps=steps,
-            epsilon=epsilon,
-            delta=delta,
-            adjacency=adjacency,
-        ),
-        as_json,
-    )
+    given = options.passed(locals(), "overrides")
+    finish(dpaudit.account, as_json, settings=options.settings(overrides), **given)
 
 
 @app.command()
@@ -97,4 +84,8 @@ def report(
     as_json: options.Json = False,
 ) -> None:
     """Rebuild one report from stored audits."""
-    finish(lambda: dpaudit.report(*audits, out=out), as_json)
+    finish(dpaudit.report, as_json, *audits, out=out)
+
+
+for command in (own_training.check, own_training.checkpoint, own_training.membership):
+    app.command()(command)

@@ -22,3 +22,15 @@ def settings(overrides: list[str] | None) -> dict[str, Any]:
     from dpaudit.game.sources import parse_override
 
     return dict(map(parse_override, overrides or ()))
+
+
+ClaimedEpsilon = Annotated[float | None, Option(help="The claim, as one epsilon.")]
+Delta = Annotated[float, Option(help="The delta of every epsilon.")]
+Confidence = Annotated[float, Option(help="Of the lower bounds.")]
+FalseAlarm = Annotated[float, Option(help="The chance of calling a true claim violated.")]
+Model = Annotated[str | None, Option(metavar="FILE.py:FACTORY", help="Makes the architecture.")]
+
+
+def passed(arguments: dict[str, Any], *kept: str) -> dict[str, Any]:
+    """A command's `locals()` as the keywords of its function, but for `--json` and those `kept`."""
+    return {name: value for name, value in arguments.items() if name not in ("as_json", *kept)}

@@ -31,9 +31,9 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(saved)
 
 
-def finish(work: Callable[[], Any], as_json: bool) -> NoReturn:
+def finish(function: Callable[..., Any], as_json: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
     with _stdout_to_stderr():
-        result = work()
+        result = function(*args, **kwargs)
     shown = result.to_json() if as_json else str(result)
     encoding = sys.stdout.encoding or "utf-8"
     with contextlib.suppress(BrokenPipeError):

@@ -31,6 +31,21 @@ class Curve:
     def auc(self) -> float:
         return float(np.trapezoid(self.tpr, self.fpr))
 
+    def for_group(self, size: int) -> "Curve":
+        """The ceiling for worlds that differ by `size` records: g applied that many times."""
+        if size == 1:
+            return self
+        half = self.for_group(size // 2)
+        whole = half._then(half)
+        return whole._then(self) if size % 2 else whole
+
+    def _then(self, other: "Curve") -> "Curve":
+        """Tangents to the composition, whose corners are its own and the preimages of other's."""
+        fpr = np.concatenate([self.fpr, np.interp(other.fpr, self.tpr, self.fpr)])
+        epsilons = _LARGEST_EPSILON * np.linspace(0, 1, _LINES) ** 3
+        deltas = np.max(other(self(fpr)) - np.exp(epsilons)[:, None] * fpr, axis=1)
+        return Curve.from_points(epsilons, deltas)
+
     @classmethod
     def from_points(cls, epsilons: np.ndarray, deltas: np.ndarray) -> "Curve":
         """The ceiling that all the (epsilon, delta) guarantees impose together.

@@ -122,9 +122,9 @@ class Facts(Protocol):
 class Canary:
     """The record that differs between the worlds, fixed before training.
 
-    Under add/remove adjacency `records` holds one record, which members have. Under replace-one
-    it holds two: the members' and then the non-members'. It may be a function of the step's
-    index, but it never sees an earlier iterate.
+    Under add/remove adjacency `records` holds one record for each slot, which members have. Under
+    replace-one it holds two: the members' and then the non-members'. It may be a function of the
+    step's index, but it never sees an earlier iterate.
     """
 
     records: Records | Callable[[int], Records]
@@ -173,4 +173,5 @@ class Release:
 
 
 Attack = Callable[[Release], "Tensor"]
-"""From a release to one score [R] per run, higher for a member. It must score each run alone."""
+"""From a release to one score [R] per run, or [R, canaries], higher for a member. It must score
+each run alone."""

@@ -11,7 +11,7 @@ from dpaudit.estimators import auc, tail
 from dpaudit.estimators.ranks import Ranking
 
 POWER = 0.8
-_MARGIN = float(special.ndtri(POWER))
+MARGIN = float(special.ndtri(POWER))
 
 
 def p_value(ranking: Ranking, curve: Curve) -> float:
@@ -40,7 +40,7 @@ def detects(mu: float, curve: Curve, sizes: tuple[int, int], level: float) -> bo
     """
     truth = auc.AucLaw(Curve.from_mu(mu), *sizes)
     tails = [_unlucky(mu, count) for count in tail.perfect_counts(sizes)]
-    area = truth.curve.auc - _MARGIN * truth.deviation
+    area = truth.curve.auc - MARGIN * truth.deviation
     return _combined(auc.AucLaw(curve, *sizes), area, tails) <= level
 
 
@@ -48,7 +48,7 @@ def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:
     rank, members, non_members = count.rank, count.members, count.non_members
     fpr = special.betaincinv(rank + 1, non_members - rank, np.array([0.5, 1 - POWER]))
     typical, low = special.ndtr(special.ndtri(fpr) + mu)
-    shortfall = math.hypot(typical - low, _MARGIN * math.sqrt(typical * (1 - typical) / members))
+    shortfall = math.hypot(typical - low, MARGIN * math.sqrt(typical * (1 - typical) / members))
     return tail.TailCount(rank, round(members * (typical - shortfall)), members, non_members)
 
 

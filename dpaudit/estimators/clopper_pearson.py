@@ -46,6 +46,8 @@ def from_scores(ranking: Ranking, delta: float, level: float) -> ClopperPearson:
     it is bounded through that rank, and the other world's count is binomial given the threshold.
     """
     members, non_members = ranking.sizes
+    if not members or not non_members:
+        return from_counts(0, 0, ranking.sizes, delta, level)
     ranks = [rank_grid(size, 1.5) for size in (non_members, members)]
     tried = len(ranks[0]) + len(ranks[1])
     candidates = []  # (threshold, rule, errors seen, errors that the limits are taken at)
@@ -96,8 +98,8 @@ def _bound(
         false_negatives=false_negatives,
         false_positives=false_positives,
         true_negatives=non_members - false_positives,
-        tpr=1 - false_negatives / members,
-        fpr=false_positives / non_members,
+        tpr=(members - false_negatives) / max(members, 1),
+        fpr=false_positives / max(non_members, 1),
         tpr_lower=1 - fnr,
         fpr_upper=fpr,
         thresholds_paid_for=tried,

@@ -88,15 +88,24 @@ def p_value(tails: list[TailCount], ceiling: Ceiling) -> float:
     return min(1.0, smallest * len(tails) / (1 - TIE_RISK))
 
 
-def epsilon_lower(tails: list[TailCount], delta: float, level: float) -> float:
+def region(epsilon: float, delta: float, copies: int = 1) -> Ceiling:
+    """The ceiling that (epsilon, delta)-DP puts on worlds that differ by `copies` records."""
+    slope = np.exp(epsilon)
+
+    def ceiling(u: np.ndarray) -> np.ndarray:
+        for _ in range(copies):
+            u = np.minimum(np.minimum(slope * u + delta, 1 - (1 - delta - u) / slope), 1)
+        return u
+
+    return ceiling
+
+
+def epsilon_lower(tails: list[TailCount], delta: float, level: float, copies: int = 1) -> float:
     """A number that exceeds the true epsilon at `delta` with probability at most `level`."""
     share = level * (1 - TIE_RISK) / len(tails)
 
     def probability(tail: TailCount, epsilon: float) -> float:
-        slope = np.exp(epsilon)
-        return tail.probability(
-            lambda u: np.minimum(np.minimum(slope * u + delta, 1 - (1 - delta - u) / slope), 1)
-        )
+        return tail.probability(region(epsilon, delta, copies))
 
     best = 0.0
     # The likeliest winners go first, so that most of the others cost one evaluation.

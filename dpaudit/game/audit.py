@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core.errors import AuditError
-from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.samples import sample_of
 from dpaudit.game import evidence, provenance, sources, verdict, workers
 from dpaudit.game import folder as folders
 from dpaudit.game.blocks import Job
@@ -108,8 +108,8 @@ def _train(job: Job, folder: Path, execution: Execution, label: str) -> dict[str
     """Every run's record, in order: from the folder where it is there, else trained now."""
     blocks = {}
     for index in range(job.blocks):
-        stored = folders.load_block(folder, index)
-        if stored and np.shape(stored.get("scores", 0)) == (job.runs_in(index), len(job.stops)):
+        stored = folders.load_block(folder, f"{index:06d}")
+        if stored and np.shape(stored.get("scores", 0))[:2] == (job.runs_in(index), len(job.stops)):
             blocks[index] = stored
     missing = [index for index in range(job.blocks) if index not in blocks]
     done = sum(map(job.runs_in, blocks))
@@ -119,7 +119,7 @@ def _train(job: Job, folder: Path, execution: Execution, label: str) -> dict[str
         contextlib.closing(workers.run(job, missing, execution.workers, size)) as finished,
     ):
         for index, block in finished:
-            folders.save_block(folder, index, block)
+            folders.save_block(folder, f"{index:06d}", block)
             blocks[index] = block
             advance(job.runs_in(index))
     return {key: np.concatenate([blocks[i][key] for i in range(job.blocks)]) for key in blocks[0]}
@@ -133,25 +133,25 @@ def _assess(
     context: dict[str, Any],
 ) -> Evidence:
     recipe, member = study.recipe, runs["member"]
-    if member.all() or not member.any():
+    if member[:, 0].all() or not member[:, 0].any():
         raise AuditError(f"models: all {len(member)} coins fell the same way. Train more models.")
     # A diverged run stays in the audit: dropping it could depend on its membership.
     scores = np.where(np.isnan(runs["scores"]), -np.inf, runs["scores"])
     findings = []
-    if diverged := int((~runs["finite"] | np.isnan(runs["scores"][:, -1])).sum()):
+    if diverged := int((~runs["finite"] | np.isnan(runs["scores"][:, -1]).any(1)).sum()):
         findings.append(
             f"{diverged} of {len(member)} models ended with a parameter or score that is not "
             "finite. They were kept, and a NaN score ranks lowest."
         )
-    rankings = [Ranking.of(column[member], column[~member]) for column in scores.T]
+    samples = [sample_of(scores[:, i], member, job.strategy.copies) for i in range(len(job.stops))]
     trajectory = [
         Stop(
             steps=steps, **dict(verdict.lower_bounds(r, recipe.general)), **dict(study.upper(steps))
         )
-        for steps, r in zip(job.stops, rankings, strict=True)
+        for steps, r in zip(job.stops, samples, strict=True)
     ]
     outcome = verdict.judge(
-        rankings[-1],
+        samples[-1],
         recipe.general,
         claim,
         **dict(study.upper(job.stops[-1])),
@@ -166,12 +166,12 @@ def _assess(
         ],
         warnings=job.problem.warnings,
         findings=findings,
-        accuracy=_accuracy(job, runs["accuracy"], member),
+        accuracy=_accuracy(job, runs["accuracy"], member[:, 0]),
         trajectory=trajectory,
         recipe=recipe.as_dict(),
         **context,
     )
-    return Evidence(outcome, scores[:, -1].copy(), member, claim.curve)
+    return Evidence.of(outcome, scores[:, -1], member, samples[-1].tested(claim.curve))
 
 
 def _accuracy(job: Job, accuracy: np.ndarray, member: np.ndarray) -> Accuracy | None:

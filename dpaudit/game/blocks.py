@@ -20,6 +20,7 @@ from dpaudit.tasks.problem import Problem
 
 _CACHE_NUMBERS = 1 << 22
 _LARGEST_BLOCK = 256
+_BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working copies.
 
 
 @contextlib.contextmanager
@@ -61,12 +62,15 @@ class Job:
             key = "directions" if hasattr(mechanism, "directions") else "batch_size"
             memory.require(12 * numbers, f"mechanism.{key}", "one step of one model")
             rng, supplied = randomness.generator(own), study.task.supplied.adversary
-            setup = Setup(problem, mechanism, schedule, seed, rng, supplied)
+            setup = Setup(problem, mechanism, schedule, seed, study.stops, rng, supplied)
             strategy = recipe.adversary.prepare(setup)
-        if len(strategy.canary.at(schedule.period - 1)) != sensitivity(mechanism.adjacency):
+        size = recipe.general.models * strategy.canaries
+        memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")
+        needed = strategy.canaries * strategy.copies * sensitivity(mechanism.adjacency)
+        if len(strategy.canary.at(schedule.period - 1)) != needed:
             raise AuditError(
                 f"adversary.name: under {mechanism.adjacency} adjacency the canary must have "
-                f"{sensitivity(mechanism.adjacency)} record(s)."
+                f"{needed} record(s)."
             )
         # The size depends on the recipe alone, never on the machine, and so do the scores.
         size = min(_LARGEST_BLOCK, 1 << max(0, (_CACHE_NUMBERS // numbers).bit_length() - 1))
@@ -92,15 +96,17 @@ class Job:
         return min(self.block_size, self.models - index * self.block_size)
 
     def __call__(self, index: int) -> dict[str, np.ndarray]:
-        """Block `index`: `member` [R], `scores` [R, stops], `accuracy` [R] and `finite` [R]."""
+        """`member` [R, canaries], `scores` [R, stops, canaries], `accuracy` [R], `finite` [R]."""
         coins, private, dropout = randomness.block_seed(self.seed, index).spawn(3)
-        member = randomness.generator(coins).random(self.runs_in(index)) < 0.5
-        versions = np.stack([member, ~member], axis=1)[:, : sensitivity(self.mechanism.adjacency)]
+        member = (
+            randomness.generator(coins).random((self.runs_in(index), self.strategy.canaries)) < 0.5
+        )
+        versions = np.stack([member, ~member], axis=2)[..., : sensitivity(self.mechanism.adjacency)]
         block = Block(
             start=self.problem.start,
             shared=self.problem.shared,
             canary=self.strategy.canary,
-            weights=versions[:, None].astype(np.float32),
+            weights=versions.repeat(self.strategy.copies, axis=1).astype(np.float32),
             schedule=self.schedule,
             stops=self.stops,
             public=randomness.public_batches(self.seed),
@@ -123,12 +129,13 @@ class Job:
     def _score(self, release: Release) -> np.ndarray:
         with plugins.user_code("adversary.name: the attack"):
             scores = np.asarray(self.strategy.attack(release), dtype=np.float64)
-        if scores.shape != (len(release.parameters),):
+        shape = len(release.parameters), self.strategy.canaries
+        if shape not in (scores.shape, (*scores.shape, 1)):
             raise AuditError(
                 f"adversary.name: the attack must give one score per model, but gave the shape "
                 f"{scores.shape} for {len(release.parameters)} models."
             )
-        return scores
+        return scores.reshape(shape)
 
     def fingerprint(self) -> str:
         """A digest of the data, the model and the adversary, which a recipe only names.

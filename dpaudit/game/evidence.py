@@ -19,8 +19,17 @@ from dpaudit.game.result import Collection, Outcome
 class Evidence:
     outcome: Outcome
     scores: np.ndarray
+    """[models], or [models, canaries] if there are several in each."""
     member: np.ndarray
     claim: Curve | None
+
+    @classmethod
+    def of(
+        cls, outcome: Outcome, scores: np.ndarray, member: np.ndarray, claim: Curve | None
+    ) -> "Evidence":
+        """From `scores` and `member` [models, canaries]."""
+        columns = slice(None) if scores.shape[1] > 1 else 0
+        return cls(outcome, scores[:, columns].copy(), member[:, columns], claim)
 
     @property
     def ranking(self) -> Ranking:
@@ -28,9 +37,14 @@ class Evidence:
 
     def save(self, folder: Path) -> None:
         """`result.json` goes last, because its presence marks the audit as finished."""
-        folders.write(folder / "scores.csv", _csv("score,member", self.scores, self.member * 1))
+        columns = {"score": self.scores.ravel(), "member": self.member.ravel().astype(np.int8)}
+        if self.scores.ndim == 2:
+            columns["run"] = np.arange(self.scores.size) // self.scores.shape[1]
+        folders.write(folder / "scores.csv", _csv(columns))
         if self.claim is not None:
-            folders.write(folder / "claim.csv", _csv("fpr,tpr", self.claim.fpr, self.claim.tpr))
+            folders.write(
+                folder / "claim.csv", _csv({"fpr": self.claim.fpr, "tpr": self.claim.tpr})
+            )
         folders.write(folder / "result.json", self.outcome.to_json() + "\n")
 
 
@@ -68,24 +82,25 @@ def load(folder: Path) -> tuple[Outcome | Collection, list[Evidence]]:
 
 def _evidence(outcome: Outcome, folder: Path) -> Evidence:
     scores, member = _columns(folder / "scores.csv")
-    if (len(member), member.sum()) != (outcome.models, outcome.members):
+    if ((member == 1).sum(), (member != 1).sum()) != (outcome.members, outcome.non_members):
         raise AuditError(f"{folder / 'scores.csv'} does not hold the scores of its result.json.")
     claim = Curve(*_columns(folder / "claim.csv")) if outcome.claim else None
-    return Evidence(outcome, scores, member == 1, claim)
+    shape = (-1, outcome.canaries) if outcome.canaries > 1 else (-1,)
+    return Evidence(outcome, scores.reshape(shape), member.reshape(shape) == 1, claim)
 
 
-def _csv(header: str, first: np.ndarray, second: np.ndarray) -> str:
+def _csv(columns: dict[str, np.ndarray]) -> str:
     text = io.StringIO()
-    text.write(header + "\n")
-    for start in range(0, len(first), 100_000):
-        rows = (column[start : start + 100_000].tolist() for column in (first, second))
-        text.writelines(f"{a!r},{b!r}\n" for a, b in zip(*rows, strict=True))
+    text.write(",".join(columns) + "\n")
+    for start in range(0, max(map(len, columns.values())), 100_000):
+        cells = (map(repr, column[start : start + 100_000].tolist()) for column in columns.values())
+        text.write("\n".join(map(",".join, zip(*cells, strict=True))) + "\n")
     return text.getvalue()
 
 
 def _columns(path: Path) -> tuple[np.ndarray, np.ndarray]:
     try:
-        first, second = np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2).T
+        first, second = np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2, usecols=(0, 1)).T
     except (OSError, ValueError) as error:
         raise AuditError(f"{path} is missing or damaged ({error}).") from None
     return first, second

@@ -102,25 +102,25 @@ def _check(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
         key = differing[0]
         how = f"{key.removeprefix('recipe.')} is {theirs.get(key)!r} there, {ours.get(key)!r} here"
         if key == "fingerprint":
-            how = "its data, model or adversary differ"
+            how = "its code, data, model or adversary differ"
         raise AuditError(f"--out: {folder} holds a different audit ({how}). Choose another folder.")
     return manifest
 
 
-def save_block(folder: Path, index: int, arrays: Mapping[str, Any]) -> None:
+def save_block(folder: Path, name: str, arrays: Mapping[str, Any]) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, **arrays)
-    write(_block_path(folder, index), buffer.getvalue())
+    write(_block_path(folder, name), buffer.getvalue())
 
 
-def load_block(folder: Path, index: int) -> dict[str, np.ndarray] | None:
+def load_block(folder: Path, name: str) -> dict[str, np.ndarray] | None:
     """None if the block is missing or damaged: either way it has to be trained."""
     try:
-        with _block_path(folder, index).open("rb") as file, np.load(file) as stored:
+        with _block_path(folder, name).open("rb") as file, np.load(file) as stored:
             return dict(stored)
     except (OSError, ValueError, EOFError, TypeError, NotImplementedError, zipfile.BadZipFile):
         return None
 
 
-def _block_path(folder: Path, index: int) -> Path:
-    return folder / "blocks" / f"{index:06d}.npz"
+def _block_path(folder: Path, name: str) -> Path:
+    return folder / "blocks" / f"{name}.npz"

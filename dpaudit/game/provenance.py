@@ -1,6 +1,7 @@
 """How to get an audit again: its command, and the libraries that it ran on."""
 
 import json
+import os
 import platform
 import shlex
 from collections.abc import Mapping
@@ -29,3 +30,23 @@ def command(values: Mapping[str, Any]) -> str:
         plain = isinstance(value, str) and value[:1].isalpha() and value not in ("true", "false")
         words += ["--set", f"{key}={value if plain else json.dumps(value, ensure_ascii=False)}"]
     return shlex.join(words)
+
+
+def flags(settings: Mapping[str, Any]) -> list[str]:
+    return [word for k, v in settings.items() for word in (f"--{k.replace('_', '-')}", str(v))]
+
+
+def call(name: str, arguments: list[Any], options: Mapping[str, Any]) -> str | None:
+    """The command `dpaudit name ...`, or None if something came from Python and has no name."""
+    given = [
+        (k, v)
+        for k, value in options.items()
+        for v in (value if isinstance(value, list) else [value])
+        if v is not None
+    ]
+    if not all(
+        isinstance(v, str | int | float | os.PathLike) for v in [*arguments, *(v for _, v in given)]
+    ):
+        return None
+    words = [word for key, value in given for word in flags({key: value})]
+    return shlex.join(["dpaudit", name, *map(str, arguments), *words])

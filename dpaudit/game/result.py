@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from dpaudit.accountants import Accounting
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 
 FORMAT = 1
@@ -47,6 +48,15 @@ class Upper(Record):
     epsilon_upper_most_used: float | None = None
     """With fixed batches `epsilon_upper` is the audited record's. This is the busiest record's."""
 
+    @classmethod
+    def of(cls, accounting: Accounting, **others: Any) -> Self:
+        return cls(
+            epsilon_upper=accounting.epsilon,
+            upper_bounds=accounting.epsilons,
+            refusals=accounting.refusals,
+            **others,
+        )
+
 
 class Lower(Record):
     """What the scores prove, each bound at the stated confidence."""
@@ -81,6 +91,25 @@ class Accuracy(Record):
     """The accuracy of always guessing the commonest class."""
 
 
+class ProbeRecord(Record):
+    name: str
+    description: str
+    runs: int
+    auc: float
+    p_value: float
+    """Already multiplied to pay for the other probes."""
+    failed: bool
+
+
+class Estimate(Record):
+    """A further figure, which means nothing without its `condition`."""
+
+    name: str
+    value: float
+    condition: str
+    interval: tuple[float, float] | None = None
+
+
 class _Headline(Record):
     format: int = FORMAT
     verdict: Verdict | None = None
@@ -99,6 +128,8 @@ class Outcome(Upper, Lower, _Headline):
     confidence: float
     false_alarm: float
     models: int
+    canaries: int = 1
+    """In each model."""
     members: int
     non_members: int
     adjacency: str | None = None
@@ -108,6 +139,11 @@ class Outcome(Upper, Lower, _Headline):
     findings: list[str] = []
     accuracy: Accuracy | None = None
     trajectory: list[Stop] = Field([], repr=False)
+    cause: str | None = None
+    """From `check`: the likely cause of a violation, or why the check could not settle."""
+    apparent_noise_multiplier: float | None = None
+    probes: list[ProbeRecord] = []
+    estimates: list[Estimate] = []
     swept: dict[str, Any] = {}
     recipe: dict[str, Any] | None = Field(None, repr=False)
     command: str | None = None

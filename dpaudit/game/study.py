@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 
 from dpaudit import accountants
-from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event
 from dpaudit.core.training import Curvature, Schedule, ThreatModel
@@ -16,7 +15,6 @@ from dpaudit.mechanisms import Mechanism
 from dpaudit.tasks.task import Supplied, Task
 
 _STOPS = 8
-_BYTES_PER_MODEL = 400  # Its scores at every stop, and the estimators' working copies.
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,7 @@ class Study:
 
     def checked(self) -> "Study":
         """The study, if it can be trained as well as accounted for."""
-        models, mechanism = self.recipe.general.models, self.recipe.mechanism
-        memory.require(models * _BYTES_PER_MODEL, "models", f"the scores of {models:,} models")
+        mechanism = self.recipe.mechanism
         if self.schedule.insertions(mechanism.steps) == 0:
             raise AuditError(
                 f"adversary.period: it is longer than the {mechanism.steps} steps, so the canary "
@@ -80,10 +77,8 @@ class Study:
         mechanism = self.recipe.mechanism.stopped_after(steps)
         accounting = self._account(mechanism.event(self))
         busiest = mechanism.busiest_event(self)
-        return Upper(
-            epsilon_upper=accounting.epsilon,
-            upper_bounds=accounting.epsilons,
-            refusals=accounting.refusals,
+        return Upper.of(
+            accounting,
             epsilon_upper_most_used=None if busiest is None else self._account(busiest).epsilon,
         )
 

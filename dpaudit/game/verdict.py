@@ -8,8 +8,8 @@ from typing import Any
 from dpaudit.accountants import Accounting
 from dpaudit.core.curves import Curve
 from dpaudit.core.profiles import GaussianProfile
-from dpaudit.estimators import auc, claims, clopper_pearson, tail
-from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators import auc
+from dpaudit.estimators.samples import Sample
 from dpaudit.game.recipe import Levels
 from dpaudit.game.result import ClaimRecord, Collection, Lower, Outcome, Verdict
 
@@ -33,41 +33,45 @@ class Claim:
         return cls(record, accounting.curve, noise_ratio)
 
 
-def lower_bounds(ranking: Ranking, levels: Levels) -> Lower:
-    delta, level = levels.delta, 1 - levels.confidence
-    mu = auc.mu_lower(ranking, level)
+def lower_bounds(sample: Sample, levels: Levels, share: float = 1.0) -> Lower:
+    delta, level = levels.delta, share * (1 - levels.confidence)
+    mu = sample.mu_lower(level)
     return Lower(
-        epsilon_lower=tail.epsilon_lower(tail.counts(ranking), delta, level),
-        epsilon_clopper_pearson=clopper_pearson.from_scores(ranking, delta, level).epsilon,
+        epsilon_lower=sample.epsilon_lower(delta, level),
+        epsilon_clopper_pearson=sample.classical(delta, level).epsilon,
         mu_lower=mu,
         epsilon_gaussian=GaussianProfile(mu).epsilon_from_below(delta),
-        epsilon_ceiling=tail.epsilon_lower(tail.perfect_counts(ranking.sizes), delta, level),
+        epsilon_ceiling=sample.epsilon_ceiling(delta, level),
     )
 
 
-def judge(ranking: Ranking, levels: Levels, claim: Claim | None, **context: Any) -> Outcome:
-    """Everything that follows from the scores. `context` fills the outcome's other fields."""
-    members, non_members = ranking.sizes
+def judge(
+    sample: Sample, levels: Levels, claim: Claim | None, share: float = 1.0, **context: Any
+) -> Outcome:
+    """Everything that follows from the scores. `context` fills the outcome's other fields.
+
+    If `sample` was picked from several, `share` is the part of each level set aside for it.
+    """
+    members, non_members = sample.ranking.sizes
     outcome = Outcome(
-        **dict(lower_bounds(ranking, levels)),
-        clopper_pearson=clopper_pearson.from_scores(ranking, levels.delta, 1 - levels.confidence),
-        auc=ranking.auc,
+        **dict(lower_bounds(sample, levels, share)),
+        clopper_pearson=sample.classical(levels.delta, share * (1 - levels.confidence)),
+        auc=sample.ranking.auc,
         delta=levels.delta,
         confidence=levels.confidence,
         false_alarm=levels.false_alarm,
-        models=members + non_members,
+        models=sample.runs,
+        canaries=(members + non_members) // sample.runs,
         members=members,
         non_members=non_members,
         **context,
     )
     if claim is None:
         return outcome
-    p_value = claims.p_value(ranking, claim.curve)
-    ratio = _detectable_ratio(ranking, claim, levels)
-    if claim.record.kind == "curve":
-        weak = ratio < 0.5
-    else:
-        weak = not claims.refutable(claim.curve, ranking.sizes, levels.false_alarm)
+    curve, level = sample.tested(claim.curve), share * levels.false_alarm
+    p_value = min(1.0, sample.p_value(curve) / share)
+    ratio = _detectable_ratio(sample, curve, claim.noise_ratio, level)
+    weak = ratio < 0.5 if claim.record.kind == "curve" else not sample.refutable(curve, level)
     verdict = "inconclusive" if weak else "consistent"
     return Outcome.like(
         outcome,
@@ -78,18 +82,17 @@ def judge(ranking: Ranking, levels: Levels, claim: Claim | None, **context: Any)
     )
 
 
-def _detectable_ratio(ranking: Ranking, claim: Claim, levels: Levels) -> float:
+def _detectable_ratio(sample: Sample, curve: Curve, noise_ratio: float, level: float) -> float:
     """Estimate the largest share of the claimed noise that would have been caught.
 
     The separation is taken to be inversely proportional to the noise. At the claimed noise it
     cannot exceed what the claim allows, so a lucky sample never makes the audit look stronger.
     """
-    needed = claims.detectable_separation(claim.curve, ranking.sizes, levels.false_alarm)
-    measured = auc.separation(max(ranking.auc, 0.5))
-    if math.isinf(needed) or measured == 0:
+    measured = auc.separation(max(sample.ranking.auc, 0.5))
+    if measured == 0 or math.isinf(needed := sample.detectable_separation(curve, level)):
         return 0.0
-    allowed = auc.separation(claim.curve.auc)
-    at_claim = measured * claim.noise_ratio if 0 < claim.noise_ratio < math.inf else allowed
+    allowed = auc.separation(curve.auc)
+    at_claim = measured * noise_ratio if 0 < noise_ratio < math.inf else allowed
     return min(1.0, min(at_claim, allowed) / needed)
 
 

@@ -1,6 +1,7 @@
 """Running numbered pieces of work here, or in local processes that cannot outlive us."""
 
 import collections
+import contextlib
 import os
 import threading
 import time
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 _WORKER_BYTES = 400 << 20  # An interpreter with torch loaded.
 _WORTH_WORKERS = 4.0  # Seconds of work below which starting processes gains nothing.
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 _work: Callable[[int], Any]  # Set once in each worker.
 
@@ -38,16 +39,11 @@ def run(
     if workers <= 1:
         yield from ((index, work(index)) for index in indices)
         return
-    try:
-        payload = cloudpickle.dumps(work)
-    except Exception as error:
-        raise AuditError(
-            f"workers: the audit cannot be sent to other processes ({error}). Use one worker."
-        ) from error
+    payload = pickled(work)
     # Loky starts clean interpreters without importing `__main__`, so notebooks and scripts with
     # no main guard work.
     pool = loky.ProcessPoolExecutor(
-        workers - 1, initializer=_start, initargs=(payload, os.getpid()), env=_ONE_THREAD
+        workers - 1, initializer=_start, initargs=(payload, os.getpid()), env=ONE_THREAD
     )
     try:
         yield from _stream(pool, workers - 1, indices, work)
@@ -58,6 +54,15 @@ def run(
         ) from None
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def pickled(work: object) -> bytes:
+    try:
+        return cloudpickle.dumps(work)
+    except Exception as error:
+        raise AuditError(
+            f"workers: the code cannot be sent to another process ({error})."
+        ) from error
 
 
 def _stream(
@@ -83,9 +88,14 @@ def _stream(
 
 def _start(payload: bytes, parent: int) -> None:
     global _work
-    threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
-    os.dup2(2, 1)  # What the user's code prints must not end up in `--json`.
+    attach_to(parent)
     _work = cloudpickle.loads(payload)
+
+
+def attach_to(parent: int) -> None:
+    """Make this process end when `parent` does, and leave standard output to it."""
+    threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    os.dup2(2, 1)
 
 
 def _exit_with(parent: psutil.Process) -> None:
@@ -93,6 +103,9 @@ def _exit_with(parent: psutil.Process) -> None:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
     finally:
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
         os._exit(2)
 
 

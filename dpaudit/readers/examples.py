@@ -16,12 +16,19 @@ _MOST_ROWS = 20_000_000
 
 
 def read_examples(
-    path: Path, label: str | None, decimal: str | None
+    path: Path, label: str | None, decimal: str | None, renumber: bool = True
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """The inputs [N, ...], their class indices [N], and notes on how the file was read."""
+    """The inputs [N, ...], their class indices [N], and notes on how the file was read.
+
+    With `renumber`, the classes are numbered from 0. Without it the labels must be those numbers.
+    """
     if (arrays := read_arrays(path)) is not None:
         inputs, labels = _from_arrays(arrays, path, label)
-        return inputs, np.unique(labels, return_inverse=True)[1], []
+        return (
+            inputs,
+            np.unique(labels, return_inverse=True)[1] if renumber else labels.astype(int),
+            [],
+        )
     table = read_table(path, _MOST_ROWS, decimal)
     target, notes = _label_column(table, label), list(table.notes)
     features = []
@@ -35,7 +42,10 @@ def read_examples(
         table.require(column, np.isfinite(features[-1]), "a finite number")
     if not features:
         raise AuditError(f"{path} has no feature columns beside the label {target.name!r}.")
-    return np.stack(features, axis=1), _classes(table, target), notes
+    if not renumber:
+        table.require(target, (target.numbers >= 0) & (target.numbers % 1 == 0), "a class index")
+    labels = _classes(table, target) if renumber else target.numbers.astype(int)
+    return np.stack(features, axis=1), labels, notes
 
 
 def _from_arrays(

@@ -61,7 +61,7 @@ def histograms(points: Sequence[Evidence]) -> Figure:
             counts, _ = np.histogram(point.scores[world & shown], edges)
             axes.stairs(counts, edges, fill=True, color=colour, alpha=0.45, label=name)
         hidden = "" if shown.all() else f" ({(~shown).sum()} infinite, not drawn)"
-        axes.set(xlabel=f"score{hidden}", ylabel="models")
+        axes.set(xlabel=f"score{hidden}", ylabel="models" if point.scores.ndim == 1 else "canaries")
         axes.locator_params(axis="x", nbins=5)
     canvas.legend(figure)
     return figure

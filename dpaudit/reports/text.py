@@ -34,6 +34,8 @@ def remarks(warnings: Iterable[str], findings: Iterable[str]) -> list[str]:
 def summary(result: Outcome | Collection) -> str:
     parts = [wording.title(result), paragraph(wording.explanation(result))]
     if isinstance(result, Outcome):
+        if result.probes:
+            parts.append(table([wording.PROBE_COLUMNS, *wording.probe_rows(result)], range(2, 5)))
         parts.append(figures(wording.rows(result)))
     else:
         cells = [wording.POINT_COLUMNS, *wording.point_rows(result)]

@@ -53,7 +53,7 @@ def explanation(result: Outcome | Collection) -> str:
     stated = claim.description
     if claim.kind == "curve":
         stated += f" (epsilon {up(claim.epsilon)})"
-    attack = f"The attack on {result.models:,} models{_ALSO_SEEN.get(result.threat_model, '')}"
+    attack = f"The attack on {_models(result)}{_ALSO_SEEN.get(result.threat_model, '')}"
     if result.verdict == "violated":
         words = (
             f"{attack} did better than any attack could under {stated}. If the claim were true, "
@@ -64,14 +64,23 @@ def explanation(result: Outcome | Collection) -> str:
                 " The claim fails at error rates that can be measured, although the epsilon at "
                 "this delta rests on events too rare to refute directly."
             )
-        return f"{words} {proven}"
+        return " ".join(filter(None, [words, result.cause, proven]))
     words = f"{attack} did not refute {stated}."
     if result.verdict == "consistent":
         words += " This is no proof of privacy: another attack may do better."
         return f"{words} {_power(result)} {proven}"
+    if result.cause:
+        return f"{words} {result.cause} {proven}"
     if claim.kind == "epsilon":
-        return f"{words} With so few models, even a perfect attack could not have. {proven}"
-    return f"{words} {_power(result)} Use more models or a stronger adversary. {proven}"
+        return f"{words} With so few scores, even a perfect attack could not have. {proven}"
+    return (
+        f"{words} {_power(result)} It needs more runs or canaries, or a stronger attack. {proven}"
+    )
+
+
+def _models(result: Outcome) -> str:
+    count = result.models
+    return f"{count:,} models" if count > 1 else "one model"
 
 
 def _power(result: Outcome) -> str:
@@ -99,14 +108,19 @@ def _of_collection(result: Collection) -> str:
 
 def lower_rows(result: Outcome) -> list[Row]:
     classical = result.clopper_pearson
+    hits, alarms = classical.true_positives, classical.false_positives
     counts = (
-        f"TPR {classical.tpr:.4f} ({classical.true_positives}/{result.members}), "
-        f"FPR {classical.fpr:.4f} ({classical.false_positives}/{result.non_members})"
+        f"TPR {classical.tpr:.4f} ({hits}/{hits + classical.false_negatives}), "
+        f"FPR {classical.fpr:.4f} ({alarms}/{alarms + classical.true_negatives})"
     )
     if classical.threshold is not None:
         counts += f", {classical.rule.replace('threshold', f'{classical.threshold:.4g}')}"
+    assumes = "assumes only independent runs"
+    if result.canaries > 1:
+        assumes = "by Steinke et al.; assumes only a fair coin for each canary"
+        counts = f"on one canary per model: {counts}" if result.models > 1 else "needs many models"
     return [
-        Row("Lower bound on epsilon", down(result.epsilon_lower), "assumes only independent runs"),
+        Row("Lower bound on epsilon", down(result.epsilon_lower), assumes),
         Row("  by Clopper-Pearson", down(result.epsilon_clopper_pearson), counts),
         Row("  ceiling", down(result.epsilon_ceiling), "what a perfect attack would have shown"),
         Row(
@@ -116,11 +130,12 @@ def lower_rows(result: Outcome) -> list[Row]:
     ]
 
 
-def upper_rows(upper: Upper) -> list[Row]:
+def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
     if upper.epsilon_upper is None:
         return []
     most_used = upper.epsilon_upper_most_used
     whose = "the tightest accountant" + ("" if most_used is None else ", for the audited record")
+    whose += ", if the training is as claimed" * as_claimed
     rows = [Row("Upper bound on epsilon", up(upper.epsilon_upper), whose)]
     rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
     if most_used is not None:
@@ -133,7 +148,13 @@ def upper_rows(upper: Upper) -> list[Row]:
 
 
 def rows(result: Outcome) -> list[Row]:
-    found = lower_rows(result) + upper_rows(result)
+    found = lower_rows(result) + upper_rows(result, as_claimed=result.recipe is None)
+    if (noise := result.apparent_noise_multiplier) is not None:
+        note = "an estimate, if the sampling rate and steps are as claimed"
+        found.append(Row("Apparent noise multiplier", f"{noise:.3g}", note))
+    for estimate in result.estimates:
+        interval = " ({:.4f} to {:.4f})".format(*estimate.interval) if estimate.interval else ""
+        found.append(Row(estimate.name, down(estimate.value), estimate.condition + interval))
     if accuracy := result.accuracy:
         where = "held-out" if accuracy.held_out else "training"
         note = f"mean on {where} records; the commonest class gives {accuracy.majority:.1%}"
@@ -146,6 +167,22 @@ POINT_NOTE = (
     "The columns are bounds on epsilon, and each lower bound holds on its own, not jointly. "
     f"*It is {GAUSSIAN_CONDITION}."
 )
+
+
+PROBE_COLUMNS = ("Probe", "Outcome", "Runs", "AUC", "p-value")
+
+
+def probe_rows(result: Outcome) -> list[tuple[str, ...]]:
+    return [
+        (
+            p.name,
+            "FAILED" if p.failed else "no violation",
+            f"{p.runs:,}",
+            f"{p.auc:.4f}",
+            f"{p.p_value:.2g}",
+        )
+        for p in result.probes
+    ]
 
 
 def label(swept: dict[str, object]) -> str:

@@ -1,0 +1,1 @@
+"""Audits of training code that dpaudit does not control."""

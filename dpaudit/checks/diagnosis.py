@@ -1,0 +1,62 @@
+"""Reading the probes' scores for the likely cause of a failure. These are estimates only."""
+
+import math
+
+import numpy as np
+
+from dpaudit.checks.observations import Sampling
+from dpaudit.checks.probes import SIZES
+from dpaudit.core.events import GaussianEvent
+
+
+def separation(scores: np.ndarray, member: np.ndarray) -> float:
+    """The members' mean shift, in deviations of the non-members."""
+    inside, outside = (scores[world & np.isfinite(scores)] for world in (member, ~member))
+    if not inside.size or outside.size < 2:
+        return 0.0
+    gap, spread = max(float(inside.mean() - outside.mean()), 0.0), float(outside.std())
+    return gap / spread if spread else (math.inf if gap else 0.0)
+
+
+def apparent_noise(shift: float, rate: float, steps: int) -> float | None:
+    """From the shift of a constant gradient, which is rate x sqrt(steps) / noise."""
+    return rate * math.sqrt(steps) / shift if shift > 0 else None
+
+
+def size_matters(scores: np.ndarray, member: np.ndarray) -> bool:
+    """Whether the noise probe's larger canaries move their weights further than its smaller."""
+    small, large = (scores[:, i::2][member[:, i::2]] for i in (0, 1))
+    if min(small.size, large.size) < 2 or not np.isfinite(scores).all():
+        return False
+    error = math.sqrt(small.var() / small.size + large.var() / large.size)
+    return bool(large.mean() - small.mean() > 3.5 * error)
+
+
+UNCLIPPED = (
+    f"A gradient {SIZES[1] / SIZES[0]:g} times larger moves the model further, so records are not "
+    "clipped one by one: the clipping is missing, comes after averaging, or is bypassed by an "
+    "unwrapped optimizer or loss."
+)
+
+
+def of_noise(
+    apparent: float | None, event: GaussianEvent | None, sampling: Sampling | None, records: int
+) -> str:
+    """Why the main probe failed, given that its canaries were clipped."""
+    if event is None or apparent is None:
+        return "There is too little noise for this epsilon."
+    if sampling and (overuse := sampling.uses.mean() / (event.sample_rate * event.steps)) > 1.15:
+        expected = event.noise_multiplier / overuse  # With larger batches; more steps cost less.
+        if 0.7 * expected < apparent < 1.3 * expected * math.sqrt(overuse):
+            return (
+                f"Each record is used {overuse:.1f} times as often as accounted for: there are "
+                "more steps or larger batches than claimed."
+            )
+    words = f"The noise multiplier appears to be {apparent:.3g}, not {event.noise_multiplier:.3g}"
+    if apparent == 0:
+        return "No noise reaches the weights."
+    if 0.7 < apparent * event.sample_rate * records / event.noise_multiplier < 1.4:
+        return f"{words}: the noise is probably divided by the batch size once too often."
+    return (
+        f"{words}: the noise is too small, or is not scaled by the clip norm that is really used."
+    )

@@ -1,0 +1,98 @@
+"""What a check notices besides its tests. None of it can make a verdict "violated"."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from dpaudit.checks.calls import Call
+from dpaudit.core.events import GaussianEvent
+from dpaudit.game.sandbox import Failure, Sandbox
+
+SEEDED = (
+    "Two runs gave the same noise: the generator is seeded inside the training code. Runs are "
+    "then not independent, so only one of each probe was counted, and whoever knows the seed can "
+    "subtract the noise. Seed outside the function, or not at all."
+)
+_POISSON = "The accountant assumes Poisson sampling, and no linear probe can see the difference."
+
+Arrays = dict[str, np.ndarray]
+
+
+def same_noise(first: Arrays, second: Arrays) -> bool:
+    moved = first["noise"] != 0
+    same = np.isclose(first["noise"][moved], second["noise"][moved], rtol=1e-4, atol=0)
+    return bool(moved.any() and same.mean() > 0.9)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The batches that passed through the model in the pilot run."""
+
+    batches: np.ndarray
+    """Their sizes."""
+    uses: np.ndarray
+    """How often each of some records was in one."""
+    records: int
+
+    @classmethod
+    def of(cls, pilot: Arrays, records: int) -> "Sampling | None":
+        """None if no sampling could be seen: code may compute every gradient, and mask later."""
+        batches, uses = pilot.get("batches", np.zeros(0)), pilot.get("uses", np.zeros(1))
+        return cls(batches, uses, records) if uses.any() and batches.min() < records else None
+
+    def warnings(self, event: GaussianEvent | None) -> list[str]:
+        mean, count = float(self.uses.mean()), len(self.uses)
+        rate = event.sample_rate if event else self.batches.mean() / self.records
+        steps = event.steps if event else len(self.batches)
+        if rate >= 1 or (event and self.uses.min() >= steps):
+            return []
+        # The chance that Poisson sampling would keep every record within one use of the others.
+        low = math.floor(mean)
+        near = special.bdtr(min(low + 1, steps), steps, rate) - (
+            special.bdtr(min(low - 1, steps), steps, rate) if low else 0
+        )
+        if np.ptp(self.uses) <= 1 and near**count < 1e-6:
+            return [f"Every record was used equally often, as when shuffling. {_POISSON}"]
+        sized = self.batches[0] > max(1, rate * self.records / 2) and len(self.batches) >= 10
+        if sized and np.ptp(self.batches) == 0:
+            return [f"Every batch had {self.batches[0]} records, as when shuffling. {_POISSON}"]
+        return []
+
+
+def findings(sandbox: Sandbox, records: int, rate: float | None, seconds: float) -> list[str]:
+    """Try inputs outside the claim. Code that refuses them, or hangs, has no finding."""
+
+    def attempt(*calls: Call) -> list[Arrays | None]:
+        done = dict(sandbox.map(calls, min(sandbox.timeout, 5 + 10 * seconds)))
+        return [None if isinstance(done[call], Failure) else done[call] for call in calls]
+
+    found = []
+    infinite, normalising = attempt(Call("infinite", 0, records), Call("normalising", 0, records))
+    if infinite and not infinite["finite"]:
+        found.append(
+            "An infinite feature makes the weights NaN, which reveals its record for certain. "
+            "Check that the inputs are finite before training."
+        )
+    if normalising and normalising["recorded"]:
+        found.append(
+            "The code accepts BatchNorm1d(affine=False), whose running statistics record the data "
+            "without noise. This matters only if your model has such a layer."
+        )
+    if rate is None:  # The noise of other training is too irregular to compare from one run.
+        return found
+    for unit in dict.fromkeys((1, math.ceil(1 / rate))):
+        two, three = attempt(Call("pilot", 2, 2 * unit), Call("pilot", 3, 3 * unit))
+        if two and three and (spreads := [two["noise"].std(), three["noise"].std()])[1] > 0:
+            if abs(math.log(max(spreads[0], 1e-300) / spreads[1])) > 6 / math.sqrt(
+                len(two["noise"])
+            ):
+                found.append(
+                    f"The noise in the weights is {spreads[0] / spreads[1]:.2f} times as wide with "
+                    f"{2 * unit} records as with {3 * unit}, probably because the divisor depends "
+                    "on the size of the data set. That is a leak under add/remove adjacency, "
+                    "unless the size is public."
+                )
+            break
+    return found

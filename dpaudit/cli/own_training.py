@@ -1,0 +1,97 @@
+"""The commands that audit training done by the user's own code."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import dpaudit
+from dpaudit.cli import options
+from dpaudit.cli.output import finish
+
+
+def check(
+    train: Annotated[
+        str,
+        Argument(
+            metavar="FILE.py:FUNCTION|SCRIPT.py",
+            help="train(model, dataset) -> model, or an Opacus script.",
+        ),
+    ],
+    arguments: Annotated[
+        list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own.")
+    ] = None,
+    records: Annotated[int | None, Option(help="The size of the function's data set.")] = None,
+    noise_multiplier: options.NoiseMultiplier = None,
+    sample_rate: options.SampleRate = None,
+    steps: options.Steps = None,
+    epsilon: options.ClaimedEpsilon = None,
+    delta: options.Delta = 1e-5,
+    mechanism: Annotated[str, Option(help="dp-sgd, or zeroth-order.")] = "dp-sgd",
+    runs: Annotated[
+        int | None, Option(help="Trainings for the main probe. More give more power.")
+    ] = None,
+    confidence: options.Confidence = 0.95,
+    false_alarm: options.FalseAlarm = 0.001,
+    seed: Annotated[int, Option(help="Of the canaries and the global generators.")] = 0,
+    timeout: Annotated[
+        float | None, Option(help="Seconds for one training: 120, or 1800 for a script.")
+    ] = None,
+    out: options.Out = None,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> None:
+    """Audit your own training function or Opacus script.
+
+    A script runs several times with canaries planted, and writes its usual files each time.
+    """
+    given = options.passed(locals(), "arguments", "out")
+    from dpaudit.checks.calls import fresh_folder
+
+    finish(dpaudit.check, as_json, arguments=arguments or (), out=out or fresh_folder(), **given)
+
+
+def checkpoint(
+    manifest: Annotated[Path, Argument(help="The file that dpaudit.plant wrote.")],
+    checkpoint: Annotated[Path, Argument(help="A state dict, from torch.save or as safetensors.")],
+    model: options.Model = None,
+    reference: Annotated[Path | None, Option(help="The weights before training.")] = None,
+    epsilon: options.ClaimedEpsilon = None,
+    noise_multiplier: options.NoiseMultiplier = None,
+    sample_rate: options.SampleRate = None,
+    steps: options.Steps = None,
+    delta: options.Delta = 1e-5,
+    confidence: options.Confidence = 0.95,
+    false_alarm: options.FalseAlarm = 0.001,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Audit one model trained with planted canaries."""
+    finish(dpaudit.audit_checkpoint, as_json, **options.passed(locals()))
+
+
+def membership(
+    checkpoint: Annotated[Path, Argument(help="A state dict, from torch.save or as safetensors.")],
+    members: Annotated[Path, Argument(help="Training records: a table, or an NPZ of x and y.")],
+    non_members: Annotated[Path, Argument(help="About as many held-out records.")],
+    model: options.Model = None,
+    attack: Annotated[str, Option(help="loss, lira or rmia.")] = "loss",
+    reference: Annotated[
+        list[Path] | None, Option(help="A model trained on neither set. Repeat it.")
+    ] = None,
+    epsilon: options.ClaimedEpsilon = None,
+    noise_multiplier: options.NoiseMultiplier = None,
+    sample_rate: options.SampleRate = None,
+    steps: options.Steps = None,
+    delta: options.Delta = 1e-5,
+    confidence: options.Confidence = 0.95,
+    false_alarm: options.FalseAlarm = 0.001,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Attack one model trained without canaries.
+
+    This bounds epsilon only if a fair coin split the records into members and non-members.
+    """
+    given = options.passed(locals(), "reference")
+    finish(dpaudit.audit_membership, as_json, references=reference or (), **given)

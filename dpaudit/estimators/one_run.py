@@ -1,0 +1,176 @@
+"""Bounds from many canaries in one model, each included by its own fair coin.
+
+Their scores may depend on one another in any way. An attack guesses the membership of some of
+the canaries and abstains on the rest, and the bounds follow from how many guesses are right.
+"""
+
+import bisect
+import functools
+import math
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from dpaudit.core.curves import Curve
+from dpaudit.core.errors import AuditError
+from dpaudit.estimators.search import largest_rejected
+
+_NORMAL = statistics.NormalDist()
+_SHARES = (1, 0.4, 0.15, 0.05, 0.015, 0.004)
+_FEWEST_GUESSES = 10
+
+
+@dataclass(frozen=True)
+class Guesses:
+    canaries: int
+    made: int
+    correct: int
+
+
+def require_fair_coins(member: np.ndarray) -> None:
+    size, fewer = member.size, min(int(member.sum()), int((~member).sum()))
+    if fewer == 0 or 2 * special.bdtr(fewer, size, 0.5) < 1e-6:
+        raise AuditError(
+            f"{member.sum():,} of {size:,} canaries are members, which fair coins would not give. "
+            "One-run bounds are false for such a split: guessing the larger side looks like "
+            "leakage. Choose each canary's membership by a fair coin before training."
+        )
+
+
+def rules(canaries: int) -> list[tuple[int, int]]:
+    """How many of the highest scores to guess "in", and of the lowest "out". Fixed in advance."""
+    halves = [int(share * canaries) // 2 for share in _SHARES]
+    halves = [half for half in halves if 2 * half >= _FEWEST_GUESSES] or halves[:1]
+    return [(half, half) for half in halves] + [(half, 0) for half in halves[1:]]
+
+
+def guesses(scores: np.ndarray, member: np.ndarray, chosen: list[tuple[int, int]]) -> list[Guesses]:
+    """The outcome of each rule. A fixed shuffle of the sorted rows breaks ties."""
+    scores, member = scores.ravel(), member.ravel()
+    order = np.lexsort((member, scores))[np.random.default_rng(0).permutation(len(scores))]
+    ascending = member[order[np.argsort(scores[order], kind="stable")]]
+    size, below = len(scores), np.concatenate([[0], np.cumsum(ascending)])
+    return [
+        Guesses(size, top + bottom, int(below[-1] - below[size - top] + bottom - below[bottom]))
+        for top, bottom in chosen
+    ]
+
+
+def steinke_p_value(found: Guesses, epsilon: float, delta: float) -> float:
+    """Steinke, Nasr and Jagielski (arXiv 2305.08846). It assumes nothing but the fair coins.
+
+    With W ~ Binomial(made, e^eps / (1 + e^eps)) and v correct guesses, the p-value is
+    P(W >= v) + 2 canaries delta max_i P(v - i <= W < v) / i.
+    """
+    rate, made, correct = float(special.expit(epsilon)), found.made, found.correct
+    if correct <= made * rate:
+        return 1.0
+    reach = correct - made * rate + 8 * math.sqrt(made * rate * (1 - rate)) + 8
+    counts = np.arange(correct - 1, max(correct - reach, 0) - 1, -1).astype(int)
+    log_mass = counts * math.log(rate) + special.xlog1py(made - counts, -rate)
+    mass = np.exp(log_mass - special.betaln(counts + 1, made - counts + 1) - math.log(made + 1))
+    # Past `reach` the window gains next to no mass, so its mean only falls.
+    densest = np.max(np.cumsum(mass) / np.arange(1, len(mass) + 1))
+    return min(1.0, special.bdtrc(correct - 1, made, rate) + 2 * found.canaries * delta * densest)
+
+
+def steinke(found: list[Guesses], delta: float, level: float) -> float:
+    """The lower bound on epsilon from the best of `found`, paying for their number."""
+    return _best(found, lambda one, eps: steinke_p_value(one, eps, delta), level, limit=30.0)
+
+
+def _best(
+    found: list[Guesses], p: Callable[[Guesses, float], float], level: float, limit: float
+) -> float:
+    best = 0.0
+    for one in found:
+        best = largest_rejected(functools.partial(p, one), level / len(found), best, limit)
+    return best
+
+
+def _rejects(found: Guesses, least_fpr: Callable[[float], float], level: float) -> bool:
+    """The test of Mahloujifar, Melis and Chaudhuri (arXiv 2410.22235), for any privacy curve.
+
+    `least_fpr` maps a true-positive rate to the least false-positive rate that the curve allows.
+    """
+    canaries, made, correct = found.canaries, found.made, found.correct
+    right, wrong = level * correct / canaries, level * (made - correct) / canaries
+    for i in range(correct - 1, -1, -1):
+        gain = least_fpr(right) - wrong
+        if gain <= 1e-13 * wrong:
+            break
+        right, wrong = min(1.0, right + gain * i / (made - i)), wrong + gain
+        if right + wrong > made / canaries:
+            return True
+    return False
+
+
+def mahloujifar(found: list[Guesses], level: float) -> float:
+    """The lower bound on the Gaussian-DP mu from the best of `found`, paying for their number."""
+
+    def p(one: Guesses, mu: float) -> float:
+        def least_fpr(tpr: float) -> float:
+            return _NORMAL.cdf(_NORMAL.inv_cdf(tpr) - mu) if tpr < 1 else 1.0
+
+        return 0.0 if _rejects(one, least_fpr, level / len(found)) else 1.0
+
+    return _best(found, p, level, limit=16.0)
+
+
+def curve_p_value(found: Guesses, curve: Curve) -> float:
+    """The least level, to within 10% and rounded up, at which that test rejects `curve`."""
+    fprs, tprs = curve.fpr.tolist(), curve.tpr.tolist()
+
+    def least_fpr(tpr: float) -> float:
+        if (i := bisect.bisect_left(tprs, tpr)) == 0:
+            return 0.0
+        return fprs[i - 1] + (fprs[i] - fprs[i - 1]) * (tpr - tprs[i - 1]) / (tprs[i] - tprs[i - 1])
+
+    low, high = 1e-12, 0.9
+    if not _rejects(found, least_fpr, high):
+        return 1.0
+    while high > 1.1 * low:
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if _rejects(found, least_fpr, middle) else (middle, high)
+    return high
+
+
+def gaussian_error(share: np.ndarray, mu: float) -> np.ndarray:
+    """The error rate of the best guesser on the most confident `share` of Gaussian channels."""
+    low, high = np.zeros_like(share), np.full_like(share, mu / 2 + 10)
+    for _ in range(45):
+        cut = (low + high) / 2
+        wide = special.ndtr(mu / 2 - cut) + special.ndtr(-mu / 2 - cut) > share
+        low, high = np.where(wide, cut, low), np.where(wide, high, cut)
+    return np.minimum(special.ndtr(-mu / 2 - high) / share, 0.5)
+
+
+def xiang(found: list[Guesses], level: float) -> float:
+    """The mu of Xiang et al. (arXiv 2509.08704), from rules that guess at both ends.
+
+    It is a bound only if the canaries pass through independent Gaussian channels.
+    """
+    nodes, weights = special.roots_hermitenorm(41)
+    nodes, weights = np.clip(nodes, -8, 8), weights / weights.sum()
+
+    def p(one: Guesses, mu: float) -> float:
+        shares = np.ones(len(nodes))
+        if one.made < one.canaries:
+            shares = special.betaincinv(one.made + 1, one.canaries - one.made, special.ndtr(nodes))
+        return float(
+            weights @ special.bdtr(one.made - one.correct, one.made, gaussian_error(shares, mu))
+        )
+
+    return _best(found, p, level, limit=16.0)
+
+
+def cosine_estimate(seen: np.ndarray, unseen: np.ndarray) -> float:
+    """Estimate mu from canaries' cosines with the model, after Andrew et al. (arXiv 2302.03098).
+
+    Both worlds are fitted by Gaussians with the unseen canaries' variance. It is not a bound.
+    """
+    gap, spread = max(float(seen.mean() - unseen.mean()), 0.0), float(unseen.std())
+    return gap / spread if spread else (math.inf if gap else 0.0)

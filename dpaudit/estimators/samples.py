@@ -1,0 +1,234 @@
+"""The kinds of evidence that an audit can gather, each with the tests that are valid for it."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from scipy import special
+
+from dpaudit.core.curves import Curve
+from dpaudit.core.profiles import threshold
+from dpaudit.estimators import auc, betting, claims, clopper_pearson, one_run, tail
+from dpaudit.estimators.clopper_pearson import ClopperPearson
+from dpaudit.estimators.one_run import Guesses
+from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.search import largest_rejected
+
+_MOST_GROUPS, _CANARIES_PER_GROUP = 48, 300
+
+
+class Sample(Protocol):
+    """`level` is always the probability with which a bound or a test may be wrong."""
+
+    @property
+    def ranking(self) -> Ranking:
+        """All the scores."""
+
+    @property
+    def runs(self) -> int: ...
+
+    def epsilon_lower(self, delta: float, level: float) -> float: ...
+
+    def epsilon_ceiling(self, delta: float, level: float) -> float:
+        """`epsilon_lower` had the attack been perfect."""
+
+    def mu_lower(self, level: float) -> float: ...
+
+    def classical(self, delta: float, level: float) -> ClopperPearson: ...
+
+    def tested(self, curve: Curve) -> Curve:
+        """What a claim of `curve` for one record allows the scores here."""
+
+    def p_value(self, curve: Curve) -> float:
+        """For the claim that the scores' ROC lies under `curve`."""
+
+    def detectable_separation(self, curve: Curve, level: float) -> float:
+        """An estimate of the least Gaussian mu that would refute `curve` with 80% power."""
+
+    def refutable(self, curve: Curve, level: float) -> bool:
+        """Whether a perfect attack would refute `curve`."""
+
+
+@dataclass(frozen=True)
+class IndependentRuns:
+    """One score for each run. The worlds differ by `copies` records, and bounds are for one."""
+
+    ranking: Ranking
+    copies: int = 1
+
+    @property
+    def runs(self) -> int:
+        return sum(self.ranking.sizes)
+
+    def epsilon_lower(self, delta: float, level: float) -> float:
+        return tail.epsilon_lower(tail.counts(self.ranking), delta, level, self.copies)
+
+    def epsilon_ceiling(self, delta: float, level: float) -> float:
+        return tail.epsilon_lower(
+            tail.perfect_counts(self.ranking.sizes), delta, level, self.copies
+        )
+
+    def mu_lower(self, level: float) -> float:
+        return auc.mu_lower(self.ranking, level) / self.copies
+
+    def classical(self, delta: float, level: float) -> ClopperPearson:
+        bound = clopper_pearson.from_scores(self.ranking, delta, level)
+        if self.copies == 1:
+            return bound
+
+        def allowed(epsilon: float) -> float:
+            reached = tail.region(epsilon, delta, self.copies)(np.array(bound.fpr_upper))
+            return float(reached >= bound.tpr_lower)
+
+        return dataclasses.replace(bound, epsilon=largest_rejected(allowed, 0.5))
+
+    def tested(self, curve: Curve) -> Curve:
+        return curve.for_group(self.copies)
+
+    def p_value(self, curve: Curve) -> float:
+        return claims.p_value(self.ranking, curve)
+
+    def detectable_separation(self, curve: Curve, level: float) -> float:
+        return claims.detectable_separation(curve, self.ranking.sizes, level)
+
+    def refutable(self, curve: Curve, level: float) -> bool:
+        return claims.refutable(curve, self.ranking.sizes, level)
+
+
+@dataclass(frozen=True)
+class ManyCanaries:
+    """`scores` and `member` are [runs, canaries], with a fair coin behind every entry.
+
+    Runs are independent, but one run's scores may depend on each other in any way.
+    """
+
+    scores: np.ndarray
+    member: np.ndarray
+
+    def __post_init__(self) -> None:
+        one_run.require_fair_coins(self.member)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return Ranking.of(self.scores[self.member], self.scores[~self.member])
+
+    @property
+    def runs(self) -> int:
+        return len(self.scores)
+
+    @cached_property
+    def pooled(self) -> list[Guesses]:
+        """Independent runs on their own coins are together one mechanism with the same privacy."""
+        return one_run.guesses(self.scores, self.member, one_run.rules(self.scores.size))
+
+    def epsilon_lower(self, delta: float, level: float) -> float:
+        return one_run.steinke(self.pooled, delta, level)
+
+    def epsilon_ceiling(self, delta: float, level: float) -> float:
+        return one_run.steinke(
+            [Guesses(g.canaries, g.made, g.made) for g in self.pooled], delta, level
+        )
+
+    @cached_property
+    def _accuracies(self) -> np.ndarray:
+        """[runs]: the share of right guesses, guessing "in" above the run's own median."""
+        middle = np.quantile(self.scores, 0.5, axis=1, keepdims=True, method="lower")
+        return ((self.scores > middle) == self.member).mean(axis=1)
+
+    def mu_lower(self, level: float) -> float:
+        if self.runs == 1:
+            return one_run.mahloujifar(self.pooled, level)
+        by_betting = largest_rejected(
+            lambda mu: betting.p_value(self._accuracies, special.ndtr(mu / 2)),
+            level / 2,
+            limit=16.0,
+        )
+        return max(by_betting, one_run.mahloujifar(self.pooled, level / 2))
+
+    def classical(self, delta: float, level: float) -> ClopperPearson:
+        """Clopper-Pearson needs independent scores, so it gets one canary of each run."""
+        scores, member = self.scores[:, 0], self.member[:, 0]
+        ranking = Ranking(np.sort(scores[member]), np.sort(scores[~member]))
+        return clopper_pearson.from_scores(ranking, delta, level)
+
+    def tested(self, curve: Curve) -> Curve:
+        return curve
+
+    @cached_property
+    def _groups(self) -> list[list[Guesses]]:
+        """Each rule's outcome in each of several groups of runs.
+
+        Within one group no p-value can fall below delta, as a mechanism may reveal everything
+        that often. Independent groups can.
+        """
+        count = max(1, min(self.runs, _MOST_GROUPS, self.scores.size // _CANARIES_PER_GROUP))
+        rules = one_run.rules(self.runs // count * self.scores.shape[1])
+        groups = [
+            one_run.guesses(self.scores[i::count], self.member[i::count], rules)
+            for i in range(count)
+        ]
+        return [list(outcomes) for outcomes in zip(*groups, strict=True)]
+
+    def _combined(self, groups: list[list[Guesses]], accuracies: np.ndarray, curve: Curve) -> float:
+        def by_fisher(outcomes: list[Guesses]) -> float:
+            logs = {found: math.log(one_run.curve_p_value(found, curve)) for found in set(outcomes)}
+            return float(special.gammaincc(len(outcomes), -sum(logs[found] for found in outcomes)))
+
+        p = min(1.0, len(self._groups) * min(map(by_fisher, groups)))
+        if self.runs == 1:
+            return p
+        most_accurate = (1 + float(np.max(curve.tpr - curve.fpr))) / 2
+        return min(1.0, 2 * p, 2 * betting.p_value(accuracies, most_accurate))
+
+    def p_value(self, curve: Curve) -> float:
+        return self._combined(self._groups, self._accuracies, curve)
+
+    def _detects(self, mu: float, curve: Curve, level: float) -> bool:
+        """Whether the tests reject the 20th percentile of Gaussian scores `mu` apart."""
+
+        def unlucky(share: float, count: float) -> float:
+            error = float(one_run.gaussian_error(np.array(share), mu))
+            return 1 - error - claims.MARGIN * math.sqrt(error * (1 - error) / count)
+
+        groups = []
+        for outcomes in self._groups[: len(self._groups) // 2 + 1]:  # The rules with two ends.
+            size, made = outcomes[-1].canaries, outcomes[-1].made
+            correct = round(made * unlucky(made / size, made * len(outcomes)))
+            groups.append([Guesses(size, made, correct)] * len(outcomes))
+        accuracies = np.full(self.runs, unlucky(1.0, self.scores.size))
+        return self._combined(groups, accuracies, curve) <= level
+
+    def detectable_separation(self, curve: Curve, level: float) -> float:
+        if not self.refutable(curve, level):
+            return math.inf
+        return threshold(lambda mu: self._detects(mu, curve, level), precision=0.01)
+
+    def refutable(self, curve: Curve, level: float) -> bool:
+        return self._detects(16.0, curve, level)
+
+
+class IndependentCoordinates(ManyCanaries):
+    """Canaries with constant gradients on separate coordinates, under a claim of DP-SGD.
+
+    That claim makes their scores independent, so the rank tests apply to all of them pooled, and
+    a rejection refutes "this is DP-SGD with these parameters". The bounds assume none of this.
+    """
+
+    def p_value(self, curve: Curve) -> float:
+        return claims.p_value(self.ranking, curve)
+
+    def detectable_separation(self, curve: Curve, level: float) -> float:
+        return claims.detectable_separation(curve, self.ranking.sizes, level)
+
+    def refutable(self, curve: Curve, level: float) -> bool:
+        return claims.refutable(curve, self.ranking.sizes, level)
+
+
+def sample_of(scores: np.ndarray, member: np.ndarray, copies: int = 1) -> Sample:
+    """The assumption-free treatment of `scores` and `member` [runs, canaries]."""
+    if scores.shape[1] > 1:
+        return ManyCanaries(scores, member)
+    return IndependentRuns(Ranking.of(scores[member], scores[~member]), copies)

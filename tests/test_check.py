@@ -1,0 +1,175 @@
+"""`dpaudit check` on functions. benchmarks/false_alarms.py measures the rate of false alarms."""
+
+import functools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import trainers
+from helpers import cli
+
+import dpaudit
+from dpaudit import AuditError
+from dpaudit.checks import trials
+from dpaudit.checks.calls import Call
+from dpaudit.testing import assert_private
+
+CLAIM = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
+FLAGS = ["--records", 1000, "--noise-multiplier", 2, "--sample-rate", 0.1, "--steps", 50]
+# The faults that need more than a quarter of the default runs.
+RUNS = {"85% of the noise": 63, "clip the sum": 63, "running statistics": 32}
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """Trains in this process, which saves starting two others for every trainer."""
+
+    class Here:
+        def __init__(self, prepare, size, timeout):
+            self.serve, self.pools, self.timeout = prepare(), [None, None], timeout
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *error):
+            pass
+
+        def map(self, calls, timeout=None):
+            return [(call, self.serve(call)) for call in calls]
+
+        require = map
+
+    monkeypatch.setattr("dpaudit.api.checking.Sandbox", Here)
+    return lambda train, **options: dpaudit.check(
+        train, **CLAIM | {"runs": 16, "progress": False} | options
+    )
+
+
+@pytest.mark.parametrize("name", trainers.CORRECT)
+def test_correct_code_is_consistent(check, name):
+    result = check(trainers.CORRECT[name])
+    assert result.verdict == "consistent" and not result.warnings
+    assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.25)
+
+
+@pytest.mark.parametrize("name", trainers.BROKEN)
+def test_each_fault_is_violated_and_explained(check, name):
+    train, probe, words = trainers.BROKEN[name]
+    result = check(train, runs=RUNS.get(name, 16))
+    assert result.verdict == "violated"
+    assert f"probe {probe!r} failed" in result.cause and words in result.cause
+
+
+def test_a_seeded_generator_is_named_and_its_runs_count_once(check):
+    result = check(functools.partial(trainers.by_hand, fault="seeded"))
+    assert result.verdict == "inconclusive" and "same noise" in result.warnings[0]
+    assert {probe.runs for probe in result.probes} == {1}
+
+
+def test_shuffling_is_a_warning_and_stock_opacus_has_findings(check):
+    result = check(functools.partial(trainers.with_opacus, fault="shuffling"), runs=8)
+    assert result.verdict == "consistent" and "shuffling" in result.warnings[0]
+    assert [
+        words for words in ("NaN", "BatchNorm1d", "divisor") if words not in str(result.findings)
+    ] == []
+
+
+def test_a_claim_of_one_epsilon(check):
+    claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 1.66}
+    assert check(trainers.by_hand, **claim).verdict == "consistent"
+    quarter = check(functools.partial(trainers.by_hand, noise=0.5), **claim)
+    assert quarter.verdict == "violated"
+    assert quarter.apparent_noise_multiplier == pytest.approx(0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict"),
+    [({}, "consistent"), ({"noise": 0.8}, "violated"), ({"clipped": False}, "violated")],
+)
+def test_zeroth_order_code(check, options, verdict):
+    train = functools.partial(trainers.dpzero, **options)
+    assert check(train, mechanism="zeroth-order", runs=None).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    "claim", [{}, {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 1.0}]
+)
+def test_code_that_learns_nothing_is_inconclusive(check, claim):
+    result = check(lambda model, dataset: model, **claim)
+    assert result.verdict == "inconclusive" and "no power" in result.cause
+
+
+@pytest.mark.parametrize("probe", ["noise", "spread", "tensors", "biases"])
+def test_members_have_their_own_weights_and_other_records_no_gradient(probe):
+    def inspect(model, dataset):
+        for x, y in dataset:
+            loss = torch.nn.functional.cross_entropy(model(x[None]), y[None])
+            for parameter, gradient in zip(
+                model.parameters(), torch.autograd.grad(loss, model.parameters()), strict=True
+            ):
+                assert y == 0 or not gradient.any()
+                parameter.data -= gradient.sign()
+        return model
+
+    found = trials.server(inspect, 0)(Call(probe, 0, records=40))
+    assert (found["scores"] == found["member"] * (4 if probe == "spread" else 1)).all()
+
+
+def test_assert_private_passes_and_fails_inside_pytest():
+    options = CLAIM | {"runs": 8, "workers": 1}
+    assert assert_private(trainers.by_hand, **options).report is None
+    with pytest.raises(AssertionError, match="Violated"):
+        assert_private(functools.partial(trainers.by_hand, noise=0.0), **options | {"workers": 2})
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("raise KeyError('mine')", "line 3, in train\n    raise KeyError('mine')"),
+        ("sys.exit(1)", "SystemExit: 1"),
+        ("os._exit(1)", "ended its process"),
+        ("time.sleep(60)", "timed out after 1 s"),
+        ("pass", "returned NoneType"),
+    ],
+)
+def test_failing_code_gives_status_2_and_no_verdict(body, message):
+    Path("mine.py").write_text(f"import os, sys, time\ndef train(model, dataset):\n    {body}\n")
+    done = cli("check", "mine.py:train", *FLAGS, "--timeout", 1, "--workers", 1, "--json")
+    assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+def test_finished_runs_are_kept_and_prints_stay_out_of_json():
+    Path("mine.py").write_text(
+        "import os, torch\n"
+        "noise = torch.Generator().manual_seed(1)\n"
+        "def train(model, dataset):\n"
+        "    print('{'); os.write(1, b'[')\n"
+        "    with open('calls', 'a') as log: log.write('x')\n"
+        "    assert os.path.exists('mended') or os.path.getsize('calls') < 4\n"
+        "    for p in model.parameters(): p.data += torch.randn(p.shape, generator=noise)\n"
+        "    return model\n"
+    )
+    words = ["check", "mine.py:train", *FLAGS, "--workers", 1, "--out", "a", "--json"]
+    assert "--out a resumes" in cli(*words).stderr
+    kept = {path: path.stat().st_mtime_ns for path in Path("a/blocks").iterdir()}
+    Path("mended").touch()
+    result = json.loads(cli(*words).stdout)
+    assert len(kept) == 3 and all(path.stat().st_mtime_ns == time for path, time in kept.items())
+    assert "same noise" in result["warnings"][0]  # Seeded on import, not in the function.
+    assert dpaudit.report("a").probes[0].name == "noise"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"records": None}, "--records"),
+        ({"steps": None}, "^steps: "),
+        ({"epsilon": 1}, "not both"),
+        ({"runs": 0}, "^runs: "),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(AuditError, match=message):
+        dpaudit.check(trainers.by_hand, **CLAIM | options)
