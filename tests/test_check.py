@@ -18,7 +18,7 @@ from dpaudit.testing import assert_private
 CLAIM = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
 FLAGS = ["--records", 1000, "--noise-multiplier", 2, "--sample-rate", 0.1, "--steps", 50]
 # The faults that need more than a quarter of the default runs.
-RUNS = {"85% of the noise": 63, "clip the sum": 63, "running statistics": 32}
+RUNS = {"85% of the noise": 63, "running statistics": 32}
 
 
 @pytest.fixture
@@ -59,6 +59,13 @@ def test_each_fault_is_violated_and_explained(check, name):
     result = check(train, runs=RUNS.get(name, 16))
     assert result.verdict == "violated"
     assert f"probe {probe!r} failed" in result.cause and words in result.cause
+
+
+def test_clipping_after_the_sum_needs_opposed_batch_mates(check):
+    """It takes over a thousand runs, so the training here is short."""
+    train = functools.partial(trainers.by_hand, fault="clip the sum", rate=0.5, steps=4)
+    result = check(train, records=100, sample_rate=0.5, steps=4, runs=100)
+    assert result.verdict == "violated" and "probe 'opposed' failed" in result.cause
 
 
 def test_a_seeded_generator_is_named_and_its_runs_count_once(check):

@@ -49,7 +49,9 @@ def with_opacus(
     return private
 
 
-def by_hand(model, dataset, fault=None, optimizer="sgd", noise=NOISE, clip=1.0):
+def by_hand(
+    model, dataset, fault=None, optimizer="sgd", noise=NOISE, clip=1.0, rate=RATE, steps=STEPS
+):
     x, y = dataset.tensors
     named = dict(model.named_parameters())
     descent, size = OPTIMIZERS[optimizer](named.values()), 100
@@ -63,8 +65,8 @@ def by_hand(model, dataset, fault=None, optimizer="sgd", noise=NOISE, clip=1.0):
         norms = sum(g.flatten(1).square().sum(1) for g in gradients).sqrt()
         return [torch.tensordot((bound / (norms + 1e-9)).clamp(max=1), g, 1) for g in gradients]
 
-    for _ in range(2 * STEPS if fault == "more steps" else STEPS):
-        batch = torch.rand(len(x)) < (1.5 * RATE if fault == "larger batches" else RATE)
+    for _ in range(2 * steps if fault == "more steps" else steps):
+        batch = torch.rand(len(x)) < (1.5 * rate if fault == "larger batches" else rate)
         each = [torch.zeros(1, *p.shape) for p in named.values()]
         if batch.any():
             detached = {name: p.detach() for name, p in named.items()}
@@ -138,7 +140,6 @@ BROKEN = {
     ),
     "per layer": (_make(by_hand, fault="per layer"), "spread", "each layer"),
     "clip the mean": (_make(by_hand, fault="clip the mean"), "noise", "after averaging"),
-    "clip the sum": (_make(by_hand, fault="clip the sum"), "opposed", "summed or averaged"),
     "shared noise": (_make(by_hand, fault="shared noise"), "shared-tensors", "shared"),
     "one scalar": (_make(by_hand, fault="one scalar"), "shared-columns", "shared"),
     "quiet biases": (_make(by_hand, fault="quiet biases"), "biases-1", "bias"),

@@ -133,7 +133,7 @@ class FunctionCheck:
         tested = self._run(plan, suite, "Probing")
         passed = all(one.p_value > self.stated.false_alarm for one in tested)
         if passed and not seeded and self._unclipped(tested[0]):
-            tested += self._run({"opposed": 20 * self.runs}, suite, "Probing the clipping")
+            tested += self._run({"opposed": 28 * self.runs}, suite, "Probing the clipping")
         return tested
 
     def _unclipped(self, main: Tested) -> bool:

@@ -15,7 +15,7 @@ from dpaudit.game.result import Outcome
 from dpaudit.game.stated import Stated
 
 _MOST_CANARIES, _GRADIENT_NUMBERS = 2000, 50_000_000
-_RUNS = (8, 12, 16, 24, 32, 48)
+_RUNS = (8, 12, 16, 24, 32)
 _CANNOT_SEE = (
     "This mode plants gradients just ahead of Opacus's clipping. It cannot see faults before that "
     "point (preprocessing, repeated records, layers that mix a batch, wrong per-record gradients), "
@@ -106,7 +106,7 @@ def _enough_runs(stated: Stated, event: GaussianEvent, count: int) -> int:
         needed = sample_of(np.zeros(coins.shape), coins).detectable_separation(
             claim.curve, stated.false_alarm
         )
-        if needed <= shift / 0.58:
+        if needed <= shift / 0.55:
             return runs
     return _RUNS[-1]
 

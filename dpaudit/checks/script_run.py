@@ -25,6 +25,7 @@ def server(path: Path, arguments: list[str], seed: int) -> Callable[[Call], dict
         import opacus  # noqa: F401 (Imported once here, and not in every forked run.)
     except ImportError:
         raise AuditError("check: auditing a script needs Opacus: pip install opacus.") from None
+    torch.optim.SGD([torch.zeros(1)])  # The first optimizer costs a second of imports.
     return functools.partial(_forked, functools.partial(_run, path, arguments, seed))
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
-from scipy import special
+from scipy import interpolate, special
 
 from dpaudit.core.curves import Curve
 from dpaudit.core.profiles import threshold
@@ -17,7 +17,7 @@ from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.estimators.search import largest_rejected
 
-_MOST_GROUPS, _CANARIES_PER_GROUP = 48, 300
+_MOST_GROUPS, _CANARIES_PER_GROUP = 32, 500
 
 
 class Sample(Protocol):
@@ -173,11 +173,9 @@ class ManyCanaries:
         return [list(outcomes) for outcomes in zip(*groups, strict=True)]
 
     def _combined(self, groups: list[list[Guesses]], accuracies: np.ndarray, curve: Curve) -> float:
-        def by_fisher(outcomes: list[Guesses]) -> float:
-            logs = {found: math.log(one_run.curve_p_value(found, curve)) for found in set(outcomes)}
-            return float(special.gammaincc(len(outcomes), -sum(logs[found] for found in outcomes)))
-
-        p = min(1.0, len(self._groups) * min(map(by_fisher, groups)))
+        p = min(
+            1.0, len(self._groups) * min(_across_groups(outcomes, curve) for outcomes in groups)
+        )
         if self.runs == 1:
             return p
         most_accurate = (1 + float(np.max(curve.tpr - curve.fpr))) / 2
@@ -208,6 +206,20 @@ class ManyCanaries:
 
     def refutable(self, curve: Curve, level: float) -> bool:
         return self._detects(16.0, curve, level)
+
+
+def _across_groups(outcomes: list[Guesses], curve: Curve) -> float:
+    """One p-value from independent groups', by their product and by their sum.
+
+    The product (Fisher) sees a few strong groups, and the sum (Edgington) many moderate ones.
+    """
+    known = {found: one_run.curve_p_value(found, curve) for found in set(outcomes)}
+    p_values = np.array([known[found] for found in outcomes])
+    if len(outcomes) == 1:
+        return float(p_values[0])
+    by_product = special.gammaincc(len(outcomes), -np.log(p_values).sum())
+    uniform_sum = interpolate.BSpline.basis_element(np.arange(len(outcomes) + 1)).antiderivative()
+    return 2 * float(min(by_product, uniform_sum(p_values.sum()) + 1e-15))
 
 
 class IndependentCoordinates(ManyCanaries):
