@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dpaudit.api.accounting import account
     from dpaudit.api.auditing import init, report, run
     from dpaudit.api.checking import check
+    from dpaudit.api.refuting import test_accountant
     from dpaudit.api.results import Result, Sweep
     from dpaudit.api.scoring import estimate
     from dpaudit.api.trained import audit_checkpoint, audit_membership
@@ -32,6 +33,7 @@ __all__ = [
     "plant",
     "report",
     "run",
+    "test_accountant",
 ]
 
 # Resolved on first use, so that `--help` and the commands that do not train start quickly.
@@ -51,6 +53,7 @@ _HOMES = {
     "init": "api.auditing",
     "report": "api.auditing",
     "run": "api.auditing",
+    "test_accountant": "api.refuting",
 }
 
 

@@ -4,18 +4,43 @@ Each folder here holds a recipe. Its audit runs under dpaudit-out/reports/, wher
 where the full HTML report stays. The result and the main figures are copied back.
 """
 
+import json
 import shutil
 import sys
 import time
+import tomllib
 from pathlib import Path
 
 import dpaudit
+from dpaudit.reports import accountant, canvas
 
 HERE = Path(__file__).parent
 
 
+def scorecard(folder, names):
+    """The default search on each accountant, in one figure."""
+    searches = []
+    for name in names:
+        began = time.monotonic()
+        searches.append(search := dpaudit.test_accountant(name))
+        print(
+            f"# {name}, in {time.monotonic() - began:.0f} s",
+            accountant.explanation(search),
+            *search.findings,
+            sep="\n",
+            flush=True,
+        )
+    (folder / "result.json").write_text(
+        "[\n" + ",\n".join(json.dumps(json.loads(s.to_json())) for s in searches) + "\n]\n"
+    )
+    with canvas.style():
+        (folder / "gap.png").write_bytes(canvas.render(accountant.figure(searches), "png"))
+
+
 def build(folder):
     began, out = time.monotonic(), Path("dpaudit-out/reports") / folder.name
+    if "accountants" in (recipe := tomllib.loads((folder / "recipe.toml").read_text())):
+        return scorecard(folder, recipe["accountants"])
     result = dpaudit.run(folder / "recipe.toml", out=out)
     for name in ("result.json", "gap.png", "accuracy.png"):
         # Only a report that is about accuracy keeps that figure, by already having it.

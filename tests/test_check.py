@@ -13,6 +13,7 @@ import dpaudit
 from dpaudit import AuditError
 from dpaudit.checks import trials
 from dpaudit.checks.calls import Call
+from dpaudit.game import sandbox
 from dpaudit.testing import assert_private
 
 CLAIM = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
@@ -36,9 +37,10 @@ def check(monkeypatch):
             pass
 
         def map(self, calls, timeout=None):
-            return [(call, self.serve(call)) for call in calls]
+            monkeypatch.setattr(sandbox, "_serve", self.serve, raising=False)
+            return [(call, sandbox._call(call)) for call in calls]
 
-        require = map
+        require = sandbox.Sandbox.require
 
     monkeypatch.setattr("dpaudit.api.checking.Sandbox", Here)
     return lambda train, **options: dpaudit.check(

@@ -12,16 +12,22 @@ from typing import Any
 
 from scipy import optimize
 
-from dpaudit.accountants import gaussian, pld, renyi, zeroth_order
+from dpaudit.accountants import allocation, gaussian, pld, renyi, zeroth_order
 from dpaudit.core.curves import Curve
 from dpaudit.core.errors import AuditError, Refusal
-from dpaudit.core.events import Event, GaussianEvent, ZerothOrderEvent
+from dpaudit.core.events import AllocationEvent, Event, GaussianEvent, ZerothOrderEvent
 from dpaudit.core.profiles import Profile
 
 Accountant = Callable[[Any, float], Profile]
 
 ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
     GaussianEvent: {"gaussian": gaussian.exact, "pld": pld.account, "renyi": renyi.account},
+    AllocationEvent: {
+        "renyi": allocation.renyi,
+        "conditional_composition": allocation.conditional_composition,
+        "unamplified": allocation.unamplified,
+        "best_per_direction": allocation.best_per_direction,
+    },
     ZerothOrderEvent: {
         "composition": zeroth_order.composition,
         "output_perturbation": zeroth_order.output_perturbation,
@@ -42,6 +48,12 @@ class Accounting:
     def epsilon(self) -> float:
         """The tightest valid upper bound."""
         return min(self.epsilons.values(), default=math.inf)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            note for profile in self.profiles.values() for note in getattr(profile, "notes", ())
+        ]
 
     @functools.cached_property
     def curve(self) -> Curve:

@@ -8,6 +8,7 @@ from dpaudit.adversaries.custom import Custom, GradientSequence
 from dpaudit.adversaries.dimension import RandomDimension, SimulatedDimension
 from dpaudit.adversaries.loss import MislabelledLoss
 from dpaudit.adversaries.steep import KnownDirections, SteepLinear
+from dpaudit.adversaries.transcript import Transcript
 
 ADVERSARIES: dict[str, type[Adversary]] = {
     "simulated-dimension": SimulatedDimension,
@@ -16,6 +17,7 @@ ADVERSARIES: dict[str, type[Adversary]] = {
     "gradient-sequence": GradientSequence,
     "steep-linear": SteepLinear,
     "known-directions": KnownDirections,
+    "transcript": Transcript,
 }
 
 __all__ = ["ADVERSARIES", "Adversary", "Custom"]

@@ -1,6 +1,5 @@
 """`account`: upper bounds without training."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +42,6 @@ class Account(Upper):
     """As given, or as calibrated to the target epsilon."""
     event: dict[str, Any]
     swept: dict[str, Any] = {}
-    warnings: list[str] = []
 
     def __str__(self) -> str:
         shown = {k: up(v, 6) if k.startswith("noise") else v for k, v in self.event.items()}
@@ -117,7 +115,7 @@ def account(
         delta=given.delta,
         adjacency=given.adjacency,
         noise_multiplier=noise,
-        event=dataclasses.asdict(given.event(noise)),
+        event=given.event(noise).described(),
     )
 
 
@@ -132,7 +130,7 @@ def _of_grid(grid: sources.Grid) -> Account | Accounts:
                 delta=recipe.general.delta,
                 adjacency=mechanism.adjacency,
                 noise_multiplier=getattr(mechanism, "noise_multiplier", None),
-                event=dataclasses.asdict(mechanism.event(study)),
+                event=mechanism.event(study).described(),
                 swept=swept,
             )
         )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dpaudit.api.results import Place, Result, Sweep, present
+from dpaudit.api.results import AccountantResult, Place, Result, Sweep, present
 from dpaudit.core.errors import AuditError
 from dpaudit.game import evidence, sources, starter, verdict
 from dpaudit.game import folder as folders
@@ -63,7 +63,7 @@ def init(name: str = "default") -> str:
     return starter.starter(name)
 
 
-def report(*audits: Place, out: Place | None = None) -> Result | Sweep:
+def report(*audits: Place, out: Place | None = None) -> Result | Sweep | AccountantResult:
     """Rebuild one report from the folders of stored audits, without training.
 
     One audit's report is rebuilt in its folder, unless `out` names another. Several audits get
@@ -72,6 +72,8 @@ def report(*audits: Place, out: Place | None = None) -> Result | Sweep:
     places = list({Path(audit).resolve(): Path(audit) for audit in audits}.values())
     if not places:
         raise AuditError("report: name at least one audit's folder.")
+    if len(places) == 1 and out is None and (search := evidence.load_search(places[0])):
+        return AccountantResult.reported(search, places[0])
     loaded = [evidence.load(place) for place in places]
     stored, points = loaded[0]
     if len(places) > 1:

@@ -9,7 +9,7 @@ from pydantic import Field, InstanceOf
 
 from dpaudit.game import folder as folders
 from dpaudit.game.evidence import Evidence
-from dpaudit.game.result import Collection, Outcome
+from dpaudit.game.result import Collection, Outcome, Search
 from dpaudit.reports import text
 
 Place = str | os.PathLike[str]
@@ -47,6 +47,28 @@ class Sweep(_Shown, Collection):
     """Several audits under one verdict. Each of `points` is a `Result`."""
 
     report: Path | None = Field(None, exclude=True)
+
+
+class AccountantResult(Search):
+    """The test of an accountant: a counterexample if there is one, and every answer."""
+
+    report: Path | None = Field(None, exclude=True)
+
+    @classmethod
+    def reported(cls, search: Search, folder: Path) -> "AccountantResult":
+        from dpaudit.reports import accountant
+
+        return cls.like(search, report=accountant.write(search, folder))
+
+    def __str__(self) -> str:
+        from dpaudit.reports import accountant
+
+        return accountant.summary(self)
+
+    def _repr_html_(self) -> str:
+        from dpaudit.reports import page
+
+        return page.fill("text.html", text=str(self))
 
 
 def stored(evidence: Evidence, folder: Path | None) -> Result:

@@ -54,7 +54,7 @@ def conduct(runner: Runner, stated: Stated, runs: int | None, **context: Any) ->
         sample_of(scores, member),
         stated,
         claim,
-        **dict(stated.upper),
+        stated.upper,
         adjacency="add-remove",
         threat_model="final-model",
         assumptions=[

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import dpaudit
-from dpaudit.cli import options, own_training
+from dpaudit.cli import accounting, options, own_training
 from dpaudit.cli.output import finish
 
 app = typer.Typer(
@@ -59,25 +59,6 @@ def init(name: Annotated[str, Argument(help="A mechanism or an adversary.")] = "
 
 
 @app.command()
-def account(
-    recipe: options.Recipe = None,
-    overrides: options.Overrides = None,
-    noise_multiplier: options.NoiseMultiplier = None,
-    sample_rate: options.SampleRate = None,
-    steps: options.Steps = None,
-    epsilon: Annotated[
-        float | None, Option(help="Find the noise that reaches this epsilon.")
-    ] = None,
-    delta: Annotated[float | None, Option(help="By default 1e-5, or the recipe's.")] = None,
-    adjacency: Annotated[str | None, Option(help="add-remove or replace-one.")] = None,
-    as_json: options.Json = False,
-) -> None:
-    """Give upper bounds on epsilon, without training."""
-    given = options.passed(locals(), "overrides")
-    finish(dpaudit.account, as_json, settings=options.settings(overrides), **given)
-
-
-@app.command()
 def report(
     audits: Annotated[list[Path], Argument(metavar="DIR...", help="Folders of stored audits.")],
     out: options.Out = None,
@@ -87,5 +68,11 @@ def report(
     finish(dpaudit.report, as_json, *audits, out=out)
 
 
-for command in (own_training.check, own_training.checkpoint, own_training.membership):
+for command in (
+    accounting.account,
+    accounting.test_accountant,
+    own_training.check,
+    own_training.checkpoint,
+    own_training.membership,
+):
     app.command()(command)

@@ -1,9 +1,11 @@
 """Privacy events: what a mechanism declares about itself, and all that an accountant sees."""
 
+import functools
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BeforeValidator
 
 from dpaudit.core.training import Curvature
@@ -25,6 +27,14 @@ def sensitivity(adjacency: Adjacency) -> int:
 @dataclass(frozen=True)
 class Event:
     """The base of all privacy events."""
+
+    def described(self) -> dict[str, Any]:
+        """The fields that are plain values."""
+        return {
+            name: value
+            for name, value in asdict(self).items()
+            if name in {f.name for f in fields(self) if f.repr}
+        }
 
 
 @dataclass(frozen=True)
@@ -63,3 +73,32 @@ class ZerothOrderEvent(Event):
     clip: float
     adjacency: Adjacency
     curvature: Curvature | None
+
+
+@dataclass(frozen=True)
+class AllocationEvent(Event):
+    """A matrix mechanism whose record falls in one of several bins, once, for all epochs.
+
+    Its outputs are dominated by the even mixture of N(m_i, sigma^2 I) against N(0, sigma^2 I),
+    where m_i is the i-th column of `means`, and sigma the noise multiplier.
+    """
+
+    noise_multiplier: float
+    steps: int
+    batches_per_epoch: int
+    strategy: str
+    digest: str = field(repr=False)
+    """Of `means`, so that events can be compared."""
+    means: np.ndarray = field(repr=False, compare=False)
+    """[steps, bins]: the sum of the strategy's columns at each bin's steps."""
+    adjacency: Adjacency = "add-remove"
+
+    @functools.cached_property
+    def gram(self) -> np.ndarray:
+        """[bins, bins]: the inner products of the means, over sigma^2. Nothing else matters."""
+        return self.means.T @ self.means / self.noise_multiplier**2
+
+    @functools.cached_property
+    def factor(self) -> np.ndarray:
+        """The upper-triangular F with F^T F = `gram`: Cholesky's, but defined at any rank."""
+        return np.asarray(np.linalg.qr(self.means, mode="r")) / self.noise_multiplier

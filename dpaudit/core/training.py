@@ -16,8 +16,9 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
-ThreatModel = Literal["final-model", "known-directions"]
-"""What the attack sees: the final parameters, or those and every step's random directions."""
+ThreatModel = Literal["final-model", "known-directions", "transcript"]
+"""What the attack sees: the final parameters; those and every step's random directions; or
+those and every step's noisy sum."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,8 @@ class Release:
     steps: int
     directions: Tensor | None = None
     """[R, steps, K, P], under the threat model "known-directions"."""
+    transcript: Sequence[Tensor] | None = None
+    """Each step's noisy sum [R, P], under the threat model "transcript"."""
 
 
 Attack = Callable[[Release], "Tensor"]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core.errors import AuditError
+from dpaudit.estimators.ranks import Ranking
 from dpaudit.estimators.samples import sample_of
 from dpaudit.game import evidence, provenance, sources, verdict, workers
 from dpaudit.game import folder as folders
@@ -29,6 +30,8 @@ _OBSERVERS = {
     "final-model": "The attack sees only the final parameters.",
     "known-directions": "The attack sees the final parameters and, afterwards, every step's random "
     "directions. That is more than the final model reveals.",
+    "transcript": "The attack sees the noisy sum of every step. This is another threat model than "
+    "the final model's: it is the one that composition accountants assume.",
 }
 _ADJACENCY = {
     "add-remove": "Neighbouring data sets differ by the canary's presence. Its absence leaves a "
@@ -89,7 +92,10 @@ def _point(
     swept: dict[str, Any] | None = None,
 ) -> Iterator[tuple[Evidence, Path]]:
     claim, job = study.claim(), Job.of(study)
-    identity = {"recipe": study.recipe.as_dict(), "fingerprint": job.fingerprint()}
+    identity = {
+        "recipe": study.recipe.as_dict(),
+        "fingerprint": job.fingerprint(getattr(study.recipe.mechanism.event(study), "digest", "")),
+    }
     folder = out or folders.default_for(study.recipe.mechanism.name, identity)
     versions = provenance.versions("torch", "dp-accounting")
     with folders.claimed(
@@ -104,11 +110,23 @@ def _point(
         yield found, folder
 
 
-def _train(job: Job, folder: Path, execution: Execution, label: str) -> dict[str, np.ndarray]:
+def final_scores(study: Study, execution: Execution) -> Ranking:
+    """Train and attack, keeping nothing but each run's first score."""
+    job = Job.of(study)
+    if job.strategy.copies > 1:
+        raise AuditError("adversary.copies: this needs worlds that differ by one record.")
+    runs = _train(job, None, execution, "Training")
+    scores, member = np.nan_to_num(runs["scores"][:, -1, 0], nan=-np.inf), runs["member"][:, 0]
+    return Ranking.of(scores[member], scores[~member])
+
+
+def _train(
+    job: Job, folder: Path | None, execution: Execution, label: str
+) -> dict[str, np.ndarray]:
     """Every run's record, in order: from the folder where it is there, else trained now."""
     blocks = {}
     for index in range(job.blocks):
-        stored = folders.load_block(folder, f"{index:06d}")
+        stored = folder and folders.load_block(folder, f"{index:06d}")
         if stored and np.shape(stored.get("scores", 0))[:2] == (job.runs_in(index), len(job.stops)):
             blocks[index] = stored
     missing = [index for index in range(job.blocks) if index not in blocks]
@@ -119,7 +137,8 @@ def _train(job: Job, folder: Path, execution: Execution, label: str) -> dict[str
         contextlib.closing(workers.run(job, missing, execution.workers, size)) as finished,
     ):
         for index, block in finished:
-            folders.save_block(folder, f"{index:06d}", block)
+            if folder:
+                folders.save_block(folder, f"{index:06d}", block)
             blocks[index] = block
             advance(job.runs_in(index))
     return {key: np.concatenate([blocks[i][key] for i in range(job.blocks)]) for key in blocks[0]}
@@ -144,17 +163,16 @@ def _assess(
             "finite. They were kept, and a NaN score ranks lowest."
         )
     samples = [sample_of(scores[:, i], member, job.strategy.copies) for i in range(len(job.stops))]
+    uppers = [study.upper(steps) for steps in job.stops]
     trajectory = [
-        Stop(
-            steps=steps, **dict(verdict.lower_bounds(r, recipe.general)), **dict(study.upper(steps))
-        )
-        for steps, r in zip(job.stops, samples, strict=True)
+        Stop(steps=steps, **dict(verdict.lower_bounds(r, recipe.general)), **dict(upper))
+        for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
     ]
     outcome = verdict.judge(
         samples[-1],
         recipe.general,
         claim,
-        **dict(study.upper(job.stops[-1])),
+        uppers[-1],
         adjacency=recipe.mechanism.adjacency,
         threat_model=study.threat_model,
         assumptions=[

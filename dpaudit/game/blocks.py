@@ -137,12 +137,16 @@ class Job:
             )
         return scores.reshape(shape)
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, more: str) -> str:
         """A digest of the data, the model and the adversary, which a recipe only names.
 
         Code is recognised by what it computes: the losses, gradients and scores at a fixed point.
         """
-        digest, shared, start = hashlib.sha256(), self.problem.shared, self.problem.start
+        digest, shared, start = (
+            hashlib.sha256(more.encode()),
+            self.problem.shared,
+            self.problem.start,
+        )
         seed = np.random.SeedSequence(0)
         with repeatable(seed):
             point = start + 0.01 * randomness.normal(

@@ -12,7 +12,7 @@ from dpaudit.core.curves import Curve
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.game import folder as folders
-from dpaudit.game.result import Collection, Outcome
+from dpaudit.game.result import Collection, Outcome, Search
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,13 @@ def point_folder(folder: Path, index: int) -> Path:
     return folder / "points" / f"{index:03d}"
 
 
+def load_search(folder: Path) -> Search | None:
+    """The test of an accountant, if that is what the folder holds."""
+    path = folder / "result.json"
+    stored = folders.read_json(path) if path.is_file() else {}
+    return Search.model_validate(stored) if "accountant" in stored else None
+
+
 def load(folder: Path) -> tuple[Outcome | Collection, list[Evidence]]:
     """A stored audit or sweep, with the evidence of each of its points."""
     path = folder / "result.json"
@@ -67,6 +74,8 @@ def load(folder: Path) -> tuple[Outcome | Collection, list[Evidence]]:
             )
         raise AuditError(f"{folder} holds no audit: there is no result.json in it.")
     stored = folders.read_json(path)
+    if "accountant" in stored:
+        raise AuditError(f"{folder} holds the test of an accountant. Report it alone, in place.")
     try:
         if "points" not in stored:
             outcome = Outcome.model_validate(stored)

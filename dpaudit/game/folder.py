@@ -66,7 +66,7 @@ def claimed(folder: Path, identity: Mapping[str, Any], **extras: Any) -> Iterato
     `extras` are stored with a new audit. One that is resumed keeps those it started with.
     """
     identity = json.loads(json.dumps(identity))
-    _check(folder, identity)  # Before anything is created, so that a refusal leaves no trace.
+    require_free(folder, identity)  # Before anything is created, so that a refusal leaves no trace.
     lock = filelock.FileLock(folder / ".lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,7 @@ def claimed(folder: Path, identity: Mapping[str, Any], **extras: Any) -> Iterato
     except OSError as error:
         raise AuditError(f"--out: cannot use {folder}: {error.strerror}.") from None
     try:
-        if (manifest := _check(folder, identity)) is None:
+        if (manifest := require_free(folder, identity)) is None:
             manifest = {"format": FORMAT, "identity": identity, **extras}
             write(folder / MANIFEST, json.dumps(manifest, indent=2))
         yield manifest
@@ -86,7 +86,7 @@ def claimed(folder: Path, identity: Mapping[str, Any], **extras: Any) -> Iterato
         lock.release()
 
 
-def _check(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
+def require_free(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | None:
     """The manifest if the folder holds this audit, None if it is free, and otherwise an error."""
     if not os.path.exists(folder / MANIFEST):
         names = [*_OURS, *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf"))]

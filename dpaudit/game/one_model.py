@@ -53,7 +53,7 @@ def judge(
         sample,
         stated,
         claim,
-        **dict(stated.upper),
+        stated.upper,
         assumptions=assumptions + _ASSUMPTIONS,
         estimates=estimates,
         **context,

@@ -92,7 +92,7 @@ class Recipe:
             return parse(_PointClaim, claim, "claim").epsilon
         if "name" in self.claim:
             raise AuditError("claim.name: a claim changes the mechanism's settings, not its kind.")
-        values = _stated(self.mechanism)
+        values = self.mechanism.stated()
         for key, value in claim.items():
             assign(values, key, value, self.mechanism.exclusive_pairs())
         return parse(type(self.mechanism), values, "claim")
@@ -102,17 +102,9 @@ class Recipe:
         values = self.general.model_dump()
         unused = {"model", "hidden"} if self.task.data == QUADRATIC else set()
         values["task"] = self.task.model_dump(exclude_none=True, exclude=unused)
-        values["mechanism"] = _stated(self.mechanism)
+        values["mechanism"] = self.mechanism.stated()
         values["adversary"] = self.adversary.model_dump(exclude_none=True)
         return values | ({"claim": self.claim} if self.claim else {})
-
-
-def _stated(mechanism: Mechanism) -> dict[str, Any]:
-    values = mechanism.model_dump(exclude_none=True)
-    for default, alternative in mechanism.exclusive_pairs():
-        if alternative in values:
-            del values[default]
-    return values
 
 
 def assign(table: dict[str, Any], key: str, value: Any, pairs: tuple[tuple[str, str], ...]) -> None:

@@ -45,6 +45,8 @@ class Upper(Record):
     """The accountants that do not apply, each with its reason."""
     heuristics: dict[str, float] = {}
     """Values that are not guarantees."""
+    heuristic_intervals: dict[str, tuple[float, float]] = {}
+    warnings: list[str] = []
     epsilon_upper_most_used: float | None = None
     """With fixed batches `epsilon_upper` is the audited record's. This is the busiest record's."""
 
@@ -54,6 +56,7 @@ class Upper(Record):
             epsilon_upper=accounting.epsilon,
             upper_bounds=accounting.epsilons,
             refusals=accounting.refusals,
+            warnings=accounting.warnings,
             **others,
         )
 
@@ -135,7 +138,6 @@ class Outcome(Upper, Lower, _Headline):
     adjacency: str | None = None
     threat_model: str
     assumptions: list[str] = []
-    warnings: list[str] = []
     findings: list[str] = []
     accuracy: Accuracy | None = None
     trajectory: list[Stop] = Field([], repr=False)
@@ -159,3 +161,31 @@ class Collection(_Headline):
     warnings: list[str] = []
     findings: list[str] = []
     command: str | None = None
+
+
+class Answer(Record):
+    """An accountant's epsilon at one setting, beside what is certain of the truth."""
+
+    setting: dict[str, Any]
+    epsilon_claimed: float | None = None
+    epsilon_lower: float
+    delta_lower: float | None = None
+    """At the claimed epsilon. The claim is refuted if this is above the setting's delta."""
+    looseness: float | None = None
+    """The claimed epsilon over `epsilon_lower`."""
+    refuted: bool = False
+    problem: str | None = None
+    replay: str | None = None
+
+
+class Search(_Headline):
+    """The test of an accountant."""
+
+    accountant: str
+    threat_model: str
+    false_alarm: float
+    counterexample: Answer | None
+    answers: list[Answer]
+    warnings: list[str] = []
+    findings: list[str] = []
+    versions: dict[str, str] = Field({}, repr=False)

@@ -16,6 +16,7 @@ import numpy as np
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.game.recipe import Recipe, assign, mechanism_kind
+from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers.dialect import encoding_of
 from dpaudit.tasks.data import BUILT_IN
 from dpaudit.tasks.task import QUADRATIC
@@ -23,7 +24,14 @@ from dpaudit.tasks.task import QUADRATIC
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _MOST_POINTS = 1000
-_PATH_KEYS = ("task.data", "task.folder", "task.model", "adversary.name", "adversary.path")
+_PATH_KEYS = (
+    "task.data",
+    "task.folder",
+    "task.model",
+    "adversary.name",
+    "adversary.path",
+    "mechanism.strategy",
+)
 
 
 @dataclass(frozen=True)
@@ -161,7 +169,11 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _located(key: str, value: Any, folder: Path) -> Any:
     """A path as an absolute one: beside the recipe if it is there, else from where we run."""
-    if key not in _PATH_KEYS or not isinstance(value, str) or value in (*BUILT_IN, QUADRATIC):
+    if (
+        key not in _PATH_KEYS
+        or not isinstance(value, str)
+        or value in (*BUILT_IN, QUADRATIC, *STRATEGIES)
+    ):
         return value
     file, suffix = value, ""
     if plugins.is_plugin(value):

@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 
 from dpaudit import accountants
+from dpaudit.accountants.allocation import monte_carlo
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import Event
+from dpaudit.core.events import AllocationEvent, Event
 from dpaudit.core.training import Curvature, Schedule, ThreatModel
 from dpaudit.game.recipe import Recipe
 from dpaudit.game.result import Upper
@@ -75,10 +76,19 @@ class Study:
 
     def upper(self, steps: int) -> Upper:
         mechanism = self.recipe.mechanism.stopped_after(steps)
-        accounting = self._account(mechanism.event(self))
+        event = mechanism.event(self)
+        accounting = self._account(event)
         busiest = mechanism.busiest_event(self)
+        heuristics, intervals, delta = {}, {}, self.recipe.general.delta
+        if (linear := mechanism.on_linear_loss(self)) is not None:
+            heuristics["linear_final_model"] = linear.epsilon(delta)
+        if isinstance(event, AllocationEvent) and 0 < accounting.epsilon < 100:
+            middle, low, high = monte_carlo.estimate(event, delta)
+            heuristics["monte_carlo"], intervals["monte_carlo"] = middle, (low, high)
         return Upper.of(
             accounting,
+            heuristics=heuristics,
+            heuristic_intervals=intervals,
             epsilon_upper_most_used=None if busiest is None else self._account(busiest).epsilon,
         )
 

@@ -11,7 +11,7 @@ from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
 from dpaudit.estimators.samples import Sample
 from dpaudit.game.recipe import Levels
-from dpaudit.game.result import ClaimRecord, Collection, Lower, Outcome, Verdict
+from dpaudit.game.result import ClaimRecord, Collection, Lower, Outcome, Upper, Verdict
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,19 @@ def lower_bounds(sample: Sample, levels: Levels, share: float = 1.0) -> Lower:
 
 
 def judge(
-    sample: Sample, levels: Levels, claim: Claim | None, share: float = 1.0, **context: Any
+    sample: Sample,
+    levels: Levels,
+    claim: Claim | None,
+    upper: Upper | None = None,
+    share: float = 1.0,
+    **context: Any,
 ) -> Outcome:
     """Everything that follows from the scores. `context` fills the outcome's other fields.
 
     If `sample` was picked from several, `share` is the part of each level set aside for it.
     """
+    upper = upper or Upper()
+    context = dict(upper) | context | {"warnings": [*context.get("warnings", ()), *upper.warnings]}
     members, non_members = sample.ranking.sizes
     outcome = Outcome(
         **dict(lower_bounds(sample, levels, share)),

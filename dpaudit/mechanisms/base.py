@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from dpaudit.core.events import Adjacency, Event
+from dpaudit.core.mixtures import Mixture
 from dpaudit.core.settings import Settings
 from dpaudit.core.training import Block, Facts, Release, ThreatModel
 
@@ -42,6 +43,14 @@ class Mechanism(Settings):
                 raise ValueError(f"{pair[1]}: give either this or {pair[0]}, not both.")
         return self
 
+    def stated(self) -> dict[str, Any]:
+        """The settings in force, as a recipe would give them."""
+        values = self.model_dump(exclude_none=True)
+        for default, alternative in self.exclusive_pairs():
+            if alternative in values:
+                del values[default]
+        return values
+
     @property
     def noise(self) -> float:
         return getattr(self, self.noise_key)
@@ -59,6 +68,11 @@ class Mechanism(Settings):
 
     def busiest_event(self, facts: Facts) -> Event | None:
         """The most-used record's event, if records differ in their use."""
+        return None
+
+    def on_linear_loss(self, facts: Facts) -> Mixture | None:
+        """The final model's pair of laws if every loss were linear, where that is less than the
+        accountant's. It is a heuristic: other losses can leak more."""
         return None
 
     @abstractmethod

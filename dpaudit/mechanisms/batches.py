@@ -23,7 +23,7 @@ _ACCOUNTING = {
 
 
 class BatchMechanism(Mechanism):
-    alternatives: ClassVar = (("batch_size", "sample_rate"),)
+    alternatives: ClassVar[tuple[tuple[str, str], ...]] = (("batch_size", "sample_rate"),)
 
     sampling: Literal["fixed", "poisson", "shuffle"] = Field(
         "fixed", description="fixed | poisson | shuffle"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 from pydantic import Field
 
 from dpaudit.core.settings import Settings
@@ -26,6 +27,15 @@ class Sgd(Settings):
         done = step / steps
         decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.learning_rate * decay[self.schedule]
+
+    def influence(self, steps: int, planned: int) -> np.ndarray:
+        """[steps]: how far a unit gradient in each step has moved the model after `steps` steps."""
+        weights, by_position, by_velocity = np.zeros(steps), 1.0, 0.0
+        for step in reversed(range(steps)):
+            by_velocity = self.momentum * by_velocity + self.rate_at(step, planned) * by_position
+            by_position -= self.weight_decay * by_velocity
+            weights[step] = by_velocity
+        return weights
 
     def descent(self, parameters: Tensor, steps: int) -> Callable[[int, Tensor, float], None]:
         """A function of (step, gradient sum [R, P], divisor) that updates `parameters` in place."""

@@ -88,6 +88,16 @@ def shuffled(block: Block, size: int) -> Iterator[Batch]:
             yield Batch(order[window], joined, inside)
 
 
+def binned(block: Block, bins: int) -> Iterator[Batch]:
+    """Each record draws one bin, once. The bins are then used in turn, epoch after epoch."""
+    own = block.private.integers(bins, size=block.weights.shape[:2])
+    if isinstance(block.shared, Copies):
+        counts = block.public.multinomial(len(block.shared), np.full(bins, 1 / bins))
+        return (_of_copies(counts[i], own == i) for i in itertools.cycle(range(bins)))
+    drawn = block.public.integers(bins, size=len(block.shared))
+    return (Batch(np.flatnonzero(drawn == i), own == i) for i in itertools.cycle(range(bins)))
+
+
 def epochs(steps: int, records: int, size: int) -> int:
     """How many passes `steps` batches begin, and so the most that one record is used."""
     return math.ceil(steps / (records // size))

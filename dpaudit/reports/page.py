@@ -40,6 +40,18 @@ def card(result: Outcome | Collection) -> str:
     return fill("card.html", result=result, single=isinstance(result, Outcome))
 
 
+def save_figures(figures: dict[str, Any], folder: Path) -> dict[str, bytes]:
+    """Write each as PNG and PDF, and return the PNGs."""
+    from dpaudit.reports import canvas
+
+    images = {}
+    for name, figure in figures.items():
+        images[name] = canvas.render(figure, "png")
+        folders.write(folder / f"{name}.png", images[name])
+        folders.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
+    return images
+
+
 def write(result: Outcome | Collection, points: Sequence[Evidence], folder: Path) -> Path:
     from dpaudit.reports import canvas, gap, scores  # Matplotlib takes half a second to import.
 
@@ -47,7 +59,6 @@ def write(result: Outcome | Collection, points: Sequence[Evidence], folder: Path
     # When not all fit, the audits that came closest to refuting their claims are shown.
     closest = sorted(range(len(points)), key=lambda i: outcomes[i].p_value or 0)[:_MOST_PANELS]
     shown = [points[i] for i in sorted(closest)]
-    images = {}
     with canvas.style():
         figures = {
             "gap": gap.figure(outcomes),
@@ -56,10 +67,7 @@ def write(result: Outcome | Collection, points: Sequence[Evidence], folder: Path
         }
         if len(outcomes) > 1 and any(outcome.accuracy for outcome in outcomes):
             figures["accuracy"] = gap.accuracy_figure(outcomes)
-        for name, figure in figures.items():
-            images[name] = canvas.render(figure, "png")
-            folders.write(folder / f"{name}.png", images[name])
-            folders.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
+        images = save_figures(figures, folder)
     html = fill(
         "audit.html",
         result=result,

@@ -10,10 +10,15 @@ ACCOUNTANT_NAMES = {
     "gaussian": "exact Gaussian",
     "pld": "PLD",
     "renyi": "Rényi DP",
+    "monte_carlo": "Monte Carlo estimate",
+    "linear_final_model": "final model on a linear loss",
     "hidden_state": "hidden state (dpaudit's own)",
 }
 
-_ALSO_SEEN = {"known-directions": ", with their directions known,"}
+_ALSO_SEEN = {
+    "known-directions": ", with their directions known,",
+    "transcript": ", with every step seen,",
+}
 
 
 @dataclass(frozen=True)
@@ -140,10 +145,11 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
     rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
     if most_used is not None:
         rows.append(Row("  for the most-used record", up(most_used), "what covers every record"))
-    rows += [
-        Row(accountant(name).capitalize(), f"{value:.3f}", "a heuristic or estimate, not a bound")
-        for name, value in upper.heuristics.items()
-    ]
+    for name, value in upper.heuristics.items():
+        note, words = "a heuristic, not a bound", accountant(name)
+        if interval := upper.heuristic_intervals.get(name):
+            note = "not a bound; 99% interval {:.3f} to {:.3f}".format(*interval)
+        rows.append(Row(words[0].upper() + words[1:], f"{value:.3f}", note))
     return rows
 
 

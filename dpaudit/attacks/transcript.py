@@ -1,0 +1,48 @@
+"""The likelihood ratio of a constant canary, for an observer of every step."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import special
+from torch import Tensor
+
+from dpaudit.core.training import Release
+
+Ratio = Callable[[np.ndarray], np.ndarray]
+"""From the noisy sums [steps, R] along the canary, in clip norms, to log-likelihood ratios [R]."""
+
+
+@dataclass(frozen=True)
+class Transcript:
+    coordinate: int
+    clip: float
+    ratio: Ratio
+
+    def __call__(self, release: Release) -> Tensor:
+        assert release.transcript is not None
+        sums = torch.stack([total[:, self.coordinate] for total in release.transcript])
+        return torch.from_numpy(self.ratio(sums.double().numpy() / self.clip))
+
+
+def scheduled(joins: Callable[[int], bool], sums: np.ndarray) -> np.ndarray:
+    return np.array([joins(step) for step in range(len(sums))]) @ sums
+
+
+def poisson(rate: float, variance: float, sums: np.ndarray) -> np.ndarray:
+    absent = math.log1p(-rate) if rate < 1 else -math.inf
+    return np.logaddexp(absent, math.log(rate) + (sums - 0.5) / variance).sum(axis=0)
+
+
+def shuffled(batches: int, variance: float, sums: np.ndarray) -> np.ndarray:
+    """One use in each epoch. A batch that has not happened yet has the ratio 1."""
+    logs = np.pad((sums - 0.5) / variance, ((0, -len(sums) % batches), (0, 0)))
+    return special.logsumexp(logs.reshape(-1, batches, sums.shape[1]), axis=1).sum(axis=0)
+
+
+def binned(times: Ratio, means: np.ndarray, variance: float, sums: np.ndarray) -> np.ndarray:
+    """`times` multiplies by the strategy, which makes the noise independent again."""
+    seen = means[: len(sums)]
+    return special.logsumexp((times(sums).T @ seen - (seen**2).sum(axis=0) / 2) / variance, axis=1)

@@ -1,0 +1,109 @@
+"""For each kind of evidence, what the true delta and epsilon are at least."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from dpaudit.accountants import zeroth_order
+from dpaudit.accountants.allocation.monte_carlo import Draws, Sampler
+from dpaudit.core import randomness
+from dpaudit.core.errors import AuditError
+from dpaudit.core.events import AllocationEvent, Event, GaussianEvent, ZerothOrderEvent
+from dpaudit.core.profiles import threshold
+from dpaudit.estimators import tail
+from dpaudit.estimators.ranks import TIE_RISK, Ranking
+from dpaudit.refutation import poisson
+
+_DRAWN_NUMBERS = 12_000_000
+
+
+class Floor(Protocol):
+    def delta(self, epsilon: float) -> float:
+        """A lower bound on the true delta at `epsilon`."""
+
+    def epsilon(self, delta: float) -> float:
+        """A lower bound on the true epsilon at `delta`."""
+
+
+@dataclass(frozen=True)
+class Best:
+    floors: Sequence[Floor]
+
+    def delta(self, epsilon: float) -> float:
+        return max(floor.delta(epsilon) for floor in self.floors)
+
+    def epsilon(self, delta: float) -> float:
+        return max(floor.epsilon(delta) for floor in self.floors)
+
+
+def _crossing(delta_at: Callable[[float], float], delta: float) -> float:
+    if delta_at(0.0) <= delta:
+        return 0.0
+    return threshold(lambda epsilon: delta_at(epsilon) <= delta, precision=1e-4) * (1 - 1e-4)
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """Bernstein's bound with the sample variance (Maurer and Pontil), on terms cut off at `cap`.
+
+    Cutting can only lower their mean. At any one epsilon it fails with probability `level`.
+    """
+
+    draws: Draws
+    cap: float
+    level: float
+
+    def delta(self, epsilon: float) -> float:
+        terms, risk = np.minimum(self.draws.terms(epsilon), self.cap), math.log(2 / self.level)
+        count = len(terms)
+        margin = math.sqrt(2 * terms.var(ddof=1) * risk / count) + 7 * self.cap * risk / (
+            3 * count - 3
+        )
+        return max(0.0, float(terms.mean()) - margin)
+
+    def epsilon(self, delta: float) -> float:
+        return _crossing(self.delta, delta)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """From an attack's scores, by the tail test. One `level` covers every epsilon at once."""
+
+    ranking: Ranking
+    level: float
+
+    def delta(self, epsilon: float) -> float:
+        counts = tail.counts(self.ranking)
+
+        def stands(delta: float) -> bool:
+            ceiling = tail.region(min(epsilon, 30), min(delta, 1))
+            return min(c.probability(ceiling) for c in counts) > self.level * (1 - TIE_RISK) / len(
+                counts
+            )
+
+        return 0.0 if stands(0.0) else threshold(stands, precision=1e-3) * (1 - 1e-3)
+
+    def epsilon(self, delta: float) -> float:
+        return tail.epsilon_lower(tail.counts(self.ranking), delta, self.level)
+
+
+def of_transcript(event: Event, delta: float, level: float, seed: int) -> Floor:
+    """For an observer of every step, against the worst case that the event allows."""
+    if isinstance(event, ZerothOrderEvent):
+        if not event.orthonormal:
+            raise AuditError("mechanism.orthonormal: the worst case is known only if this is true.")
+        mu = zeroth_order.composition(event, delta).mu  # A steep canary on flat losses attains it.
+        event = GaussianEvent(1 / mu, 1)
+    if getattr(event, "noise_multiplier", 0) == 0:
+        raise AuditError("mechanism: an accountant cannot be tested on training without noise.")
+    if isinstance(event, GaussianEvent):
+        return Best(poisson.tails(event, delta))
+    assert isinstance(event, AllocationEvent)
+    rng = randomness.generator(np.random.SeedSequence(seed))
+    count = int(np.clip(_DRAWN_NUMBERS / len(event.gram), 20_000, 400_000))
+    samplers = [Sampler.for_tail(event, delta, remove) for remove in (True, False)]
+    # At this cap the bound's second term costs about 1% of delta.
+    return Best([Sampled(s.draw(rng, count), delta * count / 3000, level / 2) for s in samplers])

@@ -1,0 +1,118 @@
+"""The test of an accountant, in words and as a page."""
+
+from pathlib import Path
+from typing import Any
+
+from dpaudit.core.rounding import down
+from dpaudit.game import folder as folders
+from dpaudit.game.result import Answer, Search
+from dpaudit.reports import page, text, wording
+
+
+def title(search: Search) -> str:
+    return {
+        "violated": "Violated: the accountant reports too low an epsilon",
+        "consistent": "Consistent: no counterexample was found",
+        "inconclusive": "Inconclusive: too few of the accountant's answers could be tested",
+        None: "",
+    }[search.verdict]
+
+
+def _label(answer: Answer) -> str:
+    return ", ".join(
+        f"{key} {value}" for key, value in answer.setting.items() if not isinstance(value, dict)
+    )
+
+
+def explanation(search: Search) -> str:
+    count, refuted = len(search.answers), sum(answer.refuted for answer in search.answers)
+    observer = (
+        "an observer of every step"
+        if search.threat_model == "transcript"
+        else "trained final models"
+    )
+    words = f"{search.accountant} was tested at {count} settings, against {observer}."
+    if (worst := search.counterexample) is None:
+        ratios = [answer.looseness for answer in search.answers if answer.looseness is not None]
+        if ratios:
+            spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+            words += f" Its epsilon is {spread} times our lower bound on the true one."
+        return f"{words} This is no proof that it is right elsewhere."
+    assert worst.delta_lower is not None
+    return (
+        f"{words} It is refuted at {refuted}. For example, at {_label(worst)} it gives epsilon "
+        f"{worst.epsilon_claimed:.6g}, where the true delta is at least "
+        f"{down(worst.delta_lower / worst.setting['delta'])} times the one asked for, and the true "
+        f"epsilon at least {down(worst.epsilon_lower)}. A right accountant would be refuted in at "
+        f"most {wording.percent(search.false_alarm)} of such searches."
+    )
+
+
+def table(search: Search) -> list[tuple[str, ...]]:
+    """A header, and a row for each answer."""
+    answers = search.answers
+    keys = [k for k in answers[0].setting if len({repr(a.setting.get(k)) for a in answers}) > 1]
+    rows = [(*keys, "claimed", "true, at least", "ratio", "outcome")]
+    for a in answers:
+        claimed = "-" if a.epsilon_claimed is None else f"{a.epsilon_claimed:.4f}"
+        outcome = "REFUTED" if a.refuted else a.problem[:40] if a.problem else ""
+        ratio = "-" if a.looseness is None else f"{a.looseness:.4f}"
+        rows.append(
+            (
+                *(str(a.setting.get(k)) for k in keys),
+                claimed,
+                down(a.epsilon_lower, 4),
+                ratio,
+                outcome,
+            )
+        )
+    return rows
+
+
+def summary(search: Search) -> str:
+    rows = table(search)
+    parts = [
+        text.table(rows, range(len(rows[0]) - 1)),
+        title(search),
+        text.paragraph(explanation(search)),
+    ]
+    if search.counterexample and search.counterexample.replay:
+        parts.append(f"Replay it with:\n{search.counterexample.replay}")
+    return "\n\n".join(parts + text.remarks(search.warnings, search.findings))
+
+
+def figure(searches: list[Search]) -> Any:
+    """Each answer's ratio to the truth, against the true epsilon."""
+    from dpaudit.reports import canvas
+
+    result, grid = canvas.panels([search.accountant for search in searches], share=True)
+    for search, axes in zip(searches, grid, strict=True):
+        axes.axhline(1, color=canvas.GREY, linestyle=":", label="Equal to the lower bound")
+        for refuted, look in (
+            (False, (canvas.BLUE, "o", "Not refuted")),
+            (True, (canvas.RED, "x", "Refuted")),
+        ):
+            shown = [a for a in search.answers if a.refuted == refuted and a.looseness is not None]
+            ratios = [min(max(a.looseness or 0, 0), 2) for a in shown]
+            axes.plot(
+                [a.epsilon_lower for a in shown], ratios, look[1], color=look[0], label=look[2]
+            )
+        if any(answer.looseness is not None for answer in search.answers):
+            axes.set_xscale("log")
+            canvas.plain_ticks(axes.xaxis)
+        axes.set_xlabel("lower bound on the true epsilon")
+    result.supylabel("claimed over that bound (2 or more is drawn at 2)", fontsize=10)
+    canvas.legend(result)
+    return result
+
+
+def write(search: Search, folder: Path) -> Path:
+    from dpaudit.reports import canvas
+
+    with canvas.style():
+        images = page.save_figures({"gap": figure([search])}, folder)
+    words = {"heading": title(search), "explanation": explanation(search), "rows": table(search)}
+    folders.write(
+        folder / "report.html", page.fill("accountant.html", result=search, images=images, **words)
+    )
+    return folder / "report.html"

@@ -1,0 +1,120 @@
+"""`dpaudit test-accountant`."""
+
+import math
+import shlex
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, cli_json
+
+import dpaudit
+from dpaudit import AuditError, accountants
+from dpaudit.core.events import GaussianEvent
+from dpaudit.refutation import floors
+
+FEW = {
+    "noise_multiplier": [1.0],
+    "sample_rate": [0.1, 1.0],
+    "steps": [10],
+    "workers": 1,
+    "progress": False,
+}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_floor_is_under_the_pld_bound_and_close_to_it(seed):
+    rng = np.random.default_rng(seed)
+    adjacency, delta = "replace-one" if seed % 4 == 0 else "add-remove", 10 ** rng.uniform(-9, -4)
+    event = GaussianEvent(
+        rng.uniform(0.6, 3), int(10 ** rng.uniform(0, 3)), 10 ** rng.uniform(-2, -0.5), adjacency
+    )
+    upper = accountants.account(event, delta).epsilon
+    assert 0.995 * upper < floors.of_transcript(event, delta, 0, 0).epsilon(delta) <= upper
+
+
+@pytest.mark.parametrize("name", ["dp-accounting:pld", "dp-accounting:rdp"])
+def test_right_accountants_are_not_refuted(name):
+    result = dpaudit.test_accountant(name, **FEW)
+    assert result.verdict == "consistent" and not result.findings
+    assert all(1 <= answer.looseness < 1.3 for answer in result.answers)
+
+
+def test_opacus_gdp_is_refuted():
+    assert dpaudit.test_accountant("opacus:gdp", **FEW).counterexample.epsilon_lower > 2.85
+
+
+def test_three_percent_too_low_is_refuted_at_both_deltas_and_replays():
+    Path("low.py").write_text(
+        "from dpaudit.refutation.adapters import BUILT_IN\n"
+        "def epsilon(noise_multiplier, sample_rate, steps, delta):\n"
+        "    return 0.97 * BUILT_IN['dp-accounting:pld'](noise_multiplier, sample_rate, steps, delta)\n"
+    )
+    result = dpaudit.test_accountant("low.py:epsilon", out="a", **FEW)
+    assert [answer.refuted for answer in result.answers] == [True] * 4
+    status, again = cli_json(*shlex.split(result.counterexample.replay)[1:], "--workers", 1)
+    assert (
+        status == 1 and again["counterexample"]["delta_lower"] == result.counterexample.delta_lower
+    )
+    assert "Violated" in dpaudit.report("a").report.read_text()
+
+
+def test_failures_are_findings_and_the_search_goes_on():
+    def moody(noise_multiplier, sample_rate, steps, delta):
+        if steps == 1:
+            raise ValueError("no")
+        if steps == 2:
+            time.sleep(60)
+        if steps == 3:
+            np.ones(6 << 27)
+        return {4: math.nan, 5: -1.0, 6: 9.0, 7: 8.0}[steps]
+
+    axes = {
+        "noise_multiplier": [300.0],
+        "sample_rate": [1.0],
+        "steps": list(range(1, 8)),
+        "delta": [0.1],
+    }
+    result = dpaudit.test_accountant(moody, timeout=2, **FEW | axes)
+    expected = [
+        "ValueError: no",
+        "timed out",
+        "allocate",
+        "not a number",
+        "negative",
+        "monotone in steps",
+    ]
+    assert all(words in finding for words, finding in zip(expected, result.findings, strict=True))
+    assert result.verdict != "violated"
+
+
+def test_balls_in_bins_against_the_sampled_floor():
+    options = {"threat_model": "transcript", "workers": 1, "progress": False}
+    recipe, small = (
+        ROOT / "attacks/balls-in-bins.toml",
+        {"task.data": "quadratic", "sweep.delta": [1e-8]},
+    )
+    assert dpaudit.test_accountant("dpaudit", recipe, small, **options).verdict == "consistent"
+
+    def sampled(event, delta):
+        return 0.97 * accountants.allocation.monte_carlo.estimate(event, delta, seed=1)[0]
+
+    assert dpaudit.test_accountant(sampled, recipe, small, **options).verdict == "violated"
+
+
+def test_a_hidden_state_accountant_is_tested_by_training():
+    def last_step_only(event, delta):
+        return accountants.account(GaussianEvent(10.0, 1), delta).epsilon
+
+    recipe, one = (
+        ROOT / "attacks/zogd-hidden-state.toml",
+        {"sweep.mechanism.steps": [40], "models": 4000},
+    )
+    options = {"threat_model": "final-model", "workers": 1, "progress": False}
+    assert dpaudit.test_accountant("dpaudit", recipe, one, **options).verdict == "consistent"
+    assert dpaudit.test_accountant(last_step_only, recipe, one, **options).verdict == "violated"
+    with pytest.raises(AuditError, match="--threat-model"):
+        dpaudit.test_accountant("dpaudit", recipe)
+    with pytest.raises(AuditError, match="event, delta"):
+        dpaudit.test_accountant("dp-accounting:pld", recipe, **options)
