@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from dpaudit.api.accounting import account
     from dpaudit.api.auditing import init, report, run
     from dpaudit.api.checking import check
+    from dpaudit.api.planning import plan
     from dpaudit.api.refuting import test_accountant
     from dpaudit.api.results import Result, Sweep
     from dpaudit.api.scoring import estimate
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "estimate",
     "init",
+    "plan",
     "plant",
     "report",
     "run",
@@ -48,6 +50,7 @@ _HOMES = {
     "audit_checkpoint": "api.trained",
     "audit_membership": "api.trained",
     "check": "api.checking",
+    "plan": "api.planning",
     "plant": "canaries.planting",
     "estimate": "api.scoring",
     "init": "api.auditing",

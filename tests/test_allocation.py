@@ -166,7 +166,7 @@ def test_the_final_models_law_follows_the_optimiser():
 
 
 def test_audits_reach_the_final_model_value_and_the_transcripts(audit):
-    values = settings("identity", 1, 16, 1, 0.5) | {"models": 4000}
+    values = settings("identity", 1, 16, 1, 0.5) | {"models": 4000, "task.smoothness": 0.0}
     last = audit(values, RECIPE)
     assert separation(last.auc) == pytest.approx(0.5, abs=0.1) and last.verdict != "violated"
     every = audit(values | {"adversary.name": "transcript"}, RECIPE)

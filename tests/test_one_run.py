@@ -71,6 +71,19 @@ def test_bounds_hold_when_canaries_leak_together(runs):
     assert failures.max() <= stats.binom.ppf(0.999, 300, 0.05)
 
 
+@pytest.mark.parametrize("shape", [(1, 2826), (32, 1024)])
+def test_tied_scores_show_no_leakage(shape):
+    rng = np.random.default_rng(0)
+    samples = [ManyCanaries(np.zeros(shape), rng.random(shape) < 0.5) for _ in range(10)]
+    assert (
+        sum(
+            s.epsilon_lower(1e-5, 0.05) > 0 or s.p_value(Curve.from_mu(0.01)) < 0.05
+            for s in samples
+        )
+        <= 2
+    )
+
+
 def test_unfair_coins_are_refused():
     with pytest.raises(AuditError, match="fair coins"):
         ManyCanaries(np.zeros((1, 5000)), np.arange(5000)[None] < 4500)
@@ -147,7 +160,8 @@ def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise
     assert stats.norm.ppf(result["auc"]) * math.sqrt(2) == pytest.approx(
         0.707 / noise, rel=0.15, abs=0.2
     )
-    assert [e["condition"][:11] for e in result["estimates"]] == ["a lower bou", "an estimate"]
+    assert "only if" in result["estimates"]["xiang_epsilon"]["condition"]
+    assert "not a bound" in result["estimates"]["cosine_epsilon"]["condition"]
 
 
 class Payload:

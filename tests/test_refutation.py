@@ -49,7 +49,8 @@ def test_three_percent_too_low_is_refuted_at_both_deltas_and_replays():
     Path("low.py").write_text(
         "from dpaudit.refutation.adapters import BUILT_IN\n"
         "def epsilon(noise_multiplier, sample_rate, steps, delta):\n"
-        "    return 0.97 * BUILT_IN['dp-accounting:pld'](noise_multiplier, sample_rate, steps, delta)\n"
+        "    pld = BUILT_IN['dp-accounting:pld']\n"
+        "    return 0.97 * pld(noise_multiplier, sample_rate, steps, delta)\n"
     )
     result = dpaudit.test_accountant("low.py:epsilon", out="a", **FEW)
     assert [answer.refuted for answer in result.answers] == [True] * 4

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from dpaudit import accountants
+from dpaudit.api.results import AsText
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Adjacency, GaussianEvent
 from dpaudit.core.rounding import up
@@ -31,7 +32,7 @@ class Parameters(Settings):
         return GaussianEvent(noise, self.steps, self.sample_rate, self.adjacency)
 
 
-class Account(Upper):
+class Account(AsText, Upper):
     """Each accountant's epsilon at `delta`, for the privacy event `event`."""
 
     format: int = FORMAT
@@ -54,13 +55,8 @@ class Account(Upper):
         parts += [text.figures(wording.upper_rows(self)), *map(text.paragraph, refused)]
         return "\n".join(filter(None, parts + text.remarks(self.warnings, [])))
 
-    def _repr_html_(self) -> str:
-        from dpaudit.reports import page
 
-        return page.fill("text.html", text=str(self))
-
-
-class Accounts(Record):
+class Accounts(AsText, Record):
     """The `Account` of each point of a sweep."""
 
     format: int = FORMAT

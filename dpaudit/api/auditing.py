@@ -11,7 +11,7 @@ from dpaudit.game import evidence, sources, starter, verdict
 from dpaudit.game import folder as folders
 from dpaudit.game.result import Outcome
 from dpaudit.reports import page
-from dpaudit.tasks.task import FROM_PYTHON, Supplied
+from dpaudit.tasks.task import Supplied
 
 
 def run(
@@ -46,13 +46,12 @@ def run(
     """
     if workers is not None and workers < 1:
         raise AuditError(f"workers: should be at least 1 (got {workers}).")
-    passed = {"task.model": model, "task.data": data, "adversary.name": adversary}
-    markers = {key: FROM_PYTHON for key, value in passed.items() if value is not None}
-    grid = sources.load(recipe, {**(settings or {}), **markers})
+    supplied = Supplied(model, data, loss, adversary)
+    grid = sources.load(recipe, {**(settings or {}), **supplied.markers})
 
     from dpaudit.game import audit  # After the recipe is known to be good: this imports torch.
 
-    supplied, execution = Supplied(model, data, loss, adversary), audit.Execution(workers, progress)
+    execution = audit.Execution(workers, progress)
     with audit.conduct(grid, supplied, Path(out) if out else None, execution) as finished:
         stored, points, folder = finished
         return present(stored, points, page.write(stored, points, folder))

@@ -15,6 +15,15 @@ from dpaudit.reports import text
 Place = str | os.PathLike[str]
 
 
+class AsText:
+    """Shows in a notebook as it does in the terminal."""
+
+    def _repr_html_(self) -> str:
+        from dpaudit.reports import page
+
+        return page.fill("text.html", text=str(self))
+
+
 class _Shown:
     def __str__(self) -> str:
         assert isinstance(self, Outcome | Collection)
@@ -49,7 +58,7 @@ class Sweep(_Shown, Collection):
     report: Path | None = Field(None, exclude=True)
 
 
-class AccountantResult(Search):
+class AccountantResult(AsText, Search):
     """The test of an accountant: a counterexample if there is one, and every answer."""
 
     report: Path | None = Field(None, exclude=True)
@@ -64,11 +73,6 @@ class AccountantResult(Search):
         from dpaudit.reports import accountant
 
         return accountant.summary(self)
-
-    def _repr_html_(self) -> str:
-        from dpaudit.reports import page
-
-        return page.fill("text.html", text=str(self))
 
 
 def stored(evidence: Evidence, folder: Path | None) -> Result:

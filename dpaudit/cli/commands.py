@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import dpaudit
-from dpaudit.cli import accounting, options, own_training
+from dpaudit.cli import accounting, options, own_training, scoring
 from dpaudit.cli.output import finish
 
 app = typer.Typer(
@@ -53,6 +53,20 @@ def run(
 
 
 @app.command()
+def plan(
+    recipe: options.Recipe = None,
+    overrides: options.Overrides = None,
+    noise_ratio: Annotated[float, Option(help="The share of the claimed noise to expose.")] = 0.75,
+    trial: Annotated[bool, Option(help="Train for a few seconds to estimate the time.")] = True,
+    workers: options.Workers = None,
+    as_json: options.Json = False,
+) -> None:
+    """Size an audit before running it."""
+    given = options.passed(locals(), "overrides")
+    finish(dpaudit.plan, as_json, settings=options.settings(overrides), **given)
+
+
+@app.command()
 def init(name: Annotated[str, Argument(help="A mechanism or an adversary.")] = "default") -> None:
     """Print a commented recipe to start from."""
     print(dpaudit.init(name), end="")
@@ -69,6 +83,7 @@ def report(
 
 
 for command in (
+    scoring.estimate,
     accounting.account,
     accounting.test_accountant,
     own_training.check,

@@ -16,6 +16,7 @@ from scipy import special
 
 from dpaudit.core.curves import Curve
 from dpaudit.core.errors import AuditError
+from dpaudit.estimators.ranks import TIE_RISK
 from dpaudit.estimators.search import largest_rejected
 
 _NORMAL = statistics.NormalDist()
@@ -48,15 +49,37 @@ def rules(canaries: int) -> list[tuple[int, int]]:
 
 
 def guesses(scores: np.ndarray, member: np.ndarray, chosen: list[tuple[int, int]]) -> list[Guesses]:
-    """The outcome of each rule. A fixed shuffle of the sorted rows breaks ties."""
-    scores, member = scores.ravel(), member.ravel()
-    order = np.lexsort((member, scores))[np.random.default_rng(0).permutation(len(scores))]
-    ascending = member[order[np.argsort(scores[order], kind="stable")]]
-    size, below = len(scores), np.concatenate([[0], np.cumsum(ascending)])
+    """The outcome of each rule. Tests on them must pay `TIE_RISK`, for the way that ties count."""
+    order = np.argsort(scores, axis=None)
+    ascending, is_member = scores.ravel()[order], member.ravel()[order]
+    lowest, highest = _End(ascending, ~is_member), _End(-ascending[::-1], is_member[::-1])
     return [
-        Guesses(size, top + bottom, int(below[-1] - below[size - top] + bottom - below[bottom]))
+        Guesses(len(order), top + bottom, highest.correct(top) + lowest.correct(bottom))
         for top, bottom in chosen
     ]
+
+
+@dataclass(frozen=True)
+class _End:
+    ascending: np.ndarray
+    right: np.ndarray
+    """Whether guessing each score, in that order, would be right."""
+
+    def correct(self, made: int) -> int:
+        """Among scores tied at the cut: a count that guessing at random would very likely reach."""
+        if made == 0:
+            return 0
+        cut = self.ascending[made - 1]
+        first, last = (
+            int(np.searchsorted(self.ascending, cut)),
+            int(np.searchsorted(self.ascending, cut, "right")),
+        )
+        sure, tied = int(self.right[:first].sum()), int(self.right[first:last].sum())
+        if last == made:
+            return sure + tied
+        from scipy import stats
+
+        return sure + int(stats.hypergeom.ppf(TIE_RISK / 2, last - first, tied, made - first))
 
 
 def steinke_p_value(found: Guesses, epsilon: float, delta: float) -> float:

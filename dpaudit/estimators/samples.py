@@ -14,9 +14,10 @@ from dpaudit.core.profiles import threshold
 from dpaudit.estimators import auc, betting, claims, clopper_pearson, one_run, tail
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.one_run import Guesses
-from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.ranks import TIE_RISK, Ranking
 from dpaudit.estimators.search import largest_rejected
 
+_UNTIED = 1 - TIE_RISK
 _MOST_GROUPS, _CANARIES_PER_GROUP = 32, 500
 
 
@@ -125,11 +126,11 @@ class ManyCanaries:
         return one_run.guesses(self.scores, self.member, one_run.rules(self.scores.size))
 
     def epsilon_lower(self, delta: float, level: float) -> float:
-        return one_run.steinke(self.pooled, delta, level)
+        return one_run.steinke(self.pooled, delta, level * _UNTIED)
 
     def epsilon_ceiling(self, delta: float, level: float) -> float:
         return one_run.steinke(
-            [Guesses(g.canaries, g.made, g.made) for g in self.pooled], delta, level
+            [Guesses(g.canaries, g.made, g.made) for g in self.pooled], delta, level * _UNTIED
         )
 
     @cached_property
@@ -140,13 +141,13 @@ class ManyCanaries:
 
     def mu_lower(self, level: float) -> float:
         if self.runs == 1:
-            return one_run.mahloujifar(self.pooled, level)
+            return one_run.mahloujifar(self.pooled, level * _UNTIED)
         by_betting = largest_rejected(
             lambda mu: betting.p_value(self._accuracies, special.ndtr(mu / 2)),
             level / 2,
             limit=16.0,
         )
-        return max(by_betting, one_run.mahloujifar(self.pooled, level / 2))
+        return max(by_betting, one_run.mahloujifar(self.pooled, level * _UNTIED / 2))
 
     def classical(self, delta: float, level: float) -> ClopperPearson:
         """Clopper-Pearson needs independent scores, so it gets one canary of each run."""
@@ -214,7 +215,7 @@ def _across_groups(outcomes: list[Guesses], curve: Curve) -> float:
     The product (Fisher) sees a few strong groups, and the sum (Edgington) many moderate ones.
     """
     known = {found: one_run.curve_p_value(found, curve) for found in set(outcomes)}
-    p_values = np.array([known[found] for found in outcomes])
+    p_values = np.minimum(np.array([known[found] for found in outcomes]) / _UNTIED, 1)
     if len(outcomes) == 1:
         return float(p_values[0])
     by_product = special.gammaincc(len(outcomes), -np.log(p_values).sum())

@@ -10,34 +10,17 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core.errors import AuditError
+from dpaudit.estimators import looks
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.estimators.samples import sample_of
-from dpaudit.game import evidence, provenance, sources, verdict, workers
+from dpaudit.game import assessment, evidence, provenance, sources, verdict, workers
 from dpaudit.game import folder as folders
 from dpaudit.game.blocks import Job
 from dpaudit.game.evidence import Evidence
 from dpaudit.game.progress import progress
-from dpaudit.game.result import Accuracy, Collection, Outcome, Stop
+from dpaudit.game.recipe import Recipe
+from dpaudit.game.result import Collection, Outcome
 from dpaudit.game.study import Study
 from dpaudit.tasks.task import Supplied
-
-_ASSUMPTIONS = [
-    "Each run is trained independently, and a fair coin decides whether it has the canary.",
-    "The adversary knows the starting parameters, the other records and their batches, which all "
-    "runs share.",
-]
-_OBSERVERS = {
-    "final-model": "The attack sees only the final parameters.",
-    "known-directions": "The attack sees the final parameters and, afterwards, every step's random "
-    "directions. That is more than the final model reveals.",
-    "transcript": "The attack sees the noisy sum of every step. This is another threat model than "
-    "the final model's: it is the one that composition accountants assume.",
-}
-_ADJACENCY = {
-    "add-remove": "Neighbouring data sets differ by the canary's presence. Its absence leaves a "
-    "zero in its place, so the divisor of the batch never changes.",
-    "replace-one": "Neighbouring data sets differ by replacing the canary with its opposite.",
-}
 
 
 @dataclass(frozen=True)
@@ -64,7 +47,7 @@ def conduct(
     # Settling every point first refuses a bad one before any training.
     settled = [Study.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
     values = grid.as_dict()
-    identity = {"sweep": [recipe.as_dict() for recipe in settled]}
+    identity = {"sweep": [_identity(recipe) for recipe in settled]}
     folder = out or folders.default_for("sweep", identity)
     with folders.claimed(folder, identity):
         evidence.save_recipe(folder, values, provenance.versions("torch", "dp-accounting"))
@@ -91,9 +74,9 @@ def _point(
     label: str = "Training",
     swept: dict[str, Any] | None = None,
 ) -> Iterator[tuple[Evidence, Path]]:
-    claim, job = study.claim(), Job.of(study)
+    claim, job, general = study.claim(), Job.of(study), study.recipe.general
     identity = {
-        "recipe": study.recipe.as_dict(),
+        "recipe": _identity(study.recipe),
         "fingerprint": job.fingerprint(getattr(study.recipe.mechanism.event(study), "digest", "")),
     }
     folder = out or folders.default_for(study.recipe.mechanism.name, identity)
@@ -103,11 +86,24 @@ def _point(
     ) as manifest:
         job = dataclasses.replace(job, block_size=manifest["block_size"])
         evidence.save_recipe(folder, study.recipe.as_dict(), manifest["versions"])
-        runs = _train(job, folder, execution, label)
+        if not general.anytime:
+            runs, share = _train(job, folder, execution, label), 1.0
+        for models, share in looks.looks(general.models if general.anytime else 0):
+            # Whole blocks only, so that a longer audit finds the same ones.
+            grown = dataclasses.replace(job, models=models + -models % job.block_size)
+            runs = {k: v[:models] for k, v in _train(grown, folder, execution, label).items()}
+            if assessment.settled(study, job, claim, runs, share):
+                break
         context = {"command": command, "swept": swept or {}, "versions": manifest["versions"]}
-        found = _assess(study, job, claim, runs, context)
+        found = assessment.assess(study, job, claim, runs, context, share)
         found.save(folder)
         yield found, folder
+
+
+def _identity(recipe: Recipe) -> dict[str, Any]:
+    """The settings that make two audits the same. An anytime audit may grow."""
+    free = ("models", "precision") if recipe.general.anytime else ()
+    return {key: value for key, value in recipe.as_dict().items() if key not in free}
 
 
 def final_scores(study: Study, execution: Execution) -> Ranking:
@@ -116,7 +112,7 @@ def final_scores(study: Study, execution: Execution) -> Ranking:
     if job.strategy.copies > 1:
         raise AuditError("adversary.copies: this needs worlds that differ by one record.")
     runs = _train(job, None, execution, "Training")
-    scores, member = np.nan_to_num(runs["scores"][:, -1, 0], nan=-np.inf), runs["member"][:, 0]
+    scores, member = assessment.ranked(runs)[:, -1, 0], runs["member"][:, 0]
     return Ranking.of(scores[member], scores[~member])
 
 
@@ -142,64 +138,3 @@ def _train(
             blocks[index] = block
             advance(job.runs_in(index))
     return {key: np.concatenate([blocks[i][key] for i in range(job.blocks)]) for key in blocks[0]}
-
-
-def _assess(
-    study: Study,
-    job: Job,
-    claim: verdict.Claim,
-    runs: dict[str, np.ndarray],
-    context: dict[str, Any],
-) -> Evidence:
-    recipe, member = study.recipe, runs["member"]
-    if member[:, 0].all() or not member[:, 0].any():
-        raise AuditError(f"models: all {len(member)} coins fell the same way. Train more models.")
-    # A diverged run stays in the audit: dropping it could depend on its membership.
-    scores = np.where(np.isnan(runs["scores"]), -np.inf, runs["scores"])
-    findings = []
-    if diverged := int((~runs["finite"] | np.isnan(runs["scores"][:, -1]).any(1)).sum()):
-        findings.append(
-            f"{diverged} of {len(member)} models ended with a parameter or score that is not "
-            "finite. They were kept, and a NaN score ranks lowest."
-        )
-    samples = [sample_of(scores[:, i], member, job.strategy.copies) for i in range(len(job.stops))]
-    uppers = [study.upper(steps) for steps in job.stops]
-    trajectory = [
-        Stop(steps=steps, **dict(verdict.lower_bounds(r, recipe.general)), **dict(upper))
-        for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
-    ]
-    outcome = verdict.judge(
-        samples[-1],
-        recipe.general,
-        claim,
-        uppers[-1],
-        adjacency=recipe.mechanism.adjacency,
-        threat_model=study.threat_model,
-        assumptions=[
-            job.strategy.description,
-            _OBSERVERS[study.threat_model],
-            *_ASSUMPTIONS,
-            *recipe.mechanism.assumptions(study),
-            _ADJACENCY[recipe.mechanism.adjacency],
-        ],
-        warnings=job.problem.warnings,
-        findings=findings,
-        accuracy=_accuracy(job, runs["accuracy"], member[:, 0]),
-        trajectory=trajectory,
-        recipe=recipe.as_dict(),
-        **context,
-    )
-    return Evidence.of(outcome, scores[:, -1], member, samples[-1].tested(claim.curve))
-
-
-def _accuracy(job: Job, accuracy: np.ndarray, member: np.ndarray) -> Accuracy | None:
-    if job.problem.test is None or np.isnan(accuracy).any():
-        return None
-    return Accuracy(
-        mean=accuracy.mean(),
-        deviation=accuracy.std(),
-        members=accuracy[member].mean(),
-        non_members=accuracy[~member].mean(),
-        held_out=job.problem.held_out,
-        majority=int(job.problem.test.targets.bincount().max()) / len(job.problem.test),
-    )

@@ -11,7 +11,7 @@ import torch
 from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import sensitivity
+from dpaudit.core.events import ZerothOrderEvent, sensitivity
 from dpaudit.core.training import Block, Clipping, Release, Schedule, ThreatModel
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.game.study import Study
@@ -64,6 +64,15 @@ class Job:
             rng, supplied = randomness.generator(own), study.task.supplied.adversary
             setup = Setup(problem, mechanism, schedule, seed, study.stops, rng, supplied)
             strategy = recipe.adversary.prepare(setup)
+        # Group privacy is not applied to pooled canaries, and the hidden-state bound needs every
+        # record but one to be an ordinary one.
+        slots = strategy.canaries, strategy.copies
+        if min(slots) > 1 or (
+            max(slots) > 1 and isinstance(mechanism.event(study), ZerothOrderEvent)
+        ):
+            raise AuditError(
+                "adversary: several canaries, or copies, are valid neither together nor under noisy-zogd."
+            )
         size = recipe.general.models * strategy.canaries
         memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")
         needed = strategy.canaries * strategy.copies * sensitivity(mechanism.adjacency)

@@ -103,6 +103,12 @@ def require_free(folder: Path, identity: Mapping[str, Any]) -> dict[str, Any] | 
         how = f"{key.removeprefix('recipe.')} is {theirs.get(key)!r} there, {ours.get(key)!r} here"
         if key == "fingerprint":
             how = "its code, data, model or adversary differ"
+        if differing == ["recipe.models"]:
+            raise AuditError(
+                f"--out: {folder} holds this audit with {theirs[key]} models. That number cannot "
+                "change: choosing it after seeing a result would inflate the error rate. Only an "
+                "audit started with anytime = true can grow. Choose another folder."
+            )
         raise AuditError(f"--out: {folder} holds a different audit ({how}). Choose another folder.")
     return manifest
 

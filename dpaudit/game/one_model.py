@@ -6,6 +6,7 @@ import numpy as np
 
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import one_run
+from dpaudit.estimators.ranks import TIE_RISK
 from dpaudit.estimators.samples import ManyCanaries
 from dpaudit.game import verdict
 from dpaudit.game.evidence import Evidence
@@ -30,24 +31,20 @@ def judge(
     """`scores` and `member` are [runs, canaries]. With `cosines`, the scores are weights."""
     sample, claim, delta = ManyCanaries(scores, member), stated.claim, stated.delta
     both_ends = sample.pooled[: len(sample.pooled) // 2 + 1]
-    mu = one_run.xiang(both_ends, 1 - stated.confidence)
+    mu = one_run.xiang(both_ends, (1 - stated.confidence) * (1 - TIE_RISK))
     condition = "a lower bound only if the canaries are independent Gaussian channels"
-    estimates = [
-        Estimate(
+    estimates = {
+        "xiang_epsilon": Estimate(
             name="Epsilon by Xiang et al.",
             value=GaussianProfile(mu).epsilon_from_below(delta),
             condition=condition,
         )
-    ]
+    }
     if cosines:
         mu = one_run.cosine_estimate(scores[member], scores[~member])
         condition = "an estimate from a Gaussian fit, not a bound"
-        estimates.append(
-            Estimate(
-                name="Epsilon by cosines",
-                value=GaussianProfile(mu).epsilon(delta),
-                condition=condition,
-            )
+        estimates["cosine_epsilon"] = Estimate(
+            name="Epsilon by cosines", value=GaussianProfile(mu).epsilon(delta), condition=condition
         )
     outcome = verdict.judge(
         sample,

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dpaudit.adversaries import ADVERSARIES, Adversary, Custom
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings, parse
+from dpaudit.estimators import looks
 from dpaudit.mechanisms import MECHANISMS, Mechanism
 from dpaudit.tasks.task import FROM_PYTHON, QUADRATIC, TaskSettings
 
@@ -32,6 +33,19 @@ class _Size(Settings):
 
 class General(Levels, _Size):
     """The keys outside any section."""
+
+    anytime: bool = Field(False, description="stop early if the claim is refuted; add models later")
+    precision: float | None = Field(
+        None, gt=0, description="anytime: stop when epsilon_gaussian is this near its estimate"
+    )
+
+    @model_validator(mode="after")
+    def _can_look(self) -> Self:
+        if self.precision and not self.anytime:
+            raise ValueError("precision: stopping on the scores is valid only with anytime = true.")
+        if self.anytime and self.models < looks.FIRST:
+            raise ValueError(f"models: an anytime audit first looks at {looks.FIRST} models.")
+        return self
 
 
 class _PointClaim(Settings):
@@ -99,7 +113,7 @@ class Recipe:
 
     def as_dict(self) -> dict[str, Any]:
         """Every setting, in a form that `of` reads back."""
-        values = self.general.model_dump()
+        values = self.general.model_dump(exclude_none=True)
         unused = {"model", "hidden"} if self.task.data == QUADRATIC else set()
         values["task"] = self.task.model_dump(exclude_none=True, exclude=unused)
         values["mechanism"] = self.mechanism.stated()

@@ -145,7 +145,7 @@ class Outcome(Upper, Lower, _Headline):
     """From `check`: the likely cause of a violation, or why the check could not settle."""
     apparent_noise_multiplier: float | None = None
     probes: list[ProbeRecord] = []
-    estimates: list[Estimate] = []
+    estimates: dict[str, Estimate] = {}
     swept: dict[str, Any] = {}
     recipe: dict[str, Any] | None = Field(None, repr=False)
     command: str | None = None

@@ -10,6 +10,7 @@ from dpaudit.core.curves import Curve
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
 from dpaudit.estimators.samples import Sample
+from dpaudit.game import quoted
 from dpaudit.game.recipe import Levels
 from dpaudit.game.result import ClaimRecord, Collection, Lower, Outcome, Upper, Verdict
 
@@ -60,9 +61,18 @@ def judge(
     upper = upper or Upper()
     context = dict(upper) | context | {"warnings": [*context.get("warnings", ()), *upper.warnings]}
     members, non_members = sample.ranking.sizes
+    level = share * (1 - levels.confidence)
+    classical, independent = (
+        sample.classical(levels.delta, level),
+        members + non_members == sample.runs,
+    )
+    figures = quoted.estimates(sample.ranking, classical, levels.delta, level, independent)
+    if getattr(sample, "copies", 1) > 1:  # That figure would be the group's, not one record's.
+        del figures["bayesian_epsilon"]
+    context["estimates"] = context.get("estimates", {}) | figures
     outcome = Outcome(
         **dict(lower_bounds(sample, levels, share)),
-        clopper_pearson=sample.classical(levels.delta, share * (1 - levels.confidence)),
+        clopper_pearson=classical,
         auc=sample.ranking.auc,
         delta=levels.delta,
         confidence=levels.confidence,

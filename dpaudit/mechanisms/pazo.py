@@ -25,6 +25,7 @@ class Pazo(DpZero):
     threat_models: ClassVar = ("final-model",)
 
     name: str = "pazo"
+    smoothing: float = Field(0.01, gt=0, description="the radius of the two-point differences")
     variant: Literal["mix", "subspace", "orthonormal-subspace", "select", "fisher"] = Field(
         "mix", description="mix | subspace | orthonormal-subspace | select | fisher"
     )

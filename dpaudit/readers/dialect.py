@@ -125,18 +125,24 @@ def _header(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int | 
             if (data_rows := data_rows + 1) > 1 or found is not None:
                 break
         elif all(
-            _could_name(cell, column, position)
+            _could_name(cell, column, position, found is None)
             for position, (cell, column) in enumerate(zip(row, sample, strict=False))
         ):
             found = index
     return found
 
 
-def _could_name(cell: str, column: tuple[str, ...], position: int) -> bool:
+def _could_name(cell: str, column: tuple[str, ...], position: int, first: bool) -> bool:
     if not cell:
         return position == 0 or not any(column)
     word = cells.tidy(cell)
-    return not (cells.is_number(cell) or word in cells.MISSING or word in map(cells.tidy, column))
+    # A word that the column holds is data, but for a header said again, and "member" as both.
+    usual = sum(cells.tidy(value) == word for value in column) > len(column) / 20
+    return not (
+        cells.is_number(cell)
+        or word in cells.MISSING
+        or (usual and not (first and word == "member"))
+    )
 
 
 def _first_data_line(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int:

@@ -128,9 +128,7 @@ def lower_rows(result: Outcome) -> list[Row]:
         Row("Lower bound on epsilon", down(result.epsilon_lower), assumes),
         Row("  by Clopper-Pearson", down(result.epsilon_clopper_pearson), counts),
         Row("  ceiling", down(result.epsilon_ceiling), "what a perfect attack would have shown"),
-        Row(
-            "Lower bound on Gaussian-DP mu", down(result.mu_lower), f"observed AUC {result.auc:.4f}"
-        ),
+        Row("Lower bound on Gaussian-DP mu", down(result.mu_lower)),
         Row("  as epsilon", down(result.epsilon_gaussian), GAUSSIAN_CONDITION),
     ]
 
@@ -158,9 +156,17 @@ def rows(result: Outcome) -> list[Row]:
     if (noise := result.apparent_noise_multiplier) is not None:
         note = "an estimate, if the sampling rate and steps are as claimed"
         found.append(Row("Apparent noise multiplier", f"{noise:.3g}", note))
-    for estimate in result.estimates:
-        interval = " ({:.4f} to {:.4f})".format(*estimate.interval) if estimate.interval else ""
-        found.append(Row(estimate.name, down(estimate.value), estimate.condition + interval))
+    for estimate in result.estimates.values():
+        note = estimate.condition
+        if estimate.interval:
+            note = f"{down(estimate.interval[0])} to {up(estimate.interval[1])}: {note}"
+        found.append(
+            Row(
+                estimate.name,
+                f"{estimate.value:.3f}" if estimate.interval else down(estimate.value),
+                note,
+            )
+        )
     if accuracy := result.accuracy:
         where = "held-out" if accuracy.held_out else "training"
         note = f"mean on {where} records; the commonest class gives {accuracy.majority:.1%}"

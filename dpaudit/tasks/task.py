@@ -87,6 +87,16 @@ class Supplied:
     loss: Any = None
     adversary: Any = None
 
+    @property
+    def markers(self) -> dict[str, str]:
+        """The settings that record which objects were passed."""
+        passed = {
+            "task.model": self.model,
+            "task.data": self.data,
+            "adversary.name": self.adversary,
+        }
+        return {key: FROM_PYTHON for key, value in passed.items() if value is not None}
+
 
 class Split(NamedTuple):
     private: Examples

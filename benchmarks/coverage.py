@@ -1,0 +1,73 @@
+"""How often each lower bound exceeds the truth, at 95% confidence, in seeded simulations.
+
+A bound exceeds the truth exactly when the true value is rejected, which is what is counted. The
+early stopper is the worst one: it stops at the first look, up to 4,000 models, that is wrong.
+"""
+
+import argparse
+import math
+
+import numpy as np
+from scipy import stats
+
+from dpaudit.core.curves import Curve
+from dpaudit.estimators import auc, clopper_pearson, looks, tail
+from dpaudit.estimators.ranks import Ranking
+
+KEEP = math.e / (1 + math.e)
+# A draw of (members, non-members), the true epsilon at delta 1e-5, and the least valid mu.
+PAIRS = {
+    "Identical worlds": (lambda r, n: r.normal(size=(2, n)), 0.0, 0.0),
+    "Gaussian": (lambda r, n: r.normal([[1], [0]], size=(2, n)), 4.377178, 1.0),
+    "Laplace": (
+        lambda r, n: r.laplace([[1], [0]], size=(2, n)),
+        0.99998,
+        -2 * stats.norm.ppf(math.exp(-0.5) / 2),
+    ),
+    "Randomized response": (
+        lambda r, n: r.random((2, n)) < [[KEEP], [1 - KEEP]],
+        0.999986,
+        2 * stats.norm.ppf(KEEP),
+    ),
+    "Heavy ties": (lambda r, n: r.integers(3, size=(2, n)), 0.0, 0.0),
+}
+
+
+def wrong(ranking, epsilon, curve, level):
+    """Whether epsilon_lower, mu_lower and the Clopper-Pearson bound exceed the truth."""
+    return np.array(
+        [
+            tail.p_value(tail.counts(ranking), tail.region(epsilon, 1e-5)) <= level,
+            auc.AucLaw(curve, *ranking.sizes).p_value(auc.statistic(ranking)) <= level,
+            clopper_pearson.from_scores(ranking, 1e-5, level).epsilon > epsilon,
+        ]
+    )
+
+
+def failures(name, trials, size, early):
+    draw, epsilon, mu = PAIRS[name]
+    rng, curve, total = np.random.default_rng(0), Curve.from_mu(mu), np.zeros(3, int)
+    for _ in range(trials):
+        scores = draw(rng, size)
+        stops = looks.looks(2 * size) if early else [(2 * size, 1.0)]
+        total += np.any(
+            [
+                wrong(Ranking.of(*scores[:, : n // 2]), epsilon, curve, 0.05 * share)
+                for n, share in stops
+            ],
+            axis=0,
+        )
+    return total
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=1000)
+    trials = parser.parse_args().trials
+    print("| Pair | `epsilon_lower` | `mu_lower` | Clopper-Pearson | The three, stopped early |")
+    print("|---|---|---|---|---|")
+    for name in PAIRS:
+        fixed, early = failures(name, trials, 2500, False), failures(name, trials, 2000, True)
+        print(
+            f"| {name} | {' | '.join(map(str, fixed))} | {', '.join(map(str, early))} |", flush=True
+        )

@@ -1,0 +1,48 @@
+"""The command for scores that the user already has."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import dpaudit
+from dpaudit.cli import options
+from dpaudit.cli.output import finish
+
+
+def estimate(
+    file: Annotated[
+        list[Path] | None, Argument(metavar="FILE [FILE]", help="CSV, TSV, JSON Lines, NPY or NPZ.")
+    ] = None,
+    delta: options.Delta = 1e-5,
+    epsilon: options.ClaimedEpsilon = None,
+    noise_multiplier: options.NoiseMultiplier = None,
+    sample_rate: options.SampleRate = None,
+    steps: options.Steps = None,
+    confidence: options.Confidence = 0.95,
+    false_alarm: options.FalseAlarm = 0.001,
+    direction: Annotated[str | None, Option(help="A member scores higher, or lower.")] = None,
+    one_run: Annotated[
+        bool, Option("--one-run", help="The rows are records of one model.")
+    ] = False,
+    members: Annotated[Path | None, Option(help="A file of the members' scores.")] = None,
+    non_members: Annotated[Path | None, Option(help="A file of the non-members' scores.")] = None,
+    memberships: Annotated[Path | None, Option(help="A file of 1/0 for FILE's scores.")] = None,
+    score_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
+    member_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
+    member_label: Annotated[str | None, Option(help="The value in it that means a member.")] = None,
+    decimal: Annotated[str | None, Option(help="The decimal mark, '.' or ','.")] = None,
+    tp: Annotated[int | None, Option(help="True positives, in place of a file.")] = None,
+    fn: Annotated[int | None, Option(help="False negatives.")] = None,
+    fp: Annotated[int | None, Option(help="False positives.")] = None,
+    tn: Annotated[int | None, Option(help="True negatives.")] = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> None:
+    """Give bounds from your own membership scores.
+
+    With --out it also writes a report.
+    """
+    given = options.passed(locals(), "tp", "fn", "fp", "tn")
+    counts = [count for count in (tp, fn, fp, tn) if count is not None]
+    finish(dpaudit.estimate, as_json, counts=counts or None, **given)

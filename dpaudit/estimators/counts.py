@@ -1,0 +1,100 @@
+"""Bare counts of an attack's guesses at one threshold, which was fixed in advance."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from dpaudit.core.curves import Curve
+from dpaudit.core.profiles import threshold
+from dpaudit.estimators import claims, clopper_pearson
+from dpaudit.estimators.clopper_pearson import ClopperPearson
+from dpaudit.estimators.ranks import Ranking
+
+
+@dataclass(frozen=True)
+class Counts:
+    """A `Sample` in which every bound comes from the two Clopper-Pearson limits."""
+
+    true_positives: int
+    false_negatives: int
+    false_positives: int
+    true_negatives: int
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return (
+            self.true_positives + self.false_negatives,
+            self.false_positives + self.true_negatives,
+        )
+
+    @property
+    def runs(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        """The guesses as scores of 0 and 1."""
+        members = np.repeat([0.0, 1.0], [self.false_negatives, self.true_positives])
+        return Ranking(members, np.repeat([0.0, 1.0], [self.true_negatives, self.false_positives]))
+
+    def classical(self, delta: float, level: float) -> ClopperPearson:
+        return clopper_pearson.from_counts(
+            self.false_positives, self.false_negatives, self.sizes, delta, level
+        )
+
+    def epsilon_lower(self, delta: float, level: float) -> float:
+        return self.classical(delta, level).epsilon
+
+    def _with(self, fnr: float, fpr: float) -> "Counts":
+        (members, non_members), missed = self.sizes, round(fnr * self.sizes[0])
+        accused = round(fpr * non_members)
+        return dataclasses.replace(
+            self,
+            true_positives=members - missed,
+            false_negatives=missed,
+            false_positives=accused,
+            true_negatives=non_members - accused,
+        )
+
+    def epsilon_ceiling(self, delta: float, level: float) -> float:
+        return self._with(0, 0).epsilon_lower(delta, level)
+
+    def mu_lower(self, level: float) -> float:
+        bound = self.classical(0, level)
+        return max(0.0, float(special.ndtri(bound.tpr_lower) - special.ndtri(bound.fpr_upper)))
+
+    def tested(self, curve: Curve) -> Curve:
+        return curve
+
+    def _refutes(self, curve: Curve, level: float) -> bool:
+        bound = self.classical(0, min(level, 1))
+        return bool(bound.tpr_lower > curve(np.array(bound.fpr_upper)))
+
+    def p_value(self, curve: Curve) -> float:
+        if not self._refutes(curve, 1.0):
+            return 1.0
+        return min(
+            1.0,
+            threshold(lambda level: level > 1e-100 and self._refutes(curve, level), precision=1e-3),
+        )
+
+    def refutable(self, curve: Curve, level: float) -> bool:
+        return self._with(0, 0)._refutes(curve, level)
+
+    def detectable_separation(self, curve: Curve, level: float) -> float:
+        """With the threshold where it is, and so the false-positive rate as observed."""
+        fpr = (self.false_positives + 0.5) / (self.sizes[1] + 1)
+
+        def detects(mu: float) -> bool:
+            fnr = float(special.ndtr(-special.ndtri(fpr) - mu))
+            unlucky = (
+                p + claims.MARGIN * math.sqrt(p * (1 - p) / (2 * n))
+                for p, n in zip((fnr, fpr), self.sizes, strict=True)
+            )
+            return self._with(*(min(rate, 1.0) for rate in unlucky))._refutes(curve, level)
+
+        return threshold(detects, precision=2e-3) if detects(16.0) else math.inf

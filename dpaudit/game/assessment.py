@@ -1,0 +1,123 @@
+"""From an audit's trained runs to its outcome."""
+
+from typing import Any
+
+import numpy as np
+
+from dpaudit.core.errors import AuditError
+from dpaudit.core.profiles import GaussianProfile
+from dpaudit.estimators import auc
+from dpaudit.estimators.samples import sample_of
+from dpaudit.game import verdict
+from dpaudit.game.blocks import Job
+from dpaudit.game.evidence import Evidence
+from dpaudit.game.result import Accuracy, Stop
+from dpaudit.game.study import Study
+
+_ASSUMPTIONS = [
+    "Each run is trained independently, and a fair coin decides whether it has the canary.",
+    "The adversary knows the starting parameters, the other records and their batches, which all "
+    "runs share.",
+]
+_OBSERVERS = {
+    "final-model": "The attack sees only the final parameters.",
+    "known-directions": "The attack sees the final parameters and, afterwards, every step's random "
+    "directions. That is more than the final model reveals.",
+    "transcript": "The attack sees the noisy sum of every step. This is another threat model than "
+    "the final model's: it is the one that composition accountants assume.",
+}
+_ANYTIME = (
+    "The audit looked at its scores at 250 models and at each doubling, and stopped at {models:,}. "
+    "This look spends {share:.1%} of each level, so the result holds however the stop was chosen."
+)
+_ADJACENCY = {
+    "add-remove": "Neighbouring data sets differ by the canary's presence. Its absence leaves a "
+    "zero in its place, so the divisor of the batch never changes.",
+    "replace-one": "Neighbouring data sets differ by replacing the canary with its opposite.",
+}
+
+
+def ranked(runs: dict[str, np.ndarray]) -> np.ndarray:
+    """The scores, with NaN lowest. Dropping a diverged run could depend on its membership."""
+    return np.where(np.isnan(runs["scores"]), -np.inf, runs["scores"])
+
+
+def settled(
+    study: Study, job: Job, claim: verdict.Claim, runs: dict[str, np.ndarray], share: float
+) -> bool:
+    """Whether an anytime audit can stop: the claim is refuted, or the bound precise enough."""
+    general, sample = (
+        study.recipe.general,
+        sample_of(ranked(runs)[:, -1], runs["member"], job.strategy.copies),
+    )
+    if sample.p_value(sample.tested(claim.curve)) <= share * general.false_alarm:
+        return True
+    if general.precision is None:
+        return False
+    measured = auc.separation(max(sample.ranking.auc, 0.5)) / job.strategy.copies
+    bound = sample.mu_lower(share * (1 - general.confidence))
+    estimate, proven = (GaussianProfile(mu).epsilon(general.delta) for mu in (measured, bound))
+    return estimate - proven <= general.precision
+
+
+def assess(
+    study: Study,
+    job: Job,
+    claim: verdict.Claim,
+    runs: dict[str, np.ndarray],
+    context: dict[str, Any],
+    share: float,
+) -> Evidence:
+    """`share` is the part of each level that this look at the runs may spend."""
+    recipe, member = study.recipe, runs["member"]
+    if member[:, 0].all() or not member[:, 0].any():
+        raise AuditError(f"models: all {len(member)} coins fell the same way. Train more models.")
+    scores, findings = ranked(runs), []
+    if diverged := int((~runs["finite"] | np.isnan(runs["scores"][:, -1]).any(1)).sum()):
+        findings.append(
+            f"{diverged} of {len(member)} models ended with a parameter or score that is not "
+            "finite. They were kept, and a NaN score ranks lowest."
+        )
+    samples = [sample_of(scores[:, i], member, job.strategy.copies) for i in range(len(job.stops))]
+    uppers = [study.upper(steps) for steps in job.stops]
+    trajectory = [
+        Stop(steps=steps, **dict(verdict.lower_bounds(r, recipe.general, share)), **dict(upper))
+        for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
+    ]
+    outcome = verdict.judge(
+        samples[-1],
+        recipe.general,
+        claim,
+        uppers[-1],
+        share,
+        adjacency=recipe.mechanism.adjacency,
+        threat_model=study.threat_model,
+        assumptions=[
+            job.strategy.description,
+            _OBSERVERS[study.threat_model],
+            *_ASSUMPTIONS,
+            *recipe.mechanism.assumptions(study),
+            _ADJACENCY[recipe.mechanism.adjacency],
+            *[_ANYTIME.format(models=len(member), share=share)] * recipe.general.anytime,
+        ],
+        warnings=job.problem.warnings,
+        findings=findings,
+        accuracy=_accuracy(job, runs["accuracy"], member[:, 0]),
+        trajectory=trajectory,
+        recipe=recipe.as_dict(),
+        **context,
+    )
+    return Evidence.of(outcome, scores[:, -1], member, samples[-1].tested(claim.curve))
+
+
+def _accuracy(job: Job, accuracy: np.ndarray, member: np.ndarray) -> Accuracy | None:
+    if job.problem.test is None or np.isnan(accuracy).any():
+        return None
+    return Accuracy(
+        mean=accuracy.mean(),
+        deviation=accuracy.std(),
+        members=accuracy[member].mean(),
+        non_members=accuracy[~member].mean(),
+        held_out=job.problem.held_out,
+        majority=int(job.problem.test.targets.bincount().max()) / len(job.problem.test),
+    )

@@ -1,0 +1,147 @@
+"""`dpaudit.estimate`: the ways in which estimators have failed in public, and the invariants."""
+
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import dpaudit
+from dpaudit import AuditError
+
+BOUNDS = ("epsilon_lower", "epsilon_clopper_pearson", "mu_lower", "epsilon_gaussian")
+
+
+def bounds(*args, **options):
+    result = dpaudit.estimate(*args, **options)
+    return np.array([getattr(result, name) for name in BOUNDS])
+
+
+def gaussians(seed, size, mu=1.0):
+    return np.random.default_rng(seed).normal([[mu], [0]], size=(2, size))
+
+
+def test_one_distribution_rarely_shows_leakage():
+    positive = np.sum([bounds(*gaussians(seed, 100, 0)) > 0 for seed in range(120)], axis=0)
+    assert positive.max() <= stats.binom.ppf(0.999, 120, 0.05)
+
+
+@pytest.mark.parametrize("scores", [([1, 2], [0, 3]), ([0.5] * 100, [0.5] * 100)])
+def test_scores_that_prove_nothing(scores):
+    assert not bounds(*scores).any()
+
+
+def test_no_errors_at_a_fixed_threshold():
+    np.testing.assert_allclose(
+        bounds(counts=(100, 0, 0, 100)), [3.281336, 3.281336, 3.592769, 21.120339], atol=1e-5
+    )
+
+
+def test_counts_get_a_verdict():
+    claim = {"noise_multiplier": 1.0, "sample_rate": 1.0, "steps": 1}
+    assert dpaudit.estimate(counts=(1729, 771, 771, 1729), **claim).verdict == "consistent"
+    assert dpaudit.estimate(counts=(1900, 600, 600, 1900), **claim).verdict == "violated"
+    assert dpaudit.estimate(counts=(7, 3, 3, 7), **claim).verdict == "inconclusive"
+
+
+def test_randomized_response_is_not_overstated():
+    keep = math.e / (1 + math.e)
+    result = dpaudit.estimate(*(np.random.default_rng(0).random((2, 5000)) < [[keep], [1 - keep]]))
+    assert result.epsilon_lower <= 1 < result.epsilon_gaussian
+    assert "only if the privacy curve is Gaussian" in str(result)
+
+
+def test_the_wrong_direction_is_named():
+    members, others = gaussians(0, 500)
+    result = dpaudit.estimate(-members, -others, epsilon=1)
+    assert "--direction lower" in result.warnings[0] and result.verdict == "inconclusive"
+    np.testing.assert_array_equal(
+        bounds(-members, -others, direction="lower"), bounds(members, others)
+    )
+
+
+def test_the_one_run_method_refuses_unfair_coins():
+    scores = np.random.default_rng(0).normal(size=5000)
+    with pytest.raises(AuditError, match="fair coins"):
+        dpaudit.estimate(scores[:4500], scores[4500:], one_run=True)
+    assert dpaudit.estimate(scores[:2480], scores[2480:], one_run=True).epsilon_lower < 0.2
+
+
+def test_more_scores_are_not_weaker_on_average():
+    means = [
+        np.mean([bounds(*gaussians(seed, size)) for seed in range(12)], axis=0)
+        for size in (100, 1000, 10_000)
+    ]
+    assert (np.diff(means, axis=0) > 0).all()
+
+
+def test_a_claim_above_the_ceiling_is_inconclusive():
+    result = dpaudit.estimate(*gaussians(0, 250), epsilon=4.39)
+    assert (
+        result.verdict == "inconclusive"
+        and result.epsilon_ceiling < 4.5
+        and "even a perfect" in " ".join(str(result).split())
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_invariants(seed):
+    rng = np.random.default_rng(seed)
+    members, others = (
+        rng.normal(mu, 1, rng.integers(20, 400)).round(seed % 3) for mu in (rng.uniform(0.5, 3), 0)
+    )
+    plain = bounds(members, others)
+    np.testing.assert_array_equal(bounds(rng.permutation(members), others[::-1]), plain)
+    np.testing.assert_array_equal(bounds(np.exp(members) - 7, np.exp(others) - 7), plain)
+    levels = [bounds(members, others, confidence=c) for c in (0.6, 0.9, 0.95, 0.999)]
+    assert (np.diff(levels, axis=0) <= 0).all()
+
+
+def test_infinite_scores_are_ranked_like_any_others():
+    members, others = gaussians(0, 300)
+    extremes = [
+        np.where(np.abs(s) > 1.5, np.sign(s) * end, s)
+        for end in (np.inf, 99)
+        for s in (members, others)
+    ]
+    assert dpaudit.estimate(*extremes[:2], out="a").report.exists()
+    np.testing.assert_array_equal(bounds(*extremes[:2]), bounds(*extremes[2:]))
+
+
+def test_the_bayesian_bound_and_its_label():
+    found = dpaudit.estimate(counts=(487, 0, 512, 1)).estimates["bayesian_epsilon"]
+    assert (
+        found.value == pytest.approx(0.1444, abs=0.003)
+        and "no guaranteed coverage" in found.condition
+    )
+
+
+def test_the_quoted_figures_cover_their_true_values():
+    truths = {"auc": stats.norm.cdf(2**-0.5), "advantage": 2 * stats.norm.cdf(0.5) - 1}
+    truths["tpr_at_fpr_0.01"] = stats.norm.cdf(stats.norm.ppf(0.01) + 1)
+    found = [dpaudit.estimate(*gaussians(seed, 1000)).estimates for seed in range(40)]
+    for key, truth in truths.items():
+        assert sum(not f[key].interval[0] <= truth <= f[key].interval[1] for f in found) <= 7
+        assert np.mean([f[key].value for f in found]) == pytest.approx(truth, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (([], [1]), "no scores"),
+        (([1, math.nan], [1]), "index 1 is NaN"),
+        (([[1, 2]], [1]), "shape"),
+        ((["a"], [1]), "numbers"),
+        ((range(10**9), [1]), "limit"),
+    ],
+)
+def test_bad_arrays_are_named(arguments, message):
+    with pytest.raises(AuditError, match=message):
+        dpaudit.estimate(*arguments)
+
+
+def test_it_needs_no_torch_even_for_a_report():
+    code = "import dpaudit, sys; dpaudit.estimate([1], [0], out='a'); exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

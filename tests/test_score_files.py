@@ -1,0 +1,169 @@
+"""Files as people save them give the same result as a clean one, or a message naming the cause."""
+
+import gzip
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import cli, cli_json
+
+import dpaudit
+from dpaudit import AuditError
+from dpaudit.readers import scores as reader
+from dpaudit.readers.examples import read_examples
+
+RNG = np.random.default_rng(0)
+MEMBER = RNG.random(120) < 0.5
+SCORES = (RNG.normal(size=120) + 2 * MEMBER).round(4)
+
+
+def table(header, row, words=("0", "1"), comma=False, between="\n"):
+    number = (lambda s: str(s).replace(".", ",")) if comma else str
+    rows = [
+        row.format(i=i, s=number(s), loss=number(-s), m=words[int(m)])
+        for i, (s, m) in enumerate(zip(SCORES, MEMBER, strict=True))
+    ]
+    return between.join([*[header] * bool(header), *rows]) + "\n"
+
+
+def assert_same(file, **options):
+    result = dpaudit.estimate(file=file, **options)
+    assert sorted(zip(result.scores, result.member, strict=True)) == sorted(
+        zip(SCORES, MEMBER, strict=True)
+    )
+
+
+CLEAN = table("score,member", "{s},{m}")
+FILES = {
+    "clean": CLEAN,
+    "semicolons, decimal commas, a mark": "\ufeff"
+    + table("Score;Member", "{s};{m}", ("FALSE", "TRUE"), True),
+    "title and index": "Audit of a model\n\n" + table(",challenge_bit,score", "{i},{m},{s}"),
+    "losses": table("run\tloss\tmembership", "{i}\t{loss}\t{m}", ("out", "in")),
+    "json lines": table("", '{{"score": {s}, "is_member": {m}}}', ("false", "true")),
+    "a json list": json.dumps(
+        [{"score": s, "member": bool(m)} for s, m in zip(SCORES, MEMBER, strict=True)], indent=1
+    ),
+    "utf-16": table("SCORE\tMEMBER", "{s}\t{m}", between="\r\n").encode("utf-16"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-le"),
+    "windows text": ("R\u00e9sultats, 2026\n" + CLEAN).encode("cp1252"),
+    "blank rows": table("score;member", "{s};{m}", between="\n\n;\n  \n"),
+    "old line ends": CLEAN.replace("\n", "\r"),
+    "no header": table("", "{m},{s}"),
+    "spaces": table("score   member", " {s}   {m}", ("non-member", "Member")),
+    "quoted commas": table("score,member", '"{s}",{m}', comma=True),
+    "trailing separators": table("score|member|", "{s}|{m}|", ("no", "yes")),
+    "R's row names": table('"score" "member"', '"{i}" {s} {m}'),
+    "a header again": CLEAN.replace(f"\n{SCORES[60]},", f"\nscore,member\n{SCORES[60]},"),
+    "other columns": table("id,label,attack_score,is_member", "a{i},{i},{s},{m}"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_text_files(name):
+    content = FILES[name]
+    Path("scores.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert_same("scores.txt")
+
+
+def test_other_tools_files():
+    inside, outside = SCORES[MEMBER], SCORES[~MEMBER]
+    np.savez("meter.npz", scores=SCORES, memberships=MEMBER, auc=0.9, fpr=np.zeros(7))
+    np.savez("tensorflow.npz", loss_test=-outside, loss_train=-inside)
+    np.save("table.npy", np.column_stack([SCORES, MEMBER]))
+    Path("a.csv.gz").write_bytes(gzip.compress(CLEAN.encode()))
+    pairs = [
+        f"{a},{b}" for a, b in zip([*inside, *[""] * 99], [*outside, *[""] * 99], strict=False)
+    ]
+    Path("columns.csv").write_text("\n".join(["members,non-members", *pairs]))
+    for name in ("meter.npz", "tensorflow.npz", "table.npy", "a.csv.gz", "columns.csv"):
+        assert_same(name)
+    np.save("scores.npy", np.column_stack([SCORES, SCORES]))
+    np.save("keep.npy", MEMBER)
+    np.savetxt("prediction.csv", SCORES[None], delimiter=",")
+    np.savetxt("solution.csv", MEMBER, fmt="%d")
+    np.save("in.npy", inside)
+    Path("out.csv").write_text("\n".join(map(str, outside)).replace(".", ","))
+    for files in (
+        ["keep.npy", "scores.npy"],
+        ["prediction.csv", "solution.csv"],
+        ["out.csv", "in.npy"],
+    ):
+        assert_same(files)
+
+
+def test_flags_settle_what_a_file_cannot():
+    Path("a.csv").write_text(table("a,b,group", "{loss},{i}.5,{m}", ("control", "Treated")))
+    with pytest.raises(AuditError, match="--member-column"):
+        dpaudit.estimate(file="a.csv")
+    assert_same(
+        "a.csv", score_column="A", member_column="3", member_label="treated", direction="lower"
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("nan,1", "row 2: .*'nan'"),
+        (",1", "row 2: .*nothing"),
+        ("oops,1", "row 2: .*'oops'"),
+        ("0.5,maybe", "row 2: .*'maybe'"),
+        ("0.5,2", "row 2: "),
+        ("0,5,1", "row 2: more cells"),
+        ("0.5", "row 2: "),
+    ],
+)
+def test_no_bad_row_is_dropped(line, message):
+    Path("a.csv").write_text(CLEAN.replace("\n", f"\n{line}\n", 1))
+    with pytest.raises(AuditError, match=message):
+        dpaudit.estimate(file="a.csv")
+
+
+def test_an_ambiguous_comma_is_not_guessed():
+    Path("a.tsv").write_text("score\tmember\n1,234\t1\n2,500\t0\n")
+    with pytest.raises(AuditError, match="--decimal"):
+        dpaudit.estimate(file="a.tsv")
+    assert list(dpaudit.estimate(file="a.tsv", decimal=",").scores) == [1.234, 2.5]
+
+
+def test_the_size_limit(monkeypatch):
+    monkeypatch.setattr(reader, "MOST_SCORES", 100)
+    Path("a.csv").write_text(CLEAN)
+    np.save("a.npy", SCORES)
+    for name in ("a.csv", "a.npy"):
+        with pytest.raises(AuditError, match="limit of 100"):
+            dpaudit.estimate(file=name)
+
+
+def test_unusable_files_get_status_2():
+    Path("empty.csv").touch()
+    Path("one.csv").write_text("score,member\n1.5,1\n2.5,1\n")
+    Path("a.pkl").write_bytes(pickle.dumps([1]))
+    np.savez("a.npz", scores=np.array([{}], object), memberships=[1])
+    for name, message in {
+        "empty.csv": "empty",
+        "one.csv": "one class",
+        "a.pkl": "pickle",
+        "a.npz": "pickle",
+    }.items():
+        done = cli("estimate", name)
+        assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_audits_own_scores_give_its_bounds_again(audit):
+    for name, settings in {"one": {}, "many": {"adversary.canaries": 20}}.items():
+        ran = audit(settings, out=name)
+        assert cli_json("estimate", f"{name}/scores.csv")[1]["epsilon_lower"] == ran.epsilon_lower
+
+
+def test_a_training_table_has_the_same_reader():
+    Path("a.csv").write_bytes(
+        ("Survey\n" + table(";Height;Class", "{i};{s};{m}", ("cat", "Dog"), True)).encode("utf-16")
+    )
+    inputs, labels, notes = read_examples(Path("a.csv"), None, None)
+    np.testing.assert_array_equal(
+        np.column_stack([inputs, labels]), np.column_stack([SCORES, MEMBER])
+    )
+    assert len(notes) == 2
