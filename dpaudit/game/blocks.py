@@ -71,7 +71,8 @@ class Job:
             max(slots) > 1 and isinstance(mechanism.event(study), ZerothOrderEvent)
         ):
             raise AuditError(
-                "adversary: several canaries, or copies, are valid neither together nor under noisy-zogd."
+                "adversary: several canaries, or copies, are valid neither together nor under "
+                "noisy-zogd."
             )
         size = recipe.general.models * strategy.canaries
         memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")
