@@ -22,7 +22,12 @@ if __name__ == "__main__":
     print("| Trainer | Checks | Violated | p at most 20% | Smallest p |\n|---|---|---|---|---|")
     for number, (name, train) in enumerate(trainers.CORRECT.items()):
         seeds = range(number * options.seeds, (number + 1) * options.seeds)
-        results = [dpaudit.check(train, seed=s, runs=options.runs, progress=False, **claim) for s in seeds]
+        results = [
+            dpaudit.check(train, seed=s, runs=options.runs, progress=False, **claim) for s in seeds
+        ]
         p_values = [result.p_value for result in results]
-        accused, low = sum(r.verdict == "violated" for r in results), sum(p <= 0.2 for p in p_values)
+        accused, low = (
+            sum(r.verdict == "violated" for r in results),
+            sum(p <= 0.2 for p in p_values),
+        )
         print(f"| {name} | {len(results)} | {accused} | {low} | {min(p_values):.2g} |", flush=True)

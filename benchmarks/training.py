@@ -22,6 +22,8 @@ from dpaudit.tasks.task import Supplied
 CASES = {
     "9-6-2, 400": ("randhie", "mlp", [6], 400, 250),
     "64-32-10, 128": ("digits", "mlp", [32], 128, 250),
+    "784-64-10, 128": ("fashion-mnist", "mlp", [64], 128, 50),
+    "CNN, 128": ("fashion-mnist", "cnn", [32], 128, 10),
 }
 
 

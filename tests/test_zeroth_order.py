@@ -109,7 +109,7 @@ def test_dpzero_and_pazo_match_a_one_model_loop(variant, monkeypatch):
         "noise_multiplier": 0.3,
         "clip": clip,
     }
-    settings["learning_rate"] = 0.4
+    settings |= {"learning_rate": 0.4, "smoothing": 1e-3}
     ours = case.train(Pazo(variant=variant, **settings) if variant else DpZero(**settings))
     w, d = case.start, len(case.start)
 

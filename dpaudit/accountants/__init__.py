@@ -12,10 +12,16 @@ from typing import Any
 
 from scipy import optimize
 
-from dpaudit.accountants import allocation, gaussian, pld, renyi, zeroth_order
+from dpaudit.accountants import allocation, federated, gaussian, pld, renyi, zeroth_order
 from dpaudit.core.curves import Curve
 from dpaudit.core.errors import AuditError, Refusal
-from dpaudit.core.events import AllocationEvent, Event, GaussianEvent, ZerothOrderEvent
+from dpaudit.core.events import (
+    AllocationEvent,
+    Event,
+    FederatedEvent,
+    GaussianEvent,
+    ZerothOrderEvent,
+)
 from dpaudit.core.profiles import Profile
 
 Accountant = Callable[[Any, float], Profile]
@@ -28,6 +34,7 @@ ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
         "unamplified": allocation.unamplified,
         "best_per_direction": allocation.best_per_direction,
     },
+    FederatedEvent: {"aggregate": federated.aggregate, "local": federated.local},
     ZerothOrderEvent: {
         "composition": zeroth_order.composition,
         "output_perturbation": zeroth_order.output_perturbation,
@@ -58,6 +65,8 @@ class Accounting:
     @functools.cached_property
     def curve(self) -> Curve:
         """The ceiling on the ROC that the accountants impose together."""
+        if not self.profiles:
+            return Curve.from_epsilon(math.inf, 0.0)
         return Curve.from_profiles(self.profiles.values(), reach=2 * self.epsilon + 1)
 
 

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
-from dpaudit.core import randomness
+from dpaudit.core import memory, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
 from dpaudit.core.settings import Settings
-from dpaudit.core.training import Attack, Block, Canary, Records, Release, Schedule, ThreatModel
+from dpaudit.core.training import (
+    Attack,
+    Block,
+    Canary,
+    Facts,
+    Records,
+    Release,
+    Schedule,
+    ThreatModel,
+)
 from dpaudit.mechanisms import Mechanism
 
 if TYPE_CHECKING:
@@ -38,6 +47,12 @@ class Strategy:
     """How many canaries each model has, each by its own coin and with its own score."""
     copies: int = 1
     """How many records share the one coin. Bounds are then corrected to one record."""
+    shared: Records | None = None
+    """Crafted records for both worlds, as many as the task's, to train on in their place."""
+    threshold: float | None = None
+    """A score above which the attack guesses "member", if it can name one before training."""
+    not_gaussian: str | None = None
+    """Why mu must not be read as an epsilon, if the scores are known not to be Gaussian."""
 
 
 @dataclass(frozen=True)
@@ -67,19 +82,32 @@ class Setup:
 
         mechanism = self.mechanism.with_noise(0.0) if noiseless else self.mechanism
         nothing = crafted(self.start.new_zeros(1, len(self.start)), mechanism.adjacency)
-        return mechanism.train(
-            Block(
-                start=self.start,
-                shared=self.problem.shared if shared is None else shared,
-                canary=Canary(nothing),
-                weights=np.zeros((runs, 1, sensitivity(mechanism.adjacency))),
-                schedule=self.schedule,
-                stops=self.stops,
-                public=randomness.public_batches(self.seed),
-                private=self.rng,
-                public_records=self.problem.public,
-            )
-        )
+        weights = np.zeros((runs, 1, sensitivity(mechanism.adjacency)))
+        block = self._block(Canary(nothing), weights, self.rng)
+        return mechanism.train(block if shared is None else replace(block, shared=shared))
+
+    def paired_shadows(self, pairs: int, canary: Canary) -> dict[int, Tensor]:
+        """By stop, the parameters [2, pairs, P] of runs without `canary` and then with it.
+
+        The two of a pair share their noise, so a few show the canary's effect clearly.
+        """
+        import torch
+
+        size, versions = len(self.start), sensitivity(self.mechanism.adjacency)
+        memory.require(16 * pairs * size * (len(self.stops) + 4), "adversary.shadows", "they")
+        slots = len(canary.at(self.schedule.period - 1)) // versions
+        found = {stop: self.start.new_empty(2, pairs, size) for stop in self.stops}
+        for runs in torch.arange(pairs).split(max(1, min(64, 2**18 // size))):
+            seed = np.random.SeedSequence(self.rng.integers(2**63, size=2).tolist())
+            for member in (0, 1):
+                weights = np.tile([member, 1 - member][:versions], (len(runs), slots, 1))
+                block = self._block(canary, weights.astype(float), randomness.generator(seed))
+                for release in self.mechanism.train(block):
+                    found[release.steps][member, runs] = release.parameters
+        return found
+
+    def _block(self, canary: Canary, weights: np.ndarray, private: np.random.Generator) -> Block:
+        return self.problem.block(canary, weights, self.schedule, self.stops, self.seed, private)
 
     def records(self, inputs: Tensor, targets: Tensor) -> Records:
         """Real examples under the task's model and loss, to use as a canary or in an attack."""
@@ -102,12 +130,17 @@ class Setup:
 class Adversary(Settings):
     """A recipe's [adversary] section, which also prepares the strategy."""
 
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Settings of other sections that change their default with it, as dotted keys."""
     starter: ClassVar[dict[str, Any]] = {}
     """Settings of other sections that make a good first recipe, as dotted keys."""
 
     name: str
     period: int = Field(1, ge=1, description='with "fixed", the canary joins every period-th batch')
     insertions: int | None = Field(None, ge=1, description="the canary stops after this many")
+    pretraining: int | None = Field(
+        None, ge=1, le=10**7, description="steps without privacy that make a worst-case start"
+    )
 
     @property
     def schedule(self) -> Schedule:
@@ -116,6 +149,10 @@ class Adversary(Settings):
     @property
     def threat_model(self) -> ThreatModel:
         return "final-model"
+
+    def heuristics(self, mechanism: Mechanism, facts: Facts, delta: float) -> dict[str, float]:
+        """Named epsilons that describe this adversary's own pair of worlds, and bound nothing."""
+        return {}
 
     @abstractmethod
     def prepare(self, setup: Setup) -> Strategy: ...

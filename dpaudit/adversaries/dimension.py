@@ -11,7 +11,7 @@ from pydantic import Field
 from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
 from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Canary, Clipping, Records
+from dpaudit.core.training import Canary, Clipping, Copies, Records
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 if TYPE_CHECKING:
@@ -79,10 +79,10 @@ class SimulatedDimension(_BiasedDimension):
         left = 1 if noiseless else self.simulations
         while left:
             runs = min(left, max(1, 2**18 // len(setup.start)))
-            tally = _Tally(
-                setup.problem.shared, movement.new_zeros(runs, len(movement)), self.ranking
-            )
-            for _ in setup.shadows(runs, tally, noiseless):
+            shared, totals = setup.problem.shared, movement.new_zeros(runs, len(movement))
+            tally = _Tally(shared, totals, self.ranking)
+            counted = Copies(tally, len(shared)) if isinstance(shared, Copies) else tally
+            for _ in setup.shadows(runs, counted, noiseless):
                 pass
             movement += (tally.total if self.ranking == "per-step" else tally.total**2).sum(0)
             left -= runs

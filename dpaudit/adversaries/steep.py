@@ -35,6 +35,9 @@ class SteepLinear(Adversary):
         attack = Displacement(setup.start, direction)
         return Strategy(canary, attack, f"{words} The score is the displacement along it.")
 
+    def default_slope(self, setup: Setup) -> float:
+        return 1000 * math.sqrt(len(setup.start))
+
     def _canary(self, setup: Setup) -> tuple[Canary, Tensor, str]:
         from dpaudit.canaries.gradient import crafted
 
@@ -53,7 +56,7 @@ class SteepLinear(Adversary):
             )
             direction, name = start.new_zeros(len(start)), setup.problem.layout.describe(flattest)
             direction[flattest] = 1
-        slope = self.slope or 1000 * math.sqrt(len(start))
+        slope = self.slope or self.default_slope(setup)
         records = crafted(slope * mechanism.clip * direction[None], mechanism.adjacency, start)
         words = f"The canary is a linear loss along {name}, with a slope of {slope:.4g} clip norms."
         return Canary(records), direction, words

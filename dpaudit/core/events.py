@@ -76,6 +76,19 @@ class ZerothOrderEvent(Event):
 
 
 @dataclass(frozen=True)
+class FederatedEvent(Event):
+    """`steps` rounds in which each of `clients` sends a bounded message with Gaussian noise."""
+
+    noise_multiplier: float
+    steps: int
+    clients: int
+    adjacency: Adjacency
+    noise_in_memory: bool
+    raw_start: bool
+    """Whether the memories start from the clients' first gradients."""
+
+
+@dataclass(frozen=True)
 class AllocationEvent(Event):
     """A matrix mechanism whose record falls in one of several bins, once, for all epochs.
 

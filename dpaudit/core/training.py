@@ -156,6 +156,8 @@ class Block:
     threat_model: ThreatModel = "final-model"
     public_records: Records | None = None
     """Records that need no protection."""
+    labels: np.ndarray | None = None
+    """The class of each shared record, if they have classes."""
 
     @property
     def runs(self) -> int:

@@ -32,13 +32,12 @@ class Functional:
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         """[R, B, ...], in evaluation mode."""
-        self.module.eval()
-        return torch.stack(
-            [
-                func.functional_call(self.module, self._named(run), (inputs,))
-                for run in parameters.split(1)
-            ]
-        )
+        return torch.stack([self.logits(run, inputs) for run in parameters])
+
+    def logits(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        """One run's outputs [B, ...] from its `parameters` [P], in a form autograd can follow."""
+        named = {name: view[0] for name, view in self.layout.views(parameters[None]).items()}
+        return func.functional_call(self.module.eval(), named, (inputs,))
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         return record_losses(self.loss, self.outputs(parameters, inputs), targets)
@@ -68,6 +67,3 @@ class Functional:
                 norms[some, rows] = sum(torch.linalg.vector_norm(g, dim=2) ** 2 for g in pieces)
                 factors = clipping.factors(norms)[some, None, rows]
                 total[some] += torch.cat([(factors @ g)[:, 0] for g in pieces], dim=1)
-
-    def _named(self, run: Tensor) -> dict[str, Tensor]:
-        return {name: view[0] for name, view in self.layout.views(run).items()}

@@ -7,11 +7,12 @@ import numpy as np
 from dpaudit.core.errors import AuditError
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
-from dpaudit.estimators.samples import sample_of
+from dpaudit.estimators.declared import DeclaredThreshold
+from dpaudit.estimators.samples import Sample, sample_of
 from dpaudit.game import verdict
 from dpaudit.game.blocks import Job
 from dpaudit.game.evidence import Evidence
-from dpaudit.game.result import Accuracy, Stop
+from dpaudit.game.result import NOT_GAUSSIAN, Accuracy, Stop
 from dpaudit.game.study import Study
 
 _ASSUMPTIONS = [
@@ -42,14 +43,16 @@ def ranked(runs: dict[str, np.ndarray]) -> np.ndarray:
     return np.where(np.isnan(runs["scores"]), -np.inf, runs["scores"])
 
 
+def _sample(job: Job, scores: np.ndarray, member: np.ndarray) -> Sample:
+    sample, threshold = sample_of(scores, member, job.strategy.copies), job.strategy.threshold
+    return sample if threshold is None else DeclaredThreshold(sample.ranking, threshold=threshold)
+
+
 def settled(
     study: Study, job: Job, claim: verdict.Claim, runs: dict[str, np.ndarray], share: float
 ) -> bool:
     """Whether an anytime audit can stop: the claim is refuted, or the bound precise enough."""
-    general, sample = (
-        study.recipe.general,
-        sample_of(ranked(runs)[:, -1], runs["member"], job.strategy.copies),
-    )
+    general, sample = study.recipe.general, _sample(job, ranked(runs)[:, -1], runs["member"])
     if sample.p_value(sample.tested(claim.curve)) <= share * general.false_alarm:
         return True
     if general.precision is None:
@@ -78,12 +81,16 @@ def assess(
             f"{diverged} of {len(member)} models ended with a parameter or score that is not "
             "finite. They were kept, and a NaN score ranks lowest."
         )
-    samples = [sample_of(scores[:, i], member, job.strategy.copies) for i in range(len(job.stops))]
+    samples = [_sample(job, scores[:, i], member) for i in range(len(job.stops))]
     uppers = [study.upper(steps) for steps in job.stops]
     trajectory = [
         Stop(steps=steps, **dict(verdict.lower_bounds(r, recipe.general, share)), **dict(upper))
         for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
     ]
+    warnings = list(job.problem.warnings)
+    if job.strategy.not_gaussian:
+        warnings.append(job.strategy.not_gaussian)
+        context = context | {"epsilon_gaussian_condition": NOT_GAUSSIAN}
     outcome = verdict.judge(
         samples[-1],
         recipe.general,
@@ -100,7 +107,7 @@ def assess(
             _ADJACENCY[recipe.mechanism.adjacency],
             *[_ANYTIME.format(models=len(member), share=share)] * recipe.general.anytime,
         ],
-        warnings=job.problem.warnings,
+        warnings=warnings,
         findings=findings,
         accuracy=_accuracy(job, runs["accuracy"], member[:, 0]),
         trajectory=trajectory,

@@ -3,16 +3,17 @@
 import contextlib
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from dpaudit.adversaries.base import Setup, Strategy
+from dpaudit.adversaries.pretraining import pretrained
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import ZerothOrderEvent, sensitivity
-from dpaudit.core.training import Block, Clipping, Release, Schedule, ThreatModel
+from dpaudit.core.training import Clipping, Release, Schedule, ThreatModel
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.game.study import Study
 from dpaudit.mechanisms import Mechanism
@@ -20,6 +21,7 @@ from dpaudit.tasks.problem import Problem
 
 _CACHE_NUMBERS = 1 << 22
 _LARGEST_BLOCK = 256
+_TINY_RUN = 32  # Below this many numbers a run costs less than the calls that train it.
 _BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working copies.
 
 
@@ -62,28 +64,17 @@ class Job:
             key = "directions" if hasattr(mechanism, "directions") else "batch_size"
             memory.require(12 * numbers, f"mechanism.{key}", "one step of one model")
             rng, supplied = randomness.generator(own), study.task.supplied.adversary
+            notes: list[str] = []
+            if steps := recipe.adversary.pretraining:
+                problem, *notes = pretrained(problem, steps, rng)
             setup = Setup(problem, mechanism, schedule, seed, study.stops, rng, supplied)
-            strategy = recipe.adversary.prepare(setup)
-        # Group privacy is not applied to pooled canaries, and the hidden-state bound needs every
-        # record but one to be an ordinary one.
-        slots = strategy.canaries, strategy.copies
-        if min(slots) > 1 or (
-            max(slots) > 1 and isinstance(mechanism.event(study), ZerothOrderEvent)
-        ):
-            raise AuditError(
-                "adversary: several canaries, or copies, are valid neither together nor under "
-                "noisy-zogd."
-            )
-        size = recipe.general.models * strategy.canaries
-        memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")
-        needed = strategy.canaries * strategy.copies * sensitivity(mechanism.adjacency)
-        if len(strategy.canary.at(schedule.period - 1)) != needed:
-            raise AuditError(
-                f"adversary.name: under {mechanism.adjacency} adjacency the canary must have "
-                f"{needed} record(s)."
-            )
+            strategy = _checked(recipe.adversary.prepare(setup), study)
+        strategy = replace(strategy, description=" ".join([strategy.description, *notes]))
+        if strategy.shared is not None:
+            problem = replace(problem, shared=strategy.shared, test=None)
         # The size depends on the recipe alone, never on the machine, and so do the scores.
-        size = min(_LARGEST_BLOCK, 1 << max(0, (_CACHE_NUMBERS // numbers).bit_length() - 1))
+        largest = _LARGEST_BLOCK * (8 if numbers < _TINY_RUN else 1)
+        size = min(largest, 1 << max(0, (_CACHE_NUMBERS // numbers).bit_length() - 1))
         models, stops = recipe.general.models, study.stops
         return cls(
             seed,
@@ -112,18 +103,16 @@ class Job:
             randomness.generator(coins).random((self.runs_in(index), self.strategy.canaries)) < 0.5
         )
         versions = np.stack([member, ~member], axis=2)[..., : sensitivity(self.mechanism.adjacency)]
-        block = Block(
-            start=self.problem.start,
-            shared=self.problem.shared,
-            canary=self.strategy.canary,
-            weights=versions.repeat(self.strategy.copies, axis=1).astype(np.float32),
-            schedule=self.schedule,
-            stops=self.stops,
-            public=randomness.public_batches(self.seed),
-            private=randomness.generator(private),
-            threat_model=self.threat_model,
-            public_records=self.problem.public,
+        weights = versions.repeat(self.strategy.copies, axis=1).astype(np.float32)
+        block = self.problem.block(
+            self.strategy.canary,
+            weights,
+            self.schedule,
+            self.stops,
+            self.seed,
+            randomness.generator(private),
         )
+        block = replace(block, threat_model=self.threat_model)
         scores = []
         with repeatable(dropout):
             for release in self.mechanism.train(block):
@@ -174,3 +163,30 @@ class Job:
         for part in parts:
             digest.update(part.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def _checked(strategy: Strategy, study: Study) -> Strategy:
+    """The strategy, if the estimators and the accountants can vouch for it."""
+    mechanism, slots = study.recipe.mechanism, strategy.canaries * strategy.copies
+    if min(strategy.canaries, strategy.copies) > 1:
+        raise AuditError("adversary: give several canaries or several copies of one, not both.")
+    if slots > 1 and strategy.threshold is not None:
+        raise AuditError("adversary: a declared threshold needs a single canary.")
+    if slots > 1 and not mechanism.allows_groups:
+        raise AuditError(f"adversary: {mechanism.name} is accounted for a single canary only.")
+    if strategy.shared is not None:
+        if len(strategy.shared) != study.records:
+            raise AuditError(f"adversary.name: it must craft all {study.records} shared records.")
+        if isinstance(mechanism.event(study), ZerothOrderEvent):
+            raise AuditError(
+                f"adversary.name: the bounds of {mechanism.name} rest on the task's own losses."
+            )
+    size = study.recipe.general.models * strategy.canaries
+    memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")
+    needed = slots * sensitivity(mechanism.adjacency)
+    if len(strategy.canary.at(study.schedule.period - 1)) != needed:
+        raise AuditError(
+            f"adversary.name: under {mechanism.adjacency} adjacency the canary must have "
+            f"{needed} record(s)."
+        )
+    return strategy

@@ -1,6 +1,8 @@
 """The estimates that stand beside the bounds of independent runs, each with its label."""
 
-from dpaudit.estimators import quoted
+from scipy import special
+
+from dpaudit.estimators import auc, quoted
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.game.result import Estimate
@@ -31,3 +33,21 @@ def estimates(
             name="Bayesian bound on epsilon", value=value, condition=condition
         )
     return found
+
+
+def separations(declared: ClopperPearson, ranking: Ranking) -> dict[str, Estimate]:
+    """Mu as the declared threshold shows it, and as the whole ROC does. They agree if the scores
+    are Gaussian."""
+    at_threshold = 0.0
+    if declared.tpr != declared.fpr:
+        at_threshold = float(special.ndtri(declared.tpr) - special.ndtri(declared.fpr))
+    return {
+        "mu_at_threshold": Estimate(
+            name="Mu at the declared threshold", value=at_threshold, condition="an estimate"
+        ),
+        "mu_by_auc": Estimate(
+            name="Mu by the AUC",
+            value=auc.separation(max(ranking.auc, 0.5)),
+            condition="an estimate",
+        ),
+    }

@@ -12,7 +12,7 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings, parse
 from dpaudit.estimators import looks
 from dpaudit.mechanisms import MECHANISMS, Mechanism
-from dpaudit.tasks.task import FROM_PYTHON, QUADRATIC, TaskSettings
+from dpaudit.tasks.task import FROM_PYTHON, SYNTHETIC, TaskSettings
 
 SECTIONS = ("task", "mechanism", "adversary", "claim")
 DEFAULT_MECHANISM, DEFAULT_ADVERSARY = "dp-sgd", "simulated-dimension"
@@ -71,9 +71,10 @@ class Recipe:
                 raise AuditError(f"{key}: unknown key. {_nearest_key(key)}")
         sections = {name: dict(values.get(name, {})) for name in SECTIONS}
         task, mechanism, adversary, claim = sections.values()
-        for dotted, value in mechanism_kind(mechanism.get("name")).defaults.items():
-            section, _, key = dotted.partition(".")
-            sections[section].setdefault(key, value)
+        for kind, table in ((mechanism_kind, mechanism), (adversary_kind, adversary)):
+            for dotted, value in kind(table.get("name")).defaults.items():
+                section, _, key = dotted.partition(".")
+                sections[section].setdefault(key, value)
         recipe = cls(
             parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
             parse(TaskSettings, task, "task"),
@@ -114,7 +115,7 @@ class Recipe:
     def as_dict(self) -> dict[str, Any]:
         """Every setting, in a form that `of` reads back."""
         values = self.general.model_dump(exclude_none=True)
-        unused = {"model", "hidden"} if self.task.data == QUADRATIC else set()
+        unused = {"model", "hidden"} if self.task.data in SYNTHETIC else set()
         values["task"] = self.task.model_dump(exclude_none=True, exclude=unused)
         values["mechanism"] = self.mechanism.stated()
         values["adversary"] = self.adversary.model_dump(exclude_none=True)

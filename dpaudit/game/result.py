@@ -12,6 +12,7 @@ from dpaudit.estimators.clopper_pearson import ClopperPearson
 FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
+NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
 
 
 class Record(BaseModel):

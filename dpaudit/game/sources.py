@@ -19,7 +19,7 @@ from dpaudit.game.recipe import Recipe, assign, mechanism_kind
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers.dialect import encoding_of
 from dpaudit.tasks.data import BUILT_IN
-from dpaudit.tasks.task import QUADRATIC
+from dpaudit.tasks.task import SYNTHETIC
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -172,7 +172,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     if (
         key not in _PATH_KEYS
         or not isinstance(value, str)
-        or value in (*BUILT_IN, QUADRATIC, *STRATEGIES)
+        or value in (*BUILT_IN, *SYNTHETIC, *STRATEGIES)
     ):
         return value
     file, suffix = value, ""

@@ -79,7 +79,8 @@ class Study:
         event = mechanism.event(self)
         accounting = self._account(event)
         busiest = mechanism.busiest_event(self)
-        heuristics, intervals, delta = {}, {}, self.recipe.general.delta
+        intervals, delta = {}, self.recipe.general.delta
+        heuristics = self.recipe.adversary.heuristics(mechanism, self, delta)
         if (linear := mechanism.on_linear_loss(self)) is not None:
             heuristics["linear_final_model"] = linear.epsilon(delta)
         if isinstance(event, AllocationEvent) and 0 < accounting.epsilon < 100:

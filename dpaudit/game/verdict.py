@@ -9,6 +9,7 @@ from dpaudit.accountants import Accounting
 from dpaudit.core.curves import Curve
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
+from dpaudit.estimators.declared import DeclaredThreshold
 from dpaudit.estimators.samples import Sample
 from dpaudit.game import quoted
 from dpaudit.game.recipe import Levels
@@ -69,6 +70,8 @@ def judge(
     figures = quoted.estimates(sample.ranking, classical, levels.delta, level, independent)
     if getattr(sample, "copies", 1) > 1:  # That figure would be the group's, not one record's.
         del figures["bayesian_epsilon"]
+    if isinstance(sample, DeclaredThreshold):
+        figures = quoted.separations(classical, sample.ranking) | figures
     context["estimates"] = context.get("estimates", {}) | figures
     outcome = Outcome(
         **dict(lower_bounds(sample, levels, share)),

@@ -6,6 +6,7 @@ These modules import torch only inside the functions that train, so that account
 from dpaudit.mechanisms.base import Mechanism
 from dpaudit.mechanisms.dp_sgd import DpSgd
 from dpaudit.mechanisms.dpzero import DpZero
+from dpaudit.mechanisms.federated import Clip21, NormEc
 from dpaudit.mechanisms.noisy_zogd import NoisyZogd
 from dpaudit.mechanisms.pazo import Pazo
 
@@ -14,4 +15,6 @@ MECHANISMS: dict[str, type[Mechanism]] = {
     "noisy-zogd": NoisyZogd,
     "dpzero": DpZero,
     "pazo": Pazo,
+    "normec": NormEc,
+    "clip21": Clip21,
 }

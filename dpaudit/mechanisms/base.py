@@ -21,6 +21,8 @@ class Mechanism(Settings):
     """Further pairs of settings of which a recipe may give only one."""
     threat_models: ClassVar[tuple[ThreatModel, ...]] = ("final-model",)
     """The observers whose view it can release."""
+    allows_groups: ClassVar[bool] = True
+    """Whether its bound still holds for one canary when there are others beside it."""
     defaults: ClassVar[dict[str, Any]] = {}
     """Settings of other sections that change their default with it, as dotted keys."""
     starter: ClassVar[dict[str, Any]] = {}

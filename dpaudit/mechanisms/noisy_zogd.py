@@ -31,6 +31,8 @@ class NoisyZogd(ZerothOrder):
     noise_key: ClassVar = "noise_std"
     starter: ClassVar = {"task.data": "quadratic", "mechanism.radius": 1.0}
 
+    allows_groups: ClassVar[bool] = False  # The hidden-state bound needs the others to be ordinary.
+
     name: str = "noisy-zogd"
     steps: int = Field(100, ge=1, le=10**8, description="training steps")
     clip: float = Field(1.0, gt=0, description="the bound on one record's slope")

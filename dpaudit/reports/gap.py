@@ -10,7 +10,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dpaudit.game.result import Outcome, Stop
+from dpaudit.game.result import NOT_GAUSSIAN, Outcome, Stop
 from dpaudit.reports import canvas, wording
 
 _MOST_PANELS = 12
@@ -152,7 +152,10 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome], limit: float
         ":",
     )
     conditional = [p.epsilon_gaussian for p in points]
-    draw("Lower bound only if the curve is Gaussian", conditional, canvas.GREEN, "--", "^")
+    label = "Lower bound only if the curve is Gaussian"
+    if any(outcome.epsilon_gaussian_condition == NOT_GAUSSIAN for outcome in outcomes):
+        label = "Not a bound: mu as epsilon, though the output is not Gaussian"
+    draw(label, conditional, canvas.GREEN, "--", "^")
     draw("Lower bound", [p.epsilon_lower for p in points], canvas.BLUE, "-", "o")
     classical = [p.epsilon_clopper_pearson for p in points]
     draw("Lower bound: Clopper-Pearson", classical, canvas.SKY, "-", "s")

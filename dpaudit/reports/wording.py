@@ -11,7 +11,10 @@ ACCOUNTANT_NAMES = {
     "pld": "PLD",
     "renyi": "Rényi DP",
     "monte_carlo": "Monte Carlo estimate",
-    "linear_final_model": "final model on a linear loss",
+    "linear_final_model": "linear last-iterate heuristic",
+    "exact_landscape": "this landscape's exact epsilon",
+    "aggregate": "aggregate observer",
+    "local": "local observer",
     "hidden_state": "hidden state (dpaudit's own)",
 }
 
@@ -129,7 +132,7 @@ def lower_rows(result: Outcome) -> list[Row]:
         Row("  by Clopper-Pearson", down(result.epsilon_clopper_pearson), counts),
         Row("  ceiling", down(result.epsilon_ceiling), "what a perfect attack would have shown"),
         Row("Lower bound on Gaussian-DP mu", down(result.mu_lower)),
-        Row("  as epsilon", down(result.epsilon_gaussian), GAUSSIAN_CONDITION),
+        Row("  as epsilon", down(result.epsilon_gaussian), result.epsilon_gaussian_condition),
     ]
 
 

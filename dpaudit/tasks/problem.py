@@ -5,16 +5,18 @@ from __future__ import annotations
 import copy
 import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.core.training import Clipping, Records
+from dpaudit.core.training import Block, Canary, Clipping, Records, Schedule
 from dpaudit.engine.functional import Functional
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords, stack
@@ -44,6 +46,34 @@ class Problem:
     classes: int | None = None
     warnings: list[str] = field(default_factory=list)
     public: Records | None = None
+    general: Functional | None = None
+    """The model itself, for an adversary that differentiates through it."""
+
+    def block(
+        self,
+        canary: Canary,
+        weights: np.ndarray,
+        schedule: Schedule,
+        stops: Sequence[int],
+        seed: int,
+        private: np.random.Generator,
+    ) -> Block:
+        """Runs on these records, with the public batches of the audit that has this `seed`."""
+        labels = None
+        if self.classes and isinstance(self.shared, NetworkRecords):
+            labels = self.shared.targets.cpu().numpy()
+        return Block(
+            start=self.start,
+            shared=self.shared,
+            canary=canary,
+            weights=weights,
+            schedule=schedule,
+            stops=stops,
+            public=randomness.public_batches(seed),
+            private=private,
+            public_records=self.public,
+            labels=labels,
+        )
 
 
 def build(task: Task) -> Problem:
@@ -67,9 +97,10 @@ def build(task: Task) -> Problem:
         with plugins.user_code("task.model: running the model on the data"):
             width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
             network = stack(module, inputs[:8], targets[:8], task.supplied.loss)
-            if penalty := task.settings.regularization:
-                loss = task.supplied.loss or F.cross_entropy
-                network = Penalised(network, Functional(module, loss, penalty))
+            penalty = task.settings.regularization
+            general = Functional(module, task.supplied.loss or F.cross_entropy, penalty)
+            if penalty:
+                network = Penalised(network, general)
             start = network.layout.flatten(module)
             network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
     if not start.isfinite().all():
@@ -91,6 +122,7 @@ def build(task: Task) -> Problem:
         classes,
         warnings,
         NetworkRecords(network, *_tensors(public, dtype, embeds)) if len(public) else None,
+        general,
     )
 
 

@@ -21,13 +21,15 @@ from dpaudit.tasks.data import Examples
 if TYPE_CHECKING:
     from dpaudit.tasks.problem import Problem
 
-QUADRATIC = "quadratic"
+QUADRATIC, FLAT = SYNTHETIC = "quadratic", "flat"
 FROM_PYTHON = "<python>"
 """Stands in a stored recipe for an object that was passed to `dpaudit.run`."""
 
 
 class TaskSettings(Settings):
-    data: str = Field("digits", description="digits | randhie | fashion-mnist | quadratic | a path")
+    data: str = Field(
+        "digits", description="digits | randhie | fashion-mnist | quadratic | flat | a path"
+    )
     model: str = Field("mlp", description="linear | mlp | cnn | file.py:factory")
     hidden: list[Annotated[int, Field(ge=1, le=10**9)]] = Field(
         [32], max_length=1000, description="the widths of the hidden layers"
@@ -50,7 +52,7 @@ class TaskSettings(Settings):
     decimal: Literal[".", ","] | None = Field(None, description="a table's decimal mark")
     folder: str | None = Field(None, description="where the Fashion-MNIST files are")
     dimension: int | None = Field(
-        None, ge=1, description="quadratic: its parameters, 20 by default"
+        None, ge=1, description="quadratic or flat: its parameters, 20 by default"
     )
     strong_convexity: float | None = Field(
         None, ge=0, description="quadratic: the least curvature, 0.5 by default"
@@ -62,16 +64,20 @@ class TaskSettings(Settings):
     @property
     def curvature_range(self) -> tuple[float, float]:
         least, most = self.strong_convexity, self.smoothness
+        if self.data == FLAT:
+            return 0.0, 0.0
         if least is None:
             least = 0.5 if most is None else min(0.5, most)
         return least, least if most is None else most
 
     @model_validator(mode="after")
     def _fits_the_data(self) -> Self:
-        for key in ("dimension", "strong_convexity", "smoothness"):
+        if self.data not in SYNTHETIC and self.dimension is not None:
+            raise ValueError('dimension: only the tasks "quadratic" and "flat" have this key.')
+        for key in ("strong_convexity", "smoothness"):
             if self.data != QUADRATIC and getattr(self, key) is not None:
                 raise ValueError(f'{key}: only the task data = "quadratic" has this key.')
-        if self.data == QUADRATIC and self.regularization:
+        if self.data in SYNTHETIC and self.regularization:
             raise ValueError("regularization: set the quadratic's strong_convexity instead.")
         if self.curvature_range[0] > self.curvature_range[1]:
             raise ValueError("smoothness: it cannot be below strong_convexity.")
@@ -118,7 +124,7 @@ class Task:
 
     @property
     def synthetic(self) -> bool:
-        return self.settings.data == QUADRATIC
+        return self.settings.data in SYNTHETIC
 
     @property
     def dimension(self) -> int:
@@ -172,7 +178,7 @@ class Task:
             examples = dataclasses.replace(data.checked(inputs, targets), notes=notes)
             table = path.suffix.lower() not in (".npy", ".npz")
         else:
-            hint = suggestion(settings.data, [*data.BUILT_IN, QUADRATIC])
+            hint = suggestion(settings.data, [*data.BUILT_IN, *SYNTHETIC])
             raise AuditError(f"task.data: {settings.data!r} is no built-in name or file. {hint}")
         if table if settings.standardize is None else settings.standardize:
             scaled = data.standardised(examples.inputs).astype(np.float32)
