@@ -2,17 +2,22 @@
 
 dpaudit is timed through a whole block, so its figure includes sampling, the canary, the noise,
 scoring and accuracy. Opacus is timed on batches that are already in memory, with no data loader.
+The two take turns, and each keeps its best time. The limit is the time that the model's matrix
+products would take at this core's rate on one large product.
 """
 
 import argparse
 import copy
+import functools
 import time
 import warnings
 
 import torch
 from opacus import PrivacyEngine
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
+from dpaudit import AuditError
 from dpaudit.game import sources
 from dpaudit.game.blocks import Job
 from dpaudit.game.study import Study
@@ -22,8 +27,8 @@ from dpaudit.tasks.task import Supplied
 CASES = {
     "9-6-2, 400": ("randhie", "mlp", [6], 400, 250),
     "64-32-10, 128": ("digits", "mlp", [32], 128, 250),
-    "784-64-10, 128": ("fashion-mnist", "mlp", [64], 128, 50),
-    "CNN, 128": ("fashion-mnist", "cnn", [32], 128, 10),
+    "784-64-10, 128": ("fashion-mnist", "mlp", [64], 128, 250),
+    "CNN, 128": ("fashion-mnist", "cnn", [32], 128, 100),
 }
 
 
@@ -31,17 +36,18 @@ def job_for(recipe):
     return Job.of(Study.of(sources.load(recipe).recipes[0], Supplied()))
 
 
-def best_time(work, repeats=5):
-    work()
-    times = []
-    for _ in range(repeats):
-        began = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - began)
-    return min(times)
+def best_times(*works, repeats=5):
+    """Each work's least time, after one call to warm it."""
+    times = [[] for _ in works]
+    for _ in range(repeats + 1):
+        for work, taken in zip(works, times, strict=True):
+            began = time.perf_counter()
+            work()
+            taken.append(time.perf_counter() - began)
+    return [min(taken[1:]) for taken in times]
 
 
-def opacus_step(module, inputs, targets, mode, steps):
+def opacus_trainer(module, inputs, targets, mode, steps):
     module = copy.deepcopy(module)
     model, optimizer, *rest = PrivacyEngine().make_private(
         module=module,
@@ -60,17 +66,28 @@ def opacus_step(module, inputs, targets, mode, steps):
             criterion(model(inputs), targets).backward()
             optimizer.step()
 
-    return best_time(train) / steps
+    return train
 
 
-def measure(data, model, hidden, batch, steps):
+def products_alone(module, inputs):
+    with FlopCounterMode(display=False) as counter:
+        module(inputs).sum().backward()
+    square = torch.rand(1024, 1024)
+    (seconds,) = best_times(lambda: square @ square)
+    return counter.get_total_flops() * seconds / (2 * 1024**3)
+
+
+def row(name, data, model, hidden, batch, steps):
     task = {"data": data, "model": model, "hidden": hidden}
     job = job_for({"task": task, "mechanism": {"batch_size": batch, "steps": steps}})
-    ours = best_time(lambda: job(0)) / (job.block_size * steps)
     inputs, targets = job.problem.shared.inputs[:batch], job.problem.shared.targets[:batch]
     module = models.BUILT_IN[model](inputs.shape[1:], job.problem.classes, hidden)
-    theirs = {m: opacus_step(module, inputs, targets, m, steps // 5) for m in ("hooks", "ghost")}
-    return ours, theirs
+    modes, fewer = ("hooks", "ghost"), steps // 5
+    peers = [opacus_trainer(module, inputs, targets, mode, fewer) for mode in modes]
+    ours, *theirs = best_times(functools.partial(job, 0), *peers)
+    ours, peer = 1e6 * ours / (job.block_size * steps), 1e6 * min(theirs) / fewer
+    mode, limit = modes[theirs.index(min(theirs))], 1e6 * products_alone(module, inputs)
+    return f"| {name} | {peer:,.0f} ({mode}) | {ours:,.1f} | {peer / ours:.1f}x | {limit:,.1f} |"
 
 
 def main():
@@ -79,15 +96,15 @@ def main():
     wanted = tuple(parser.parse_args().cases) or ""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
-    print("| Model, batch | Opacus (µs) | dpaudit (µs) | Ratio |\n|---|---|---|---|")
+    print(
+        "| Model, batch | Opacus (µs) | dpaudit (µs) | Ratio | Limit (µs) |\n|---|---|---|---|---|"
+    )
     for name, case in CASES.items():
         if name.startswith(wanted):
-            ours, theirs = measure(*case)
-            mode = min(theirs, key=theirs.get)
-            peer = theirs[mode]
-            print(
-                f"| {name} | {peer * 1e6:,.0f} ({mode}) | {ours * 1e6:,.1f} | {peer / ours:.1f}x |"
-            )
+            try:
+                print(row(name, *case), flush=True)
+            except AuditError as error:
+                print(f"| {name} | skipped: {error} |")
 
 
 if __name__ == "__main__":

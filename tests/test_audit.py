@@ -178,5 +178,6 @@ def test_every_mechanism_and_adversary_keeps_the_contract(name, tmp_path):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "attacks").glob("*.toml")), ids=lambda p: p.stem)
 def test_every_shipped_recipe_runs(path, audit):
-    result = audit({"models": 100}, recipe=path)
+    pictures = {"task.data": "digits"} if "fashion-mnist" in path.read_text() else {}
+    result = audit({"models": 100} | pictures, recipe=path)
     assert (result.verdict == "violated") == ("broken" in path.stem)

@@ -15,7 +15,8 @@ from torch import nn
 from dpaudit.canaries.gradient import LinearLosses, crafted
 from dpaudit.core import randomness
 from dpaudit.core.training import Schedule
-from dpaudit.engine.network import NetworkRecords, stack
+from dpaudit.engine.choice import stack
+from dpaudit.engine.network import NetworkRecords
 from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.dp_sgd import DpSgd
 from dpaudit.tasks import models
@@ -42,7 +43,7 @@ def test_updates_equal_opacus_with_the_noise_fixed(model, settings, monkeypatch)
     torch.manual_seed(0)
     module = models.BUILT_IN[model]((16,), 3, [7])
     inputs, targets = torch.randn(41, 16), torch.randint(3, (41,))
-    network = stack(module, inputs, targets)
+    network = stack(module, inputs, targets)[0]
     start = network.layout.flatten(module)
     shared = NetworkRecords(network, inputs[:40], targets[:40])
     both = {"canary": NetworkRecords(network, inputs[40:], targets[40:]), "weights": [[[1]], [[0]]]}

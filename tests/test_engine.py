@@ -6,13 +6,18 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import transformers
+from networks import ResNet, Transformer
 from torch import nn
 from torch.nn import functional as F
 
 from dpaudit import AuditError
 from dpaudit.core.training import Clipping
-from dpaudit.engine import functional
-from dpaudit.engine.network import stack
+from dpaudit.engine import layered
+from dpaudit.engine.choice import stack
+from dpaudit.tasks import models
+
+LAYERED = "layer by layer"
 
 
 def by_autograd(module, parameters, inputs, targets, clipping, loss=F.cross_entropy):
@@ -33,9 +38,10 @@ def by_autograd(module, parameters, inputs, targets, clipping, loss=F.cross_entr
     return torch.stack(totals), torch.tensor(losses).view(len(parameters), -1)
 
 
-def assert_matches_autograd(module, inputs, targets, path, loss=None, runs=3):
-    network = stack(module, inputs[:4], targets[:4], loss)
-    assert network.path == path
+def assert_matches_autograd(module, inputs, targets, path, loss=None, runs=3, warning=None):
+    network, warnings = stack(module, inputs[:4], targets[:4], loss)
+    assert network.path == path, warnings
+    assert warning in warnings[0] if warning else not warnings
     start = network.layout.flatten(module)
     parameters = start + 0.1 * torch.randn(runs, len(start), dtype=start.dtype)
     weights = np.random.default_rng(0).integers(0, 3, (runs, len(inputs)))
@@ -68,7 +74,7 @@ def test_random_chains(seed):
 
 @pytest.mark.parametrize(
     ("features", "records", "dtype"),
-    [(5, 530, torch.float32), (700, 6, torch.float32), (5, 9, torch.float64)],
+    [(5, 530, torch.float32), (2700, 6, torch.float32), (5, 9, torch.float64)],
     ids=["long batch", "wide model", "double precision"],
 )
 def test_chains_past_the_fused_kernels_limits(features, records, dtype):
@@ -97,25 +103,185 @@ class BareParameter(nn.Module):
         return torch.sin(x.flatten(1) @ self.matrix)
 
 
+def test_a_chain_written_by_hand():
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(9, 2, 3), torch.randint(3, (9,))
+    assert_matches_autograd(Handwritten(), inputs, targets, "linear chain")
+
+
+def test_a_bare_parameter_under_a_custom_loss(monkeypatch):
+    monkeypatch.setattr(layered, "_CPU_NUMBERS", 100)  # Forces several chunks.
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(19, 6), torch.randn(19, 3)
+    assert_matches_autograd(BareParameter(), inputs, targets, LAYERED, F.l1_loss, warning="matrix")
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_convolutions(seed):
+    torch.manual_seed(seed)
+    rng, axes = np.random.default_rng(seed), 1 + seed % 2
+    inputs, layers, channels = torch.randn(5, 4, *rng.integers(13, 17, axes)), [], 4
+    for _ in range(2):
+        stride, after = rng.integers(1, 3, axes).tolist(), int(rng.choice([4, 6, 48]))
+        paddings = [0, 1, "valid", *["same"] * 2 * (max(stride) == 1)]
+        convolution = (nn.Conv1d, nn.Conv2d)[axes - 1](
+            channels,
+            after,
+            rng.integers(1, 4, axes).tolist(),
+            stride,
+            paddings[rng.integers(len(paddings))],
+            int(rng.integers(1, 3)),
+            groups=int(rng.integers(1, 3)),
+            bias=rng.random() < 0.7,
+            padding_mode=str(rng.choice(["zeros", "zeros", "circular"])),
+        )
+        norm = nn.GroupNorm(2, after) if rng.random() < 0.5 else nn.Identity()
+        layers += [convolution, norm, rng.choice([nn.ReLU(inplace=True), nn.Tanh()])]
+        channels = after
+    body = nn.Sequential(*layers, nn.Flatten())
+    module = nn.Sequential(body, nn.Linear(body(inputs).shape[1], 3))
+    for parameter in list(module.parameters())[:-1]:
+        parameter.requires_grad_(rng.random() < 0.8)
+    module.to(dtype := torch.float64 if seed % 3 == 0 else torch.float32)
+    assert_matches_autograd(module, inputs.to(dtype), torch.randint(3, (5,)), LAYERED)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_transformers(seed):
+    torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
+    vocabulary, length = int(rng.choice([5, 90])), int(rng.choice([1, 3, 12]))
+    module = Transformer(vocabulary, length, 8, tied=seed % 2, batch_first=seed % 4 < 2)
+    for parameter in module.parameters():
+        parameter.requires_grad_(rng.random() < 0.85)
+    inputs, targets = torch.randint(vocabulary, (6, length)), torch.randint(vocabulary, (6,))
+    assert_matches_autograd(module, inputs, targets, LAYERED)
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        sizes = {"vocab_size": 20, "n_positions": 6, "n_embd": 8, "n_layer": 1, "n_head": 2}
+        rates = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), dropout)
+        self.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **rates))
+
+    def forward(self, x):
+        return self.model(x).logits[:, -1]
+
+
+def test_a_library_transformer_with_causal_attention():
+    torch.manual_seed(0)
+    inputs, targets = torch.randint(20, (4, 6)), torch.randint(20, (4,))
+    assert_matches_autograd(LanguageModel(0.0), inputs, targets, LAYERED)
+    assert stack(LanguageModel(0.1), inputs, targets)[1] == []
+
+
 @pytest.mark.parametrize(
-    ("kind", "path"), [(Handwritten, "linear chain"), (BareParameter, "torch.func")]
+    ("make", "side"), [(ResNet, 8), (lambda: models.cnn((1, 28, 28), 10, [32]), 28)]
 )
-def test_a_forward_written_by_hand(kind, path, monkeypatch):
-    monkeypatch.setattr(functional, "_GRADIENT_NUMBERS", 100)  # Forces several chunks.
+def test_image_networks(make, side):
     torch.manual_seed(0)
-    assert_matches_autograd(kind(), torch.randn(9, 2, 3), torch.randint(3, (9,)), path)
+    assert_matches_autograd(make(), torch.randn(5, 1, side, side), torch.randint(10, (5,)), LAYERED)
 
 
-def test_a_custom_loss():
+class AfterConvolution(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.first, self.middle = nn.Conv2d(2, 4, 2), middle
+
+    def forward(self, x):
+        return self.middle(self.first(x)).view(len(x), -1)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        nn.Identity(),
+        nn.AvgPool2d(2),
+        nn.AdaptiveMaxPool2d(2),
+        nn.InstanceNorm2d(4, affine=True),
+        nn.LayerNorm([4, 4, 4]),
+        nn.LocalResponseNorm(2),
+        nn.PixelShuffle(2),
+        nn.ReflectionPad2d(1),
+        nn.RMSNorm(4),
+        nn.Upsample(scale_factor=2, mode="bilinear"),
+        nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv3d(1, 2, 2)),
+    ],
+    ids=lambda middle: type(middle).__name__,
+)
+def test_what_follows_a_convolution_stays_on_the_fast_path(middle):
     torch.manual_seed(0)
-    inputs, targets = torch.randn(9, 6), torch.randn(9, 3)
-    assert_matches_autograd(BareParameter(), inputs, targets, "torch.func", F.l1_loss)
+    inputs, targets = torch.randn(3, 2, 5, 5), torch.randint(4, (3,))
+    assert_matches_autograd(AfterConvolution(middle), inputs, targets, LAYERED)
+
+
+class Odd(nn.Module):
+    """Uses one layer twice and another never, and would mix a batch if it were given one."""
+
+    def __init__(self, middle):
+        super().__init__()
+        self.twice, self.middle, self.unused = nn.Linear(6, 6), middle, nn.Linear(2, 2)
+
+    def forward(self, x):
+        hidden = self.middle(self.twice(x + x.mean(0)))
+        return self.twice(hidden[0] if isinstance(hidden, tuple) else hidden).mean(1)
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x.tanh() if x.sum() > 0 else x
+
+
+@pytest.mark.parametrize(
+    ("middle", "path", "warning"),
+    [
+        (nn.Tanh, LAYERED, None),
+        (nn.PReLU, LAYERED, "'middle' (PReLU)"),
+        (lambda: nn.ConvTranspose1d(2, 2, 1), LAYERED, "'middle' (ConvTranspose1d)"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)), LAYERED, "'middle."),
+        (lambda: nn.LSTM(6, 6, batch_first=True), "one record at a time", "'middle' (LSTM)"),
+        (Branching, "one record at a time", "cannot be stacked"),
+    ],
+)
+def test_other_layers_are_right_and_named(middle, path, warning):
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(5, 2, 6), torch.randint(6, (5,))
+    assert_matches_autograd(Odd(middle()), inputs, targets, path, warning=warning)
+
+
+def test_each_run_and_record_has_its_own_dropout():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Dropout(0.5), nn.Linear(64, 2, bias=False))
+    inputs, targets = torch.ones(8, 64), torch.zeros(8, dtype=torch.long)
+    network, warnings = stack(module, inputs, targets)
+    parameters, total = torch.zeros(2, 128), torch.zeros(2, 128)
+    network.add_gradients(parameters, inputs, targets, Clipping(), total)
+    assert not warnings and not total[0].equal(total[1]) and len(total[0, 64:].unique()) > 4
+    assert total[:, 64:].mean() == pytest.approx(4, abs=0.4)  # Kept by half of the records.
+
+
+@pytest.mark.parametrize(
+    ("make", "inputs"),
+    [
+        (lambda: models.cnn((1, 8, 8), 10, [8]), torch.rand(64, 1, 8, 8)),
+        (ResNet, torch.rand(64, 1, 8, 8)),
+        (lambda: Transformer(10, 4, 8), torch.arange(256).view(64, 4) % 10),
+    ],
+    ids=["cnn", "resnet", "transformer"],
+)
+def test_real_models_audit_correctly(audit, make, inputs):
+    """A quarter of the claimed noise is caught, and the bound stays under the true mu."""
+    torch.manual_seed(0)
+    settings = {"models": 1000, "mechanism.batch_size": 8, "claim.noise_multiplier": 8.0}
+    result = audit(settings, model=make(), data=(inputs, torch.arange(64) % 10))
+    assert result.verdict == "violated" and 0.7 < result.mu_lower < 1.0 and not result.warnings
 
 
 def test_a_nan_parameter_is_not_hidden():
     module = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 2))
     inputs, targets = torch.ones(2, 3), torch.tensor([0, 1])
-    network = stack(module, inputs, targets)
+    network, _ = stack(module, inputs, targets)
     parameters = network.layout.flatten(module).repeat(2, 1)
     parameters[0, 0] = torch.nan
     total = torch.zeros_like(parameters)

@@ -14,7 +14,8 @@ from torch.nn import functional as F
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.core import randomness
-from dpaudit.engine.network import NetworkRecords, stack
+from dpaudit.engine.choice import stack
+from dpaudit.engine.network import NetworkRecords
 from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import DpZero, NoisyZogd, Pazo
 
@@ -29,7 +30,7 @@ class Case:
         torch.manual_seed(0)
         self.module = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2)).double()
         self.x, self.y = torch.randn(17, 3, dtype=torch.float64), torch.randint(2, (17,))
-        self.network = stack(self.module, self.x, self.y)
+        self.network = stack(self.module, self.x, self.y)[0]
         self.start, self.drawn = self.network.layout.flatten(self.module), []
 
         def normal(_, shape, like, scale=1.0):

@@ -141,13 +141,13 @@ class Optimised(ClipBkd):
         first, labels, _ = super().craft(setup, shared)
         models = torch.cat([release.parameters for release in setup.shadows(1)])
         rows = np.sort(setup.rng.permutation(len(shared))[:256])
-        mechanism, general = setup.mechanism, setup.problem.general
-        assert general is not None
+        mechanism, plain = setup.mechanism, setup.problem.plain
+        assert plain is not None
         horizon = getattr(mechanism, "learning_rate", 1.0) * mechanism.steps
         example = inputs.optimised(
             first,
             labels[0],
-            general.logits,
+            plain.logits,
             models,
             shared.inputs[rows],
             mechanism.clip,

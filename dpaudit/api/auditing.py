@@ -24,6 +24,8 @@ def run(
     adversary: Any = None,
     out: Place | None = None,
     workers: int | None = None,
+    device: str = "cpu",
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> Result | Sweep:
     """Train models with and without a canary, attack the final ones, and write a report.
@@ -39,6 +41,8 @@ def run(
         out: The audit's folder, by default a new one under `dpaudit-out/`. If it holds this audit
             already, only the missing models are trained.
         workers: How many processes train. It never changes a score.
+        device: "cpu", "cuda" or "cuda:N". A GPU draws other noise, so its scores differ.
+        scheduler: The address of a Dask scheduler, whose workers then do the training.
         progress: Whether to show a progress bar on standard error.
 
     Raises:
@@ -50,8 +54,9 @@ def run(
     grid = sources.load(recipe, {**(settings or {}), **supplied.markers})
 
     from dpaudit.game import audit  # After the recipe is known to be good: this imports torch.
+    from dpaudit.game.execution import Execution
 
-    execution = audit.Execution(workers, progress)
+    execution = Execution(workers, progress, str(device), scheduler)
     with audit.conduct(grid, supplied, Path(out) if out else None, execution) as finished:
         stored, points, folder = finished
         return present(stored, points, page.write(stored, points, folder))

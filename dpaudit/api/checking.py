@@ -51,6 +51,7 @@ def check(
     timeout: float | None = None,
     out: Place | None = None,
     workers: int | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
 ) -> Result:
     """Test whether training code has the privacy that is claimed for it.
@@ -68,6 +69,8 @@ def check(
         out: A folder for the runs and the report. Without it nothing is written.
         workers: Processes: by default one per core for a function, and one for a script, whose
             runs might write to the same files.
+        scheduler: The address of a Dask scheduler, whose workers then do the runs. They must see
+            the code's file at the same path.
     """
     stated = Stated.of(
         epsilon=epsilon,
@@ -114,11 +117,10 @@ def check(
     else:
         prepare = functools.partial(_server, "trials", target, seed)
     size = workers or (1 if is_script else min(loky.cpu_count(), 8))
+    seconds = timeout or _SECONDS["script" if is_script else "function"]
     with (
+        _processes(scheduler, prepare, size, seconds) as sandbox,
         calls.workspace(Path(out) if out else None, identity) as folder,
-        Sandbox(
-            prepare, size, timeout or _SECONDS["script" if is_script else "function"]
-        ) as sandbox,
     ):
         runner = calls.Runner(sandbox, folder, progress)
         if is_script:
@@ -130,6 +132,14 @@ def check(
             **context
         )
         return stored(found, folder)
+
+
+def _processes(scheduler: str | None, prepare: Any, size: int, seconds: float) -> Any:
+    if scheduler is None:
+        return Sandbox(prepare, size, seconds)
+    from dpaudit.game.cluster import Cluster
+
+    return Cluster(scheduler, prepare, seconds)
 
 
 def _server(module: str, *arguments: Any) -> Any:

@@ -110,5 +110,6 @@ test_accountant.__test__ = False  # type: ignore[attr-defined]  # Pytest must no
 
 def _scores(workers: int | None, progress: bool, study: Study) -> Ranking:
     from dpaudit.game import audit
+    from dpaudit.game.execution import Execution
 
-    return audit.final_scores(study, audit.Execution(workers, progress))
+    return audit.final_scores(study, Execution(workers, progress))

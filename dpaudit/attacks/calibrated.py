@@ -62,6 +62,4 @@ class Classifier:
         return cls({steps: fit(worlds) for steps, worlds in shadows.items()})
 
     def __call__(self, release: Release) -> Tensor:
-        return release.parameters.double() @ self.weights[release.steps].to(
-            release.parameters.device
-        )
+        return release.parameters.double() @ self.weights[release.steps]

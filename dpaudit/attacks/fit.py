@@ -32,11 +32,11 @@ class Margin:
     records: NetworkRecords
 
     def __call__(self, release: Release) -> Tensor:
-        records, labels = self.records, self.records.targets.tolist()
+        records, labels = self.records, self.records.targets
         logits = records.network.outputs(release.parameters, records.inputs[:1])[:, 0].double()
-        own = logits[:, labels[0]]
-        if len(labels) > 1:
-            return own - logits[:, labels[1]]
+        own, *replaced = logits[:, labels].T
+        if replaced:
+            return own - replaced[0]
         return own - (logits.sum(1) - own) / (logits.shape[1] - 1)
 
 
@@ -50,4 +50,4 @@ class LogOdds:
         records = self.records
         logits = records.network.outputs(release.parameters, records.inputs[:1])[:, 0].double()
         others = logits.index_fill(1, records.targets[:1], -torch.inf).logsumexp(1)
-        return logits[:, int(records.targets[0])] - others
+        return logits[:, records.targets][:, 0] - others

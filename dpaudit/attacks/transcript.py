@@ -24,7 +24,7 @@ class Transcript:
     def __call__(self, release: Release) -> Tensor:
         assert release.transcript is not None
         sums = torch.stack([total[:, self.coordinate] for total in release.transcript])
-        return torch.from_numpy(self.ratio(sums.double().numpy() / self.clip))
+        return torch.from_numpy(self.ratio(sums.double().cpu().numpy() / self.clip))
 
 
 def scheduled(joins: Callable[[int], bool], sums: np.ndarray) -> np.ndarray:

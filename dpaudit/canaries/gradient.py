@@ -1,6 +1,7 @@
 """Crafted gradients, as records whose loss is linear in the parameters."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -26,8 +27,23 @@ class LinearLosses:
     def add_gradients(
         self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
     ) -> None:
-        slopes = self.slopes[rows]
-        total.addmm_(clipping.factors(slopes.square().sum(1).expand(len(total), -1)), slopes)
+        columns, slopes = self._narrowed
+        slopes = slopes[rows]
+        factors = clipping.factors(slopes.square().sum(1).expand(len(total), -1))
+        if columns is None:
+            total.addmm_(factors, slopes)
+        else:
+            total.index_add_(1, columns, factors @ slopes)
+
+    @cached_property
+    def _narrowed(self) -> tuple[Tensor | None, Tensor]:
+        """The coordinates that have a slope, if they are few, and the slopes on those alone."""
+        if not self.slopes.is_cpu:
+            return None, self.slopes
+        columns = self.slopes.any(dim=0).nonzero()[:, 0]
+        if 16 * len(columns) > self.slopes.shape[1]:
+            return None, self.slopes
+        return columns, self.slopes[:, columns]
 
 
 def crafted(gradients: Tensor, adjacency: Adjacency, origin: Tensor | float = 0.0) -> LinearLosses:

@@ -16,7 +16,7 @@ import numpy as np
 from dpaudit.core.errors import UserCodeError
 from dpaudit.game import folder as folders
 from dpaudit.game.progress import progress
-from dpaudit.game.sandbox import Sandbox
+from dpaudit.game.sandbox import Calls
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Runner:
-    sandbox: Sandbox
+    sandbox: Calls
     folder: Path | None
     progress: bool
 

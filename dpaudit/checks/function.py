@@ -104,7 +104,7 @@ class FunctionCheck:
         """Two runs on the same data, each the first of its process, as a seed set on import
         repeats only between processes."""
         calls = [Call("blank" if self.zeroth_order else "pilot", i, self.records) for i in (0, 1)]
-        if len(self.runner.sandbox.pools) == 1:
+        if not self.runner.sandbox.side_by_side:
             first = self.runner(calls[:1])
             self.runner.sandbox.restart()
             return first + self.runner(calls[1:])

@@ -8,7 +8,7 @@ from scipy import special
 
 from dpaudit.checks.calls import Call
 from dpaudit.core.events import GaussianEvent
-from dpaudit.game.sandbox import Failure, Sandbox
+from dpaudit.game.sandbox import Calls, Failure
 
 SEEDED = (
     "Two runs gave the same noise: the generator is seeded inside the training code. Runs are "
@@ -61,7 +61,7 @@ class Sampling:
         return []
 
 
-def findings(sandbox: Sandbox, records: int, rate: float | None, seconds: float) -> list[str]:
+def findings(sandbox: Calls, records: int, rate: float | None, seconds: float) -> list[str]:
     """Try inputs outside the claim. Code that refuses them, or hangs, has no finding."""
 
     def attempt(*calls: Call) -> list[Arrays | None]:

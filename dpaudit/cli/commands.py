@@ -43,13 +43,16 @@ def run(
     overrides: options.Overrides = None,
     out: options.Out = None,
     workers: options.Workers = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
     """Train, attack, bound and report.
 
     An audit that was stopped resumes when its command is run again.
     """
-    finish(dpaudit.run, as_json, recipe, options.settings(overrides), out=out, workers=workers)
+    given = options.passed(locals(), "overrides")
+    finish(dpaudit.run, as_json, settings=options.settings(overrides), **given)
 
 
 @app.command()

@@ -12,6 +12,9 @@ Overrides = Annotated[
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for the results and report.")]
 Workers = Annotated[int | None, Option(help="Training processes. By default, one for each core.")]
+Scheduler = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Train on the workers of this Dask scheduler.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 NoiseMultiplier = Annotated[float | None, Option(help="The noise's deviation, in clip norms.")]
 SampleRate = Annotated[float | None, Option(help="The Poisson sampling rate. 1 is a full batch.")]

@@ -39,6 +39,7 @@ def check(
     ] = None,
     out: options.Out = None,
     workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
     """Audit your own training function or Opacus script.

@@ -21,7 +21,7 @@ def fill(seeds: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
     tails end at 6.6 deviations, 32 for an angle in a half circle, and one for its side.
     """
     a, b, c = seeds[0], seeds[1], seeds[2]
-    spare = np.empty(2 * LANES, np.float32)
+    spare, halves = np.empty(2 * LANES, np.float32), np.empty((2, LANES), np.int32)
     for start in range(0, len(out), 2 * LANES):
         whole = start + 2 * LANES <= len(out)
         piece = out[start : start + 2 * LANES] if whole else spare
@@ -31,7 +31,9 @@ def fill(seeds: np.ndarray, scale: np.float32, out: np.ndarray) -> None:
             a[lane] = b[lane] ^ (b[lane] >> _U(11))
             b[lane] = c[lane] + (c[lane] << _U(3))
             c[lane] = ((c[lane] << _U(24)) | (c[lane] >> _U(40))) + bits
-            low, high = np.int32(bits), np.int32(bits >> _U(32))
+            halves[0, lane], halves[1, lane] = np.int32(bits), np.int32(bits >> _U(32))
+        for lane in range(LANES):  # Apart from the 64-bit work, twice as many fit in a register.
+            low, high = halves[0, lane], halves[1, lane]
             uniform = (_F(np.int32(low & 0x7FFFFFFF)) + _F(0.5)) * _F(2.0**-31)
             radius = scale * np.sqrt(abs(_F(2) * log(uniform)))
             angle = _F(high) * _F(math.pi * 2.0**-32)

@@ -49,6 +49,9 @@ def normal(
     """
     import torch
 
+    if like.is_cuda:  # Its generator keeps all 64 bits.
+        own = torch.Generator(like.device).manual_seed(int(rng.integers(2**63)))
+        return like.new_empty(shape).normal_(generator=own).mul_(scale)
     if like.dtype == torch.float64:
         return torch.from_numpy(rng.normal(0.0, scale, shape)).to(like)
     from dpaudit.core import noise_kernel

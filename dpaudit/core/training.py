@@ -29,6 +29,10 @@ class Clipping:
     weights: np.ndarray | None = None
     """[R, B]: how often each run has each record, if not once."""
 
+    def __getitem__(self, part: tuple[slice, slice]) -> Clipping:
+        """For some of the runs and records."""
+        return self if self.weights is None else Clipping(self.norm, self.weights[part])
+
     def factors(self, squared_norms: Tensor) -> Tensor:
         """Each gradient's factor in the sum [R, B], from its squared norm [R, B]."""
         factors = squared_norms.rsqrt().mul_(self.norm).clamp_(max=1.0)

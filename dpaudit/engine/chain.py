@@ -3,7 +3,7 @@
 A record's gradient for a linear layer is the outer product of the layer's error and its input.
 So its squared norm is the product of theirs, and the clipped sum is one matrix product: no
 per-record gradient is ever formed. Tensors are [R, features, B], with the batch last, and the
-runs share their batch, so the whole first layer of a block is a single product.
+runs share their batch, so the first layer of a whole block can be a single product.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,12 @@ from torch import Tensor
 from dpaudit.core.training import Clipping
 from dpaudit.engine import fused
 from dpaudit.engine.layout import Layout
+from dpaudit.engine.vectors import LANES
 
 Activation = Callable[[Tensor], Tensor]
 
-_FUSED_PARAMETERS = 20_000  # Beyond this a model leaves the cache, and BLAS is faster.
+# Beyond this BLAS is faster. On wide vectors, that is as soon as a model leaves the first cache.
+_FUSED_PARAMETERS = 20_000 if LANES == 16 else 100_000
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Chain:
                 np.float32(clipping.norm),
                 total.numpy(),
             )
-        named, columns = self.layout.views(parameters), self._columns(inputs)
+        named, columns = self.layout.views(parameters), inputs.flatten(1).T
         seen, pullbacks = [columns], []
         for link in self.links[:-1]:
             value, pullback = _activate(link.activation, _apply(link, named, seen[-1]))
@@ -73,20 +75,16 @@ class Chain:
         for link, pullback in zip(self.links[:0:-1], pullbacks[::-1], strict=True):
             errors.insert(0, pullback(torch.bmm(named[link.weight].mT, errors[0])))
 
-        norms = _squares(errors[0]).mul_(_squares(columns))
-        for link, value, error in zip(self.links[1:], seen[1:], errors[1:], strict=True):
+        norms = parameters.new_zeros(len(parameters), len(inputs))
+        for link, value, error in zip(self.links, seen, errors, strict=True):
             norms.addcmul_(_squares(error), _squares(value).add_(link.bias is not None))
         factors = clipping.factors(norms)[:, None]
 
         into = self.layout.views(total)
         for link, value, error in zip(self.links, seen, errors, strict=True):
-            error *= factors
-            if value is columns:
-                _first_layer_sum(link, error, columns, into)
-            else:
-                into[link.weight].add_(torch.bmm(error, value.mT))
-                if link.bias:
-                    into[link.bias].add_(error.sum(2))
+            _add_product(into[link.weight], error.mul_(factors), value)
+            if link.bias:
+                into[link.bias].add_(error.sum(2))
 
     def _for_kernel(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor
@@ -104,6 +102,9 @@ class Chain:
         if not relus or self.layout.size > _FUSED_PARAMETERS:
             return None
         shapes, starts = self.layout.shapes, self.layout.starts
+        units, features = shapes[self.links[0].weight]
+        if features > 256 and units < 16:  # Too little work on each input to pay for reading it.
+            return None
         return np.array(
             [
                 [*shapes[link.weight][::-1], starts[link.weight], starts.get(link.bias or "", -1)]
@@ -111,15 +112,8 @@ class Chain:
             ]
         )
 
-    def _columns(self, inputs: Tensor) -> Tensor:
-        """[features, B], with a row of ones for the first bias to multiply."""
-        columns = inputs.flatten(1).T
-        if self.links[0].bias is None:
-            return columns.contiguous()
-        return torch.cat([columns, torch.ones_like(columns[:1])])
-
     def _logits(self, parameters: Tensor, inputs: Tensor) -> Tensor:
-        named, value = self.layout.views(parameters), self._columns(inputs)
+        named, value = self.layout.views(parameters), inputs.flatten(1).T
         for link in self.links:
             value = _apply(link, named, value)
             value = link.activation(value) if link.activation else value
@@ -127,23 +121,24 @@ class Chain:
 
 
 def _apply(link: Link, named: dict[str, Tensor], value: Tensor) -> Tensor:
+    """`value` is [R, features, B], or [features, B] if the runs share it."""
     weight = named[link.weight]
     if value.dim() == 2:
-        if link.bias:
-            weight = torch.cat([weight, named[link.bias][..., None]], dim=2)
-        return (weight.flatten(0, 1) @ value).view(*weight.shape[:2], -1)
-    result = torch.bmm(weight, value)
+        result = (weight.flatten(0, 1) @ value).view(*weight.shape[:2], -1)
+    else:
+        result = torch.bmm(weight, value)
     return result.add_(named[link.bias][..., None]) if link.bias else result
 
 
-def _first_layer_sum(link: Link, error: Tensor, columns: Tensor, into: dict[str, Tensor]) -> None:
-    flat = error.flatten(0, 1)
-    # BLAS is several times slower when the result has only a few columns.
-    summed = (columns @ flat.T).T if len(columns) < 32 else flat @ columns.T
-    summed = summed.unflatten(0, error.shape[:2])
-    into[link.weight].add_(summed[..., : into[link.weight].shape[2]])
-    if link.bias:
-        into[link.bias].add_(summed[..., -1])
+def _add_product(into: Tensor, error: Tensor, value: Tensor) -> None:
+    """into += error value^T"""
+    if value.dim() == 3:
+        into += torch.bmm(error, value.mT)
+    else:
+        flat = error.flatten(0, 1)
+        # BLAS is several times slower when the result has only a few columns.
+        summed = (value @ flat.T).T if len(value) < 32 else flat @ value.T
+        into += summed.unflatten(0, error.shape[:2])
 
 
 def _squares(value: Tensor) -> Tensor:

@@ -7,10 +7,12 @@ product to its last. Arrays are [features, records], and all layers' rows share 
 import numpy as np
 
 from dpaudit.core.kernels import exp, kernel, log
-from dpaudit.engine.vectors import LANES, TILE, product, row_products
+from dpaudit.engine.vectors import TILE, product, row_products
 
 _F = np.float32
+_SET, _ADD = np.False_, np.True_  # Python's own would each compile the product anew.
 _RECORDS_AT_ONCE = 512
+_LINE = 16  # Floats in a cache line.
 
 
 @kernel
@@ -96,7 +98,11 @@ def _staged(inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.nda
     for i in range(count):  # Loops compile much faster than assignments to slices.
         labels[i] = targets[i]
         for j in range(features):
-            rows[i, j] = columns[j, i] = inputs[i, j]
+            rows[i, j] = inputs[i, j]
+    for first in range(0, count, _LINE):
+        for j in range(features):
+            for i in range(first, min(first + _LINE, count)):
+                columns[j, np.uintp(i)] = rows[np.uintp(i), j]
     return rows, columns, labels
 
 
@@ -108,9 +114,9 @@ def _padded(size: int) -> int:
 @kernel
 def _aligned(rows: int, length: int) -> np.ndarray:
     """Zeros whose rows start on cache lines, an odd number apart to spread over its sets."""
-    stride = length + LANES
-    flat = np.zeros(rows * stride + LANES, np.float32)
-    skip = (LANES - np.intp(flat.ctypes.data) // 4 % LANES) % LANES
+    stride = length + _LINE * (1 - length // _LINE % 2)
+    flat = np.zeros(rows * stride + _LINE, np.float32)
+    skip = (_LINE - np.intp(flat.ctypes.data) // 4 % _LINE) % _LINE
     return flat[skip : skip + rows * stride].reshape(rows, stride)
 
 
@@ -128,7 +134,7 @@ def _forward(
     for layer in range(len(layers)):
         before, after, weight, bias = layers[layer]
         out = values[ends[layer] - after : ends[layer]]
-        product(model[weight : weight + after * before].reshape(after, before), seen, out, n)
+        product(model[weight : weight + after * before].reshape(after, before), seen, out, n, _SET)
         floor = _F(0) if layer < len(layers) - 1 else _F(-np.inf)
         for unit in range(after):
             shift = model[bias + unit] if bias >= 0 else _F(0)
@@ -178,7 +184,7 @@ def _backward(
         start = ends[layer - 1]
         matrix = model[weight : weight + after * before].reshape(after, before)
         out, active = errors[start - before : start], values[start - before : start]
-        product(matrix.T, errors[start : start + after], out, n)
+        product(matrix.T, errors[start : start + after], out, n, _SET)
         for unit in range(before):
             for i in range(n):
                 out[unit, i] = _F(0) if active[unit, i] <= 0 else out[unit, i]
@@ -239,12 +245,15 @@ def _add_sums(
                 summed += error[unit, i]
             if bias >= 0:
                 total[bias + unit] += summed
-        if layer == 0 and before > LANES:
-            product(error[:, : len(rows)], rows, scratch, _padded(before))
-        else:
-            row_products(error, seen, scratch, n)
         matrix = total[weight : weight + after * before].reshape(after, before)
-        for unit in range(after):
-            for j in range(before):
-                matrix[unit, j] += scratch[unit, j]
+        if layer == 0 and before % TILE == 0:
+            product(error[:, : len(rows)], rows, matrix, before, _ADD)
+        else:
+            if layer == 0 and before > 16:
+                product(error[:, : len(rows)], rows, scratch, _padded(before), _SET)
+            else:
+                row_products(error, seen, scratch, n)
+            for unit in range(after):
+                for j in range(before):
+                    matrix[unit, j] += scratch[unit, j]
         seen = values[ends[layer] - after : ends[layer]]

@@ -1,19 +1,14 @@
-"""A module and a data set as stacked records, on the fastest path that is right for them."""
+"""A stacked model, and a data set as records under it."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor
 
-from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
-from dpaudit.engine.chain import Chain
-from dpaudit.engine.functional import Functional, Loss
 from dpaudit.engine.layout import Layout
-from dpaudit.engine.tracing import find_links
 
 _ROWS_AT_ONCE = 1024
 
@@ -31,31 +26,6 @@ class Network(Protocol):
     def add_gradients(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
     ) -> None: ...
-
-
-def stack(module: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss | None = None) -> Network:
-    """The stacked form of `module`, checked on the few records given. The default loss is
-    cross-entropy."""
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(
-            layer, "track_running_stats", False
-        ):
-            raise AuditError(
-                f"task.model: the layer {name!r} ({type(layer).__name__}) mixes the records of a "
-                "batch, which per-record clipping cannot bound. Use GroupNorm or LayerNorm."
-            )
-    general = Functional(module, loss or F.cross_entropy)
-    if general.layout.size == 0:
-        raise AuditError("task.model: the model has no trainable parameters.")
-    start = general.layout.flatten(module)[None]
-    expected = general.losses(start, inputs, targets)
-    classifies = loss is None and targets.dim() == 1 and not targets.is_floating_point()
-    if classifies and (links := find_links(module)):
-        chain = Chain(general.layout, links)
-        fits = inputs[0].numel() == general.layout.shapes[links[0].weight][1]
-        if fits and torch.allclose(chain.losses(start, inputs, targets), expected, 1e-4, 1e-5):
-            return chain
-    return general
 
 
 @dataclass(frozen=True)

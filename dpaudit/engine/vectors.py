@@ -1,20 +1,20 @@
-"""Two small matrix products for Numba, written on explicit vectors of 16 floats.
+"""Two small matrix products for Numba, written on explicit vectors of floats.
 
 BLAS needs large matrices to reach its speed. These reach it on one model's layers, so a whole
-step of that model can stay in the processor's first cache. LLVM maps a vector onto whatever
-registers the processor has.
+step of that model can stay in the processor's first cache.
 """
 
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
 from dpaudit.core.kernels import kernel
 
-LANES = 16
+# Wider vectors than the registers would leave too few of those for a product's running sums.
+LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 TILE = 2 * LANES
 """Row lengths given to the products must be multiples of this."""
 
@@ -58,6 +58,18 @@ def _store(typing: Any, array: Any, row: Any, column: Any, value: Any) -> Any:
 
 
 @_intrinsic
+def _fetch(typing: Any, array: Any, row: Any, column: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        place, number = cgutils.voidptr_t, ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [place, number, number, number])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [place], kind)
+        address = builder.bitcast(_address(context, builder, array, args), place)
+        builder.call(prefetch, [address, number(0), number(3), number(1)])  # Read, keep, data.
+
+    return types.void(array, types.intp, types.intp), emit
+
+
+@_intrinsic
 def _splat(typing: Any, number: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         first = builder.insert_element(_VECTOR(ir.Undefined), args[0], ir.IntType(32)(0))
@@ -80,7 +92,7 @@ def _fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 def _sum(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]
-        for shift in (8, 4, 2, 1):
+        for shift in (8, 4, 2, 1)[LANES < 16 :]:
             turned = builder.shuffle_vector(
                 total, total, _INDICES([i ^ shift for i in range(LANES)])
             )
@@ -91,8 +103,8 @@ def _sum(typing: Any, value: Any) -> Any:
 
 
 @kernel
-def product(left: np.ndarray, right: np.ndarray, out: np.ndarray, length: int) -> None:
-    """out[:, :length] = left @ right[:, :length], four rows by two vectors at a time."""
+def product(left: np.ndarray, right: np.ndarray, out: np.ndarray, length: int, add: bool) -> None:
+    """Set or `add` left @ right[:, :length] to out[:, :length], four rows by two vectors a time."""
     last = left.shape[0] - 1
     for x in range(0, length, TILE):
         y = x + LANES
@@ -100,6 +112,9 @@ def product(left: np.ndarray, right: np.ndarray, out: np.ndarray, length: int) -
             # Past the end a row is computed twice, which is cheaper than a second kind of tile.
             b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
             ax = ay = bx = by = cx = cy = dx = dy = _splat(0)
+            for row in (a, b, c, d):  # A large result is far away, and can arrive meanwhile.
+                _fetch(out, row, x)
+                _fetch(out, row, y + LANES - 1)
             for k in range(left.shape[1]):
                 first, second = _load(right, k, x), _load(right, k, y)
                 factor = _splat(left[np.uintp(a), k])
@@ -110,6 +125,12 @@ def product(left: np.ndarray, right: np.ndarray, out: np.ndarray, length: int) -
                 cx, cy = _fma(factor, first, cx), _fma(factor, second, cy)
                 factor = _splat(left[np.uintp(d), k])
                 dx, dy = _fma(factor, first, dx), _fma(factor, second, dy)
+            if add:
+                one = _splat(1)
+                ax, ay = _fma(one, _load(out, a, x), ax), _fma(one, _load(out, a, y), ay)
+                bx, by = _fma(one, _load(out, b, x), bx), _fma(one, _load(out, b, y), by)
+                cx, cy = _fma(one, _load(out, c, x), cx), _fma(one, _load(out, c, y), cy)
+                dx, dy = _fma(one, _load(out, d, x), dx), _fma(one, _load(out, d, y), dy)
             for row, u, v in ((a, ax, ay), (b, bx, by), (c, cx, cy), (d, dx, dy)):
                 _store(out, row, x, u)
                 _store(out, row, y, v)

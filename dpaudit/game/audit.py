@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,16 @@ import numpy as np
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators import looks
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.game import assessment, evidence, provenance, sources, verdict, workers
+from dpaudit.game import assessment, evidence, provenance, sources, verdict
 from dpaudit.game import folder as folders
 from dpaudit.game.blocks import Job
 from dpaudit.game.evidence import Evidence
+from dpaudit.game.execution import Execution
 from dpaudit.game.progress import progress
 from dpaudit.game.recipe import Recipe
 from dpaudit.game.result import Collection, Outcome
 from dpaudit.game.study import Study
 from dpaudit.tasks.task import Supplied
-
-
-@dataclass(frozen=True)
-class Execution:
-    """How to do the work. None of it affects a score."""
-
-    workers: int | None = None
-    progress: bool = True
-
 
 Finished = tuple[Outcome | Collection, list[Evidence], Path]
 
@@ -81,9 +72,8 @@ def _point(
     }
     folder = out or folders.default_for(study.recipe.mechanism.name, identity)
     versions = provenance.versions("torch", "dp-accounting")
-    with folders.claimed(
-        folder, identity, block_size=job.block_size, versions=versions
-    ) as manifest:
+    extras = {"block_size": execution.block_size(job), "versions": versions}
+    with folders.claimed(folder, identity, **extras) as manifest:
         job = dataclasses.replace(job, block_size=manifest["block_size"])
         evidence.save_recipe(folder, study.recipe.as_dict(), manifest["versions"])
         if not general.anytime:
@@ -127,10 +117,9 @@ def _train(
             blocks[index] = stored
     missing = [index for index in range(job.blocks) if index not in blocks]
     done = sum(map(job.runs_in, blocks))
-    size = 12 * job.numbers_per_run * job.block_size
     with (
         progress(label, done, job.models, execution.progress) as advance,
-        contextlib.closing(workers.run(job, missing, execution.workers, size)) as finished,
+        contextlib.closing(execution.train(job, missing)) as finished,
     ):
         for index, block in finished:
             if folder:

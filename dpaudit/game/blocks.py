@@ -73,8 +73,7 @@ class Job:
         if strategy.shared is not None:
             problem = replace(problem, shared=strategy.shared, test=None)
         # The size depends on the recipe alone, never on the machine, and so do the scores.
-        largest = _LARGEST_BLOCK * (8 if numbers < _TINY_RUN else 1)
-        size = min(largest, 1 << max(0, (_CACHE_NUMBERS // numbers).bit_length() - 1))
+        size = _block_size(numbers)
         models, stops = recipe.general.models, study.stops
         return cls(
             seed,
@@ -121,13 +120,16 @@ class Job:
         return {
             "member": member,
             "scores": np.stack(scores, axis=1),
-            "accuracy": np.full(len(member), np.nan) if accuracy is None else accuracy.numpy(),
-            "finite": release.parameters.isfinite().all(dim=1).numpy(),
+            "accuracy": np.full(len(member), np.nan)
+            if accuracy is None
+            else accuracy.cpu().numpy(),
+            "finite": release.parameters.isfinite().all(dim=1).cpu().numpy(),
         }
 
     def _score(self, release: Release) -> np.ndarray:
         with plugins.user_code("adversary.name: the attack"):
-            scores = np.asarray(self.strategy.attack(release), dtype=np.float64)
+            found = self.strategy.attack(release)
+            scores = np.asarray(found.cpu() if torch.is_tensor(found) else found, dtype=np.float64)
         shape = len(release.parameters), self.strategy.canaries
         if shape not in (scores.shape, (*scores.shape, 1)):
             raise AuditError(
@@ -163,6 +165,12 @@ class Job:
         for part in parts:
             digest.update(part.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def _block_size(numbers: int) -> int:
+    """A power of two that fits the cache, or for large models one that shares a batch's cost."""
+    runs = max(_CACHE_NUMBERS // numbers, min(32, 2 * _CACHE_NUMBERS // numbers), 1)
+    return min(_LARGEST_BLOCK * (8 if numbers < _TINY_RUN else 1), 1 << runs.bit_length() - 1)
 
 
 def _checked(strategy: Strategy, study: Study) -> Strategy:

@@ -7,7 +7,8 @@ import multiprocessing
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,18 +26,49 @@ class Failure:
     """A call that raised, timed out or took its process down."""
 
     message: str
+    crashed: bool = False
 
 
-class Sandbox:
-    """`size` processes, each of which calls `prepare()` once to get the function that it serves."""
+class Calls(ABC):
+    """Somewhere to call one function, which `prepare()` gives once in each process."""
+
+    timeout: float
+    """Seconds for one call."""
+    side_by_side = False
+    """Whether two calls made together are sure to get a process each."""
+
+    @abstractmethod
+    def map(self, calls: Iterable[Any], timeout: float | None = None) -> Iterator[tuple[Any, Any]]:
+        """Yield each call with its result or `Failure`, as they finish."""
+
+    @abstractmethod
+    def restart(self) -> None:
+        """Give later calls new processes."""
+
+    def require(self, calls: Iterable[Any]) -> Generator[tuple[Any, Any], None, None]:
+        """The same as `map`, for calls that must succeed."""
+        for call, result in self.map(calls):
+            if isinstance(result, Failure):
+                raise UserCodeError(result.message)
+            yield call, result
+
+
+class Sandbox(Calls):
+    """`size` local processes, with these further variables in their `environment`."""
 
     def __init__(
-        self, prepare: Callable[[], Callable[[Any], Any]], size: int, timeout: float
+        self,
+        prepare: Callable[[], Callable[[Any], Any]],
+        size: int,
+        timeout: float,
+        environment: dict[str, str] | None = None,
     ) -> None:
         if not timeout > 0:
             raise AuditError(f"timeout: should be a positive number of seconds (got {timeout}).")
         self.payload, self.timeout = workers.pickled(prepare), timeout
         self.pools: list[Any] = [None] * size
+        self.side_by_side = size > 1
+        self.environment = environment or (workers.ONE_THREAD if size > 1 else {})
 
     def __enter__(self) -> "Sandbox":
         return self
@@ -52,7 +84,6 @@ class Sandbox:
                 self.pools[slot] = None
 
     def map(self, calls: Iterable[Any], timeout: float | None = None) -> Iterator[tuple[Any, Any]]:
-        """Yield each call with its result or `Failure`, as they finish."""
         waiting, timeout = collections.deque(calls), timeout or self.timeout
         running: dict[futures.Future[Any], tuple[int, Any, float]] = {}
         while waiting or running:
@@ -73,19 +104,11 @@ class Sandbox:
                     del running[future]
                     yield call, self._outcome(future, slot, timeout)
 
-    def require(self, calls: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        """The same, for calls that must succeed."""
-        for call, result in self.map(calls):
-            if isinstance(result, Failure):
-                raise UserCodeError(result.message)
-            yield call, result
-
     def _start(self, slots: list[int]) -> None:
         starting = {}
         for slot in slots:
             if self.pools[slot] is None:
-                threads = workers.ONE_THREAD if len(self.pools) > 1 else {}
-                self.pools[slot] = loky.ProcessPoolExecutor(1, env=threads)
+                self.pools[slot] = loky.ProcessPoolExecutor(1, env=self.environment)
                 starting[slot] = self.pools[slot].submit(_prepare, self.payload, os.getpid())
         for slot, future in starting.items():
             limit = min(self.timeout + 30, _START_SECONDS)
@@ -101,7 +124,9 @@ class Sandbox:
             return future.result()
         except loky.BrokenProcessPool:
             self.restart(slot)
-            return Failure("The code ended its process: it crashed, exited or ran out of memory.")
+            return Failure(
+                "The code ended its process: it crashed, exited or ran out of memory.", crashed=True
+            )
 
 
 _serve: Callable[[Any], Any]  # Set once in each process.

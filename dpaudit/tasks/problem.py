@@ -17,10 +17,10 @@ from torch.nn import functional as F
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.training import Block, Canary, Clipping, Records, Schedule
-from dpaudit.engine.functional import Functional
+from dpaudit.engine.choice import stack
 from dpaudit.engine.layout import Layout
-from dpaudit.engine.network import NetworkRecords, stack
-from dpaudit.engine.penalty import Penalised
+from dpaudit.engine.network import NetworkRecords
+from dpaudit.engine.plain import Plain
 from dpaudit.tasks import models
 from dpaudit.tasks.data import Examples
 from dpaudit.tasks.task import FROM_PYTHON
@@ -46,8 +46,10 @@ class Problem:
     classes: int | None = None
     warnings: list[str] = field(default_factory=list)
     public: Records | None = None
-    general: Functional | None = None
+    plain: Plain | None = None
     """The model itself, for an adversary that differentiates through it."""
+    labels: np.ndarray | None = None
+    """The shared records' classes."""
 
     def block(
         self,
@@ -59,9 +61,6 @@ class Problem:
         private: np.random.Generator,
     ) -> Block:
         """Runs on these records, with the public batches of the audit that has this `seed`."""
-        labels = None
-        if self.classes and isinstance(self.shared, NetworkRecords):
-            labels = self.shared.targets.cpu().numpy()
         return Block(
             start=self.start,
             shared=self.shared,
@@ -72,7 +71,7 @@ class Problem:
             public=randomness.public_batches(seed),
             private=private,
             public_records=self.public,
-            labels=labels,
+            labels=self.labels,
         )
 
 
@@ -96,20 +95,12 @@ def build(task: Task) -> Problem:
         inputs, targets = _tensors(train, dtype, embeds)
         with plugins.user_code("task.model: running the model on the data"):
             width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
-            network = stack(module, inputs[:8], targets[:8], task.supplied.loss)
-            penalty = task.settings.regularization
-            general = Functional(module, task.supplied.loss or F.cross_entropy, penalty)
-            if penalty:
-                network = Penalised(network, general)
+            loss, penalty = task.supplied.loss, task.settings.regularization
+            network, slow = stack(module, inputs[:8], targets[:8], loss, penalty)
             start = network.layout.flatten(module)
             network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
     if not start.isfinite().all():
         raise AuditError("task.model: the model starts with a parameter that is NaN or infinite.")
-    warnings = list(train.notes)
-    if network.path == "torch.func":
-        warnings.append(
-            "The model is not a chain of linear layers, so it trained on the slow path."
-        )
     test = _tensors(held_out if len(held_out) else train, dtype, embeds)
     spread = slice(0, None, math.ceil(len(test[0]) / _ACCURACY_RECORDS))
     return Problem(
@@ -120,9 +111,10 @@ def build(task: Task) -> Problem:
         NetworkRecords(network, test[0][spread].clone(), test[1][spread].clone()),
         len(held_out) > 0,
         classes,
-        warnings,
+        [*train.notes, *slow],
         NetworkRecords(network, *_tensors(public, dtype, embeds)) if len(public) else None,
-        general,
+        Plain(module, loss or F.cross_entropy),
+        train.targets if classes else None,
     )
 
 

@@ -1,0 +1,106 @@
+"""Choosing the fastest path that is right for a module, by trying each against plain autograd."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from dpaudit.core.errors import AuditError
+from dpaudit.core.training import Clipping
+from dpaudit.engine.chain import Chain
+from dpaudit.engine.layered import Layered
+from dpaudit.engine.network import Network
+from dpaudit.engine.penalty import Penalised
+from dpaudit.engine.plain import Loss, Plain
+from dpaudit.engine.tracing import find_links
+
+_MOST_NAMED = 5
+
+
+def stack(
+    module: nn.Module, inputs: Tensor, targets: Tensor, loss: Loss | None = None, l2: float = 0.0
+) -> tuple[Network, list[str]]:
+    """The stacked form of `module`, checked on the few records given, and warnings about its speed.
+
+    The default loss is cross-entropy. `l2` |w|^2 / 2 is added to each record's.
+    """
+    _refuse_batch_norm(module)
+    plain = Plain(module, loss or F.cross_entropy)
+    if plain.layout.size == 0:
+        raise AuditError("task.model: the model has no trainable parameters.")
+    chain = None
+    if loss is None and targets.dim() == 1 and not targets.is_floating_point():
+        chain = _chain(plain, inputs, targets)
+    if chain and not l2:
+        return chain, []
+    general, warnings = _general(Plain(module, plain.loss, l2), inputs, targets)
+    return (Penalised(chain or general, general, l2) if l2 else general), warnings
+
+
+def _refuse_batch_norm(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(
+            layer, "track_running_stats", False
+        ):
+            raise AuditError(
+                f"task.model: the layer {name!r} ({type(layer).__name__}) mixes the records of a "
+                "batch, which per-record clipping cannot bound. Use GroupNorm or LayerNorm: "
+                "opacus.validators.ModuleValidator.fix(model) makes that change."
+            )
+
+
+def _chain(plain: Plain, inputs: Tensor, targets: Tensor) -> Chain | None:
+    links = find_links(plain.module)
+    if not links or inputs[0].numel() != plain.layout.shapes[links[0].weight][1]:
+        return None
+    chain, start = Chain(plain.layout, links), plain.layout.flatten(plain.module)[None]
+    with torch.no_grad():
+        losses = [network.losses(start, inputs, targets) for network in (chain, plain)]
+    return chain if _alike(*losses) else None
+
+
+def _general(plain: Plain, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
+    expected = _trial(plain, inputs, targets)  # The user's own errors surface here.
+    try:
+        layered = Layered(plain.module, plain.loss, inputs[0], plain.penalty)
+        found = _trial(layered, inputs, targets)
+        start = plain.layout.flatten(plain.module)[None]
+        layered.add_gradients(start, inputs[:2], targets[:2], Clipping(), torch.zeros_like(start))
+        why = None if _alike(found, expected) else "its gradients differ from autograd's"
+    except Exception as error:  # Whatever vmap cannot run, it fails on in its own way.
+        why = (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
+    if why is not None:
+        kinds = [n for n, m in plain.module.named_modules() if isinstance(m, nn.RNNBase)]
+        hint = f" For {_layers(plain.module, kinds)}, try opacus.layers." if kinds else ""
+        return plain, [
+            f"The model cannot be stacked ({why}), so it trains one record at a time, which is "
+            f"very slow.{hint}"
+        ]
+    if not layered.slow:
+        return layered, []
+    owners = [name.rpartition(".")[0] or name for name in layered.slow]
+    return layered, [
+        f"There is no fast path for {_layers(plain.module, owners)}. Those parameters take the "
+        "slow one, which forms each record's gradient in full."
+    ]
+
+
+def _trial(network: Plain | Layered, inputs: Tensor, targets: Tensor) -> Tensor:
+    """The clipped sums of two unlike runs, in evaluation mode so that dropout is off."""
+    start = network.layout.flatten(network.module)
+    parameters = torch.stack([start, start + 0.01 * torch.arange(len(start)).sin()])
+    total, network.training = torch.zeros_like(parameters), False
+    with torch.no_grad():
+        network.add_gradients(parameters, inputs[:3], targets[:3], Clipping(1e-2), total)
+    network.training = True
+    return total / 1e-2
+
+
+def _alike(ours: Tensor, plain: Tensor) -> bool:
+    return bool((ours - plain).abs().max() <= 1e-3 * plain.abs().max() + 1e-6)
+
+
+def _layers(module: nn.Module, names: list[str]) -> str:
+    kinds = {name: type(layer).__name__ for name, layer in module.named_modules()}
+    shown = [f"{name!r} ({kinds.get(name, 'Parameter')})" for name in dict.fromkeys(names)]
+    more = f" and {len(shown) - _MOST_NAMED} more" if len(shown) > _MOST_NAMED else ""
+    return ", ".join(shown[:_MOST_NAMED]) + more

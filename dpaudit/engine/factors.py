@@ -1,0 +1,91 @@
+"""A weight's per-record gradients, as factors that are multiplied out only if that is cheaper.
+
+Wherever a weight multiplies something, a record's gradient is a sum over T places (the tokens of a
+sequence, or the windows of an image) of an outer product. So its squared norm follows from two
+T x T Gram matrices, and the clipped sum over a batch is one matrix product.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Factors:
+    """One use of a weight [G x rows, columns] in G groups. Either R may be 1, for all runs."""
+
+    left: Tensor
+    """[R, G, B, T, rows], or the indices [R, G, B, T] of one-hot rows."""
+    right: Tensor
+    """[R, G, B, T, columns]"""
+
+    @property
+    def indexed(self) -> bool:
+        return not self.left.is_floating_point()
+
+
+class Gradients:
+    """Every record's gradient for one weight, summed over all the `uses` of that weight."""
+
+    def __init__(self, uses: list[Factors], rows: int) -> None:
+        self.uses, self.rows, self.whole = uses, rows, None
+        places, columns = sum(use.right.shape[3] for use in uses), uses[0].right.shape[4]
+        stored = places * (columns + rows * any(not use.indexed for use in uses))
+        if places > 1 and rows * columns <= 2 * stored:
+            self.whole = sum((_product(use, rows) for use in uses[1:]), _product(uses[0], rows))
+
+    def squared_norms(self) -> Tensor:
+        """[R, B]"""
+        if self.whole is not None:
+            return torch.linalg.vector_norm(self.whole, dim=(3, 4)).square_().sum(1)
+        terms = [
+            (_left_gram(a, b) * _gram(a.right, b.right)).sum((1, 3, 4)) * (1 if a is b else 2)
+            for a, b in itertools.combinations_with_replacement(self.uses, 2)
+        ]
+        return sum(terms[1:], terms[0]).clamp_(min=0)  # Rounding can take it just below.
+
+    def weighted_sum(self, factors: Tensor) -> Tensor:
+        """[R, G, rows, columns], with the records' gradients weighted by `factors` [R, B]."""
+        if self.whole is not None:
+            summed = factors[:, None, None] @ self.whole.flatten(3)
+            return summed.view(*summed.shape[:2], self.rows, -1)
+        scale, terms = factors[:, None, :, None, None], []
+        for use in self.uses:
+            left, right = use.left, use.right
+            if use.indexed or len(left) < len(right):
+                right = right * scale
+            else:
+                left = left * scale
+            terms.append(_product(Factors(left.flatten(2, 3), right.flatten(2, 3)), self.rows))
+        return sum(terms[1:], terms[0])
+
+
+def _product(use: Factors, rows: int) -> Tensor:
+    """[..., rows, columns]: the sum over the last of the leading axes."""
+    left, right = use.left, use.right
+    if use.indexed:
+        total = right.new_zeros(*right.shape[:-2], rows, right.shape[-1])
+        return total.scatter_add_(-2, left[..., None].expand_as(right), right)
+    if len(right) < len(left):  # Broadcasting would copy the shared factor for every run.
+        product = left.new_empty(*left.shape[:-2], rows, right.shape[-1])
+        for run, out in zip(left, product, strict=True):
+            torch.matmul(run.mT, right[0], out=out)
+        return product
+    return left.mT @ right
+
+
+def _gram(first: Tensor, second: Tensor) -> Tensor:
+    if first.shape[3] == 1 and second.shape[3] == 1:  # BLAS is slow on so many tiny products.
+        return (first * second).sum(4, keepdim=True)
+    return first @ second.mT
+
+
+def _left_gram(a: Factors, b: Factors) -> Tensor:
+    """[R, G, B, T of a, T of b]"""
+    if a.indexed and b.indexed:
+        return a.left[..., :, None] == b.left[..., None, :]
+    if b.indexed:
+        return a.left.take_along_dim(b.left[..., None, :], dim=4)
+    return _left_gram(b, a).mT if a.indexed else _gram(a.left, b.left)

@@ -1,0 +1,137 @@
+"""The layers that multiply by a weight, each applied to all runs and records at once.
+
+A layer takes values [R, B, ...], where R is 1 if the runs share them, and a weight [R, ...].
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import graph
+from torch.nn import functional as F
+
+from dpaudit.engine.factors import Factors
+from dpaudit.engine.windows import Windows
+
+
+@dataclass(frozen=True)
+class Use:
+    """What one application of a weight leaves behind for its gradients."""
+
+    edge: graph.GradientEdge
+    """Where autograd delivers the error, even if the output is later changed in place."""
+    factors: Callable[[Tensor], Factors]
+    """From that error."""
+    groups: int = 1
+    arranged: Callable[[Tensor], Tensor] = lambda summed: summed[:, 0]
+    """From [R, G, rows, columns] to the weight's shape."""
+
+
+Layer = Callable[[Tensor, Tensor], tuple[Tensor, Use | None]]
+
+
+def _use(output: Tensor, *others: Any) -> Use | None:
+    return Use(graph.get_gradient_edge(output), *others) if output.requires_grad else None
+
+
+def _times(values: Tensor, weight: Tensor) -> Tensor:
+    """[R, G, N, rows], as a tensor of its own, from [R or 1, G, N, columns] and the weight
+    [R, G, rows, columns]."""
+    return values.expand(len(weight), -1, -1, -1) @ weight.mT
+
+
+def linear(values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+    places = values.reshape(len(values), 1, values.shape[1], -1, values.shape[-1])
+    output = _times(places.flatten(2, 3), weight[:, None])
+    use = _use(output, lambda error: Factors(error.unflatten(2, places.shape[2:4]), places))
+    return output.view(len(weight), *values.shape[1:-1], -1), use
+
+
+def transposed(values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+    """`linear`, for a weight that is stored as [inputs, outputs]."""
+    output, use = linear(values, weight.mT)
+    if use is None:
+        return output, None
+
+    def factors(error: Tensor) -> Factors:
+        found = use.factors(error)
+        return Factors(found.right, found.left)
+
+    return output, Use(use.edge, factors)
+
+
+def embedding(padding: int | None, values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+    indices = values.reshape(len(values), 1, values.shape[1], -1).long()
+    if indices.is_cpu and not 0 <= indices.min() <= indices.max() < weight.shape[1]:
+        raise IndexError("an index is outside the embedding's table")
+    runs = torch.arange(len(weight), device=weight.device).view(-1, 1, 1, 1)
+    output = weight[runs, indices]
+
+    def factors(error: Tensor) -> Factors:
+        if padding is not None:
+            error = error * (indices != padding % weight.shape[1])[..., None]
+        return Factors(indices, error)
+
+    return output.view(len(weight), *values.shape[1:], -1), _use(output, factors)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """In any number of dimensions, as a product with the input's windows.
+
+    Channels come last in memory, which pooling layers are several times faster on.
+    """
+
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def __call__(self, values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+        runs, kernel, groups = len(weight), weight.shape[3:], self.groups
+        leading, size = values.shape[1 : -len(kernel) - 1], values.shape[-len(kernel) :]
+        images = values.reshape(len(values), -1, groups, weight.shape[2], *size)
+        images = images.transpose(1, 2).movedim(3, -1)
+        pads = [side for pair in reversed(self.padding) for side in pair]
+        if any(pads):
+            images = F.pad(images, [0, 0, *pads])
+        windows = Windows.apply(images.flatten(0, 2), kernel, self.stride, self.dilation)
+        sides, columns = windows.shape[1 : 1 + len(kernel)], weight.shape[2] * math.prod(kernel)
+        places = windows.view(len(values), groups, values.shape[1], -1, columns)
+        matrix = weight.movedim(2, -1).reshape(runs, groups, -1, columns)
+        output = _times(places.flatten(2, 3), matrix)
+        use = _use(
+            output,
+            lambda error: Factors(error.unflatten(2, places.shape[2:4]), places),
+            groups,
+            lambda summed: summed.reshape(runs, -1, *kernel, weight.shape[2]).movedim(-1, 2),
+        )
+        output = output.transpose(1, 2).reshape(runs, *leading, *sides, -1)
+        return output.movedim(-1, -len(kernel) - 1), use
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` in plain steps, because `vmap` cannot run its dropout."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is None:
+        return F.dropout(scores.softmax(-1), dropout_p) @ value
+    is_boolean = attn_mask.dtype == torch.bool
+    scores = scores.masked_fill(~attn_mask, -math.inf) if is_boolean else scores + attn_mask
+    blind = scores.isneginf().all(-1, keepdim=True)
+    return F.dropout(scores.masked_fill(blind, 0).softmax(-1) * ~blind, dropout_p) @ value

@@ -1,0 +1,167 @@
+"""Sending each use of a weight, in any module, to the stacked form of its layer.
+
+The module runs unchanged under two `vmap`s, over runs and over records, so it sees one record of
+one model and cannot mix either. Its calls of torch's functions are watched, not its layers, so
+residual connections, shared weights and hand-written `forward`s need no special treatment.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from dpaudit.engine import layers
+
+_CONVOLUTIONS = {F.conv1d: 1, F.conv2d: 2, F.conv3d: 3}
+_NORMS = {F.layer_norm, F.group_norm, F.rms_norm, F.instance_norm}
+# Our convolutions put the channels last in memory, which these cannot take.
+_CHANNELS_FIRST = {Tensor.view, Tensor.view_as, F.group_norm, F.instance_norm}
+
+# Torch treats attention as one function. With its check for watchers gone, we see its projections.
+_attention = types.FunctionType(
+    F.multi_head_attention_forward.__code__,
+    F.multi_head_attention_forward.__globals__ | {"has_torch_function": lambda _: False},
+    argdefs=F.multi_head_attention_forward.__defaults__,
+)
+
+
+class Router(TorchFunctionMode):
+    """Hands each product with one of `weights` to `apply`, and notes every other use of one."""
+
+    def __init__(
+        self,
+        weights: dict[str, Tensor],
+        apply: Callable[[str, layers.Layer, Tensor], Tensor] | None = None,
+    ) -> None:
+        super().__init__()
+        self.names, self.apply = {id(weight): name for name, weight in weights.items()}, apply
+        self.multiplied: set[str] = set()
+        self.elementwise: set[str] = set()
+        """Biases, and the scales of norms."""
+        self.unknown: set[str] = set()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward:
+            with self:
+                return _attention(*args, **kwargs)
+        if func is F.scaled_dot_product_attention:
+            self.unknown.update(self._named(args, tuple(kwargs.values())))
+            return layers.attention(*args, **kwargs)
+        if func is torch.addmm and not kwargs and args[0].dim() == 1:  # As GPT-2 writes Linear.
+            output = self._product(layers.transposed, lambda: args[1] @ args[2], *args[1:])
+            return self._shifted(output, args[0])
+        if func is F.linear and (found := self._linear(*args, **kwargs)) is not None:
+            return found
+        if func in _CONVOLUTIONS and (found := self._convolve(func, *args, **kwargs)) is not None:
+            return found
+        if func is F.embedding and (found := self._embedding(*args, **kwargs)) is not None:
+            return found
+        first = [args[0].contiguous(), *args[1:]] if func in _CHANNELS_FIRST else args
+        result = func(*first, **kwargs)
+        if next(_tensors(result), None) is not None:  # Asking for a shape or a type is no use.
+            uses = self.elementwise if func in _NORMS else self.unknown
+            uses.update(self._named(args, tuple(kwargs.values())))
+        return result
+
+    def _named(self, *values: Any) -> Iterator[str]:
+        return (self.names[id(tensor)] for tensor in _tensors(values) if id(tensor) in self.names)
+
+    def _product(
+        self, layer: layers.Layer, plain: Callable[[], Tensor], values: Tensor, weight: Tensor
+    ) -> Tensor:
+        self.unknown.update(self._named(values))
+        if id(weight) not in self.names:
+            return plain()
+        self.multiplied.add(name := self.names[id(weight)])
+        return plain() if self.apply is None else self.apply(name, layer, values)
+
+    def _shifted(self, output: Tensor, bias: Tensor | None, trailing: int = 0) -> Tensor:
+        self.elementwise.update(self._named(bias))
+        return output if bias is None else output + bias.view(-1, *[1] * trailing)
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        if weight.dim() != 2 or (bias is not None and bias.dim() != 1):
+            return None
+        output = self._product(layers.linear, lambda: F.linear(input, weight), input, weight)
+        return self._shifted(output, bias)
+
+    def _convolve(
+        self,
+        func: Any,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        axes = _CONVOLUTIONS[func]
+
+        def each(value: Any) -> tuple[int, ...]:
+            value = (value,) if isinstance(value, int) else tuple(value)
+            return value * (axes // len(value))
+
+        if isinstance(padding, str):
+            spans = [d * (k - 1) for d, k in zip(each(dilation), weight.shape[2:], strict=True)]
+            pads = [(s // 2, s - s // 2) if padding == "same" else (0, 0) for s in spans]
+        else:
+            pads = [(side, side) for side in each(padding)]
+        layer = layers.Convolution(each(stride), tuple(pads), each(dilation), groups)
+        plain = functools.partial(func, input, weight, None, stride, padding, dilation, groups)
+        return self._shifted(self._product(layer, plain, input, weight), bias, axes)
+
+    def _embedding(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Tensor | None:
+        if max_norm is not None or scale_grad_by_freq:
+            return None
+        layer = functools.partial(layers.embedding, padding_idx)
+        return self._product(layer, lambda: F.embedding(input, weight, padding_idx), input, weight)
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+class Unmapped(torch.autograd.Function):
+    """`apply(function, values, token)` calls `function` on the whole [R, B, ...] behind `values`.
+
+    `token` is mapped over by both `vmap`s, so that each of them takes its turn here. Autograd
+    records what `function` does, and so this needs no backward pass.
+    """
+
+    @staticmethod
+    def forward(function: Callable[[Tensor], Tensor], values: Tensor, token: Tensor) -> Tensor:
+        raise NotImplementedError("Only the rule for vmap is used.")
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, function: Any, values: Tensor, token: Tensor) -> Any:
+        values = values[None] if axes[1] is None else values.movedim(axes[1], 0)
+        if token.dim() == 2:  # The outer map, over the runs, comes last.
+            return function(values), 0
+        values = values.expand(info.batch_size, *values.shape[1:])
+        return Unmapped.apply(function, values, token), 0

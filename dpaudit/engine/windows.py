@@ -1,0 +1,81 @@
+"""The overlapping windows of images, copied out so that a convolution is one matrix product."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.core.kernels import kernel
+
+Sizes = tuple[int, ...]
+
+
+class Windows(torch.autograd.Function):
+    """From [N, *size, channels] to [N, *sides, *kernel, channels].
+
+    On a CPU, torch copies and adds such short pieces several times more slowly than these loops.
+    """
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, *geometry: Sizes) -> Tensor:
+        context.shape, context.geometry = images.shape, geometry
+        view = _view(images, *geometry)
+        if not _compiled(images):
+            return view.clone(memory_format=torch.contiguous_format)
+        windows, starts = images.new_empty(view.shape), _starts(images.shape[1:], *geometry)
+        flat = images.detach().contiguous().view(len(images), -1)
+        _gather(flat.numpy(), starts, windows.view(len(images), len(starts), -1).numpy())
+        return windows
+
+    @staticmethod
+    def backward(context: Any, *errors: Tensor) -> Any:
+        starts, total = (
+            _starts(context.shape[1:], *context.geometry),
+            errors[0].new_zeros(context.shape),
+        )
+        flat, pieces = total.view(len(total), -1), errors[0].reshape(len(total), len(starts), -1)
+        if _compiled(total):
+            _scatter(pieces.contiguous().numpy(), starts, flat.numpy())
+        else:  # One place of the kernel at a time, so that no two sums meet.
+            view = _view(total, *context.geometry)
+            for place in np.ndindex(*context.geometry[0]):
+                view[..., *place, :] += errors[0][..., *place, :]
+        return total, None, None, None
+
+
+def _compiled(images: Tensor) -> bool:
+    return images.is_cpu and images.dtype == torch.float32
+
+
+def _view(images: Tensor, size: Sizes, stride: Sizes, dilation: Sizes) -> Tensor:
+    for axis, (length, step, gap) in enumerate(zip(size, stride, dilation, strict=True)):
+        images = images.unfold(1 + axis, gap * (length - 1) + 1, step)[..., ::gap]
+    return images.movedim(1 + len(size), -1)
+
+
+@functools.lru_cache(maxsize=256)
+def _starts(shape: Sizes, size: Sizes, stride: Sizes, dilation: Sizes) -> np.ndarray:
+    """Where in a flat image each unbroken piece of the windows begins."""
+    places = _view(torch.arange(math.prod(shape)).view(1, *shape), size, stride, dilation)[..., 0]
+    return (places[..., 0] if dilation[-1] == 1 else places).flatten().numpy().astype(np.uintp)
+
+
+@kernel
+def _gather(images: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
+    for n in range(len(images)):
+        for piece in range(len(starts)):
+            start = starts[piece]
+            for i in range(out.shape[2]):
+                out[n, piece, i] = images[n, start + np.uintp(i)]
+
+
+@kernel
+def _scatter(pieces: np.ndarray, starts: np.ndarray, images: np.ndarray) -> None:
+    for n in range(len(images)):
+        for piece in range(len(starts)):
+            start = starts[piece]
+            for i in range(pieces.shape[2]):
+                images[n, start + np.uintp(i)] += pieces[n, piece, i]

@@ -1,0 +1,87 @@
+"""Training off the CPU. The tests on CUDA need a GPU; those on the meta device run anywhere."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from networks import ResNet, Transformer
+
+import dpaudit
+from dpaudit import AuditError
+from dpaudit.adversaries import ADVERSARIES
+from dpaudit.core import randomness
+from dpaudit.core.training import Clipping
+from dpaudit.engine.choice import stack
+from dpaudit.game import devices, sources
+from dpaudit.game.blocks import Job
+from dpaudit.game.study import Study
+from dpaudit.mechanisms import MECHANISMS, queries
+from dpaudit.tasks import models
+from dpaudit.tasks.task import Supplied
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+MODELS = {
+    "mlp": lambda: (models.mlp((64,), 10, [8]), torch.rand(8, 64)),
+    "cnn": lambda: (models.cnn((1, 8, 8), 10, [8]), torch.rand(8, 1, 8, 8)),
+    "resnet": lambda: (ResNet(), torch.rand(8, 1, 8, 8)),
+    "transformer": lambda: (Transformer(10, 4, 8, tied=True), torch.randint(10, (8, 4))),
+}
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_a_gpu)])
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_on_another_device(name, device):
+    torch.manual_seed(0)
+    (module, inputs), targets = MODELS[name](), torch.arange(8)
+    network, _ = stack(module, inputs, targets)
+    parameters = network.layout.flatten(module).repeat(3, 1)
+    here = network, parameters, inputs, targets, torch.zeros_like(parameters)
+    for network, *arguments, total in (there := devices.moved(here, device), here):
+        network.add_gradients(*arguments, Clipping(0.5, np.ones((3, 8))), total)
+    assert there[-1].device.type == device
+    if device == "cuda":
+        torch.testing.assert_close(there[-1].cpu(), here[-1], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", sorted({*MECHANISMS, *ADVERSARIES} - {"gradient-sequence", "transcript", "optimised"})
+)
+def test_no_tensor_is_left_behind_on_the_cpu(name, tmp_path, monkeypatch):
+    """The meta device computes nothing, but refuses to mix with the CPU as a GPU does."""
+    monkeypatch.setattr(queries, "check_smoothing", lambda *_: None)  # It reads a value.
+    (tmp_path / "starter.toml").write_text(dpaudit.init(name))
+    recipe = sources.load("starter.toml", {"mechanism.steps": 2}).recipes[0]
+    job = devices.moved(Job.of(Study.of(recipe, Supplied())), "meta")
+    block = job.problem.block(
+        job.strategy.canary, np.ones((3, 1, 1)), job.schedule, [2], 0, np.random.default_rng(0)
+    )
+    (release,) = job.mechanism.train(dataclasses.replace(block, threat_model=job.threat_model))
+    scores = job.strategy.attack(release)
+    assert scores.is_meta and scores.shape == (3,)
+
+
+def test_a_block_fits_the_memory():
+    assert devices.block_size(10**6, 5000, 8 << 30) == 64
+    assert devices.block_size(100, 2000, 8 << 30) == 2048
+    with pytest.raises(AuditError, match="does not fit"):
+        devices.block_size(10**9, 5000, 8 << 30)
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:x", "cuda:99"])
+def test_a_missing_device_is_named(audit, device):
+    with pytest.raises(AuditError, match=r"^device: "):
+        audit(device=device)
+
+
+@needs_a_gpu
+def test_noise_on_a_gpu_is_fresh_and_of_the_stated_size():
+    rng, like = np.random.default_rng(0), torch.zeros(1, device="cuda")
+    first, second = (randomness.normal(rng, (10**6,), like, 3.0) for _ in range(2))
+    assert abs(first.std() - 3) < 0.01 and abs((first * second).mean()) < 0.04
+
+
+@needs_a_gpu
+def test_an_audit_on_a_gpu_is_tight(audit):
+    result = audit({"models": 5000}, device="cuda")
+    assert result.verdict == "consistent" and 0.85 < result.mu_lower < 1.03

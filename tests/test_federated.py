@@ -1,0 +1,156 @@
+"""alpha-NormEC and Clip21: against a loop over clients, and as audited."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, block, final
+
+import dpaudit
+from dpaudit import AuditError
+from dpaudit.canaries.gradient import LinearLosses
+from dpaudit.core import randomness
+from dpaudit.core.profiles import GaussianProfile
+from dpaudit.estimators.auc import separation
+from dpaudit.mechanisms import Clip21, NormEc
+from dpaudit.tasks.quadratic import Quadratics
+
+NORMEC = ROOT / "attacks" / "normec.toml"
+AGGREGATE_MU = 2 * math.sqrt(50) / (2 * math.sqrt(100))
+
+
+@pytest.mark.parametrize("member", [0, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"alpha": 0.3, "beta": 0.4},
+        {"alpha": 0.0, "beta": 0.2, "server_normalization": False, "memory_start": "gradient"},
+        {"alpha": 0.1, "beta": 0.5, "noise_in_memory": True},
+        {"clip": 0.6},
+        {"clip": 0.6, "noise_in_memory": True},
+    ],
+)
+def test_it_matches_a_loop_over_clients(options, member, monkeypatch):
+    rng = np.random.default_rng(0)
+    noises = rng.normal(size=(6, 4, 3))  # Rounds, clients, parameters.
+    rounds = iter(torch.from_numpy(noises))
+
+    def normal(_, shape, like, scale):
+        each = next(rounds)[:, None]
+        return scale * (each if len(shape) == 3 else each.sum(0) / 2)
+
+    monkeypatch.setattr(randomness, "normal", normal)
+    settings = {"clients": 4, "steps": 6, "noise_multiplier": 0.5, "heterogeneity": 1.0} | options
+    mechanism = (NormEc if "alpha" in options else Clip21)(**settings)
+    bowl, tilts, own = np.array([0.5, 1, 2]), rng.normal(size=6), np.array([0.3, -2, 1])
+    ours = final(
+        mechanism,
+        torch.ones(3).double(),
+        Quadratics(torch.from_numpy(bowl), torch.from_numpy(tilts)),
+        canary=LinearLosses(torch.from_numpy(own)[None]),
+        weights=[[[member]]],
+        labels=np.array([2, 0, 1, 1, 0, 2]),
+    )[0]
+
+    x, beta, bound = np.ones(3), options.get("beta", 1), options.get("clip", 1)
+    memories, server = np.zeros((4, 3)), np.zeros(3)
+    for step in range(6):
+        gradients = [bowl * x + [tilts[rows].mean(), 0, 0] for rows in ([1, 4], [2, 3], [0, 5])]
+        gradients += [own] * member
+        if step == 0 and options.get("memory_start"):
+            memories[: len(gradients)] = gradients
+            server = memories.mean(axis=0)
+        server = server + beta * 0.5 * bound * noises[step].mean(axis=0)
+        for client, gradient in enumerate(gradients):
+            r = gradient - memories[client]
+            length = np.linalg.norm(r) or 1.0
+            sent = (
+                r / (options["alpha"] + length)
+                if "alpha" in options
+                else r * min(1, bound / length)
+            )
+            remembered = options.get("noise_in_memory", 0) * 0.5 * bound * noises[step, client]
+            memories[client] += beta * (sent + remembered)
+            server = server + beta * sent / 4
+        normalises = options.get("server_normalization", "alpha" in options)
+        x = x - 0.1 * server / (np.linalg.norm(server) if normalises else 1)
+    np.testing.assert_allclose(ours.numpy(), x, atol=1e-9)
+
+
+def test_it_converges_where_normalised_averaging_stalls():
+    """Two clients with the minima 3 and -3. Between them, their unit gradients cancel."""
+    x = 2.0
+    for _ in range(400):
+        x -= 0.1 * np.mean([np.sign(x - 3), np.sign(x + 3)])
+    assert x == 2
+    clients = Quadratics(torch.ones(1), torch.tensor([3.0, -3.0]))
+    mechanism = NormEc(
+        clients=3, steps=400, noise_multiplier=0.0, alpha=0.1, server_normalization=False
+    )
+    assert abs(final(mechanism, torch.tensor([2.0]), clients).item()) < 1e-3
+
+
+@pytest.mark.parametrize("heterogeneity", [0.0, 0.37, 1.0])
+def test_every_record_goes_to_one_client(heterogeneity):
+    labels, mechanism = np.arange(90) % 9, NormEc(heterogeneity=heterogeneity)
+    shards = mechanism.shards(
+        block(torch.ones(1), LinearLosses(torch.ones(90, 1)), 1, labels=labels)
+    )
+    assert sorted(np.concatenate(shards)) == list(range(90)) and set(map(len, shards)) == {10}
+    assert all(len(set(labels[rows])) == 1 for rows in shards) == (heterogeneity == 1)
+
+
+def test_the_accountants_follow_the_observer_and_the_leaks():
+    def bounds(**settings):
+        return dpaudit.account(NORMEC, {f"mechanism.{k}": v for k, v in settings.items()})
+
+    local, aggregate = (GaussianProfile(k * AGGREGATE_MU).epsilon(1e-5) for k in (10, 1))
+    assert bounds().upper_bounds == pytest.approx({"aggregate": aggregate, "local": local})
+    assert bounds(noise_in_memory=True).upper_bounds == pytest.approx({"local": local})
+    assert bounds(memory_start="gradient").epsilon_upper == math.inf
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"),
+    [
+        ({}, 0.873),
+        ({"mechanism.server_normalization": True, "task.dimension": 50, "mechanism.clients": 4,
+          "mechanism.noise_multiplier": 10.0}, 0.814),
+        ({"adversary.slope": 0.5}, 0.163),
+    ],
+    ids=["crafted", "normalising server", "ordinary gradient"],
+)  # fmt: skip
+def test_the_crafted_client_stays_ahead_of_its_memory(audit, settings, share):
+    result = audit({"models": 20000} | settings, recipe=NORMEC)
+    assert separation(result.auc) / AGGREGATE_MU == pytest.approx(share, abs=0.06)
+    assert result.verdict != "violated"
+
+
+@pytest.mark.parametrize(
+    "leak", [("noise_in_memory", True, False), ("memory_start", "gradient", "zero")]
+)
+@pytest.mark.parametrize("name", ["normec", "clip21"])
+def test_the_leaky_variants_violate_the_aggregate_claim(audit, name, leak):
+    key, trained, claimed = leak
+    settings = {"mechanism.name": name, f"mechanism.{key}": trained, f"claim.{key}": claimed}
+    recipe = {"models": 2000, "task": {"data": "flat", "dimension": 1}, "mechanism.clients": 100}
+    result = audit(settings, recipe=recipe)
+    assert result.verdict == "violated" and result.epsilon_lower < result.epsilon_upper
+
+
+@pytest.mark.parametrize("name", ["normec", "clip21"])
+def test_it_learns_from_clients_with_unlike_data(audit, name):
+    recipe = {
+        "models": 16,
+        "task.model": "linear",
+        "mechanism": {"name": name, "heterogeneity": 1.0},
+    }
+    assert audit({"mechanism.noise_multiplier": 0.05}, recipe=recipe).accuracy.mean > 0.6
+
+
+def test_a_client_cannot_have_a_schedule_or_copies(audit):
+    with pytest.raises(AuditError, match="every round"):
+        audit({"mechanism.name": "normec", "adversary.period": 2})
+    with pytest.raises(AuditError, match="single canary"):
+        audit({"mechanism.name": "normec", "adversary.name": "blank", "adversary.copies": 2})

@@ -1,0 +1,87 @@
+"""Adversaries who plant only data."""
+
+import numpy as np
+import pytest
+import torch
+
+from dpaudit import AuditError
+from dpaudit.canaries import inputs
+from dpaudit.estimators.auc import separation
+from dpaudit.game import sources
+from dpaudit.game.blocks import Job
+from dpaudit.game.study import Study
+from dpaudit.tasks.task import Supplied
+
+# Sixteen full batches at a noise multiplier of 2 allow a mu of 2.
+RECIPE = {
+    "models": 1500,
+    "task": {"model": "linear", "records": 200},
+    "mechanism": {"steps": 16, "sample_rate": 1.0, "noise_multiplier": 2.0, "learning_rate": 4.0},
+    "adversary": {"name": "clipbkd"},
+}
+
+
+def job_for(settings):
+    return Job.of(Study.of(sources.load(RECIPE, settings).recipes[0], Supplied()))
+
+
+def test_clipbkd_takes_the_last_singular_vector():
+    data = torch.randn(50, 2, 3, generator=torch.Generator().manual_seed(0))
+    found, flat = inputs.least_varying(data).flatten().numpy(), data.flatten(1).numpy()
+    length = np.linalg.norm(flat, axis=1).mean()
+    assert abs(found @ np.linalg.svd(flat).Vh[-1]) == pytest.approx(length, rel=1e-4)
+
+
+@pytest.mark.parametrize("score", ["loss", "margin", "lira", "classifier"])
+def test_every_score_finds_the_canary_and_none_exceeds_the_bound(audit, score):
+    result = audit({"adversary.score": score}, recipe=RECIPE)
+    assert 1.6 < result.mu_lower < 2 and result.verdict == "consistent"
+
+
+@pytest.mark.parametrize("score", ["margin", "lira"])
+def test_replacing_the_label_shows_more_than_removing_the_record(audit, score):
+    settings = {"adversary.score": score, "mechanism.adjacency": "replace-one"}
+    assert 2.1 < audit(settings, recipe=RECIPE).mu_lower < 4
+
+
+def test_crafting_beats_mislabelling(audit):
+    names = ("loss", "blank", "optimised")
+    loss, blank, optimised = (audit({"adversary.name": n}, recipe=RECIPE).mu_lower for n in names)
+    assert loss + 0.3 < min(blank, optimised) and optimised < 2
+
+
+def test_optimising_turns_an_ordinary_input_away_from_the_data():
+    problem = job_for({}).problem
+    data, models = problem.shared.inputs, problem.start[None]
+    found = inputs.optimised(data[0], 3, problem.plain.logits, models, data, 0.5, 64.0, 100)
+    assert float(found.norm() / data[0].norm()) == pytest.approx(1, rel=1e-4)
+    assert (data @ found).norm() < (data @ data[0]).norm() / 5
+
+
+def test_copies_are_corrected_to_one_record(audit):
+    result = audit({"adversary.copies": 4, "mechanism.noise_multiplier": 8.0}, recipe=RECIPE)
+    assert separation(result.auc) > 1.6 and 0.4 < result.mu_lower < 0.5
+    assert result.epsilon_lower < result.epsilon_upper and result.verdict == "consistent"
+
+
+def test_a_pretrained_start_has_small_gradients():
+    losses = []
+    for settings in ({}, {"adversary.pretraining": 400}):
+        problem = job_for(settings).problem
+        losses.append(problem.shared.losses(problem.start[None], np.arange(200)).mean())
+    assert losses[1] < losses[0] / 4
+
+
+def test_shadow_runs_are_not_the_audited_ones():
+    """More shadows change the attack, and no audited model."""
+    few, many = (
+        job_for({"models": 20, "adversary.score": "lira", "adversary.shadows": count})(0)
+        for count in (8, 16)
+    )
+    np.testing.assert_array_equal(few["accuracy"], many["accuracy"])
+    assert not np.allclose(few["scores"], many["scores"])
+
+
+def test_an_input_canary_needs_real_records(audit):
+    with pytest.raises(AuditError, match="records that have classes"):
+        audit({"task.data": "flat", "adversary.name": "blank"})
