@@ -6,7 +6,7 @@ import math
 import time
 
 import numpy as np
-from training import best_time
+from training import best_times
 
 from dpaudit.accountants import allocation
 from dpaudit.accountants.allocation import orders
@@ -45,9 +45,9 @@ if __name__ == "__main__":
         expected, peer = in_loops(gram, bands, top), time.perf_counter() - began
         program = functools.partial(orders.truncated_divergences, gram, bands, top)
         assert math.isclose(program()[-1], expected, rel_tol=1e-9)
-        name, ours = f"Rényi: {bins:,} bins, {strategy}, orders to {top}", best_time(program)
+        name, ours = f"Rényi: {bins:,} bins, {strategy}, orders to {top}", best_times(program)[0]
         print(f"| {name} | {peer:.2f} | {ours:.3f} | {peer / ours:.0f}x |")
     for strategy in ("bsr", "bisr"):
         composition = allocation.conditional_composition.__wrapped__
-        seconds = best_time(functools.partial(composition, event_for(100, strategy, 4), 1e-5), 1)
+        (seconds,) = best_times(functools.partial(composition, event_for(100, strategy, 4), 1e-5), repeats=1)
         print(f"| Conditional composition: 100 bins, {strategy} | | {seconds:.1f} | |")

@@ -7,7 +7,7 @@ quadratic's identical records once.
 import math
 
 import torch
-from training import best_time, job_for
+from training import best_times, job_for
 
 STEPS, DIRECTIONS = 50, 5
 CASES = {
@@ -48,8 +48,10 @@ def measure(task):
         slopes = (losses[:DIRECTIONS] - losses[DIRECTIONS:]) / (2 * mechanism.smoothing)
         return slopes.clamp(-mechanism.clip, mechanism.clip).mean(1)
 
-    peer = best_time(lambda: one_model(mechanism, clipped_mean, len(start), start.dtype)) / STEPS
-    return peer, best_time(lambda: job(0)) / (job.block_size * STEPS)
+    peer, ours = best_times(
+        lambda: one_model(mechanism, clipped_mean, len(start), start.dtype), lambda: job(0)
+    )
+    return peer / STEPS, ours / (job.block_size * STEPS)
 
 
 if __name__ == "__main__":
