@@ -49,5 +49,7 @@ if __name__ == "__main__":
         print(f"| {name} | {peer:.2f} | {ours:.3f} | {peer / ours:.0f}x |")
     for strategy in ("bsr", "bisr"):
         composition = allocation.conditional_composition.__wrapped__
-        (seconds,) = best_times(functools.partial(composition, event_for(100, strategy, 4), 1e-5), repeats=1)
+        (seconds,) = best_times(
+            functools.partial(composition, event_for(100, strategy, 4), 1e-5), repeats=1
+        )
         print(f"| Conditional composition: 100 bins, {strategy} | | {seconds:.1f} | |")

@@ -27,8 +27,10 @@ def check(monkeypatch):
     """Trains in this process, which saves starting two others for every trainer."""
 
     class Here:
+        side_by_side = True
+
         def __init__(self, prepare, size, timeout):
-            self.serve, self.pools, self.timeout = prepare(), [None, None], timeout
+            self.serve, self.timeout = prepare(), timeout
 
         def __enter__(self):
             return self

@@ -154,3 +154,12 @@ def test_a_client_cannot_have_a_schedule_or_copies(audit):
         audit({"mechanism.name": "normec", "adversary.period": 2})
     with pytest.raises(AuditError, match="single canary"):
         audit({"mechanism.name": "normec", "adversary.name": "blank", "adversary.copies": 2})
+
+
+def test_an_accountant_that_halves_the_sensitivity_is_refuted():
+    def epsilon(event, delta):
+        mu = math.sqrt(event.steps / event.clients) / event.noise_multiplier
+        return GaussianProfile(mu).epsilon(delta)
+
+    options = {"threat_model": "transcript", "workers": 1, "progress": False}
+    assert dpaudit.test_accountant(epsilon, NORMEC, **options).verdict == "violated"

@@ -7,11 +7,17 @@ from typing import Protocol
 
 import numpy as np
 
-from dpaudit.accountants import zeroth_order
+from dpaudit.accountants import federated, zeroth_order
 from dpaudit.accountants.allocation.monte_carlo import Draws, Sampler
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import AllocationEvent, Event, GaussianEvent, ZerothOrderEvent
+from dpaudit.core.events import (
+    AllocationEvent,
+    Event,
+    FederatedEvent,
+    GaussianEvent,
+    ZerothOrderEvent,
+)
 from dpaudit.core.profiles import threshold
 from dpaudit.estimators import tail
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
@@ -96,6 +102,11 @@ def of_transcript(event: Event, delta: float, level: float, seed: int) -> Floor:
         if not event.orthonormal:
             raise AuditError("mechanism.orthonormal: the worst case is known only if this is true.")
         mu = zeroth_order.composition(event, delta).mu  # A steep canary on flat losses attains it.
+        event = GaussianEvent(1 / mu, 1)
+    if isinstance(event, FederatedEvent):
+        if event.noise_in_memory or event.raw_start:
+            raise AuditError("--threat-model: test the leaky variants by training, as final-model.")
+        mu = federated.aggregate(event, delta).mu  # The crafted client attains it in the sums.
         event = GaussianEvent(1 / mu, 1)
     if getattr(event, "noise_multiplier", 0) == 0:
         raise AuditError("mechanism: an accountant cannot be tested on training without noise.")
