@@ -10,6 +10,7 @@ import transformers
 from networks import ResNet, Transformer
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from dpaudit import AuditError
 from dpaudit.core.training import Clipping
@@ -28,7 +29,7 @@ def by_autograd(module, parameters, inputs, targets, clipping, loss=F.cross_entr
         nn.utils.vector_to_parameters(vector, trained)
         total = torch.zeros_like(vector)
         for i, (x, y) in enumerate(zip(inputs, targets, strict=True)):
-            value = loss(module(x[None]), y[None])
+            value = loss(module(x[None].clone()), y[None])
             pieces = torch.autograd.grad(value, trained, materialize_grads=True)
             gradient = torch.cat([piece.flatten() for piece in pieces])
             weight = 1 if clipping.weights is None else clipping.weights[run, i]
@@ -228,6 +229,50 @@ class Odd(nn.Module):
         return self.twice(hidden[0] if isinstance(hidden, tuple) else hidden).mean(1)
 
 
+class Checkpointed(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(6, 6), nn.LayerNorm(6))
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Adapted(nn.Module):
+    """Changes in place its input, and a frozen layer's output."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.adapter = nn.Linear(6, 3).requires_grad_(False), nn.Linear(6, 3)
+
+    def forward(self, x):
+        x -= 0.5
+        output = self.frozen(x)
+        output += self.adapter(x)
+        return output
+
+
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens, layer = (
+            nn.Embedding(5, 4),
+            nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True),
+        )
+        self.encoder = nn.TransformerEncoder(layer, 1)
+
+    def forward(self, x):
+        return self.encoder(self.tokens(x), src_key_padding_mask=x == 0)[:, 0]
+
+
+def test_changes_in_place_and_padding_masks():
+    torch.manual_seed(0)
+    inputs, targets = torch.randn(4, 6), torch.randint(3, (4,))
+    before = inputs.clone()
+    assert_matches_autograd(Adapted(), inputs, targets, LAYERED)
+    assert inputs.equal(before)
+    assert_matches_autograd(Padded(), torch.tensor([[1, 2, 0], [3, 0, 0]] * 2), targets, LAYERED)
+
+
 class Branching(nn.Module):
     def forward(self, x):
         return x.tanh() if x.sum() > 0 else x
@@ -237,6 +282,8 @@ class Branching(nn.Module):
     ("middle", "path", "warning"),
     [
         (nn.Tanh, LAYERED, None),
+        (lambda: nn.Sequential(*[nn.Linear(6, 6), nn.Tanh()] * 2), LAYERED, None),
+        (Checkpointed, "one record at a time", "cannot be stacked"),
         (nn.PReLU, LAYERED, "'middle' (PReLU)"),
         (lambda: nn.ConvTranspose1d(2, 2, 1), LAYERED, "'middle' (ConvTranspose1d)"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)), LAYERED, "'middle."),
@@ -293,3 +340,17 @@ def test_batch_norm_is_refused_with_the_remedy():
     module = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4, affine=False))
     with pytest.raises(AuditError, match="GroupNorm"):
         stack(module, torch.ones(2, 3), torch.tensor([0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(40, 40)), "changes the buffer"),
+        (lambda: nn.Sequential(nn.Embedding(2, 1, max_norm=1), nn.Flatten()), "max_norm"),
+        (lambda: nn.LazyLinear(2), "lazy"),
+    ],
+)
+def test_a_model_that_cannot_be_audited_is_refused(audit, make, message):
+    torch.manual_seed(0)
+    with pytest.raises(AuditError, match=message):
+        audit(model=make(), data=(torch.randint(2, (130, 40)), torch.arange(130) % 2))

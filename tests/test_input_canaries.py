@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+import dpaudit
 from dpaudit import AuditError
 from dpaudit.canaries import inputs
 from dpaudit.estimators.auc import separation
@@ -70,6 +71,14 @@ def test_a_pretrained_start_has_small_gradients():
         problem = job_for(settings).problem
         losses.append(problem.shared.losses(problem.start[None], np.arange(200)).mean())
     assert losses[1] < losses[0] / 4
+
+
+def test_records_that_trained_the_start_get_no_bound():
+    settings = {"adversary.pretraining": 1}
+    assert dpaudit.account(RECIPE, settings).epsilon_upper_most_used == np.inf
+    assert (
+        dpaudit.account(RECIPE, settings | {"task.public_share": 0.5}).epsilon_upper_most_used < 10
+    )
 
 
 def test_shadow_runs_are_not_the_audited_ones():

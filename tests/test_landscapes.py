@@ -145,6 +145,11 @@ def test_a_multiplicity_equals_explicit_copies(sampling):
     [
         (None, {"adversary.name": "ridge", "task.data": "digits"}, "task.data: "),
         (None, {"adversary.name": "ridge", "mechanism.name": "dpzero"}, "adversary.name: "),
+        (
+            RIDGE,
+            {"task.precision": "float32", "task.records": 10**7, "mechanism.sample_rate": 1.0},
+            "task.precision: ",
+        ),
         (RATIO, {"task.records": 1000}, "task.records: "),
         (RATIO, {"mechanism.momentum": 0.9}, "adversary.name: .*momentum"),
         (SHUFFLE, {"task.dimension": 3}, "task.dimension: "),

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
+from dpaudit.engine.admission import admit
 from dpaudit.engine.chain import Chain
 from dpaudit.engine.layered import Layered
 from dpaudit.engine.network import Network
@@ -23,7 +24,7 @@ def stack(
 
     The default loss is cross-entropy. `l2` |w|^2 / 2 is added to each record's.
     """
-    _refuse_batch_norm(module)
+    admit(module, inputs)
     plain = Plain(module, loss or F.cross_entropy)
     if plain.layout.size == 0:
         raise AuditError("task.model: the model has no trainable parameters.")
@@ -34,18 +35,6 @@ def stack(
         return chain, []
     general, warnings = _general(Plain(module, plain.loss, l2), inputs, targets)
     return (Penalised(chain or general, general, l2) if l2 else general), warnings
-
-
-def _refuse_batch_norm(module: nn.Module) -> None:
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or getattr(
-            layer, "track_running_stats", False
-        ):
-            raise AuditError(
-                f"task.model: the layer {name!r} ({type(layer).__name__}) mixes the records of a "
-                "batch, which per-record clipping cannot bound. Use GroupNorm or LayerNorm: "
-                "opacus.validators.ModuleValidator.fix(model) makes that change."
-            )
 
 
 def _chain(plain: Plain, inputs: Tensor, targets: Tensor) -> Chain | None:
@@ -60,19 +49,14 @@ def _chain(plain: Plain, inputs: Tensor, targets: Tensor) -> Chain | None:
 
 def _general(plain: Plain, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
     expected = _trial(plain, inputs, targets)  # The user's own errors surface here.
-    try:
-        layered = Layered(plain.module, plain.loss, inputs[0], plain.penalty)
-        found = _trial(layered, inputs, targets)
-        start = plain.layout.flatten(plain.module)[None]
-        layered.add_gradients(start, inputs[:2], targets[:2], Clipping(), torch.zeros_like(start))
-        why = None if _alike(found, expected) else "its gradients differ from autograd's"
-    except Exception as error:  # Whatever vmap cannot run, it fails on in its own way.
-        why = (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
-    if why is not None:
+    layered = _layered(plain, inputs, targets, expected, sharing=True)
+    if isinstance(layered, str):
+        layered = _layered(plain, inputs, targets, expected, sharing=False)
+    if isinstance(layered, str):
         kinds = [n for n, m in plain.module.named_modules() if isinstance(m, nn.RNNBase)]
         hint = f" For {_layers(plain.module, kinds)}, try opacus.layers." if kinds else ""
         return plain, [
-            f"The model cannot be stacked ({why}), so it trains one record at a time, which is "
+            f"The model cannot be stacked ({layered}), so it trains one record at a time, which is "
             f"very slow.{hint}"
         ]
     if not layered.slow:
@@ -82,6 +66,20 @@ def _general(plain: Plain, inputs: Tensor, targets: Tensor) -> tuple[Network, li
         f"There is no fast path for {_layers(plain.module, owners)}. Those parameters take the "
         "slow one, which forms each record's gradient in full."
     ]
+
+
+def _layered(
+    plain: Plain, inputs: Tensor, targets: Tensor, expected: Tensor, sharing: bool
+) -> Layered | str:
+    """The module layer by layer, or why it cannot be trained so."""
+    start = plain.layout.flatten(plain.module).repeat(2, 1)
+    try:
+        layered = Layered(plain.module, plain.loss, inputs[0], plain.penalty, sharing)
+        found = _trial(layered, inputs, targets)
+        layered.add_gradients(start, inputs[:2], targets[:2], Clipping(), torch.zeros_like(start))
+    except Exception as error:  # Whatever vmap cannot run, it fails on in its own way.
+        return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
+    return layered if _alike(found, expected) else "its gradients differ from autograd's"
 
 
 def _trial(network: Plain | Layered, inputs: Tensor, targets: Tensor) -> Tensor:

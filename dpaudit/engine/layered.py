@@ -17,7 +17,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
 from dpaudit.engine import layers
 from dpaudit.engine.factors import Gradients
-from dpaudit.engine.layout import Layout
+from dpaudit.engine.layout import Layout, substituted
 from dpaudit.engine.plain import Loss
 from dpaudit.engine.routing import Router, Unmapped
 
@@ -31,16 +31,25 @@ class Layered:
     path = "layer by layer"
 
     def __init__(
-        self, module: nn.Module, loss: Loss, example: Tensor, penalty: float = 0.0
+        self,
+        module: nn.Module,
+        loss: Loss,
+        example: Tensor,
+        penalty: float = 0.0,
+        sharing: bool = True,
     ) -> None:
-        """`example` is one input. `penalty` and `training` are as in `Plain`."""
+        """`example` is one input. `penalty` and `training` are as in `Plain`.
+
+        With `sharing`, what does not depend on a run's parameters is computed once for all runs.
+        A module that then changes such a value in place cannot be run that way.
+        """
         self.module, self.loss, self.layout = module, loss, Layout.of(module)
-        self.penalty, self.training = penalty, True
+        self.penalty, self.sharing, self.training = penalty, sharing, True
         router = Router({name: module.get_parameter(name) for name in self.layout.shapes})
         sizes: list[int] = []
         with torch.no_grad(), router:
             for training in (False, True):
-                module.train(training)(example[None])
+                module.train(training)(example[None].clone())
         self.factored = sorted(router.multiplied - router.elementwise - router.unknown)
         self.slow = sorted(router.unknown | (router.multiplied & router.elementwise))
         if penalty:  # It is no outer product.
@@ -149,8 +158,8 @@ class Layered:
                 return Unmapped.apply(stacked, values, token)
 
             router = Router({n: self.module.get_parameter(n) for n in self.factored}, apply)
-            with router:
-                output = func.functional_call(self.module, others, (record[None],))
+            with substituted(self.module, others), router:
+                output = self.module(record[None])
             if strays := router.unknown | router.elementwise:
                 raise AuditError(
                     f"task.model: it uses {min(strays)} in different ways from call to call."
@@ -158,9 +167,11 @@ class Layered:
             return output[0]
 
         by_record = func.vmap(one, (0 if learning else None, 0, 0), randomness="different")
-        by_run = func.vmap(by_record, (0, None, 0), randomness="different")
+        by_run = func.vmap(by_record, (0, None if self.sharing else 0, 0), randomness="different")
         self.module.train(learning and self.training)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")
-            outputs = by_run(copies, inputs, inputs.new_empty(len(parameters), len(inputs)))
+            token = inputs.new_empty(len(parameters), len(inputs))
+            given = inputs if self.sharing else inputs.expand(len(parameters), *inputs.shape)
+            outputs = by_run(copies, given.clone(), token)  # It may change its input in place.
         return outputs, uses, copies

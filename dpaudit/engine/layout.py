@@ -1,7 +1,10 @@
 """Where each of a module's trainable tensors lies in one flat vector."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,3 +49,26 @@ class Layout:
                 return f"{name}{[int(i) for i in index]}"
             coordinate -= shape.numel()
         raise IndexError(coordinate)
+
+
+@contextlib.contextmanager
+def substituted(module: nn.Module, values: dict[str, Tensor]) -> Iterator[None]:
+    """`module` with `values` in every place that holds the parameter of that name.
+
+    Unlike `functional_call`, this allows a layer with two names, and can last through a backward
+    pass that runs part of the module again.
+    """
+    by_identity = {id(module.get_parameter(name)): value for name, value in values.items()}
+    places: list[tuple[Any, str, Any]] = [
+        (layer._parameters, key, parameter)
+        for layer in module.modules()
+        for key, parameter in layer._parameters.items()
+        if id(parameter) in by_identity
+    ]
+    try:
+        for table, key, parameter in places:
+            table[key] = by_identity[id(parameter)]
+        yield
+    finally:
+        for table, key, parameter in places:
+            table[key] = parameter

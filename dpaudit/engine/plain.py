@@ -4,12 +4,13 @@ The fast paths are checked against it, and it trains whatever they cannot.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor, func, nn
+from torch import Tensor, nn
 
 from dpaudit.core.training import Clipping
-from dpaudit.engine.layout import Layout
+from dpaudit.engine.layout import Layout, substituted
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's outputs and targets to its loss. It is called on one record at a time."""
@@ -24,10 +25,14 @@ class Plain:
         self.training = True
         """The module's mode while gradients are taken. Everything else is in evaluation mode."""
 
-    def logits(self, parameters: Tensor, inputs: Tensor, training: bool = False) -> Tensor:
+    def logits(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         """One run's outputs [B, ...] from its `parameters` [P], in a form autograd can follow."""
-        named = {name: view[0] for name, view in self.layout.views(parameters[None]).items()}
-        return func.functional_call(self.module.train(training), named, (inputs,))
+        with self._holding(parameters):
+            return self.module.eval()(inputs.clone())  # It may change its input in place.
+
+    def _holding(self, parameters: Tensor) -> AbstractContextManager[None]:
+        views = self.layout.views(parameters[None])
+        return substituted(self.module, {name: view[0] for name, view in views.items()})
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         return torch.stack(
@@ -47,9 +52,10 @@ class Plain:
     ) -> None:
         for run, start in enumerate(parameters):
             for row, (x, y) in enumerate(zip(inputs, targets, strict=True)):
-                with torch.enable_grad():
-                    model = start.detach().requires_grad_()
-                    loss = self.loss(self.logits(model, x[None], self.training), y[None]).sum()
+                model = start.detach().requires_grad_()
+                with torch.enable_grad(), self._holding(model):
+                    output = self.module.train(self.training)(x[None].clone())
+                    loss = self.loss(output, y[None]).sum()
                     gradient = torch.autograd.grad(loss, model)[0] + self.penalty * start
                 own = clipping[run : run + 1, row : row + 1]
                 total[run] += own.factors(gradient.square().sum().view(1, 1))[0] * gradient

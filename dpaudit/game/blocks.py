@@ -21,6 +21,7 @@ from dpaudit.tasks.problem import Problem
 
 _CACHE_NUMBERS = 1 << 22
 _LARGEST_BLOCK = 256
+_MOST_ROUNDING = 0.01  # Of a sum, in clip norms. More could make correct training look leaky.
 _TINY_RUN = 32  # Below this many numbers a run costs less than the calls that train it.
 _BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working copies.
 
@@ -60,6 +61,12 @@ class Job:
         mechanism, schedule = recipe.mechanism, recipe.adversary.schedule
         with repeatable(own):
             problem = study.task.problem
+            if torch.finfo(problem.start.dtype).eps * mechanism.summed(study) > _MOST_ROUNDING:
+                raise AuditError(
+                    f"task.precision: a sum of {mechanism.summed(study):,.0f} records would round "
+                    f"the canary's share of it in {problem.start.dtype}. Use "
+                    '"float64", or fewer records in a step.'
+                )
             numbers = mechanism.footprint(study, problem.width)
             key = "directions" if hasattr(mechanism, "directions") else "batch_size"
             memory.require(12 * numbers, f"mechanism.{key}", "one step of one model")

@@ -79,6 +79,11 @@ class Study:
         event = mechanism.event(self)
         accounting = self._account(event)
         busiest = mechanism.busiest_event(self)
+        most_used = None if busiest is None else self._account(busiest).epsilon
+        if self.recipe.adversary.pretraining and (
+            self.task.synthetic or not len(self.task.split.public)
+        ):
+            most_used = math.inf  # The start was trained on the other records, without privacy.
         intervals, delta = {}, self.recipe.general.delta
         heuristics = self.recipe.adversary.heuristics(mechanism, self, delta)
         if (linear := mechanism.on_linear_loss(self)) is not None:
@@ -90,7 +95,7 @@ class Study:
             accounting,
             heuristics=heuristics,
             heuristic_intervals=intervals,
-            epsilon_upper_most_used=None if busiest is None else self._account(busiest).epsilon,
+            epsilon_upper_most_used=most_used,
         )
 
     def claim(self) -> Claim:

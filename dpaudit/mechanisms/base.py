@@ -81,6 +81,10 @@ class Mechanism(Settings):
     def train(self, block: Block) -> Iterator[Release]:
         """Train the block's runs, and release them at each of its stops."""
 
+    def summed(self, facts: Facts) -> float:
+        """About how many contributions one step adds up."""
+        return facts.records
+
     def batch_rows(self, facts: Facts) -> int:
         """About how many distinct records one step evaluates."""
         return 2 if facts.identical else facts.records

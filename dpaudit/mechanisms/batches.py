@@ -82,6 +82,9 @@ class BatchMechanism(Mechanism):
     def _gaussian(self, steps: int, rate: float = 1.0) -> GaussianEvent:
         return GaussianEvent(self.noise_multiplier, steps, rate, self.adjacency)
 
+    def summed(self, facts: Facts) -> float:
+        return self.divisor(facts.records)
+
     def batch_rows(self, facts: Facts) -> int:
         return min(round(self.divisor(facts.records)) + 1, super().batch_rows(facts))
 

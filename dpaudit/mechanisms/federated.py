@@ -122,6 +122,9 @@ class ErrorFeedback(Mechanism):
         first, second = (np.array_split(rows, self.clients - 1) for rows in (by_label, at_random))
         return [np.concatenate(pair) for pair in zip(first, second[::-1], strict=True)]
 
+    def summed(self, facts: Facts) -> float:
+        return self.clients
+
     def batch_rows(self, facts: Facts) -> int:
         return math.ceil(super().batch_rows(facts) / (self.clients - 1))
 

@@ -148,6 +148,8 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
         rows.append(Row("  for the most-used record", up(most_used), "what covers every record"))
     for name, value in upper.heuristics.items():
         note, words = "a heuristic, not a bound", accountant(name)
+        if name == "exact_landscape":
+            note = "computed on a grid, for this pair of worlds alone; not a bound"
         if interval := upper.heuristic_intervals.get(name):
             note = "not a bound; 99% interval {:.3f} to {:.3f}".format(*interval)
         rows.append(Row(words[0].upper() + words[1:], f"{value:.3f}", note))

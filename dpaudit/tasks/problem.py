@@ -91,7 +91,7 @@ def build(task: Task) -> Problem:
         if task.settings.precision:
             module.to(getattr(torch, task.settings.precision))
         dtype = next(module.parameters(), torch.empty(0)).dtype
-        embeds = any(isinstance(layer, nn.Embedding) for layer in module.modules())
+        embeds = train.inputs.dtype.kind == "i" and _needs_integers(module, train, dtype)
         inputs, targets = _tensors(train, dtype, embeds)
         with plugins.user_code("task.model: running the model on the data"):
             width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
@@ -116,6 +116,16 @@ def build(task: Task) -> Problem:
         Plain(module, loss or F.cross_entropy),
         train.targets if classes else None,
     )
+
+
+def _needs_integers(module: nn.Module, examples: Examples, dtype: torch.dtype) -> bool:
+    if any(isinstance(layer, nn.Embedding) for layer in module.modules()):
+        return True
+    try:
+        module.eval()(torch.tensor(examples.inputs[:1], dtype=dtype))
+    except Exception:  # If integers fail too, that error is the one reported.
+        return True
+    return False
 
 
 def _tensors(examples: Examples, dtype: torch.dtype, embeds: bool) -> tuple[Tensor, Tensor]:
@@ -151,8 +161,11 @@ def _module(task: Task, shape: tuple[int, ...], classes: int | None) -> nn.Modul
             made = made(*(math.prod(shape), classes)[: len(needed)])
     if not isinstance(made, nn.Module):
         raise AuditError(f"task.model: the factory returned {type(made).__name__}, not a module.")
+    if any(map(nn.parameter.is_lazy, made.parameters())):
+        raise AuditError("task.model: it has a lazy layer. Call the model once on an input first.")
     memory.require(4 * _COPIES * Layout.of(made).size, "task.model", "training this model")
-    return copy.deepcopy(made).cpu()
+    with plugins.user_code("task.model: copying the model"):
+        return copy.deepcopy(made).cpu()
 
 
 def _width(module: nn.Module, example: Tensor, classes: int | None) -> int:
@@ -164,7 +177,7 @@ def _width(module: nn.Module, example: Tensor, classes: int | None) -> int:
     weighted = [layer for layer in module.modules() if list(layer.parameters(recurse=False))]
     hooks = [layer.register_forward_hook(note) for layer in weighted]
     with torch.no_grad():
-        output = module.eval()(example)
+        output = module.eval()(example.clone())
     for hook in hooks:
         hook.remove()
     if classes is not None and (output.dim() != 2 or output.shape[1] < classes):
