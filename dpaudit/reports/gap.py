@@ -48,7 +48,8 @@ class Series:
 
 
 def arrange(outcomes: Sequence[Outcome]) -> list[Series]:
-    """The numeric setting with the most values goes along x, and the others make panels."""
+    """The setting with the most values goes along x, and the others make panels. A numeric one is
+    preferred, unless that would make many panels."""
     if len(outcomes) == 1:
         (only,) = outcomes
         if only.trajectory:
@@ -62,6 +63,8 @@ def arrange(outcomes: Sequence[Outcome]) -> list[Series]:
         return all(type(value) in (int, float) for value in values), len(set(map(str, values)))
 
     axis = max(outcomes[0].swept, key=merit)
+    if len(outcomes) > _MOST_PANELS / 2 * merit(axis)[1]:
+        axis = max(outcomes[0].swept, key=lambda key: merit(key)[::-1])
     groups: dict[str, list[Outcome]] = {}
     for outcome in outcomes:
         others = {key: value for key, value in outcome.swept.items() if key != axis}
@@ -107,11 +110,13 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome], limit: float
             label += " (not drawn where infinite)"
         elif all(math.isnan(value) for value in finite):
             return
-        elif not any(value <= limit for value in finite):
-            label += " (off the scale)"
+        elif 2 * sum(value > limit for value in finite) > len(finite):
+            label, finite = f"{label} (off the scale)", [math.nan] * len(finite)
         look: dict[str, Any] = {"linestyle": line, "marker": marker}
         if not series.numeric or len(places) == 1:
-            look = {"linestyle": "", "marker": marker or "_", "markersize": 7 if marker else 22}
+            # Each dash is shorter than the last, so that one cannot hide an equal one.
+            size = 7 if marker else max(32 - 6 * len(axes.lines), 12)
+            look = {"linestyle": "", "marker": marker or "_", "markersize": size}
             look["markeredgewidth"] = 1 if marker else 2
         axes.plot(places, finite, color=colour, label=label, **look)
         drawn.extend(value for value in finite if value <= limit)
