@@ -90,3 +90,9 @@ def test_files_are_found_beside_the_recipe(audit, tmp_path):
     )
     result = audit({"models": 50, "mechanism.noise_multiplier": 0}, recipe="study/recipe.toml")
     assert result.auc == 1 and result.accuracy.mean > 0.95
+
+
+def test_an_empty_recipe_is_not_taken_for_the_default():
+    Path("empty.toml").write_text("\n")
+    with pytest.raises(AuditError, match="is empty"):
+        dpaudit.run("empty.toml")

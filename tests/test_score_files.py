@@ -167,3 +167,10 @@ def test_a_training_table_has_the_same_reader():
         np.column_stack([inputs, labels]), np.column_stack([SCORES, MEMBER])
     )
     assert len(notes) == 2
+
+
+@pytest.mark.parametrize("header", ["score,member\n", ""])
+def test_a_first_row_without_its_score_is_not_taken_for_a_header(header):
+    Path("gap.csv").write_text(header + ",0\n" + "".join(f"{i}.5,{i % 2}\n" for i in range(40)))
+    with pytest.raises(AuditError, match=f"row {1 + bool(header)}"):
+        dpaudit.estimate(file="gap.csv")

@@ -159,7 +159,10 @@ def overridden(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[s
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
+        if not (raw := path.read_bytes()).strip():
+            raise AuditError(
+                f"The recipe {path} is empty. `dpaudit init` prints one to start from."
+            )
         return tomllib.loads(raw.decode(encoding_of(raw)).replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise AuditError(f"Cannot read the recipe {path}: {error.strerror}.") from None

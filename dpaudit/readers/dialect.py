@@ -113,8 +113,10 @@ def _numeric(sample: list[tuple[str, ...]]) -> list[bool]:
 def _header(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int | None:
     """The last early row that has a name over each column, above all but a stray row of data."""
     numeric, found, data_rows = _numeric(sample), None, 0
+    indexed = all(map(str.isdecimal, sample[0])) and len(set(sample[0])) == len(sample[0])
     for index, row in list(rows.items())[:_TITLE_ROWS]:
-        if row[0] == "" and row[1:] == [str(i) for i in range(len(row) - 1)] and not data_rows:
+        unnamed = row == ["", *map(str, range(len(row) - 1))]
+        if unnamed and indexed and found is None and not data_rows:
             return index  # A data frame whose columns were never named.
         if len(row) == len(sample) - 1 and len(row) > 1 and sample[-1][0]:
             row = ["", *row]
