@@ -72,15 +72,7 @@ def check(
         scheduler: The address of a Dask scheduler, whose workers then do the runs. They must see
             the code's file at the same path.
     """
-    stated = Stated.of(
-        epsilon=epsilon,
-        noise_multiplier=noise_multiplier,
-        sample_rate=sample_rate,
-        steps=steps,
-        delta=delta,
-        confidence=confidence,
-        false_alarm=false_alarm,
-    )
+    stated = Stated.among(locals())
     given = {"records": records, "mechanism": mechanism, "runs": runs, "seed": seed}
     options = parse(_Options, dict(flatten(given | {"workers": workers, "timeout": timeout})))
     target = train if callable(train) else str(train)

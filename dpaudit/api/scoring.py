@@ -67,15 +67,7 @@ def estimate(
         score_column, member_column, member_label, decimal: For a file that is ambiguous.
         out: A folder for the result and its report.
     """
-    stated = Stated.of(
-        epsilon=epsilon,
-        noise_multiplier=noise_multiplier,
-        sample_rate=sample_rate,
-        steps=steps,
-        delta=delta,
-        confidence=confidence,
-        false_alarm=false_alarm,
-    )
+    stated = Stated.among(locals())
     if direction not in (None, *_DIRECTIONS):
         raise AuditError(f"direction: {suggestion(str(direction), _DIRECTIONS)}")
     if decimal not in (None, ".", ","):

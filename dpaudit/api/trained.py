@@ -57,15 +57,7 @@ def audit_checkpoint(
         epsilon: The claim, if any. Or give `noise_multiplier`, `sample_rate` and `steps`.
         out: A folder for the result and its report.
     """
-    stated = Stated.of(
-        epsilon=epsilon,
-        noise_multiplier=noise_multiplier,
-        sample_rate=sample_rate,
-        steps=steps,
-        delta=delta,
-        confidence=confidence,
-        false_alarm=false_alarm,
-    )
+    stated = Stated.among(locals())
     planted = Manifest.load(Path(manifest))
     kind = planted.settings["kind"]
 
@@ -126,15 +118,7 @@ def audit_membership(
             default none had any. It must not depend on the audited model's own split.
         population: For "rmia", further records to compare with. By default, all those given.
     """
-    stated = Stated.of(
-        epsilon=epsilon,
-        noise_multiplier=noise_multiplier,
-        sample_rate=sample_rate,
-        steps=steps,
-        delta=delta,
-        confidence=confidence,
-        false_alarm=false_alarm,
-    )
+    stated = Stated.among(locals())
     if attack not in _ATTACKS:
         raise AuditError(f"attack: unknown attack {attack!r}. {suggestion(attack, _ATTACKS)}")
     if (attack == "loss") == bool(len(references)):

@@ -27,6 +27,11 @@ class Stated(Levels):
     def of(cls, **values: Any) -> "Stated":
         return parse(cls, dict(flatten(values)))
 
+    @classmethod
+    def among(cls, arguments: dict[str, Any]) -> "Stated":
+        """From the `locals()` of a function that takes every field as an argument."""
+        return cls.of(**{key: arguments[key] for key in cls.model_fields})
+
     @model_validator(mode="after")
     def _one_form(self) -> Self:
         missing = [key for key in _PARAMETERS if getattr(self, key) is None]

@@ -150,7 +150,7 @@ def _could_name(cell: str, column: tuple[str, ...], position: int, first: bool) 
 def _first_data_line(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int:
     """Without a header, only a lone piece of text counts as a title."""
     for index, row in rows.items():
-        if len(sample) == 1 or sum(map(bool, row)) > 1 or cells.is_number(row[0]):
+        if len(sample) == 1 or sum(map(bool, row)) > 1 or any(map(cells.is_number, row)):
             return index
     return 0
 
