@@ -96,3 +96,16 @@ def test_an_empty_recipe_is_not_taken_for_the_default():
     Path("empty.toml").write_text("\n")
     with pytest.raises(AuditError, match="is empty"):
         dpaudit.run("empty.toml")
+
+
+def test_one_case_can_be_picked():
+    base = {"cases": {"short": {"mechanism.steps": 3}, "long": {"mechanism.steps": 9}}}
+    grid = sources.load(base, {"case": "long"})
+    assert not grid.is_sweep and grid.recipes[0].mechanism.steps == 9
+    with pytest.raises(AuditError, match="'short'"):
+        sources.load(base, {"case": "shrt"})
+
+
+def test_a_key_left_from_another_adversary_is_explained():
+    with pytest.raises(AuditError, match="belongs to another adversary"):
+        sources.load({"adversary": {"name": "loss", "canaries": 1}})

@@ -71,6 +71,15 @@ def _gradients(records: Records, points: Tensor, most: int) -> Tensor:
 class KnownDirections(SteepLinear):
     """The steep canary, for an observer who is also told the directions after training."""
 
+    starter: ClassVar = {
+        "task.data": "flat",
+        "task.dimension": 64,
+        "mechanism.name": "noisy-zogd",
+        "mechanism.steps": 16,
+        "mechanism.directions": 4,
+        "mechanism.directional_share": 1.0,
+    }
+
     name: str = "known-directions"
 
     @property

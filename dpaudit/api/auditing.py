@@ -10,7 +10,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.game import evidence, sources, starter, verdict
 from dpaudit.game import folder as folders
 from dpaudit.game.result import Outcome
-from dpaudit.reports import page
+from dpaudit.reports import page, wording
 from dpaudit.tasks.task import Supplied
 
 
@@ -81,7 +81,12 @@ def report(*audits: Place, out: Place | None = None) -> Result | Sweep | Account
     loaded = [evidence.load(place) for place in places]
     stored, points = loaded[0]
     if len(places) > 1:
-        points = _labelled([point for _, some in loaded for point in some])
+        names = [
+            f"{place.resolve().name} {wording.label(point.outcome.swept)}".strip()
+            for place, (_, some) in zip(places, loaded, strict=True)
+            for point in some
+        ]
+        points = _labelled([point for _, some in loaded for point in some], names)
         level = min(result.false_alarm for result, _ in loaded)
         stored = verdict.collect([point.outcome for point in points], level, None)
     if len(places) == 1 and (out is None or Path(out).resolve() == places[0].resolve()):
@@ -92,12 +97,14 @@ def report(*audits: Place, out: Place | None = None) -> Result | Sweep | Account
         return present(stored, points, page.write(stored, points, folder))
 
 
-def _labelled(points: list[evidence.Evidence]) -> list[evidence.Evidence]:
-    """The points, each labelled by the settings in which their recipes differ."""
+def _labelled(points: list[evidence.Evidence], names: list[str]) -> list[evidence.Evidence]:
+    """The points, labelled by the settings in which their recipes differ, or if many, by name."""
     recipes = [dict(sources.flatten(point.outcome.recipe or {})) for point in points]
     shared = [key for key in recipes[0] if key != "false_alarm" and all(key in r for r in recipes)]
     varied = [key for key in shared if len({repr(recipe[key]) for recipe in recipes}) > 1]
     labels = [{key: recipe[key] for key in varied} for recipe in recipes]
+    if len(varied) > 3:
+        labels = [{"case": name} for name in names]
     if len(set(map(repr, labels))) < len(labels):
         labels = [{"audit": f"#{number}", **label} for number, label in enumerate(labels, 1)]
     return [

@@ -82,10 +82,12 @@ def check(
         code = Path(target if is_script else target.rpartition(":")[0]).resolve()
         if not code.is_file():
             raise AuditError(f"check: there is no file {str(code)!r}.")
-    if not is_script and (options.records is None or stated.claim is None or arguments):
+    if not is_script and arguments:
+        raise AuditError("check: only a script takes arguments after it, not a function.")
+    if not is_script and (options.records is None or stated.claim is None):
         raise AuditError(
-            "check: a function takes no arguments after it, but needs --records, and either "
-            "--epsilon or all of --noise-multiplier, --sample-rate and --steps."
+            "check: a function needs --records, and either --epsilon or all of "
+            "--noise-multiplier, --sample-rate and --steps."
         )
     if is_script and (options.records or mechanism != "dp-sgd"):
         raise AuditError(

@@ -87,7 +87,7 @@ def plan(
     supplied = Supplied(model, data)
     grid = sources.load(recipe, {**(settings or {}), **supplied.markers})
     if grid.is_sweep:
-        raise AuditError("sweep: plan one point at a time, choosing it with --set.")
+        raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
     study = Study.of(grid.recipes[0], supplied).checked()
     general, claim, mechanism = study.recipe.general, study.claim(), study.recipe.mechanism
     if not 0 < claim.noise_ratio < float("inf"):

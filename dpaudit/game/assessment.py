@@ -88,6 +88,11 @@ def assess(
         for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
     ]
     warnings = list(job.problem.warnings)
+    if len(member) < recipe.general.models < 2 * len(member):
+        warnings.append(
+            f"An anytime audit looks only at doublings, so it used {len(member):,} of the "
+            f"{recipe.general.models:,} models allowed. The next look needs {2 * len(member):,}."
+        )
     if job.strategy.not_gaussian:
         warnings.append(job.strategy.not_gaussian)
         context = context | {"epsilon_gaussian_condition": NOT_GAUSSIAN}

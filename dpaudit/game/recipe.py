@@ -75,6 +75,12 @@ class Recipe:
             for dotted, value in kind(table.get("name")).defaults.items():
                 section, _, key = dotted.partition(".")
                 sections[section].setdefault(key, value)
+        _refuse_foreign_keys(
+            "mechanism", mechanism, mechanism_kind(mechanism.get("name")), MECHANISMS
+        )
+        _refuse_foreign_keys(
+            "adversary", adversary, adversary_kind(adversary.get("name")), ADVERSARIES
+        )
         recipe = cls(
             parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
             parse(TaskSettings, task, "task"),
@@ -146,7 +152,21 @@ def adversary_kind(name: Any) -> type[Adversary]:
     return ADVERSARIES[name]
 
 
+def _refuse_foreign_keys(
+    section: str, table: dict[str, Any], kind: type[Settings], others: Mapping[str, type[Settings]]
+) -> None:
+    for key in table:
+        owners = [name for name, other in others.items() if key in other.model_fields]
+        if owners and key not in kind.model_fields:
+            raise AuditError(
+                f"{section}.{key}: this key belongs to another {section}, such as {owners[0]!r}. "
+                f"Remove it; `dpaudit init NAME` lists each {section}'s own keys."
+            )
+
+
 def _nearest_key(key: str) -> str:
+    if key == "cases":
+        return "Cases are tables, as in [cases.NAME]. To pick one, use --set case=NAME."
     sections: dict[str, type[Settings]] = {
         "task": TaskSettings,
         "mechanism": mechanism_kind(None),
@@ -154,5 +174,5 @@ def _nearest_key(key: str) -> str:
     }
     for section, kind in sections.items():
         if key in kind.model_fields:
-            return f"Did you mean '{section}.{key}'?"
+            return f"Did you mean '{section}.{key}'" + (" or 'models'?" if key == "model" else "?")
     return suggestion(key, [*General.model_fields, *SECTIONS, "sweep", "cases"])

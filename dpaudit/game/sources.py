@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core import plugins
-from dpaudit.core.errors import AuditError
+from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.game.recipe import Recipe, assign, mechanism_kind
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers.dialect import encoding_of
@@ -85,6 +85,12 @@ def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
                 if not isinstance(value, list) or not value:
                     raise AuditError(f"sweep.{key}: should be a list of one or more values.")
                 sweep[key] = [_located(key, item, base) for item in value]
+            elif key == "case" and layer is not given:
+                if str(value) not in cases:
+                    raise AuditError(
+                        f"case: there is no {value!r}. {suggestion(str(value), cases)}"
+                    )
+                values, cases = overridden(values, cases[str(value)]), {}
             elif key.startswith("cases.") and key.count(".") > 1:
                 _, name, key = key.split(".", 2)
                 cases.setdefault(name, {})[key] = _located(key, value, base)

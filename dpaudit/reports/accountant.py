@@ -31,7 +31,8 @@ def explanation(search: Search) -> str:
         if search.threat_model == "transcript"
         else "trained final models"
     )
-    words = f"{search.accountant} was tested at {count} settings, against {observer}."
+    settings = "1 setting" if count == 1 else f"{count} settings"
+    words = f"{search.accountant} was tested at {settings}, against {observer}."
     if (worst := search.counterexample) is None:
         ratios = [answer.looseness for answer in search.answers if answer.looseness is not None]
         if ratios:

@@ -127,9 +127,10 @@ def lower_rows(result: Outcome) -> list[Row]:
     if result.canaries > 1:
         assumes = "by Steinke et al.; assumes only a fair coin for each canary"
         counts = f"on one canary per model: {counts}" if result.models > 1 else "needs many models"
+    by_counts = down(result.epsilon_clopper_pearson) if result.models > 1 else "-"
     return [
         Row("Lower bound on epsilon", down(result.epsilon_lower), assumes),
-        Row("  by Clopper-Pearson", down(result.epsilon_clopper_pearson), counts),
+        Row("  by Clopper-Pearson", by_counts, counts),
         Row("  ceiling", down(result.epsilon_ceiling), "what a perfect attack would have shown"),
         Row("Lower bound on Gaussian-DP mu", down(result.mu_lower)),
         Row("  as epsilon", down(result.epsilon_gaussian), result.epsilon_gaussian_condition),
