@@ -54,7 +54,7 @@ def test_updates_equal_opacus_with_the_noise_fixed(model, settings, monkeypatch)
     ours = final(mechanism, start, shared, **both)
 
     for run in range(2):
-        theirs = GradSampleModule(copy.deepcopy(module), loss_reduction="mean")
+        theirs = GradSampleModule(copy.deepcopy(module).train(), loss_reduction="mean")
         sgd = torch.optim.SGD(
             theirs.parameters(), 0.1, mechanism.momentum, weight_decay=mechanism.weight_decay
         )
