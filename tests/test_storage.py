@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import COMMAND, cli, sets
+from helpers import COMMAND, ROOT, cli, sets
 
 import dpaudit
 from dpaudit import AuditError
@@ -99,3 +99,16 @@ def test_a_newer_format_is_refused(audit):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
     with pytest.raises(AuditError, match="newer dpaudit"):
         dpaudit.report("a")
+
+
+@pytest.mark.parametrize("folder", sorted((ROOT / "tests/stored").iterdir()), ids=lambda p: p.name)
+def test_every_released_format_opens_whole(folder):
+    """These folders are never regenerated: they stand for the audits that users have kept."""
+    stored, result = (
+        json.loads((folder / "result.json").read_text()),
+        dpaudit.report(folder, out="a"),
+    )
+    opened = json.loads(result.to_json())
+    assert {key: opened[key] for key in stored} == stored and result.report.is_file()
+    block = folders.load_block(folder, "000000")
+    np.testing.assert_array_equal(result.scores, block["scores"][:, -1, 0])
