@@ -43,8 +43,8 @@ def _chain(plain: Plain, inputs: Tensor, targets: Tensor) -> Chain | None:
         return None
     chain, start = Chain(plain.layout, links), plain.layout.flatten(plain.module)[None]
     with torch.no_grad():
-        losses = [network.losses(start, inputs, targets) for network in (chain, plain)]
-    return chain if _alike(*losses) else None
+        ours, expected = (network.losses(start, inputs, targets) for network in (chain, plain))
+    return chain if torch.allclose(ours, expected, 1e-4, 1e-5) else None
 
 
 def _general(plain: Plain, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
