@@ -56,6 +56,8 @@ class Sampled:
     """Bernstein's bound with the sample variance (Maurer and Pontil), on terms cut off at `cap`.
 
     Cutting can only lower their mean. At any one epsilon it fails with probability `level`.
+    The deviation is kept so large that the bound grows with every term, and so falls with epsilon.
+    A search over epsilon then overshoots only if the bound fails at the true one.
     """
 
     draws: Draws
@@ -65,10 +67,9 @@ class Sampled:
     def delta(self, epsilon: float) -> float:
         terms, risk = np.minimum(self.draws.terms(epsilon), self.cap), math.log(2 / self.level)
         count = len(terms)
-        margin = math.sqrt(2 * terms.var(ddof=1) * risk / count) + 7 * self.cap * risk / (
-            3 * count - 3
-        )
-        return max(0.0, float(terms.mean()) - margin)
+        deviation = max(terms.std(ddof=1), self.cap * math.sqrt(2 * risk * count) / (count - 1))
+        margin = deviation * math.sqrt(2 * risk / count) + 7 * self.cap * risk / (3 * count - 3)
+        return max(0.0, float(terms.mean() - margin))
 
     def epsilon(self, delta: float) -> float:
         return _crossing(self.delta, delta)
