@@ -55,10 +55,6 @@ def _pushes(mechanism: Mechanism) -> tuple[float, float]:
     return 1.0, -1.0 if mechanism.adjacency == "replace-one" else 0.0
 
 
-def _is_plain(mechanism: DpSgd) -> bool:
-    return mechanism.schedule == "constant" and not (mechanism.momentum or mechanism.weight_decay)
-
-
 class Ridge(_Crafting):
     """One insertion, after which the other records drive the model away from a ridge."""
 
@@ -99,7 +95,7 @@ class Ridge(_Crafting):
     def heuristics(self, mechanism: Mechanism, facts: Facts, delta: float) -> dict[str, float]:
         if not isinstance(mechanism, DpSgd) or mechanism.sampling != "fixed":
             return {}
-        if not _is_plain(mechanism) or not mechanism.noise_multiplier or mechanism.steps > 10_000:
+        if not mechanism.is_plain or not mechanism.noise_multiplier or mechanism.steps > 10_000:
             return {}
         joins = [self.schedule.joins(step) for step in range(mechanism.steps)]
         exact = ridge.epsilon(
@@ -120,7 +116,7 @@ class _Recording(_Crafting):
         mechanism, terms = self.terms(setup, parameters)
         if mechanism.sampling != sampling:
             raise AuditError(f'mechanism.sampling: {self.name!r} attacks "{sampling}" only.')
-        if not _is_plain(mechanism):
+        if not mechanism.is_plain:
             raise AuditError(
                 f"adversary.name: {self.name!r} needs a constant learning rate, with no momentum "
                 "or weight decay, which would disturb what it stores."

@@ -7,6 +7,7 @@ import numpy as np
 from dpaudit.checks.observations import Sampling
 from dpaudit.checks.probes import SIZES
 from dpaudit.core.events import GaussianEvent
+from dpaudit.estimators import one_run
 
 
 def separation(scores: np.ndarray, member: np.ndarray) -> float:
@@ -14,8 +15,7 @@ def separation(scores: np.ndarray, member: np.ndarray) -> float:
     inside, outside = (scores[world & np.isfinite(scores)] for world in (member, ~member))
     if not inside.size or outside.size < 2:
         return 0.0
-    gap, spread = max(float(inside.mean() - outside.mean()), 0.0), float(outside.std())
-    return gap / spread if spread else (math.inf if gap else 0.0)
+    return one_run.cosine_estimate(inside, outside)
 
 
 def apparent_noise(shift: float, rate: float, steps: int) -> float | None:

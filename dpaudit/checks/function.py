@@ -85,10 +85,9 @@ class FunctionCheck:
         if failed:
             cause = shown.test.cause
             if shown.test.name == "noise":
-                unclipped = diagnosis.size_matters(main.scores, main.member)
                 cause = (
                     diagnosis.UNCLIPPED
-                    if unclipped
+                    if self._unclipped(main)
                     else diagnosis.of_noise(apparent, event, sampling, self.records)
                 )
             changes["cause"] = f"The probe {shown.test.name!r} failed. {cause}"

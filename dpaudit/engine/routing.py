@@ -60,8 +60,8 @@ class Router(TorchFunctionMode):
             return self._shifted(output, args[0])
         if func is F.linear and (found := self._linear(*args, **kwargs)) is not None:
             return found
-        if func in _CONVOLUTIONS and (found := self._convolve(func, *args, **kwargs)) is not None:
-            return found
+        if func in _CONVOLUTIONS:
+            return self._convolve(func, *args, **kwargs)
         if func is F.embedding and (found := self._embedding(*args, **kwargs)) is not None:
             return found
         first = [args[0].contiguous(), *args[1:]] if func in _CHANNELS_FIRST else args

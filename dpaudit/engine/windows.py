@@ -32,13 +32,11 @@ class Windows(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *errors: Tensor) -> Any:
-        starts, total = (
-            _starts(context.shape[1:], *context.geometry),
-            errors[0].new_zeros(context.shape),
-        )
-        flat, pieces = total.view(len(total), -1), errors[0].reshape(len(total), len(starts), -1)
+        total = errors[0].new_zeros(context.shape)
         if _compiled(total):
-            _scatter(pieces.contiguous().numpy(), starts, flat.numpy())
+            starts = _starts(context.shape[1:], *context.geometry)
+            pieces = errors[0].reshape(len(total), len(starts), -1).contiguous()
+            _scatter(pieces.numpy(), starts, total.view(len(total), -1).numpy())
         else:  # One place of the kernel at a time, so that no two sums meet.
             view = _view(total, *context.geometry)
             for place in np.ndindex(*context.geometry[0]):

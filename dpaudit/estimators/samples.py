@@ -53,8 +53,23 @@ class Sample(Protocol):
         """Whether a perfect attack would refute `curve`."""
 
 
+class _RankTests:
+    """The tests of a claim that hold when every score is independent of the others."""
+
+    ranking: Ranking
+
+    def p_value(self, curve: Curve) -> float:
+        return claims.p_value(self.ranking, curve)
+
+    def detectable_separation(self, curve: Curve, level: float) -> float:
+        return claims.detectable_separation(curve, self.ranking.sizes, level)
+
+    def refutable(self, curve: Curve, level: float) -> bool:
+        return claims.refutable(curve, self.ranking.sizes, level)
+
+
 @dataclass(frozen=True)
-class IndependentRuns:
+class IndependentRuns(_RankTests):
     """One score for each run. The worlds differ by `copies` records, and bounds are for one."""
 
     ranking: Ranking
@@ -88,15 +103,6 @@ class IndependentRuns:
 
     def tested(self, curve: Curve) -> Curve:
         return curve.for_group(self.copies)
-
-    def p_value(self, curve: Curve) -> float:
-        return claims.p_value(self.ranking, curve)
-
-    def detectable_separation(self, curve: Curve, level: float) -> float:
-        return claims.detectable_separation(curve, self.ranking.sizes, level)
-
-    def refutable(self, curve: Curve, level: float) -> bool:
-        return claims.refutable(curve, self.ranking.sizes, level)
 
 
 @dataclass(frozen=True)
@@ -223,21 +229,12 @@ def _across_groups(outcomes: list[Guesses], curve: Curve) -> float:
     return 2 * float(min(by_product, uniform_sum(p_values.sum()) + 1e-15))
 
 
-class IndependentCoordinates(ManyCanaries):
+class IndependentCoordinates(_RankTests, ManyCanaries):
     """Canaries with constant gradients on separate coordinates, under a claim of DP-SGD.
 
     That claim makes their scores independent, so the rank tests apply to all of them pooled, and
     a rejection refutes "this is DP-SGD with these parameters". The bounds assume none of this.
     """
-
-    def p_value(self, curve: Curve) -> float:
-        return claims.p_value(self.ranking, curve)
-
-    def detectable_separation(self, curve: Curve, level: float) -> float:
-        return claims.detectable_separation(curve, self.ranking.sizes, level)
-
-    def refutable(self, curve: Curve, level: float) -> bool:
-        return claims.refutable(curve, self.ranking.sizes, level)
 
 
 def sample_of(scores: np.ndarray, member: np.ndarray, copies: int = 1) -> Sample:

@@ -1,6 +1,6 @@
 """The sandbox's work on a Dask cluster.
 
-The function to serve reaches each worker once, as a plugin, and so does each worker that joins
+The function to serve reaches each worker once, as a plugin, including any worker that joins
 later. Every thread of a worker runs it in a sandbox process of its own: threads cannot share
 torch's generator, and a crash or a hang then leaves the worker standing.
 """

@@ -54,13 +54,7 @@ class DpSgd(Sgd, BinsMechanism):
             means = np.abs(weights @ self.participation()) / self.matrix.noise_in(weights)
             return Mixture(means / self.noise_multiplier, np.full(self.bins, 1 / self.bins))
         rate = self.divisor(facts.records) / facts.records
-        if (
-            self.sampling != "poisson"
-            or rate == 1
-            or self.momentum
-            or self.weight_decay
-            or self.schedule != "constant"
-        ):
+        if self.sampling != "poisson" or rate == 1 or not self.is_plain:
             return None
         steps, reach = self.steps, 12 * math.sqrt(self.steps * rate) + 12
         uses = np.arange(

@@ -23,6 +23,11 @@ class Sgd(Settings):
     momentum: float = Field(0.0, ge=0, lt=1, description="heavy-ball momentum")
     weight_decay: float = Field(0.0, ge=0, description="added to the gradient after the noise")
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether every step's gradient moves the final model by the same amount."""
+        return self.schedule == "constant" and not (self.momentum or self.weight_decay)
+
     def rate_at(self, step: int, steps: int) -> float:
         done = step / steps
         decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
