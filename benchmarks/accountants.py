@@ -10,16 +10,16 @@ from training import best_times
 
 from dpaudit.accountants import allocation
 from dpaudit.accountants.allocation import orders
-from dpaudit.game import sources
-from dpaudit.game.study import Study
-from dpaudit.tasks.task import Supplied
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.tasks.settings import Supplied
 
 
 def event_for(bins, strategy, bands):
     mechanism = {"sampling": "balls-in-bins", "batches_per_epoch": bins, "epochs": 2}
     mechanism |= {"strategy": strategy, "bands": bands, "noise_multiplier": 2.0}
-    study = Study.of(sources.load({"mechanism": mechanism}).recipes[0], Supplied())
-    return study.recipe.mechanism.event(study)
+    experiment = Experiment.of(loading.load({"mechanism": mechanism}).recipes[0], Supplied())
+    return experiment.recipe.mechanism.event(experiment)
 
 
 def in_loops(gram, bands, top):

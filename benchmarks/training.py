@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpaudit import AuditError
-from dpaudit.game import sources
 from dpaudit.game.blocks import Job
-from dpaudit.game.study import Study
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks import models
-from dpaudit.tasks.task import Supplied
+from dpaudit.tasks.settings import Supplied
 
 CASES = {
     "9-6-2, 400": ("randhie", "mlp", [6], 400, 250),
@@ -33,7 +33,7 @@ CASES = {
 
 
 def job_for(recipe):
-    return Job.of(Study.of(sources.load(recipe).recipes[0], Supplied()))
+    return Job.of(Experiment.of(loading.load(recipe).recipes[0], Supplied()))
 
 
 def best_times(*works, repeats=5):

@@ -10,8 +10,8 @@ import math
 import numpy as np
 from scipy import stats
 
-from dpaudit.core.curves import Curve
-from dpaudit.estimators import auc, clopper_pearson, looks, tail
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.estimators import alpha_spending, auc, clopper_pearson, tail
 from dpaudit.estimators.ranks import Ranking
 
 KEEP = math.e / (1 + math.e)
@@ -46,10 +46,10 @@ def wrong(ranking, epsilon, curve, level):
 
 def failures(name, trials, size, early):
     draw, epsilon, mu = PAIRS[name]
-    rng, curve, total = np.random.default_rng(0), Curve.from_mu(mu), np.zeros(3, int)
+    rng, curve, total = np.random.default_rng(0), TradeoffCurve.from_mu(mu), np.zeros(3, int)
     for _ in range(trials):
         scores = draw(rng, size)
-        stops = looks.looks(2 * size) if early else [(2 * size, 1.0)]
+        stops = alpha_spending.interim_analyses(2 * size) if early else [(2 * size, 1.0)]
         total += np.any(
             [
                 wrong(Ranking.of(*scores[:, : n // 2]), epsilon, curve, 0.05 * share)

@@ -8,7 +8,7 @@ from scipy import stats
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.core import rounding
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.profiles import GaussianProfile
 
 
@@ -110,14 +110,14 @@ def test_fixed_batches_account_for_the_audited_and_the_busiest_record():
 @pytest.mark.parametrize("mu", [0.0, 0.1, 1.0, 4.0])
 def test_the_gaussian_polygon_lies_just_above_the_curve(mu):
     fpr = stats.norm.cdf(np.linspace(-6, 6, 999))
-    excess = Curve.from_mu(mu)(fpr) - stats.norm.cdf(stats.norm.ppf(fpr) + mu)
+    excess = TradeoffCurve.from_mu(mu)(fpr) - stats.norm.cdf(stats.norm.ppf(fpr) + mu)
     assert excess.min() > -1e-12 and excess.max() < 5e-4
 
 
 def test_one_epsilon_gives_the_textbook_region():
     u, slope = np.linspace(0, 1, 101), math.exp(1.5)
     expected = np.minimum(np.minimum(slope * u + 0.1, 1 - (0.9 - u) / slope), 1)
-    np.testing.assert_allclose(Curve.from_epsilon(1.5, 0.1)(u), expected, atol=1e-12)
+    np.testing.assert_allclose(TradeoffCurve.from_epsilon(1.5, 0.1)(u), expected, atol=1e-12)
 
 
 def test_conversions_and_displays_round_against_us():

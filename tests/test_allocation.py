@@ -16,11 +16,11 @@ from dpaudit.accountants.allocation import conditional, monte_carlo, orders
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core.mixtures import Mixture
 from dpaudit.estimators.auc import separation
-from dpaudit.game import sources
-from dpaudit.game.study import Study
 from dpaudit.mechanisms import factorisations
 from dpaudit.mechanisms.strategies import Buffered, inverse_series
-from dpaudit.tasks.task import Supplied
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.tasks.settings import Supplied
 
 RECIPE = ROOT / "attacks/balls-in-bins.toml"
 
@@ -31,8 +31,10 @@ def settings(strategy, bands, bins, epochs, noise, **others):
 
 
 def made(*values, **others):
-    study = Study.of(sources.load(RECIPE, settings(*values, **others)).recipes[0], Supplied())
-    return study.recipe.mechanism, study.recipe.mechanism.event(study)
+    experiment = Experiment.of(
+        loading.load(RECIPE, settings(*values, **others)).recipes[0], Supplied()
+    )
+    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment)
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ from dpaudit import AuditError
 from dpaudit.adversaries import ADVERSARIES
 from dpaudit.estimators import auc, tail
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.game import sources
 from dpaudit.game.blocks import Job
-from dpaudit.game.study import Study
 from dpaudit.mechanisms import MECHANISMS
-from dpaudit.tasks.task import Supplied
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.tasks.settings import Supplied
 
 
 def toy(records=200):
@@ -27,7 +27,7 @@ def toy(records=200):
 
 
 def job_for(settings, **supplied):
-    return Job.of(Study.of(sources.load(settings).recipes[0], Supplied(**supplied)))
+    return Job.of(Experiment.of(loading.load(settings).recipes[0], Supplied(**supplied)))
 
 
 def test_correct_training_is_consistent_and_the_audit_tight(audit):
@@ -168,12 +168,12 @@ def test_a_model_that_does_not_fit_the_data_is_blamed(audit):
 def test_every_mechanism_and_adversary_keeps_the_contract(name, tmp_path):
     """From its starter recipe: repeatable blocks of finite, distinct scores in both worlds."""
     (tmp_path / "starter.toml").write_text(dpaudit.init(name))
-    recipe = sources.load("starter.toml", {"models": 24, "mechanism.steps": 3}).recipes[0]
-    study = Study.of(recipe, Supplied())
-    first, again = Job.of(study)(0), Job.of(study)(0)
+    recipe = loading.load("starter.toml", {"models": 24, "mechanism.steps": 3}).recipes[0]
+    experiment = Experiment.of(recipe, Supplied())
+    first, again = Job.of(experiment)(0), Job.of(experiment)(0)
     np.testing.assert_array_equal(first["scores"], again["scores"])
     assert np.isfinite(first["scores"]).all() and len(set(first["scores"][:, -1, 0])) > 1
-    assert study.upper(3).epsilon_upper > 0
+    assert experiment.upper(3).epsilon_upper > 0
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "attacks").glob("*.toml")), ids=lambda p: p.stem)

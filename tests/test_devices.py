@@ -10,15 +10,16 @@ from networks import ResNet, Transformer
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.adversaries import ADVERSARIES
-from dpaudit.core import randomness
 from dpaudit.core.training import Clipping
-from dpaudit.engine.choice import stack
-from dpaudit.game import devices, sources
+from dpaudit.engine import gaussian_noise
+from dpaudit.engine.dispatch import stack
+from dpaudit.game import devices
 from dpaudit.game.blocks import Job
-from dpaudit.game.study import Study
 from dpaudit.mechanisms import MECHANISMS, queries
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks import models
-from dpaudit.tasks.task import Supplied
+from dpaudit.tasks.settings import Supplied
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 MODELS = {
@@ -51,8 +52,8 @@ def test_no_tensor_is_left_behind_on_the_cpu(name, tmp_path, monkeypatch):
     """The meta device computes nothing, but refuses to mix with the CPU as a GPU does."""
     monkeypatch.setattr(queries, "check_smoothing", lambda *_: None)  # It reads a value.
     (tmp_path / "starter.toml").write_text(dpaudit.init(name))
-    recipe = sources.load("starter.toml", {"mechanism.steps": 2}).recipes[0]
-    job = devices.moved(Job.of(Study.of(recipe, Supplied())), "meta")
+    recipe = loading.load("starter.toml", {"mechanism.steps": 2}).recipes[0]
+    job = devices.moved(Job.of(Experiment.of(recipe, Supplied())), "meta")
     block = job.problem.block(
         job.strategy.canary, np.ones((3, 1, 1)), job.schedule, [2], 0, np.random.default_rng(0)
     )
@@ -77,7 +78,7 @@ def test_a_missing_device_is_named(audit, device):
 @needs_a_gpu
 def test_noise_on_a_gpu_is_fresh_and_of_the_stated_size():
     rng, like = np.random.default_rng(0), torch.zeros(1, device="cuda")
-    first, second = (randomness.normal(rng, (10**6,), like, 3.0) for _ in range(2))
+    first, second = (gaussian_noise.normal(rng, (10**6,), like, 3.0) for _ in range(2))
     assert abs(first.std() - 3) < 0.01 and abs((first * second).mean()) < 0.04
 
 

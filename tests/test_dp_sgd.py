@@ -13,9 +13,9 @@ from scipy import stats
 from torch import nn
 
 from dpaudit.canaries.gradient import LinearLosses, crafted
-from dpaudit.core import randomness
 from dpaudit.core.training import Schedule
-from dpaudit.engine.choice import stack
+from dpaudit.engine import gaussian_noise
+from dpaudit.engine.dispatch import stack
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.dp_sgd import DpSgd
@@ -50,7 +50,9 @@ def test_updates_equal_opacus_with_the_noise_fixed(model, settings, monkeypatch)
     mechanism = DpSgd(steps=8, batch_size=10, clip=1.7, noise_multiplier=0.8, **settings)
     noise = torch.randn(8, 2, len(start))
     draws = iter(noise)
-    monkeypatch.setattr(randomness, "normal", lambda rng, shape, like, scale: scale * next(draws))
+    monkeypatch.setattr(
+        gaussian_noise, "normal", lambda rng, shape, like, scale: scale * next(draws)
+    )
     ours = final(mechanism, start, shared, **both)
 
     for run in range(2):
@@ -87,7 +89,7 @@ def test_noise_has_the_stated_variance_and_no_run_shares_it():
 
 
 def test_the_noise_is_normal_out_to_its_tails():
-    drawn = randomness.normal(rng(0), (4_000_003,), torch.empty(0)).double().numpy()
+    drawn = gaussian_noise.normal(rng(0), (4_000_003,), torch.empty(0)).double().numpy()
     assert stats.kstest(drawn, "norm").pvalue > 0.001
     for cut in (3, 4):
         beyond = int((np.abs(drawn) > cut).sum())

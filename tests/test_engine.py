@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from dpaudit import AuditError
 from dpaudit.core.training import Clipping
 from dpaudit.engine import layered
-from dpaudit.engine.choice import stack
+from dpaudit.engine.dispatch import stack
 from dpaudit.tasks import models
 
 LAYERED = "layer by layer"

@@ -8,7 +8,7 @@ from scipy import integrate, stats
 from sklearn.metrics import roc_auc_score
 from statsmodels.stats.proportion import proportion_confint
 
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc, claims, clopper_pearson, tail
 from dpaudit.estimators.ranks import Ranking
@@ -36,8 +36,8 @@ PAIRS = {
 def test_bounds_rarely_exceed_the_truth(name):
     """A bound exceeds the truth just when the true value is rejected, which is quicker to ask."""
     draw, epsilon, mu = PAIRS[name]
-    rng, ceiling = np.random.default_rng(0), Curve.from_epsilon(epsilon, 1e-5)
-    law, failures = auc.AucLaw(Curve.from_mu(mu), 200, 200), np.zeros(3)
+    rng, ceiling = np.random.default_rng(0), TradeoffCurve.from_epsilon(epsilon, 1e-5)
+    law, failures = auc.AucLaw(TradeoffCurve.from_mu(mu), 200, 200), np.zeros(3)
     for _ in range(1000):
         ranking = Ranking.of(*draw(rng, 200))
         failures += [
@@ -71,14 +71,14 @@ def test_the_auc_bound_is_above_the_simulated_tail(mu, m, n):
         np.hstack([rng.normal(mu, 1, (trials, m)), rng.normal(0, 1, (trials, n))]), axis=1
     )
     areas = (ranks[:, :m].sum(1) - m * (m + 1) / 2) / (m * n)
-    law = auc.AucLaw(Curve.from_mu(mu), m, n)
+    law = auc.AucLaw(TradeoffCurve.from_mu(mu), m, n)
     for area in np.quantile(areas, [0.8, 0.95, 0.99, 0.999], method="higher"):
         least, _ = proportion_confint((areas >= area).sum(), trials, 0.001, "beta")
         assert law.p_value(area) >= least
 
 
 def test_the_auc_bound_nears_the_normal_tail_on_many_scores():
-    law = auc.AucLaw(Curve.from_mu(1.0), 10**6, 10**6)
+    law = auc.AucLaw(TradeoffCurve.from_mu(1.0), 10**6, 10**6)
     assert 0.05 < law.p_value(law.curve.auc + 1.645 * law.deviation) < 0.053
 
 
@@ -123,12 +123,12 @@ def test_the_reported_counts_are_those_of_the_reported_threshold(seed):
 def test_the_verdict_sees_a_rare_large_leak_that_the_auc_misses():
     members, others = np.random.default_rng(0).normal(size=(2, 2000))
     members[:100] += 50
-    ranking, curve = Ranking.of(members, others), Curve.from_mu(0.5)
+    ranking, curve = Ranking.of(members, others), TradeoffCurve.from_mu(0.5)
     assert ranking.auc < curve.auc and claims.p_value(ranking, curve) < 1e-6
 
 
 def test_the_power_estimate_matches_simulation():
-    rng, curve = np.random.default_rng(0), Curve.from_mu(0.9)
+    rng, curve = np.random.default_rng(0), TradeoffCurve.from_mu(0.9)
     mu = claims.detectable_separation(curve, (300, 300), 0.001)
     draws = (Ranking.of(*rng.normal([[mu], [0]], size=(2, 300))) for _ in range(300))
     assert 0.72 < np.mean([claims.p_value(ranking, curve) <= 0.001 for ranking in draws]) < 0.9

@@ -10,8 +10,8 @@ from helpers import ROOT, block, final
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.canaries.gradient import LinearLosses
-from dpaudit.core import randomness
 from dpaudit.core.profiles import GaussianProfile
+from dpaudit.engine import gaussian_noise
 from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import Clip21, NormEc
 from dpaudit.tasks.quadratic import Quadratics
@@ -40,7 +40,7 @@ def test_it_matches_a_loop_over_clients(options, member, monkeypatch):
         each = next(rounds)[:, None]
         return scale * (each if len(shape) == 3 else each.sum(0) / 2)
 
-    monkeypatch.setattr(randomness, "normal", normal)
+    monkeypatch.setattr(gaussian_noise, "normal", normal)
     settings = {"clients": 4, "steps": 6, "noise_multiplier": 0.5, "heterogeneity": 1.0} | options
     mechanism = (NormEc if "alpha" in options else Clip21)(**settings)
     bowl, tilts, own = np.array([0.5, 1, 2]), rng.normal(size=6), np.array([0.3, -2, 1])

@@ -8,10 +8,10 @@ import dpaudit
 from dpaudit import AuditError
 from dpaudit.canaries import inputs
 from dpaudit.estimators.auc import separation
-from dpaudit.game import sources
 from dpaudit.game.blocks import Job
-from dpaudit.game.study import Study
-from dpaudit.tasks.task import Supplied
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.tasks.settings import Supplied
 
 # Sixteen full batches at a noise multiplier of 2 allow a mu of 2.
 RECIPE = {
@@ -23,7 +23,7 @@ RECIPE = {
 
 
 def job_for(settings):
-    return Job.of(Study.of(sources.load(RECIPE, settings).recipes[0], Supplied()))
+    return Job.of(Experiment.of(loading.load(RECIPE, settings).recipes[0], Supplied()))
 
 
 def test_clipbkd_takes_the_last_singular_vector():

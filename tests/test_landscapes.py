@@ -12,12 +12,12 @@ from dpaudit import AuditError
 from dpaudit.accountants import ridge
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core.training import Copies
-from dpaudit.game import sources
 from dpaudit.game.blocks import Job
-from dpaudit.game.study import Study
 from dpaudit.mechanisms import DpSgd
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.quadratic import Quadratics
-from dpaudit.tasks.task import Supplied
+from dpaudit.tasks.settings import Supplied
 
 RIDGE, RATIO, SHUFFLE = (
     ROOT / "attacks" / f"{name}.toml" for name in ("landscape", "likelihood-ratio", "shuffle")
@@ -60,7 +60,7 @@ def test_a_steeper_ridge_is_clipped(audit):
 
 def recorded(recipe, settings):
     """The final model's scores, and each step's noisy sum [steps, R] in clip norms."""
-    job = Job.of(Study.of(sources.load(recipe, settings).recipes[0], Supplied()))
+    job = Job.of(Experiment.of(loading.load(recipe, settings).recipes[0], Supplied()))
     member = np.arange(400) % 2
     versions = [member, 1 - member][: len(job.strategy.canary.at(0))]
     made = job.problem.block(

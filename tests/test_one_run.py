@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.attacks import membership
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators import one_run
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.estimators.samples import IndependentRuns, ManyCanaries
@@ -44,7 +44,7 @@ def test_reference_values(counts, delta, steinke, mahloujifar, xiang):
         one_run.xiang(found, 0.05),
     )
     assert ours == pytest.approx((steinke, mahloujifar, xiang), abs=5e-6)
-    assert 0.05 <= one_run.curve_p_value(found[0], Curve.from_mu(mahloujifar)) < 0.06
+    assert 0.05 <= one_run.curve_p_value(found[0], TradeoffCurve.from_mu(mahloujifar)) < 0.06
 
 
 def test_the_cosine_estimate_recovers_a_gaussian_sum():
@@ -66,7 +66,7 @@ def test_bounds_hold_when_canaries_leak_together(runs):
         failures += [
             sample.mu_lower(0.05) > 0.8485,
             sample.epsilon_lower(1e-5, 0.05) > math.log(4),
-            sample.p_value(Curve.from_mu(0.8485)) <= 0.05,
+            sample.p_value(TradeoffCurve.from_mu(0.8485)) <= 0.05,
         ]
     assert failures.max() <= stats.binom.ppf(0.999, 300, 0.05)
 
@@ -77,7 +77,7 @@ def test_tied_scores_show_no_leakage(shape):
     samples = [ManyCanaries(np.zeros(shape), rng.random(shape) < 0.5) for _ in range(10)]
     assert (
         sum(
-            s.epsilon_lower(1e-5, 0.05) > 0 or s.p_value(Curve.from_mu(0.01)) < 0.05
+            s.epsilon_lower(1e-5, 0.05) > 0 or s.p_value(TradeoffCurve.from_mu(0.01)) < 0.05
             for s in samples
         )
         <= 2
@@ -90,7 +90,9 @@ def test_unfair_coins_are_refused():
 
 
 def test_copies_are_corrected_by_group_privacy():
-    assert Curve.from_mu(0.2).for_group(7).auc == pytest.approx(Curve.from_mu(1.4).auc, abs=2e-4)
+    assert TradeoffCurve.from_mu(0.2).for_group(7).auc == pytest.approx(
+        TradeoffCurve.from_mu(1.4).auc, abs=2e-4
+    )
     ranking = Ranking.of(*np.random.default_rng(0).normal([[2], [0]], size=(2, 2000)))
     one, four = IndependentRuns(ranking), IndependentRuns(ranking, 4)
     assert four.mu_lower(0.05) == one.mu_lower(0.05) / 4

@@ -5,7 +5,7 @@ import pytest
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.game import sources
+from dpaudit.recipes import loading
 
 
 @pytest.mark.parametrize(
@@ -53,13 +53,13 @@ def test_a_bad_setting_is_named_before_anything_is_written(audit, settings, mess
 def test_the_starter_recipe_is_the_default():
     Path("starter.toml").write_text(dpaudit.init(), encoding="utf-16", newline="\r\n")
     assert (
-        sources.load("starter.toml").recipes[0].as_dict() == sources.load(None).recipes[0].as_dict()
+        loading.load("starter.toml").recipes[0].as_dict() == loading.load(None).recipes[0].as_dict()
     )
 
 
 def test_an_override_displaces_its_alternative_and_a_swept_key():
     base = {"mechanism": {"noise_multiplier": 3.0}, "sweep": {"mechanism.steps": [1, 2]}}
-    grid = sources.load(base, {"mechanism.epsilon": 2, "mechanism.steps": 7})
+    grid = loading.load(base, {"mechanism.epsilon": 2, "mechanism.steps": 7})
     assert not grid.sweep and grid.values["mechanism"] == {"epsilon": 2, "steps": 7}
 
 
@@ -73,7 +73,7 @@ def test_an_override_displaces_its_alternative_and_a_swept_key():
     ],
 )
 def test_overrides_are_read_as_typed(text, expected):
-    assert sources.parse_override(text) == expected
+    assert loading.parse_override(text) == expected
 
 
 def test_files_are_found_beside_the_recipe(audit, tmp_path):
@@ -100,12 +100,12 @@ def test_an_empty_recipe_is_not_taken_for_the_default():
 
 def test_one_case_can_be_picked():
     base = {"cases": {"short": {"mechanism.steps": 3}, "long": {"mechanism.steps": 9}}}
-    grid = sources.load(base, {"case": "long"})
+    grid = loading.load(base, {"case": "long"})
     assert not grid.is_sweep and grid.recipes[0].mechanism.steps == 9
     with pytest.raises(AuditError, match="'short'"):
-        sources.load(base, {"case": "shrt"})
+        loading.load(base, {"case": "shrt"})
 
 
 def test_a_key_left_from_another_adversary_is_explained():
     with pytest.raises(AuditError, match="belongs to another adversary"):
-        sources.load({"adversary": {"name": "loss", "canaries": 1}})
+        loading.load({"adversary": {"name": "loss", "canaries": 1}})

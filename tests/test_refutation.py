@@ -13,7 +13,7 @@ import dpaudit
 from dpaudit import AuditError, accountants
 from dpaudit.accountants.allocation.monte_carlo import Draws
 from dpaudit.core.events import GaussianEvent
-from dpaudit.refutation import floors
+from dpaudit.refutation import lower_bounds
 
 FEW = {
     "noise_multiplier": [1.0],
@@ -32,13 +32,13 @@ def test_the_floor_is_under_the_pld_bound_and_close_to_it(seed):
         rng.uniform(0.6, 3), int(10 ** rng.uniform(0, 3)), 10 ** rng.uniform(-2, -0.5), adjacency
     )
     upper = accountants.account(event, delta).epsilon
-    assert 0.995 * upper < floors.of_transcript(event, delta, 0, 0).epsilon(delta) <= upper
+    assert 0.995 * upper < lower_bounds.of_transcript(event, delta, 0, 0).epsilon(delta) <= upper
 
 
 def test_a_sampled_floor_never_rises_with_epsilon():
     # The one large term vanishes at epsilon 5, and takes all the sample variance with it.
     draws = Draws(np.r_[5.0, np.full(999, 50.0)], np.r_[1.0, np.full(999, 0.02)])
-    floor = floors.Sampled(draws, cap=1.0, level=0.05)
+    floor = lower_bounds.Sampled(draws, cap=1.0, level=0.05)
     deltas = [floor.delta(epsilon) for epsilon in np.linspace(0, 8, 33)]
     assert min(deltas) > 0 and (np.diff(deltas) <= 0).all()
 

@@ -5,24 +5,24 @@ import pytest
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.core.curves import Curve
-from dpaudit.estimators import claims, looks
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.estimators import alpha_spending, claims
 from dpaudit.estimators.ranks import Ranking
 
 QUICK = {"task.data": "quadratic", "task.smoothness": 0.0, "adversary.name": "random-dimension"}
 
 
 def test_the_looks_never_spend_more_than_the_level():
-    assert 0.99 < sum(share for _, share in looks.looks(10**30)) <= 1
+    assert 0.99 < sum(share for _, share in alpha_spending.interim_analyses(10**30)) <= 1
 
 
 def test_stopping_at_the_first_rejection_keeps_the_false_alarm_rate():
-    rng, curve, alarms = np.random.default_rng(0), Curve.from_mu(1.0), 0
+    rng, curve, alarms = np.random.default_rng(0), TradeoffCurve.from_mu(1.0), 0
     for _ in range(200):
         scores = rng.normal([[1], [0]], size=(2, 1000))
         alarms += any(
             claims.p_value(Ranking.of(*scores[:, : models // 2]), curve) <= 0.2 * share
-            for models, share in looks.looks(2000)
+            for models, share in alpha_spending.interim_analyses(2000)
         )
     assert alarms <= 0.2 * 200
 
@@ -52,7 +52,7 @@ def test_the_planned_size_has_the_planned_power():
     plan = dpaudit.plan(
         QUICK, {"mechanism.steps": 4, "mechanism.noise_multiplier": 2.0}, noise_ratio=0.6
     )
-    rng, curve = np.random.default_rng(0), Curve.from_mu(1.0)
+    rng, curve = np.random.default_rng(0), TradeoffCurve.from_mu(1.0)
     draws = (rng.normal([[1 / 0.6], [0]], size=(2, plan.models_needed // 2)) for _ in range(200))
     assert 0.7 < np.mean([claims.p_value(Ranking.of(*d), curve) <= 0.001 for d in draws]) < 0.92
     assert plan.seconds > plan.seconds_needed > 0

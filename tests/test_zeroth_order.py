@@ -13,8 +13,8 @@ from torch.nn import functional as F
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.core import randomness
-from dpaudit.engine.choice import stack
+from dpaudit.engine import gaussian_noise
+from dpaudit.engine.dispatch import stack
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import DpZero, NoisyZogd, Pazo
@@ -37,7 +37,7 @@ class Case:
             self.drawn.append(torch.randn(shape, dtype=like.dtype))
             return scale * self.drawn[-1]
 
-        monkeypatch.setattr(randomness, "normal", normal)
+        monkeypatch.setattr(gaussian_noise, "normal", normal)
 
     def train(self, mechanism):
         shared, canary, public = (

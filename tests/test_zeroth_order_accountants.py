@@ -8,7 +8,8 @@ from helpers import ROOT
 import dpaudit
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.core.training import Clipping
-from dpaudit.tasks.task import Supplied, Task, TaskSettings
+from dpaudit.tasks.settings import Supplied, TaskSettings
+from dpaudit.tasks.task import Task
 
 SETTING_A = ROOT / "attacks/zogd-hidden-state.toml"
 SETTING_B = {

@@ -13,7 +13,7 @@ from typing import Any
 from scipy import optimize
 
 from dpaudit.accountants import allocation, federated, gaussian, pld, renyi, zeroth_order
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError, Refusal
 from dpaudit.core.events import (
     AllocationEvent,
@@ -63,11 +63,11 @@ class Accounting:
         ]
 
     @functools.cached_property
-    def curve(self) -> Curve:
+    def curve(self) -> TradeoffCurve:
         """The ceiling on the ROC that the accountants impose together."""
         if not self.profiles:
-            return Curve.from_epsilon(math.inf, 0.0)
-        return Curve.from_profiles(self.profiles.values(), reach=2 * self.epsilon + 1)
+            return TradeoffCurve.from_epsilon(math.inf, 0.0)
+        return TradeoffCurve.from_profiles(self.profiles.values(), reach=2 * self.epsilon + 1)
 
 
 @functools.lru_cache(maxsize=4)

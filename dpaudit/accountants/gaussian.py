@@ -2,7 +2,7 @@
 
 from dpaudit.core.errors import Refusal
 from dpaudit.core.events import GaussianEvent
-from dpaudit.core.profiles import GaussianProfile, threshold
+from dpaudit.core.profiles import GaussianProfile, bisect
 
 
 def unamplified(event: GaussianEvent, delta: float) -> GaussianProfile:
@@ -19,6 +19,4 @@ def exact(event: GaussianEvent, delta: float) -> GaussianProfile:
 def noise_for(unit: GaussianEvent, epsilon: float, delta: float) -> float:
     """The least noise multiplier that reaches `epsilon`, given the event at multiplier 1."""
     mu = unit.unamplified_mu
-    return threshold(lambda noise: GaussianProfile(mu / noise).epsilon(delta) <= epsilon) * (
-        1 + 1e-9
-    )
+    return bisect(lambda noise: GaussianProfile(mu / noise).epsilon(delta) <= epsilon) * (1 + 1e-9)

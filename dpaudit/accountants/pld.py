@@ -9,7 +9,7 @@ import numpy as np
 
 from dpaudit.core.errors import Refusal
 from dpaudit.core.events import GaussianEvent, sensitivity
-from dpaudit.core.profiles import threshold
+from dpaudit.core.profiles import bisect
 
 _SMALLEST_DELTA = 1e-12
 _STEP_POINTS = 100_000
@@ -62,7 +62,7 @@ class PldProfile:
             raise Refusal("delta is too close to the rounding error of its Fourier transforms")
         if self.delta(np.zeros(1))[0] <= delta:
             return 0.0
-        return threshold(lambda epsilon: self.delta(np.array([epsilon]))[0] <= delta)
+        return bisect(lambda epsilon: self.delta(np.array([epsilon]))[0] <= delta)
 
 
 def account(event: GaussianEvent, delta: float) -> PldProfile:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from scipy import fft
 
-from dpaudit.core.profiles import threshold
+from dpaudit.core.profiles import bisect
 
 _CELLS_PER_DEVIATION = 25
 _MOST_WORK = 3e7  # Cells times steps.
@@ -44,4 +44,4 @@ def epsilon(
 
     if not holds(20):  # Beyond this the transforms' rounding would decide the answer.
         return None
-    return 0.0 if holds(0) else threshold(holds, precision=1e-5)
+    return 0.0 if holds(0) else bisect(holds, precision=1e-5)

@@ -13,7 +13,7 @@ from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Canary
 from dpaudit.readers.files import read_arrays
-from dpaudit.tasks.task import FROM_PYTHON
+from dpaudit.tasks.settings import FROM_PYTHON
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -11,7 +11,7 @@ from pydantic import Field
 from dpaudit.accountants import ridge
 from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Copies, Facts
+from dpaudit.core.training import Copies, TaskInfo
 from dpaudit.mechanisms import Mechanism
 from dpaudit.mechanisms.dp_sgd import DpSgd
 
@@ -92,7 +92,7 @@ class Ridge(_Crafting):
             not_gaussian=_NOT_GAUSSIAN if self.slope else None,
         )
 
-    def heuristics(self, mechanism: Mechanism, facts: Facts, delta: float) -> dict[str, float]:
+    def heuristics(self, mechanism: Mechanism, facts: TaskInfo, delta: float) -> dict[str, float]:
         if not isinstance(mechanism, DpSgd) or mechanism.sampling != "fixed":
             return {}
         if not mechanism.is_plain or not mechanism.noise_multiplier or mechanism.steps > 10_000:

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import Adversary, Setup, Strategy
-from dpaudit.core import randomness
 from dpaudit.core.training import Canary, Clipping, Records, ThreatModel
+from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.pazo import Pazo
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
@@ -50,7 +50,7 @@ class SteepLinear(Adversary):
             direction, name = direction / direction.norm(), "the first public gradient"
         else:
             # The same jitter in all coordinates, so that only their curvature tells them apart.
-            jitter = randomness.normal(setup.rng, (8, len(start)), start).sign() * 0.1
+            jitter = gaussian_noise.normal(setup.rng, (8, len(start)), start).sign() * 0.1
             flattest = int(
                 _gradients(setup.problem.shared, start + jitter, 512).square().sum(0).argmin()
             )

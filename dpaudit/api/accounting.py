@@ -10,12 +10,12 @@ from dpaudit.api.results import AsText
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Adjacency, GaussianEvent
 from dpaudit.core.rounding import up
-from dpaudit.core.settings import Settings, parse
-from dpaudit.game import sources
+from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.game.result import FORMAT, Record, Upper
-from dpaudit.game.study import Study
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
 from dpaudit.reports import text, wording
-from dpaudit.tasks.task import Supplied
+from dpaudit.tasks.settings import Supplied
 
 
 class Parameters(Settings):
@@ -68,7 +68,7 @@ class Accounts(AsText, Record):
 
 
 def account(
-    recipe: sources.Source = None,
+    recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,
     *,
     noise_multiplier: float | None = None,
@@ -91,14 +91,10 @@ def account(
     }
     if all(value is None for value in direct.values()):
         options = {"delta": delta, "mechanism.adjacency": adjacency}
-        return _of_grid(
-            sources.load(recipe, {**(settings or {}), **dict(sources.flatten(options))})
-        )
+        return _of_grid(loading.load(recipe, {**(settings or {}), **dict(flatten(options))}))
     if recipe is not None or settings:
         raise AuditError("Give either a recipe or the noise, sampling rate and steps, not both.")
-    given = parse(
-        Parameters, dict(sources.flatten(direct | {"delta": delta, "adjacency": adjacency}))
-    )
+    given = parse(Parameters, dict(flatten(direct | {"delta": delta, "adjacency": adjacency})))
     if given.noise_multiplier is not None and given.epsilon is None:
         noise = given.noise_multiplier
     elif given.epsilon is not None and given.noise_multiplier is None:
@@ -115,18 +111,18 @@ def account(
     )
 
 
-def _of_grid(grid: sources.Grid) -> Account | Accounts:
+def _of_grid(grid: loading.Grid) -> Account | Accounts:
     points = []
     for swept, recipe in zip(grid.swept, grid.recipes, strict=True):
-        study = Study.of(recipe, Supplied())
-        mechanism = study.recipe.mechanism
+        experiment = Experiment.of(recipe, Supplied())
+        mechanism = experiment.recipe.mechanism
         points.append(
             Account(
-                **dict(study.upper(mechanism.steps)),
+                **dict(experiment.upper(mechanism.steps)),
                 delta=recipe.general.delta,
                 adjacency=mechanism.adjacency,
                 noise_multiplier=getattr(mechanism, "noise_multiplier", None),
-                event=mechanism.event(study).described(),
+                event=mechanism.event(experiment).described(),
                 swept=swept,
             )
         )

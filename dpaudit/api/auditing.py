@@ -7,15 +7,17 @@ from typing import Any
 
 from dpaudit.api.results import AccountantResult, Place, Result, Sweep, present
 from dpaudit.core.errors import AuditError
-from dpaudit.game import evidence, sources, starter, verdict
+from dpaudit.core.settings import flatten
+from dpaudit.game import evidence, verdict
 from dpaudit.game import folder as folders
 from dpaudit.game.result import Outcome
+from dpaudit.recipes import loading, template
 from dpaudit.reports import page, wording
-from dpaudit.tasks.task import Supplied
+from dpaudit.tasks.settings import Supplied
 
 
 def run(
-    recipe: sources.Source = None,
+    recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,
     *,
     model: Any = None,
@@ -51,7 +53,7 @@ def run(
     if workers is not None and workers < 1:
         raise AuditError(f"workers: should be at least 1 (got {workers}).")
     supplied = Supplied(model, data, loss, adversary)
-    grid = sources.load(recipe, {**(settings or {}), **supplied.markers})
+    grid = loading.load(recipe, {**(settings or {}), **supplied.markers})
 
     from dpaudit.game import audit  # After the recipe is known to be good: this imports torch.
     from dpaudit.game.execution import Execution
@@ -64,7 +66,7 @@ def run(
 
 def init(name: str = "default") -> str:
     """A commented recipe to start from, for the mechanism or the adversary called `name`."""
-    return starter.starter(name)
+    return template.starter(name)
 
 
 def report(*audits: Place, out: Place | None = None) -> Result | Sweep | AccountantResult:
@@ -99,7 +101,7 @@ def report(*audits: Place, out: Place | None = None) -> Result | Sweep | Account
 
 def _labelled(points: list[evidence.Evidence], names: list[str]) -> list[evidence.Evidence]:
     """The points, labelled by the settings in which their recipes differ, or if many, by name."""
-    recipes = [dict(sources.flatten(point.outcome.recipe or {})) for point in points]
+    recipes = [dict(flatten(point.outcome.recipe or {})) for point in points]
     shared = [key for key in recipes[0] if key != "false_alarm" and all(key in r for r in recipes)]
     varied = [key for key in shared if len({repr(recipe[key]) for recipe in recipes}) > 1]
     labels = [{key: recipe[key] for key in varied} for recipe in recipes]

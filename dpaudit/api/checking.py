@@ -15,11 +15,10 @@ from dpaudit.checks import calls, probes, script
 from dpaudit.checks.function import FunctionCheck
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
-from dpaudit.core.settings import Settings, parse
+from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.game import provenance
 from dpaudit.game.sandbox import Sandbox
-from dpaudit.game.sources import flatten
-from dpaudit.game.stated import Stated
+from dpaudit.game.stated import ClaimSettings
 
 _SECONDS = {"function": 120.0, "script": 1800.0}
 
@@ -72,7 +71,7 @@ def check(
         scheduler: The address of a Dask scheduler, whose workers then do the runs. They must see
             the code's file at the same path.
     """
-    stated = Stated.among(locals())
+    stated = ClaimSettings.among(locals())
     given = {"records": records, "mechanism": mechanism, "runs": runs, "seed": seed}
     options = parse(_Options, dict(flatten(given | {"workers": workers, "timeout": timeout})))
     target = train if callable(train) else str(train)

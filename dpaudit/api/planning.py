@@ -10,12 +10,13 @@ from dpaudit import accountants
 from dpaudit.api.results import AsText
 from dpaudit.core.errors import AuditError
 from dpaudit.core.rounding import down, up
-from dpaudit.estimators import claims, looks, tail
-from dpaudit.game import planning, sources
+from dpaudit.estimators import alpha_spending, claims, tail
+from dpaudit.game import planning
 from dpaudit.game.result import FORMAT, Record
-from dpaudit.game.study import Study
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
 from dpaudit.reports import text
-from dpaudit.tasks.task import Supplied
+from dpaudit.tasks.settings import Supplied
 
 
 class Plan(AsText, Record):
@@ -66,7 +67,7 @@ class Plan(AsText, Record):
 
 
 def plan(
-    recipe: sources.Source = None,
+    recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,
     *,
     noise_ratio: float = 0.75,
@@ -85,28 +86,34 @@ def plan(
     if not 0 < noise_ratio < 1:
         raise AuditError(f"noise_ratio: should be between 0 and 1 (got {noise_ratio}).")
     supplied = Supplied(model, data)
-    grid = sources.load(recipe, {**(settings or {}), **supplied.markers})
+    grid = loading.load(recipe, {**(settings or {}), **supplied.markers})
     if grid.is_sweep:
         raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
-    study = Study.of(grid.recipes[0], supplied).checked()
-    general, claim, mechanism = study.recipe.general, study.claim(), study.recipe.mechanism
+    experiment = Experiment.of(grid.recipes[0], supplied).checked()
+    general, claim, mechanism = (
+        experiment.recipe.general,
+        experiment.claim(),
+        experiment.recipe.mechanism,
+    )
     if not 0 < claim.noise_ratio < float("inf"):
         raise AuditError(f"mechanism.{mechanism.noise_key}: there is no noise to fall short of.")
     claimed_noise, cores = mechanism.noise / claim.noise_ratio, workers or loky.cpu_count()
     models, share = (
-        list(looks.looks(general.models))[-1] if general.anytime else (general.models, 1.0)
+        list(alpha_spending.interim_analyses(general.models))[-1]
+        if general.anytime
+        else (general.models, 1.0)
     )
     level, sizes = share * general.false_alarm, (models // 2, models - models // 2)
 
     def separation(ratio: float) -> float:
         short = mechanism.with_noise(ratio * claimed_noise)
         return planning.ideal_separation(
-            accountants.account(short.event(study), general.delta).curve,
-            short.on_linear_loss(study),
+            accountants.account(short.event(experiment), general.delta).curve,
+            short.on_linear_loss(experiment),
         )
 
     needed = planning.models_needed(separation(noise_ratio), claim.curve, level)
-    each = planning.seconds_per_model(study) / cores if trial else None
+    each = planning.seconds_per_model(experiment) / cores if trial else None
     return Plan(
         noise_ratio=noise_ratio,
         models_needed=needed,

@@ -11,19 +11,20 @@ from dpaudit.api.results import AccountantResult, Place
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.game import folder as folders
-from dpaudit.game import provenance, sources
+from dpaudit.game import provenance
 from dpaudit.game.result import Search
 from dpaudit.game.sandbox import Sandbox
-from dpaudit.game.stated import Stated
-from dpaudit.game.study import Study
-from dpaudit.refutation import adapters, questions, search
+from dpaudit.game.stated import ClaimSettings
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.refutation import adapters, cases, search
 
 _THREAT_MODELS = ("transcript", "final-model")
 
 
 def test_accountant(
     accountant: str | Callable[..., float],
-    recipe: sources.Source = None,
+    recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,
     *,
     threat_model: str | None = None,
@@ -52,7 +53,7 @@ def test_accountant(
         false_alarm: The chance that the whole search refutes a right accountant.
         timeout: Seconds for one answer. A slower one is a finding.
     """
-    Stated.of(false_alarm=false_alarm)
+    ClaimSettings.of(false_alarm=false_alarm)
     name = accountant if isinstance(accountant, str) else None
     axes = {
         "noise_multiplier": noise_multiplier,
@@ -61,7 +62,7 @@ def test_accountant(
         "delta": delta,
     }
     if recipe is None and not settings and threat_model in (None, "transcript"):
-        asked = questions.poisson(name, axes)
+        asked = cases.poisson(name, axes)
     elif any(axes.values()):
         raise AuditError(
             "With a recipe, its [sweep] gives the settings to test, and the flags do not."
@@ -73,11 +74,11 @@ def test_accountant(
         )
     else:
         train = functools.partial(_scores, workers, progress)
-        asked = questions.of_recipe(
-            name, sources.load(recipe, settings), threat_model, false_alarm, train
+        asked = cases.of_recipe(
+            name, loading.load(recipe, settings), threat_model, false_alarm, train
         )
     label = name or getattr(accountant, "__name__", "the accountant")
-    prepare = functools.partial(adapters.server, accountant, questions.only_poisson(asked))
+    prepare = functools.partial(adapters.server, accountant, cases.only_poisson(asked))
     if out:  # A search is cheap to repeat, so a later one of the same accountant may replace it.
         folders.require_free(Path(out), identity := {"test-accountant": label})
     with Sandbox(prepare, workers or min(loky.cpu_count(), 4), timeout) as sandbox:
@@ -108,8 +109,8 @@ def test_accountant(
 test_accountant.__test__ = False  # type: ignore[attr-defined]  # Pytest must not collect it.
 
 
-def _scores(workers: int | None, progress: bool, study: Study) -> Ranking:
+def _scores(workers: int | None, progress: bool, experiment: Experiment) -> Ranking:
     from dpaudit.game import audit
     from dpaudit.game.execution import Execution
 
-    return audit.final_scores(study, Execution(workers, progress))
+    return audit.final_scores(experiment, Execution(workers, progress))

@@ -17,7 +17,7 @@ from dpaudit.estimators.samples import IndependentRuns, Sample
 from dpaudit.game import one_model, provenance, verdict
 from dpaudit.game.evidence import Evidence
 from dpaudit.game.result import Outcome
-from dpaudit.game.stated import Stated
+from dpaudit.game.stated import ClaimSettings
 from dpaudit.readers import scores as reader
 
 _DIRECTIONS = ("higher", "lower")
@@ -67,7 +67,7 @@ def estimate(
         score_column, member_column, member_label, decimal: For a file that is ambiguous.
         out: A folder for the result and its report.
     """
-    stated = Stated.among(locals())
+    stated = ClaimSettings.among(locals())
     if direction not in (None, *_DIRECTIONS):
         raise AuditError(f"direction: {suggestion(str(direction), _DIRECTIONS)}")
     if decimal not in (None, ".", ","):
@@ -167,7 +167,11 @@ def _counts(values: Sequence[int]) -> Counts:
 
 
 def _judged(
-    sample: Sample, stated: Stated, warnings: list[str], context: dict[str, Any], *rows: np.ndarray
+    sample: Sample,
+    stated: ClaimSettings,
+    warnings: list[str],
+    context: dict[str, Any],
+    *rows: np.ndarray,
 ) -> Evidence:
     claim = stated.claim
     assumptions = [words for words in warnings if words in (_FIXED, _INDEPENDENT)]

@@ -17,7 +17,7 @@ from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators import one_run
 from dpaudit.game import one_model, provenance
-from dpaudit.game.stated import Stated
+from dpaudit.game.stated import ClaimSettings
 from dpaudit.readers import checkpoints
 from dpaudit.readers.examples import read_examples
 from dpaudit.tasks import data
@@ -57,7 +57,7 @@ def audit_checkpoint(
         epsilon: The claim, if any. Or give `noise_multiplier`, `sample_rate` and `steps`.
         out: A folder for the result and its report.
     """
-    stated = Stated.among(locals())
+    stated = ClaimSettings.among(locals())
     planted = Manifest.load(Path(manifest))
     kind = planted.settings["kind"]
 
@@ -118,7 +118,7 @@ def audit_membership(
             default none had any. It must not depend on the audited model's own split.
         population: For "rmia", further records to compare with. By default, all those given.
     """
-    stated = Stated.among(locals())
+    stated = ClaimSettings.among(locals())
     if attack not in _ATTACKS:
         raise AuditError(f"attack: unknown attack {attack!r}. {suggestion(attack, _ATTACKS)}")
     if (attack == "loss") == bool(len(references)):
@@ -195,7 +195,7 @@ def _under(model: Any, sources: list[Any], score: Callable[[nn.Module], np.ndarr
 def _result(
     scores: np.ndarray,
     member: np.ndarray,
-    stated: Stated,
+    stated: ClaimSettings,
     words: str,
     out: Place | None,
     **context: Any,

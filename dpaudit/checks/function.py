@@ -13,7 +13,7 @@ from dpaudit.estimators.samples import IndependentCoordinates, Sample, sample_of
 from dpaudit.game import verdict
 from dpaudit.game.evidence import Evidence
 from dpaudit.game.result import Outcome, ProbeRecord
-from dpaudit.game.stated import Stated
+from dpaudit.game.stated import ClaimSettings
 
 _ASSUMPTIONS = [
     "Each probe is a crafted model and data set, passed through the unmodified function and judged "
@@ -41,7 +41,7 @@ class Tested:
 @dataclass(frozen=True)
 class FunctionCheck:
     runner: Runner
-    stated: Stated
+    stated: ClaimSettings
     claim: verdict.Claim
     records: int
     runs: int

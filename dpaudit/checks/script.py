@@ -12,7 +12,7 @@ from dpaudit.estimators.samples import sample_of
 from dpaudit.game import verdict
 from dpaudit.game.evidence import Evidence
 from dpaudit.game.result import Outcome
-from dpaudit.game.stated import Stated
+from dpaudit.game.stated import ClaimSettings
 
 _MOST_CANARIES, _GRADIENT_NUMBERS = 2000, 50_000_000
 _RUNS = (8, 12, 16, 24, 32)
@@ -25,7 +25,7 @@ _CANNOT_SEE = (
 Arrays = dict[str, np.ndarray]
 
 
-def conduct(runner: Runner, stated: Stated, runs: int | None, **context: Any) -> Evidence:
+def conduct(runner: Runner, stated: ClaimSettings, runs: int | None, **context: Any) -> Evidence:
     """`stated` gives the levels, and a claim only if it is to replace the engine's."""
     (first,) = _results(runner, [Call("script", 0)], "Reading the claim")
     size, rate = int(first["parameters"]), float(first["history"][:, 1].max())
@@ -87,17 +87,17 @@ def _summary(results: list[Arrays]) -> GaussianEvent:
     )
 
 
-def _claimed(stated: Stated, results: list[Arrays]) -> Stated:
+def _claimed(stated: ClaimSettings, results: list[Arrays]) -> ClaimSettings:
     if stated.claim is not None:
         return stated
     event = _summary(results)
-    return Stated.of(
+    return ClaimSettings.of(
         **dict(stated)
         | {k: getattr(event, k) for k in ("noise_multiplier", "sample_rate", "steps")}
     )
 
 
-def _enough_runs(stated: Stated, event: GaussianEvent, count: int) -> int:
+def _enough_runs(stated: ClaimSettings, event: GaussianEvent, count: int) -> int:
     """The fewest that would catch half the noise, with a margin for the data's own pull."""
     claim, shift = stated.claim, event.sample_rate * event.unamplified_mu
     assert claim is not None
@@ -121,7 +121,7 @@ def _results(runner: Runner, calls: list[Call], label: str) -> list[Arrays]:
     return results
 
 
-def _cause(first: Arrays, outcome: Outcome, stated: Stated) -> str:
+def _cause(first: Arrays, outcome: Outcome, stated: ClaimSettings) -> str:
     if first["bypassed"]:
         return "The script steps the unwrapped optimizer, which neither clips nor adds noise."
     if first["steps"] > (accounted := int(first["history"][:, 2].sum())):

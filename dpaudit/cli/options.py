@@ -22,7 +22,7 @@ Steps = Annotated[int | None, Option(help="Training steps.")]
 
 
 def settings(overrides: list[str] | None) -> dict[str, Any]:
-    from dpaudit.game.sources import parse_override
+    from dpaudit.recipes.loading import parse_override
 
     return dict(map(parse_override, overrides or ()))
 

@@ -15,7 +15,7 @@ _LINES = 180
 
 
 @dataclass(frozen=True)
-class Curve:
+class TradeoffCurve:
     """A concave, piecewise-linear ceiling TPR <= g(FPR), symmetric in the two worlds.
 
     `fpr` and `tpr` are its corners, from FPR 0 to the point (1, 1).
@@ -31,7 +31,7 @@ class Curve:
     def auc(self) -> float:
         return float(np.trapezoid(self.tpr, self.fpr))
 
-    def for_group(self, size: int) -> "Curve":
+    def for_group(self, size: int) -> "TradeoffCurve":
         """The ceiling for worlds that differ by `size` records: g applied that many times."""
         if size == 1:
             return self
@@ -39,15 +39,15 @@ class Curve:
         whole = half._then(half)
         return whole._then(self) if size % 2 else whole
 
-    def _then(self, other: "Curve") -> "Curve":
+    def _then(self, other: "TradeoffCurve") -> "TradeoffCurve":
         """Tangents to the composition, whose corners are its own and the preimages of other's."""
         fpr = np.concatenate([self.fpr, np.interp(other.fpr, self.tpr, self.fpr)])
         epsilons = _LARGEST_EPSILON * np.linspace(0, 1, _LINES) ** 3
         deltas = np.max(other(self(fpr)) - np.exp(epsilons)[:, None] * fpr, axis=1)
-        return Curve.from_points(epsilons, deltas)
+        return TradeoffCurve.from_points(epsilons, deltas)
 
     @classmethod
-    def from_points(cls, epsilons: np.ndarray, deltas: np.ndarray) -> "Curve":
+    def from_points(cls, epsilons: np.ndarray, deltas: np.ndarray) -> "TradeoffCurve":
         """The ceiling that all the (epsilon, delta) guarantees impose together.
 
         Each gives the line TPR <= exp(epsilon) FPR + delta. Their lower envelope, up to the
@@ -82,16 +82,16 @@ class Curve:
         )
 
     @classmethod
-    def from_epsilon(cls, epsilon: float, delta: float) -> "Curve":
+    def from_epsilon(cls, epsilon: float, delta: float) -> "TradeoffCurve":
         return cls.from_points(np.array([epsilon]), np.array([delta]))
 
     @classmethod
-    def from_mu(cls, mu: float) -> "Curve":
+    def from_mu(cls, mu: float) -> "TradeoffCurve":
         """Tangents to the Gaussian curve, so a polygon just above it."""
         return cls.from_profiles([GaussianProfile(mu)], reach=mu * (mu / 2 + 7))
 
     @classmethod
-    def from_profiles(cls, profiles: Iterable[Profile], reach: float) -> "Curve":
+    def from_profiles(cls, profiles: Iterable[Profile], reach: float) -> "TradeoffCurve":
         """The ceiling from the best of `profiles` at each epsilon from 0 to `reach`."""
         top = min(reach, _LARGEST_EPSILON) if math.isfinite(reach) else _LARGEST_EPSILON
         epsilons = top * np.linspace(0, 1, _LINES) ** 2  # Most of the area is near epsilon 0.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.core.profiles import threshold
+from dpaudit.core.profiles import bisect
 
 _POINTS = 2000
 
@@ -41,4 +41,4 @@ class Mixture:
         def holds(epsilon: float) -> bool:
             return all(np.interp(epsilon, *curve) <= np.log(delta) for curve in curves)
 
-        return 0.0 if holds(0.0) else threshold(holds)
+        return 0.0 if holds(0.0) else bisect(holds)

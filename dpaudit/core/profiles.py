@@ -19,7 +19,7 @@ class Profile(Protocol):
         """The smallest epsilon that holds at `delta`, rounded up."""
 
 
-def threshold(holds: Callable[[float], bool], start: float = 1.0, precision: float = 1e-9) -> float:
+def bisect(holds: Callable[[float], bool], start: float = 1.0, precision: float = 1e-9) -> float:
     """The point above which `holds` is true, approached from the side where it is.
 
     Infinite if `holds` is false for every number. `precision` is relative.
@@ -56,7 +56,7 @@ class GaussianProfile:
     def epsilon(self, delta: float) -> float:
         if self.delta(np.zeros(1))[0] <= delta:
             return 0.0
-        return threshold(lambda eps: self.delta(np.array([eps]))[0] <= delta, precision=1e-12)
+        return bisect(lambda eps: self.delta(np.array([eps]))[0] <= delta, precision=1e-12)
 
     def epsilon_from_below(self, delta: float) -> float:
         """The same number rounded down, for converting a lower bound on mu."""

@@ -1,8 +1,10 @@
 """The base of every recipe section, and its validation errors in plain words."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from dpaudit.core.errors import AuditError, suggestion
@@ -33,3 +35,20 @@ def parse(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
         problem = first["msg"].removeprefix("Value error, ").removeprefix("Input ")
         given = "" if first["type"] == "missing" else f" (got {first['input']!r})"
         raise AuditError(f"{prefix}{first['loc'][0]}: {problem}{given}.") from None
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested tables as dotted keys, with NumPy's and Python's other types as TOML's."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -99,7 +99,7 @@ class Curvature:
     """Of each shared loss."""
 
 
-class Facts(Protocol):
+class TaskInfo(Protocol):
     """What a mechanism may ask about an audit when it declares its privacy event."""
 
     @property

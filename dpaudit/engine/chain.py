@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.training import Clipping
-from dpaudit.engine import fused
+from dpaudit.engine.compiled import fused
+from dpaudit.engine.compiled.simd import LANES
 from dpaudit.engine.layout import Layout
-from dpaudit.engine.vectors import LANES
 
 Activation = Callable[[Tensor], Tensor]
 

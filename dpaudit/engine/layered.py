@@ -16,9 +16,9 @@ from torch import Tensor, func, nn
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
 from dpaudit.engine import layers
-from dpaudit.engine.factors import Gradients
+from dpaudit.engine.ghost import Gradients
 from dpaudit.engine.layout import Layout, substituted
-from dpaudit.engine.plain import Loss
+from dpaudit.engine.reference import Loss
 from dpaudit.engine.routing import Router, Unmapped
 
 # Of layers' outputs, over runs and records: what fits the cache, or keeps a GPU busy.
@@ -38,7 +38,7 @@ class Layered:
         penalty: float = 0.0,
         sharing: bool = True,
     ) -> None:
-        """`example` is one input. `penalty` and `training` are as in `Plain`.
+        """`example` is one input. `penalty` and `training` are as in `Reference`.
 
         With `sharing`, what does not depend on a run's parameters is computed once for all runs.
         A module that then changes such a value in place cannot be run that way.

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd import graph
 from torch.nn import functional as F
 
-from dpaudit.engine.factors import Factors
-from dpaudit.engine.windows import Windows
+from dpaudit.engine.ghost import Factors
+from dpaudit.engine.im2col import Im2Col
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Convolution:
         pads = [side for pair in reversed(self.padding) for side in pair]
         if any(pads):
             images = F.pad(images, [0, 0, *pads])
-        windows = Windows.apply(images.flatten(0, 2), kernel, self.stride, self.dilation)
+        windows = Im2Col.apply(images.flatten(0, 2), kernel, self.stride, self.dilation)
         sides, columns = windows.shape[1 : 1 + len(kernel)], weight.shape[2] * math.prod(kernel)
         places = windows.view(len(values), groups, values.shape[1], -1, columns)
         matrix = weight.movedim(2, -1).reshape(runs, groups, -1, columns)

@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
 from dpaudit.estimators.search import largest_rejected
 from dpaudit.estimators.tail import TailCount
@@ -59,7 +59,7 @@ class _Placement:
 class AucLaw:
     """The law of the observed AUC when the ROC is `curve`."""
 
-    curve: Curve
+    curve: TradeoffCurve
     members: int
     non_members: int
 
@@ -153,7 +153,7 @@ def mu_lower(ranking: Ranking, level: float) -> float:
     if auc <= 0.5:
         return 0.0
     return largest_rejected(
-        lambda mu: AucLaw(Curve.from_mu(mu), *ranking.sizes).p_value(auc), level, limit=16.0
+        lambda mu: AucLaw(TradeoffCurve.from_mu(mu), *ranking.sizes).p_value(auc), level, limit=16.0
     )
 
 

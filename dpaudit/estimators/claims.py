@@ -5,8 +5,8 @@ import math
 import numpy as np
 from scipy import special
 
-from dpaudit.core.curves import Curve
-from dpaudit.core.profiles import threshold
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.profiles import bisect
 from dpaudit.estimators import auc, tail
 from dpaudit.estimators.ranks import Ranking
 
@@ -14,7 +14,7 @@ POWER = 0.8
 MARGIN = float(special.ndtri(POWER))
 
 
-def p_value(ranking: Ranking, curve: Curve) -> float:
+def p_value(ranking: Ranking, curve: TradeoffCurve) -> float:
     """The p-value of the claim that the ROC lies under `curve`.
 
     The AUC sees too little noise and the tails see rare, large leaks. Each gets half the level.
@@ -27,18 +27,18 @@ def _combined(law: auc.AucLaw, area: float, tails: list[tail.TailCount]) -> floa
     return min(1.0, 2 * law.p_value(area), 2 * tail.p_value(tails, law.curve))
 
 
-def refutable(curve: Curve, sizes: tuple[int, int], level: float) -> bool:
+def refutable(curve: TradeoffCurve, sizes: tuple[int, int], level: float) -> bool:
     """Whether a perfect attack on this many models would refute `curve`."""
     return _combined(auc.AucLaw(curve, *sizes), 1.0, tail.perfect_counts(sizes)) <= level
 
 
-def detects(mu: float, curve: Curve, sizes: tuple[int, int], level: float) -> bool:
+def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], level: float) -> bool:
     """Estimate whether Gaussian scores `mu` apart would refute `curve` with 80% power.
 
     They would if the test rejects each statistic's 20th percentile, found here by the normal
     approximation.
     """
-    truth = auc.AucLaw(Curve.from_mu(mu), *sizes)
+    truth = auc.AucLaw(TradeoffCurve.from_mu(mu), *sizes)
     tails = [_unlucky(mu, count) for count in tail.perfect_counts(sizes)]
     area = truth.curve.auc - MARGIN * truth.deviation
     return _combined(auc.AucLaw(curve, *sizes), area, tails) <= level
@@ -52,8 +52,8 @@ def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:
     return tail.TailCount(rank, round(members * (typical - shortfall)), members, non_members)
 
 
-def detectable_separation(curve: Curve, sizes: tuple[int, int], level: float) -> float:
+def detectable_separation(curve: TradeoffCurve, sizes: tuple[int, int], level: float) -> float:
     """The least mu that `detects` accepts: infinite if not even a perfect attack is enough."""
     if not detects(16.0, curve, sizes, level):
         return math.inf
-    return threshold(lambda mu: detects(mu, curve, sizes, level), precision=2e-3)
+    return bisect(lambda mu: detects(mu, curve, sizes, level), precision=2e-3)

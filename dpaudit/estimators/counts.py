@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from dpaudit.core.curves import Curve
-from dpaudit.core.profiles import threshold
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.profiles import bisect
 from dpaudit.estimators import claims, clopper_pearson
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.ranks import Ranking
@@ -67,25 +67,25 @@ class Counts:
         bound = self.classical(0, level)
         return max(0.0, float(special.ndtri(bound.tpr_lower) - special.ndtri(bound.fpr_upper)))
 
-    def tested(self, curve: Curve) -> Curve:
+    def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         return curve
 
-    def _refutes(self, curve: Curve, level: float) -> bool:
+    def _refutes(self, curve: TradeoffCurve, level: float) -> bool:
         bound = self.classical(0, min(level, 1))
         return bool(bound.tpr_lower > curve(np.array(bound.fpr_upper)))
 
-    def p_value(self, curve: Curve) -> float:
+    def p_value(self, curve: TradeoffCurve) -> float:
         if not self._refutes(curve, 1.0):
             return 1.0
         return min(
             1.0,
-            threshold(lambda level: level > 1e-100 and self._refutes(curve, level), precision=1e-3),
+            bisect(lambda level: level > 1e-100 and self._refutes(curve, level), precision=1e-3),
         )
 
-    def refutable(self, curve: Curve, level: float) -> bool:
+    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
         return self._with(0, 0)._refutes(curve, level)
 
-    def detectable_separation(self, curve: Curve, level: float) -> float:
+    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
         """With the threshold where it is, and so the false-positive rate as observed."""
         fpr = (self.false_positives + 0.5) / (self.sizes[1] + 1)
 
@@ -97,4 +97,4 @@ class Counts:
             )
             return self._with(*(min(rate, 1.0) for rate in unlucky))._refutes(curve, level)
 
-        return threshold(detects, precision=2e-3) if detects(16.0) else math.inf
+        return bisect(detects, precision=2e-3) if detects(16.0) else math.inf

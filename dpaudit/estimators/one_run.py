@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators.ranks import TIE_RISK
 from dpaudit.estimators.search import largest_rejected
@@ -143,7 +143,7 @@ def mahloujifar(found: list[Guesses], level: float) -> float:
     return _best(found, p, level, limit=16.0)
 
 
-def curve_p_value(found: Guesses, curve: Curve) -> float:
+def curve_p_value(found: Guesses, curve: TradeoffCurve) -> float:
     """The least level, to within 10% and rounded up, at which that test rejects `curve`."""
     fprs, tprs = curve.fpr.tolist(), curve.tpr.tolist()
 

@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 from scipy import interpolate, special
 
-from dpaudit.core.curves import Curve
-from dpaudit.core.profiles import threshold
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.profiles import bisect
 from dpaudit.estimators import auc, betting, claims, clopper_pearson, one_run, tail
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.one_run import Guesses
@@ -40,16 +40,16 @@ class Sample(Protocol):
 
     def classical(self, delta: float, level: float) -> ClopperPearson: ...
 
-    def tested(self, curve: Curve) -> Curve:
+    def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         """What a claim of `curve` for one record allows the scores here."""
 
-    def p_value(self, curve: Curve) -> float:
+    def p_value(self, curve: TradeoffCurve) -> float:
         """For the claim that the scores' ROC lies under `curve`."""
 
-    def detectable_separation(self, curve: Curve, level: float) -> float:
+    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
         """An estimate of the least Gaussian mu that would refute `curve` with 80% power."""
 
-    def refutable(self, curve: Curve, level: float) -> bool:
+    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
         """Whether a perfect attack would refute `curve`."""
 
 
@@ -58,13 +58,13 @@ class _RankTests:
 
     ranking: Ranking
 
-    def p_value(self, curve: Curve) -> float:
+    def p_value(self, curve: TradeoffCurve) -> float:
         return claims.p_value(self.ranking, curve)
 
-    def detectable_separation(self, curve: Curve, level: float) -> float:
+    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
         return claims.detectable_separation(curve, self.ranking.sizes, level)
 
-    def refutable(self, curve: Curve, level: float) -> bool:
+    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
         return claims.refutable(curve, self.ranking.sizes, level)
 
 
@@ -101,7 +101,7 @@ class IndependentRuns(_RankTests):
 
         return dataclasses.replace(bound, epsilon=largest_rejected(allowed, 0.5))
 
-    def tested(self, curve: Curve) -> Curve:
+    def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         return curve.for_group(self.copies)
 
 
@@ -161,7 +161,7 @@ class ManyCanaries:
         ranking = Ranking(np.sort(scores[member]), np.sort(scores[~member]))
         return clopper_pearson.from_scores(ranking, delta, level)
 
-    def tested(self, curve: Curve) -> Curve:
+    def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         return curve
 
     @cached_property
@@ -179,7 +179,9 @@ class ManyCanaries:
         ]
         return [list(outcomes) for outcomes in zip(*groups, strict=True)]
 
-    def _combined(self, groups: list[list[Guesses]], accuracies: np.ndarray, curve: Curve) -> float:
+    def _combined(
+        self, groups: list[list[Guesses]], accuracies: np.ndarray, curve: TradeoffCurve
+    ) -> float:
         p = min(
             1.0, len(self._groups) * min(_across_groups(outcomes, curve) for outcomes in groups)
         )
@@ -188,10 +190,10 @@ class ManyCanaries:
         most_accurate = (1 + float(np.max(curve.tpr - curve.fpr))) / 2
         return min(1.0, 2 * p, 2 * betting.p_value(accuracies, most_accurate))
 
-    def p_value(self, curve: Curve) -> float:
+    def p_value(self, curve: TradeoffCurve) -> float:
         return self._combined(self._groups, self._accuracies, curve)
 
-    def _detects(self, mu: float, curve: Curve, level: float) -> bool:
+    def _detects(self, mu: float, curve: TradeoffCurve, level: float) -> bool:
         """Whether the tests reject the 20th percentile of Gaussian scores `mu` apart."""
 
         def unlucky(share: float, count: float) -> float:
@@ -206,16 +208,16 @@ class ManyCanaries:
         accuracies = np.full(self.runs, unlucky(1.0, self.scores.size))
         return self._combined(groups, accuracies, curve) <= level
 
-    def detectable_separation(self, curve: Curve, level: float) -> float:
+    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
         if not self.refutable(curve, level):
             return math.inf
-        return threshold(lambda mu: self._detects(mu, curve, level), precision=0.01)
+        return bisect(lambda mu: self._detects(mu, curve, level), precision=0.01)
 
-    def refutable(self, curve: Curve, level: float) -> bool:
+    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
         return self._detects(16.0, curve, level)
 
 
-def _across_groups(outcomes: list[Guesses], curve: Curve) -> float:
+def _across_groups(outcomes: list[Guesses], curve: TradeoffCurve) -> float:
     """One p-value from independent groups', by their product and by their sum.
 
     The product (Fisher) sees a few strong groups, and the sum (Edgington) many moderate ones.

@@ -7,13 +7,13 @@ import numpy as np
 from dpaudit.core.errors import AuditError
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
-from dpaudit.estimators.declared import DeclaredThreshold
+from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.samples import Sample, sample_of
 from dpaudit.game import verdict
 from dpaudit.game.blocks import Job
 from dpaudit.game.evidence import Evidence
 from dpaudit.game.result import NOT_GAUSSIAN, Accuracy, Stop
-from dpaudit.game.study import Study
+from dpaudit.recipes.experiment import Experiment
 
 _ASSUMPTIONS = [
     "Each run is trained independently, and a fair coin decides whether it has the canary.",
@@ -45,14 +45,18 @@ def ranked(runs: dict[str, np.ndarray]) -> np.ndarray:
 
 def _sample(job: Job, scores: np.ndarray, member: np.ndarray) -> Sample:
     sample, threshold = sample_of(scores, member, job.strategy.copies), job.strategy.threshold
-    return sample if threshold is None else DeclaredThreshold(sample.ranking, threshold=threshold)
+    return sample if threshold is None else FixedThreshold(sample.ranking, threshold=threshold)
 
 
 def settled(
-    study: Study, job: Job, claim: verdict.Claim, runs: dict[str, np.ndarray], share: float
+    experiment: Experiment,
+    job: Job,
+    claim: verdict.Claim,
+    runs: dict[str, np.ndarray],
+    share: float,
 ) -> bool:
     """Whether an anytime audit can stop: the claim is refuted, or the bound precise enough."""
-    general, sample = study.recipe.general, _sample(job, ranked(runs)[:, -1], runs["member"])
+    general, sample = experiment.recipe.general, _sample(job, ranked(runs)[:, -1], runs["member"])
     if sample.p_value(sample.tested(claim.curve)) <= share * general.false_alarm:
         return True
     if general.precision is None:
@@ -64,7 +68,7 @@ def settled(
 
 
 def assess(
-    study: Study,
+    experiment: Experiment,
     job: Job,
     claim: verdict.Claim,
     runs: dict[str, np.ndarray],
@@ -72,7 +76,7 @@ def assess(
     share: float,
 ) -> Evidence:
     """`share` is the part of each level that this look at the runs may spend."""
-    recipe, member = study.recipe, runs["member"]
+    recipe, member = experiment.recipe, runs["member"]
     if member[:, 0].all() or not member[:, 0].any():
         raise AuditError(f"models: all {len(member)} coins fell the same way. Train more models.")
     scores, findings = ranked(runs), []
@@ -82,7 +86,7 @@ def assess(
             "finite. They were kept, and a NaN score ranks lowest."
         )
     samples = [_sample(job, scores[:, i], member) for i in range(len(job.stops))]
-    uppers = [study.upper(steps) for steps in job.stops]
+    uppers = [experiment.upper(steps) for steps in job.stops]
     trajectory = [
         Stop(steps=steps, **dict(verdict.lower_bounds(r, recipe.general, share)), **dict(upper))
         for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
@@ -103,12 +107,12 @@ def assess(
         uppers[-1],
         share,
         adjacency=recipe.mechanism.adjacency,
-        threat_model=study.threat_model,
+        threat_model=experiment.threat_model,
         assumptions=[
             job.strategy.description,
-            _OBSERVERS[study.threat_model],
+            _OBSERVERS[experiment.threat_model],
             *_ASSUMPTIONS,
-            *recipe.mechanism.assumptions(study),
+            *recipe.mechanism.assumptions(experiment),
             _ADJACENCY[recipe.mechanism.adjacency],
             *[_ANYTIME.format(models=len(member), share=share)] * recipe.general.anytime,
         ],

@@ -14,9 +14,10 @@ from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import ZerothOrderEvent, sensitivity
 from dpaudit.core.training import Clipping, Release, Schedule, ThreatModel
+from dpaudit.engine import gaussian_noise
 from dpaudit.engine.network import NetworkRecords
-from dpaudit.game.study import Study
 from dpaudit.mechanisms import Mechanism
+from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.problem import Problem
 
 _CACHE_NUMBERS = 1 << 22
@@ -55,39 +56,39 @@ class Job:
     block_size: int
 
     @classmethod
-    def of(cls, study: Study) -> "Job":
-        recipe, seed = study.recipe, study.recipe.general.seed
+    def of(cls, experiment: Experiment) -> "Job":
+        recipe, seed = experiment.recipe, experiment.recipe.general.seed
         own = randomness.audit_seed(seed, randomness.Stream.ADVERSARY)
         mechanism, schedule = recipe.mechanism, recipe.adversary.schedule
         with repeatable(own):
-            problem = study.task.problem
-            if torch.finfo(problem.start.dtype).eps * mechanism.summed(study) > _MOST_ROUNDING:
+            problem = experiment.task.problem
+            if torch.finfo(problem.start.dtype).eps * mechanism.summed(experiment) > _MOST_ROUNDING:
                 raise AuditError(
-                    f"task.precision: a sum of {mechanism.summed(study):,.0f} records would round "
+                    f"task.precision: a sum of {mechanism.summed(experiment):,.0f} records would round "
                     f"the canary's share of it in {problem.start.dtype}. Use "
                     '"float64", or fewer records in a step.'
                 )
-            numbers = mechanism.footprint(study, problem.width)
+            numbers = mechanism.footprint(experiment, problem.width)
             key = "directions" if hasattr(mechanism, "directions") else "batch_size"
             memory.require(12 * numbers, f"mechanism.{key}", "one step of one model")
-            rng, supplied = randomness.generator(own), study.task.supplied.adversary
+            rng, supplied = randomness.generator(own), experiment.task.supplied.adversary
             notes: list[str] = []
             if steps := recipe.adversary.pretraining:
                 problem, *notes = pretrained(problem, steps, rng)
-            setup = Setup(problem, mechanism, schedule, seed, study.stops, rng, supplied)
-            strategy = _checked(recipe.adversary.prepare(setup), study)
+            setup = Setup(problem, mechanism, schedule, seed, experiment.stops, rng, supplied)
+            strategy = _checked(recipe.adversary.prepare(setup), experiment)
         strategy = replace(strategy, description=" ".join([strategy.description, *notes]))
         if strategy.shared is not None:
             problem = replace(problem, shared=strategy.shared, test=None)
         # The size depends on the recipe alone, never on the machine, and so do the scores.
         size = _block_size(numbers)
-        models, stops = recipe.general.models, study.stops
+        models, stops = recipe.general.models, experiment.stops
         return cls(
             seed,
             models,
             mechanism,
             schedule,
-            study.threat_model,
+            experiment.threat_model,
             stops,
             problem,
             strategy,
@@ -157,7 +158,7 @@ class Job:
         )
         seed = np.random.SeedSequence(0)
         with repeatable(seed):
-            point = start + 0.01 * randomness.normal(
+            point = start + 0.01 * gaussian_noise.normal(
                 randomness.generator(seed), (2, len(start)), start
             )
             parts = [start]
@@ -180,9 +181,9 @@ def _block_size(numbers: int) -> int:
     return min(_LARGEST_BLOCK * (8 if numbers < _TINY_RUN else 1), 1 << runs.bit_length() - 1)
 
 
-def _checked(strategy: Strategy, study: Study) -> Strategy:
+def _checked(strategy: Strategy, experiment: Experiment) -> Strategy:
     """The strategy, if the estimators and the accountants can vouch for it."""
-    mechanism, slots = study.recipe.mechanism, strategy.canaries * strategy.copies
+    mechanism, slots = experiment.recipe.mechanism, strategy.canaries * strategy.copies
     if min(strategy.canaries, strategy.copies) > 1:
         raise AuditError("adversary: give several canaries or several copies of one, not both.")
     if slots > 1 and strategy.threshold is not None:
@@ -190,16 +191,18 @@ def _checked(strategy: Strategy, study: Study) -> Strategy:
     if slots > 1 and not mechanism.allows_groups:
         raise AuditError(f"adversary: {mechanism.name} is accounted for a single canary only.")
     if strategy.shared is not None:
-        if len(strategy.shared) != study.records:
-            raise AuditError(f"adversary.name: it must craft all {study.records} shared records.")
-        if isinstance(mechanism.event(study), ZerothOrderEvent):
+        if len(strategy.shared) != experiment.records:
+            raise AuditError(
+                f"adversary.name: it must craft all {experiment.records} shared records."
+            )
+        if isinstance(mechanism.event(experiment), ZerothOrderEvent):
             raise AuditError(
                 f"adversary.name: the bounds of {mechanism.name} rest on the task's own losses."
             )
-    size = study.recipe.general.models * strategy.canaries
+    size = experiment.recipe.general.models * strategy.canaries
     memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")
     needed = slots * sensitivity(mechanism.adjacency)
-    if len(strategy.canary.at(study.schedule.period - 1)) != needed:
+    if len(strategy.canary.at(experiment.schedule.period - 1)) != needed:
         raise AuditError(
             f"adversary.name: under {mechanism.adjacency} adjacency the canary must have "
             f"{needed} record(s)."

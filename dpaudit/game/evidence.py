@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 import tomli_w
 
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.game import folder as folders
@@ -21,11 +21,11 @@ class Evidence:
     scores: np.ndarray
     """[models], or [models, canaries] if there are several in each."""
     member: np.ndarray
-    claim: Curve | None
+    claim: TradeoffCurve | None
 
     @classmethod
     def of(
-        cls, outcome: Outcome, scores: np.ndarray, member: np.ndarray, claim: Curve | None
+        cls, outcome: Outcome, scores: np.ndarray, member: np.ndarray, claim: TradeoffCurve | None
     ) -> "Evidence":
         """From `scores` and `member` [models, canaries]."""
         columns = slice(None) if scores.shape[1] > 1 else 0
@@ -93,7 +93,7 @@ def _evidence(outcome: Outcome, folder: Path) -> Evidence:
     scores, member = _columns(folder / "scores.csv")
     if ((member == 1).sum(), (member != 1).sum()) != (outcome.members, outcome.non_members):
         raise AuditError(f"{folder / 'scores.csv'} does not hold the scores of its result.json.")
-    claim = Curve(*_columns(folder / "claim.csv")) if outcome.claim else None
+    claim = TradeoffCurve(*_columns(folder / "claim.csv")) if outcome.claim else None
     shape = (-1, outcome.canaries) if outcome.canaries > 1 else (-1,)
     return Evidence(outcome, scores.reshape(shape), member.reshape(shape) == 1, claim)
 

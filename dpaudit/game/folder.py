@@ -14,8 +14,8 @@ import filelock
 import numpy as np
 
 from dpaudit.core.errors import AuditError
+from dpaudit.core.settings import flatten
 from dpaudit.game.result import FORMAT
-from dpaudit.game.sources import flatten
 
 DEFAULT_PARENT = Path("dpaudit-out")
 MANIFEST = "audit.json"

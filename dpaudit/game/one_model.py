@@ -11,7 +11,7 @@ from dpaudit.estimators.samples import ManyCanaries
 from dpaudit.game import verdict
 from dpaudit.game.evidence import Evidence
 from dpaudit.game.result import Estimate
-from dpaudit.game.stated import Stated
+from dpaudit.game.stated import ClaimSettings
 
 _ASSUMPTIONS = [
     "The bound on epsilon (Steinke et al.), the bound on mu and the verdict (Mahloujifar et al.) "
@@ -23,7 +23,7 @@ _ASSUMPTIONS = [
 def judge(
     scores: np.ndarray,
     member: np.ndarray,
-    stated: Stated,
+    stated: ClaimSettings,
     assumptions: list[str],
     cosines: bool = False,
     **context: Any,

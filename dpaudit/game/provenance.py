@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
-from dpaudit.game.sources import flatten
-from dpaudit.tasks.task import FROM_PYTHON
+from dpaudit.core.settings import flatten
+from dpaudit.tasks.settings import FROM_PYTHON
 
 
 def versions(*libraries: str) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 from scipy import special
 
-from dpaudit.estimators import auc, quoted
+from dpaudit.estimators import auc, metrics
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.game.result import Estimate
@@ -13,22 +13,22 @@ def estimates(
 ) -> dict[str, Estimate]:
     kind = "an estimate" if independent else "an estimate; the interval assumes independent scores"
 
-    def figure(name: str, values: quoted.Interval, condition: str = kind) -> Estimate:
+    def figure(name: str, values: metrics.Interval, condition: str = kind) -> Estimate:
         return Estimate(name=name, value=values[0], interval=values[1:], condition=condition)
 
     found = {
-        "auc": figure("AUC", quoted.auc(ranking, level), f"{kind}; approximate"),
-        "advantage": figure("Advantage", quoted.advantage(ranking, level)),
+        "auc": figure("AUC", metrics.auc(ranking, level), f"{kind}; approximate"),
+        "advantage": figure("Advantage", metrics.advantage(ranking, level)),
     }
     for fpr in (0.1, 0.01, 0.001):
         if fpr * len(ranking.non_members) >= 1 and counts.threshold is not None:
             found[f"tpr_at_fpr_{fpr}"] = figure(
-                f"TPR at FPR {100 * fpr:g}%", quoted.tpr_at(fpr, ranking, level)
+                f"TPR at FPR {100 * fpr:g}%", metrics.tpr_at(fpr, ranking, level)
             )
     if independent:
         condition = "credible only: no guaranteed coverage"
         condition += "" if counts.threshold is None else ", and its threshold is not paid for"
-        value = quoted.bayesian_epsilon(counts, delta, level)
+        value = metrics.bayesian_epsilon(counts, delta, level)
         found["bayesian_epsilon"] = Estimate(
             name="Bayesian bound on epsilon", value=value, condition=condition
         )

@@ -6,16 +6,15 @@ from pydantic import Field, model_validator
 
 from dpaudit import accountants
 from dpaudit.core.events import GaussianEvent
-from dpaudit.core.settings import parse
-from dpaudit.game.recipe import Levels
+from dpaudit.core.settings import flatten, parse
 from dpaudit.game.result import Upper
-from dpaudit.game.sources import flatten
 from dpaudit.game.verdict import Claim
+from dpaudit.recipes.recipe import Levels
 
 _PARAMETERS = ("noise_multiplier", "sample_rate", "steps")
 
 
-class Stated(Levels):
+class ClaimSettings(Levels):
     """One epsilon, or the parameters of DP-SGD with Poisson sampling, or no claim at all."""
 
     epsilon: float | None = Field(None, ge=0)
@@ -24,11 +23,11 @@ class Stated(Levels):
     steps: int | None = Field(None, ge=1, le=10**15)
 
     @classmethod
-    def of(cls, **values: Any) -> "Stated":
+    def of(cls, **values: Any) -> "ClaimSettings":
         return parse(cls, dict(flatten(values)))
 
     @classmethod
-    def among(cls, arguments: dict[str, Any]) -> "Stated":
+    def among(cls, arguments: dict[str, Any]) -> "ClaimSettings":
         """From the `locals()` of a function that takes every field as an argument."""
         return cls.of(**{key: arguments[key] for key in cls.model_fields})
 

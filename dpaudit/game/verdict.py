@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpaudit.accountants import Accounting
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
-from dpaudit.estimators.declared import DeclaredThreshold
+from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.samples import Sample
 from dpaudit.game import quoted
-from dpaudit.game.recipe import Levels
 from dpaudit.game.result import ClaimRecord, Collection, Lower, Outcome, Upper, Verdict
+from dpaudit.recipes.recipe import Levels
 
 
 @dataclass(frozen=True)
 class Claim:
     record: ClaimRecord
-    curve: Curve
+    curve: TradeoffCurve
     noise_ratio: float = 1.0
     """The noise that trained the models over the noise claimed, where both are known."""
 
@@ -27,7 +27,7 @@ class Claim:
     def of_epsilon(cls, epsilon: float, delta: float, noise_ratio: float = 1.0) -> "Claim":
         words = f"epsilon {epsilon:g} at delta {delta:g}"
         record = ClaimRecord(kind="epsilon", epsilon=epsilon, description=words)
-        return cls(record, Curve.from_epsilon(epsilon, delta), noise_ratio)
+        return cls(record, TradeoffCurve.from_epsilon(epsilon, delta), noise_ratio)
 
     @classmethod
     def of_curve(cls, accounting: Accounting, words: str, noise_ratio: float = 1.0) -> "Claim":
@@ -70,7 +70,7 @@ def judge(
     figures = quoted.estimates(sample.ranking, classical, levels.delta, level, independent)
     if getattr(sample, "copies", 1) > 1:  # That figure would be the group's, not one record's.
         del figures["bayesian_epsilon"]
-    if isinstance(sample, DeclaredThreshold):
+    if isinstance(sample, FixedThreshold):
         figures = quoted.separations(classical, sample.ranking) | figures
     context["estimates"] = context.get("estimates", {}) | figures
     outcome = Outcome(
@@ -102,7 +102,9 @@ def judge(
     )
 
 
-def _detectable_ratio(sample: Sample, curve: Curve, noise_ratio: float, level: float) -> float:
+def _detectable_ratio(
+    sample: Sample, curve: TradeoffCurve, noise_ratio: float, level: float
+) -> float:
     """Estimate the largest share of the claimed noise that would have been caught.
 
     The separation is taken to be inversely proportional to the noise. At the claimed noise it

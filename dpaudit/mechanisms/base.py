@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from dpaudit.core.events import Adjacency, Event
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.settings import Settings
-from dpaudit.core.training import Block, Facts, Release, ThreatModel
+from dpaudit.core.training import Block, Release, TaskInfo, ThreatModel
 
 
 class Mechanism(Settings):
@@ -65,14 +65,14 @@ class Mechanism(Settings):
         return self.model_copy(update={"steps": steps})
 
     @abstractmethod
-    def event(self, facts: Facts) -> Event:
+    def event(self, facts: TaskInfo) -> Event:
         """The privacy event of the audited record. Raises if the settings do not fit the task."""
 
-    def busiest_event(self, facts: Facts) -> Event | None:
+    def busiest_event(self, facts: TaskInfo) -> Event | None:
         """The most-used record's event, if records differ in their use."""
         return None
 
-    def on_linear_loss(self, facts: Facts) -> Mixture | None:
+    def on_linear_loss(self, facts: TaskInfo) -> Mixture | None:
         """The final model's pair of laws if every loss were linear, where that is less than the
         accountant's. It is a heuristic: other losses can leak more."""
         return None
@@ -81,19 +81,19 @@ class Mechanism(Settings):
     def train(self, block: Block) -> Iterator[Release]:
         """Train the block's runs, and release them at each of its stops."""
 
-    def summed(self, facts: Facts) -> float:
+    def summed(self, facts: TaskInfo) -> float:
         """About how many contributions one step adds up."""
         return facts.records
 
-    def batch_rows(self, facts: Facts) -> int:
+    def batch_rows(self, facts: TaskInfo) -> int:
         """About how many distinct records one step evaluates."""
         return 2 if facts.identical else facts.records
 
-    def footprint(self, facts: Facts, width: int) -> int:
+    def footprint(self, facts: TaskInfo, width: int) -> int:
         """About how many numbers one run holds at once, if one record's forward pass makes
         `width`. It sets the block size."""
         return 3 * facts.dimension + 2 * width * self.batch_rows(facts)
 
     @abstractmethod
-    def assumptions(self, facts: Facts) -> list[str]:
+    def assumptions(self, facts: TaskInfo) -> list[str]:
         """Sentences for the report, on what ran and how it is accounted."""

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event, GaussianEvent
-from dpaudit.core.training import Block, Facts, Schedule
+from dpaudit.core.training import Block, Schedule, TaskInfo
 from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.base import Mechanism
 from dpaudit.mechanisms.sampling import Batch
@@ -59,7 +59,7 @@ class BatchMechanism(Mechanism):
         sampler = sampling.fixed if self.sampling == "fixed" else sampling.shuffled
         return sampler(block, int(self.divisor(records)))
 
-    def event(self, facts: Facts) -> Event:
+    def event(self, facts: TaskInfo) -> Event:
         rate = self._rate(facts.records)
         if self.sampling == "fixed":
             return self._gaussian(facts.schedule.insertions(self.steps))
@@ -72,7 +72,7 @@ class BatchMechanism(Mechanism):
             return self._gaussian(self._epochs(facts.records))
         return self._gaussian(self.steps, rate)
 
-    def busiest_event(self, facts: Facts) -> Event | None:
+    def busiest_event(self, facts: TaskInfo) -> Event | None:
         if self.sampling != "fixed":
             return None
         return self._gaussian(
@@ -82,11 +82,11 @@ class BatchMechanism(Mechanism):
     def _gaussian(self, steps: int, rate: float = 1.0) -> GaussianEvent:
         return GaussianEvent(self.noise_multiplier, steps, rate, self.adjacency)
 
-    def summed(self, facts: Facts) -> float:
+    def summed(self, facts: TaskInfo) -> float:
         return self.divisor(facts.records)
 
-    def batch_rows(self, facts: Facts) -> int:
+    def batch_rows(self, facts: TaskInfo) -> int:
         return min(round(self.divisor(facts.records)) + 1, super().batch_rows(facts))
 
-    def assumptions(self, facts: Facts) -> list[str]:
+    def assumptions(self, facts: TaskInfo) -> list[str]:
         return [_ACCOUNTING[self.sampling].format(rate=self._rate(facts.records))]

@@ -13,12 +13,12 @@ from pydantic import Field, model_validator
 from dpaudit.core import memory
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.events import AllocationEvent, Event
-from dpaudit.core.training import Block, Facts, Schedule
+from dpaudit.core.training import Block, Schedule, TaskInfo
 from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.batches import BatchMechanism
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.mechanisms.sampling import Batch
-from dpaudit.mechanisms.strategies import Matrix, Strategy
+from dpaudit.mechanisms.strategies import Matrix, StrategyMatrix
 
 BINS = "balls-in-bins"
 _KEYS = ("batches_per_epoch", "epochs", "bands")
@@ -67,7 +67,7 @@ class BinsMechanism(BatchMechanism):
         return {key: value for key, value in super().stated().items() if key not in unused}
 
     @functools.cached_property
-    def matrix(self) -> Strategy:
+    def matrix(self) -> StrategyMatrix:
         """The one C that both the noise and the privacy event are made from."""
         name = self.strategy or "identity"
         if name.lower() in STRATEGIES:
@@ -96,7 +96,7 @@ class BinsMechanism(BatchMechanism):
         memory.require(24 * self.steps * self.bins, "mechanism.epochs", "accounting for this many")
         return (np.arange(self.steps)[:, None] % self.bins == np.arange(self.bins)).astype(float)
 
-    def event(self, facts: Facts) -> Event:
+    def event(self, facts: TaskInfo) -> Event:
         if self.sampling != BINS:
             return super().event(facts)
         if facts.schedule != Schedule():
@@ -106,11 +106,11 @@ class BinsMechanism(BatchMechanism):
         name = os.path.basename(self.strategy or "identity")
         return AllocationEvent(self.noise_multiplier, self.steps, self.bins, name, digest, means)
 
-    def footprint(self, facts: Facts, width: int) -> int:
+    def footprint(self, facts: TaskInfo, width: int) -> int:
         buffers = self.matrix.buffers if self.sampling == BINS else 0
         return super().footprint(facts, width) + buffers * facts.dimension
 
-    def assumptions(self, facts: Facts) -> list[str]:
+    def assumptions(self, facts: TaskInfo) -> list[str]:
         if self.sampling != BINS:
             return super().assumptions(facts)
         return [

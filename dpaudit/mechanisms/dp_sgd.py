@@ -7,9 +7,9 @@ from typing import ClassVar
 import numpy as np
 from scipy import special
 
-from dpaudit.core import randomness
 from dpaudit.core.mixtures import Mixture
-from dpaudit.core.training import Block, Clipping, Facts, Release
+from dpaudit.core.training import Block, Clipping, Release, TaskInfo
+from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.bins import BINS, BinsMechanism
 from dpaudit.mechanisms.optimizer import Sgd
 from dpaudit.mechanisms.sampling import members
@@ -29,7 +29,7 @@ class DpSgd(Sgd, BinsMechanism):
         deviation = self.noise_multiplier * self.clip
         for step, batch in zip(range(block.stops[-1]), self.batches(block), strict=False):
             total = correlate(
-                randomness.normal(block.private, parameters.shape, parameters, deviation)
+                gaussian_noise.normal(block.private, parameters.shape, parameters, deviation)
             )
             for part in members(block, batch, step):
                 part.records.add_gradients(
@@ -41,11 +41,11 @@ class DpSgd(Sgd, BinsMechanism):
             if step + 1 in block.stops:
                 yield Release(parameters.clone(), step + 1, transcript=tuple(transcript) or None)
 
-    def footprint(self, facts: Facts, width: int) -> int:
+    def footprint(self, facts: TaskInfo, width: int) -> int:
         kept = self.steps * facts.dimension if facts.threat_model == "transcript" else 0
         return super().footprint(facts, width) + kept
 
-    def on_linear_loss(self, facts: Facts) -> Mixture | None:
+    def on_linear_loss(self, facts: TaskInfo) -> Mixture | None:
         """The final model is then a weighted sum of the steps' noisy sums."""
         if not 1e-2 < self.noise_multiplier < 1e100 or self.adjacency != "add-remove":
             return None

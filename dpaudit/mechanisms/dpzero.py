@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from dpaudit.core import randomness
 from dpaudit.core.training import Block, Release
+from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms import queries, sampling
 from dpaudit.mechanisms.batches import BatchMechanism
 from dpaudit.mechanisms.optimizer import Sgd
@@ -33,7 +33,7 @@ class Step:
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
         """[R, *shape]"""
-        return randomness.normal(
+        return gaussian_noise.normal(
             self.block.private, (self.block.runs, *shape), self.parameters, scale
         )
 

@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
-from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event, FederatedEvent
-from dpaudit.core.training import Block, Clipping, Copies, Facts, Records, Release, Schedule
+from dpaudit.core.training import Block, Clipping, Copies, Records, Release, Schedule, TaskInfo
+from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.base import Mechanism
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class ErrorFeedback(Mechanism):
         """What the server descends along, from its memory [R, P]."""
         return estimate
 
-    def event(self, facts: Facts) -> Event:
+    def event(self, facts: TaskInfo) -> Event:
         if facts.schedule != Schedule():
             raise AuditError(f"adversary.period: under {self.name} every client joins every round.")
         if facts.records < self.clients - 1 and not facts.identical:
@@ -98,13 +98,13 @@ class ErrorFeedback(Mechanism):
             total = messages.mul_(weights).sum(0)
             if self.noise_in_memory:
                 shape = (self.clients, *parameters.shape)
-                noise = randomness.normal(block.private, shape, parameters, deviation)
+                noise = gaussian_noise.normal(block.private, shape, parameters, deviation)
                 memories[:honest].add_(noise[:honest], alpha=self.memory_rate)
                 memories[honest:].add_(noise[honest], alpha=self.memory_rate)
                 total += noise.sum(0)
             else:  # Only the sum of the clients' noises is ever used, so it is drawn as one.
                 scale = deviation * math.sqrt(self.clients)
-                total += randomness.normal(block.private, parameters.shape, parameters, scale)
+                total += gaussian_noise.normal(block.private, parameters.shape, parameters, scale)
             estimate.add_(total, alpha=self.memory_rate / self.clients)
             parameters.sub_(self.direction(estimate), alpha=self.learning_rate)
             if step + 1 in block.stops:
@@ -122,16 +122,16 @@ class ErrorFeedback(Mechanism):
         first, second = (np.array_split(rows, self.clients - 1) for rows in (by_label, at_random))
         return [np.concatenate(pair) for pair in zip(first, second[::-1], strict=True)]
 
-    def summed(self, facts: Facts) -> float:
+    def summed(self, facts: TaskInfo) -> float:
         return self.clients
 
-    def batch_rows(self, facts: Facts) -> int:
+    def batch_rows(self, facts: TaskInfo) -> int:
         return math.ceil(super().batch_rows(facts) / (self.clients - 1))
 
-    def footprint(self, facts: Facts, width: int) -> int:
+    def footprint(self, facts: TaskInfo, width: int) -> int:
         return super().footprint(facts, width) + 3 * self.clients * facts.dimension
 
-    def assumptions(self, facts: Facts) -> list[str]:
+    def assumptions(self, facts: TaskInfo) -> list[str]:
         return [
             f"The canary is the whole data set of one of {self.clients} clients, and epsilon is "
             "that client's. The aggregate bound holds for an observer of the models, if every "

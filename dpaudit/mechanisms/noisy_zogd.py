@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 from pydantic import Field
 
-from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Adjacency, Event, ZerothOrderEvent
-from dpaudit.core.training import Block, Facts, Release, Schedule
+from dpaudit.core.training import Block, Release, Schedule, TaskInfo
+from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms import queries, sampling
 from dpaudit.mechanisms.zeroth_order import DirectionLog, ZerothOrder
 
@@ -46,7 +46,7 @@ class NoisyZogd(ZerothOrder):
     learning_rate: float = Field(10.0, gt=0, description="the step size")
     radius: float | None = Field(None, gt=0, description="project onto the ball of this radius")
 
-    def event(self, facts: Facts) -> Event:
+    def event(self, facts: TaskInfo) -> Event:
         if self.directions > facts.dimension:
             raise AuditError(
                 f"mechanism.directions: {self.directions} is more than the model's "
@@ -85,9 +85,9 @@ class NoisyZogd(ZerothOrder):
             directions = log.add(self._draw(block.private, parameters))
             parts = sampling.members(block, batch, step)
             sums = queries.slope_sums(parts, parameters, directions, self.smoothing, self.clip)
-            moves = randomness.normal(block.private, (runs, self.directions), parameters, along)
+            moves = gaussian_noise.normal(block.private, (runs, self.directions), parameters, along)
             moves -= sums / (records * self.directions)
-            update = randomness.normal(block.private, parameters.shape, parameters, across)
+            update = gaussian_noise.normal(block.private, parameters.shape, parameters, across)
             update += (moves[:, None] @ directions)[:, 0]
             self._project(parameters.add_(update, alpha=self.learning_rate))
             if step + 1 in block.stops:
@@ -98,7 +98,7 @@ class NoisyZogd(ZerothOrder):
         import torch
 
         runs, dimension = parameters.shape
-        drawn = randomness.normal(rng, (runs, self.directions, dimension), parameters)
+        drawn = gaussian_noise.normal(rng, (runs, self.directions, dimension), parameters)
         if not self.orthonormal or self.directions == 1:
             return drawn.div_(drawn.norm(dim=2, keepdim=True))
         basis, triangle = torch.linalg.qr(drawn.mT)
@@ -109,7 +109,7 @@ class NoisyZogd(ZerothOrder):
             return parameters
         return parameters.div_((parameters.norm(dim=1, keepdim=True) / self.radius).clamp_(min=1))
 
-    def assumptions(self, facts: Facts) -> list[str]:
+    def assumptions(self, facts: TaskInfo) -> list[str]:
         return [
             f"Every step uses all {facts.records} records, of which the canary is one. Each run "
             "draws its own directions, after the canary is fixed.",

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event
-from dpaudit.core.training import Clipping, Facts
+from dpaudit.core.training import Clipping, TaskInfo
 from dpaudit.mechanisms import queries
 from dpaudit.mechanisms.dpzero import DpZero, Step
 
@@ -39,7 +39,7 @@ class Pazo(DpZero):
     def _wanted(self) -> int:
         return 1 if self.variant == "mix" else self.public_gradients
 
-    def event(self, facts: Facts) -> Event:
+    def event(self, facts: TaskInfo) -> Event:
         if (self.variant, self.sampling, self.adjacency) == ("select", "poisson", "replace-one"):
             raise AuditError(
                 "mechanism.adjacency: the last query of 'select' is adaptive, which the "
@@ -52,7 +52,7 @@ class Pazo(DpZero):
     def entry_size(self, dimension: int) -> float:
         return dimension ** {"mix": -0.25, "fisher": 0, "select": 0}.get(self.variant, -0.5)
 
-    def footprint(self, facts: Facts, width: int) -> int:
+    def footprint(self, facts: TaskInfo, width: int) -> int:
         each = 3 * facts.dimension + width * self.batch_rows(facts) * (self.variant == "select")
         return super().footprint(facts, width) + self._wanted * each
 
@@ -108,7 +108,7 @@ class Pazo(DpZero):
         extra = best + step.normal(1, best.shape[2], scale=self.perturbation)
         return extra[:, 0].where(scores(extra) < lowest, best[:, 0])
 
-    def assumptions(self, facts: Facts) -> list[str]:
+    def assumptions(self, facts: TaskInfo) -> list[str]:
         words = "The public records are not protected, and their batches are shared by all runs."
         if self.variant == "fisher":
             words += " The Fisher variant is dpaudit's own extension of PAZO."

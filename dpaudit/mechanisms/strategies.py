@@ -19,11 +19,11 @@ from dpaudit.readers.files import read_arrays
 if TYPE_CHECKING:
     from torch import Tensor
 
-Stream = Callable[["Tensor"], "Tensor"]
+NoiseFilter = Callable[["Tensor"], "Tensor"]
 """From each step's fresh noise z to that step's entry of C^-1 z. It may overwrite z."""
 
 
-class Strategy(Protocol):
+class StrategyMatrix(Protocol):
     @property
     def steps(self) -> int: ...
 
@@ -37,7 +37,7 @@ class Strategy(Protocol):
     def noise_in(self, weights: np.ndarray) -> float:
         """The deviation of the sum of the first steps' noise, weighted by `weights`."""
 
-    def stream(self) -> Stream: ...
+    def stream(self) -> NoiseFilter: ...
 
 
 def inverse_series(series: np.ndarray, length: int) -> np.ndarray:
@@ -47,7 +47,7 @@ def inverse_series(series: np.ndarray, length: int) -> np.ndarray:
     return signal.lfilter([1.0], series, signal.unit_impulse(length))
 
 
-def _substitution(row: Callable[[int], np.ndarray], bands: int) -> Stream:
+def _substitution(row: Callable[[int], np.ndarray], bands: int) -> NoiseFilter:
     """Solve C u = z step by step. `row(n)` runs leftwards from the diagonal of row n."""
     recent: collections.deque[Tensor] = collections.deque(maxlen=bands - 1)
     step = 0
@@ -91,7 +91,7 @@ class Toeplitz:
         solved = signal.lfilter([self.norm], np.trim_zeros(self.column, "b"), weights[::-1])
         return float(np.linalg.norm(solved))
 
-    def stream(self) -> Stream:
+    def stream(self) -> NoiseFilter:
         bands = self.column[: self.buffers + 1] / self.norm
         return _substitution(lambda step: bands, len(bands))
 
@@ -102,7 +102,7 @@ class BandedInverse(Toeplitz):
 
     inverse: np.ndarray
 
-    def stream(self) -> Stream:
+    def stream(self) -> NoiseFilter:
         entries = (self.inverse * self.norm).tolist()
         recent: collections.deque[Tensor] = collections.deque(maxlen=self.buffers)
 
@@ -128,7 +128,7 @@ class Buffered(Toeplitz):
         below = decays ** np.arange(steps - 1)[:, None] @ scales
         return cls(np.concatenate([[1.0], below]), len(decays), decays, scales)
 
-    def stream(self) -> Stream:
+    def stream(self) -> NoiseFilter:
         sums: list[Tensor] = []
 
         def advance(z: Tensor) -> Tensor:
@@ -188,6 +188,6 @@ class Matrix:
         corner = self.entries[: len(weights), : len(weights)]
         return float(np.linalg.norm(np.linalg.solve(corner.T, weights)))
 
-    def stream(self) -> Stream:
+    def stream(self) -> NoiseFilter:
         bands = self.buffers + 1
         return _substitution(lambda step: self.entries[step, step::-1][:bands], bands)

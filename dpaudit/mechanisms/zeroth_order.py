@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import Field
 
-from dpaudit.core.training import Block, Facts, Release, ThreatModel
+from dpaudit.core.training import Block, Release, TaskInfo, ThreatModel
 from dpaudit.mechanisms.base import Mechanism
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class ZerothOrder(Mechanism):
     def noise_variances(self, dimension: int) -> tuple[float, float]:
         """One step's noise, up to a common factor: (along each direction, on each coordinate)."""
 
-    def footprint(self, facts: Facts, width: int) -> int:
+    def footprint(self, facts: TaskInfo, width: int) -> int:
         kept = self.steps if facts.threat_model == "known-directions" else 0
         evaluations = 2 * (width * self.batch_rows(facts) + facts.dimension)
         return self.directions * (evaluations + (2 + 3 * kept) * facts.dimension)

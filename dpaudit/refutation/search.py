@@ -11,14 +11,14 @@ from dpaudit.core.events import Event
 from dpaudit.game.progress import progress
 from dpaudit.game.result import Answer
 from dpaudit.game.sandbox import Failure, Sandbox
-from dpaudit.refutation.floors import Floor
+from dpaudit.refutation.lower_bounds import Floor
 
 # Along each of these, with all else fixed, epsilon can only move the way of the sign.
 _MONOTONE = {"noise_multiplier": -1, "noise_std": -1, "steps": 1, "delta": -1}
 
 
 @dataclass(frozen=True)
-class Question:
+class Case:
     event: Event
     delta: float
     floor: Callable[[], Floor] = dataclasses.field(compare=False)
@@ -30,9 +30,7 @@ class Question:
         return self.event.described() | {"delta": self.delta}
 
 
-def ask(
-    sandbox: Sandbox, questions: Sequence[Question], shown: bool
-) -> tuple[list[Answer], list[str]]:
+def ask(sandbox: Sandbox, questions: Sequence[Case], shown: bool) -> tuple[list[Answer], list[str]]:
     """The answers in order, and the findings."""
     pending = {(question.event, question.delta): question for question in questions}
     claims = {}
@@ -49,7 +47,7 @@ def ask(
     return answers, _problems(answers) + list(_not_monotone(answers))
 
 
-def _answer(question: Question, claim: float | Failure) -> Answer:
+def _answer(question: Case, claim: float | Failure) -> Answer:
     floor, problem = question.floor(), None
     least = floor.epsilon(question.delta)
     if isinstance(claim, Failure):

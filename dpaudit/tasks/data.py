@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,12 @@ class Examples:
 
     def __getitem__(self, rows: np.ndarray) -> "Examples":
         return Examples(self.inputs[rows], self.targets[rows], self.notes)
+
+
+class Split(NamedTuple):
+    private: Examples
+    held_out: Examples
+    public: Examples
 
 
 def digits(folder: str | None) -> Examples:

@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +17,13 @@ from torch.nn import functional as F
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.training import Block, Canary, Clipping, Records, Schedule
-from dpaudit.engine.choice import stack
+from dpaudit.engine.dispatch import stack
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords
-from dpaudit.engine.plain import Plain
+from dpaudit.engine.reference import Reference
 from dpaudit.tasks import models
-from dpaudit.tasks.data import Examples
-from dpaudit.tasks.task import FROM_PYTHON
-
-if TYPE_CHECKING:
-    from dpaudit.tasks.task import Task
+from dpaudit.tasks.data import Examples, Split
+from dpaudit.tasks.settings import FROM_PYTHON, Supplied, TaskSettings
 
 _ACCURACY_RECORDS = 1000
 _COPIES = 12  # Tensors of the parameters' size that one run keeps alive.
@@ -46,7 +43,7 @@ class Problem:
     classes: int | None = None
     warnings: list[str] = field(default_factory=list)
     public: Records | None = None
-    plain: Plain | None = None
+    plain: Reference | None = None
     """The model itself, for an adversary that differentiates through it."""
     labels: np.ndarray | None = None
     """The shared records' classes."""
@@ -75,27 +72,27 @@ class Problem:
         )
 
 
-def build(task: Task) -> Problem:
-    train, held_out, public = task.split
+def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -> Problem:
+    train, held_out, public = split
     classes = None
     if train.targets.ndim == 1 and train.targets.dtype.kind == "i":
-        classes = 1 + max(int(part.targets.max(initial=1)) for part in task.split)
-    if task.supplied.loss is None and (train.targets.dtype.kind != "i" or train.targets.min() < 0):
+        classes = 1 + max(int(part.targets.max(initial=1)) for part in split)
+    if supplied.loss is None and (train.targets.dtype.kind != "i" or train.targets.min() < 0):
         raise AuditError(
             "task.data: targets must be class indices from 0, unless you pass `loss=`."
         )
-    seed = randomness.audit_seed(task.seed, randomness.Stream.START)
+    start_seed = randomness.audit_seed(seed, randomness.Stream.START)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(int(seed.generate_state(1)[0]))
-        module = _module(task, train.inputs.shape[1:], classes)
-        if task.settings.precision:
-            module.to(getattr(torch, task.settings.precision))
+        torch.manual_seed(int(start_seed.generate_state(1)[0]))
+        module = _module(settings, supplied.model, train.inputs.shape[1:], classes)
+        if settings.precision:
+            module.to(getattr(torch, settings.precision))
         dtype = next(module.parameters(), torch.empty(0)).dtype
         embeds = train.inputs.dtype.kind == "i" and _needs_integers(module, train, dtype)
         inputs, targets = _tensors(train, dtype, embeds)
         with plugins.user_code("task.model: running the model on the data"):
-            width = _width(module, inputs[:1], classes if task.supplied.loss is None else None)
-            loss, penalty = task.supplied.loss, task.settings.regularization
+            width = _width(module, inputs[:1], classes if supplied.loss is None else None)
+            loss, penalty = supplied.loss, settings.regularization
             network, slow = stack(module, inputs[:8], targets[:8], loss, penalty)
             start = network.layout.flatten(module)
             network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
@@ -113,7 +110,7 @@ def build(task: Task) -> Problem:
         classes,
         [*train.notes, *slow],
         NetworkRecords(network, *_tensors(public, dtype, embeds)) if len(public) else None,
-        Plain(module, loss or F.cross_entropy),
+        Reference(module, loss or F.cross_entropy),
         train.targets if classes else None,
     )
 
@@ -136,15 +133,17 @@ def _tensors(examples: Examples, dtype: torch.dtype, embeds: bool) -> tuple[Tens
     return inputs, targets.to(dtype) if targets.is_floating_point() else targets
 
 
-def _module(task: Task, shape: tuple[int, ...], classes: int | None) -> nn.Module:
-    name, made = task.settings.model, task.supplied.model
+def _module(
+    settings: TaskSettings, made: Any, shape: tuple[int, ...], classes: int | None
+) -> nn.Module:
+    name = settings.model
     if made is None and name in models.BUILT_IN:
         if classes is None:
             raise AuditError(f"task.model: {name!r} is a classifier, and needs class indices.")
         with torch.device("meta"):
-            size = Layout.of(models.BUILT_IN[name](shape, classes, task.settings.hidden)).size
+            size = Layout.of(models.BUILT_IN[name](shape, classes, settings.hidden)).size
         memory.require(4 * _COPIES * size, "task.hidden", f"a model of {size:,} parameters")
-        return models.BUILT_IN[name](shape, classes, task.settings.hidden)
+        return models.BUILT_IN[name](shape, classes, settings.hidden)
     if made is None:
         if name == FROM_PYTHON:
             raise AuditError(

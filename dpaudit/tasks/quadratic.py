@@ -10,7 +10,7 @@ from dpaudit.core import memory
 from dpaudit.core.training import Clipping, Copies
 from dpaudit.engine.layout import Layout
 from dpaudit.tasks.problem import Problem
-from dpaudit.tasks.task import Task
+from dpaudit.tasks.settings import TaskSettings
 
 _PUBLIC_RECORDS = 60
 
@@ -38,15 +38,15 @@ class Quadratics:
         total[:, 0] += factors @ tilts
 
 
-def build(task: Task) -> Problem:
+def build(settings: TaskSettings) -> Problem:
     """The private records are all alike. Half the public ones tilt each way along coordinate 0,
     the flattest, so that methods which follow public gradients have some to follow."""
-    records, dimension = task.records, task.dimension
+    records, dimension = settings.synthetic_shape
     memory.require(100 * dimension, "task.dimension", "one model")
-    dtype = torch.float32 if task.settings.precision == "float32" else torch.float64
+    dtype = torch.float32 if settings.precision == "float32" else torch.float64
     start = torch.zeros(dimension, dtype=dtype)
     # The settings describe the sum of the n - 1 shared losses over n.
-    curvatures = torch.linspace(*task.settings.curvature_range, dimension, dtype=dtype)
+    curvatures = torch.linspace(*settings.curvature_range, dimension, dtype=dtype)
     curvatures *= records / max(records - 1, 1)
     tilts = start.new_tensor([1, -1]).repeat_interleave(_PUBLIC_RECORDS // 2)
     return Problem(

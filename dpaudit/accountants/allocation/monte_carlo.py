@@ -1,6 +1,6 @@
 """The privacy loss of the balls-in-bins pair, sampled. What it gives are estimates.
 
-Plain sampling needs over 1 / delta draws. These draws come from the pair's own components with
+Reference sampling needs over 1 / delta draws. These draws come from the pair's own components with
 their means stretched and shifted towards the tail, and are weighted back.
 """
 
@@ -12,7 +12,7 @@ from scipy import special
 
 from dpaudit.core import randomness
 from dpaudit.core.events import AllocationEvent
-from dpaudit.core.profiles import threshold
+from dpaudit.core.profiles import bisect
 
 _NUMBERS_AT_ONCE = 1 << 20
 
@@ -34,7 +34,7 @@ class Draws:
             terms = self.terms(epsilon)
             return terms.mean() + errors * terms.std() / math.sqrt(len(terms)) <= delta
 
-        return 0.0 if holds(0.0) else threshold(holds, precision=1e-4)
+        return 0.0 if holds(0.0) else bisect(holds, precision=1e-4)
 
 
 @dataclass(frozen=True)

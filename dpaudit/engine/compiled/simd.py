@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 from numba import extending, types
 from numba.core import cgutils
 
-from dpaudit.core.kernels import kernel
+from dpaudit.engine.compiled.kernels import kernel
 
 # Wider vectors than the registers would leave too few of those for a product's running sums.
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8

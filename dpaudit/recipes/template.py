@@ -6,8 +6,8 @@ from typing import Any
 from dpaudit.adversaries import ADVERSARIES
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings
-from dpaudit.game import sources
 from dpaudit.mechanisms import MECHANISMS
+from dpaudit.recipes import loading
 
 _ENDING = """
 # [claim]                        # what to test; by default, the mechanism's own accountant
@@ -28,7 +28,7 @@ def starter(name: str) -> str:
     elif name != "default":
         known = ["default", *MECHANISMS, *ADVERSARIES]
         raise AuditError(f"There is no recipe called {name!r}. {suggestion(name, known)}")
-    (recipe,) = sources.load(settings).recipes
+    (recipe,) = loading.load(settings).recipes
     values = recipe.as_dict()
     lines = ["# Run with: dpaudit run THIS_FILE. A commented key is optional.", ""]
     lines += _section(recipe.general, values, "")

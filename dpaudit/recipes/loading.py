@@ -5,21 +5,20 @@ import itertools
 import math
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.game.recipe import Recipe, assign, mechanism_kind
+from dpaudit.core.settings import flatten
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers.dialect import encoding_of
+from dpaudit.recipes.recipe import Recipe, assign, mechanism_kind
 from dpaudit.tasks.data import BUILT_IN
-from dpaudit.tasks.task import SYNTHETIC
+from dpaudit.tasks.settings import SYNTHETIC
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -124,23 +123,6 @@ def _value(raw: str) -> Any:
         return float(raw)
     except ValueError:
         return raw
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested tables as dotted keys, with NumPy's and Python's other types as TOML's."""
-    for key, value in values.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
-        elif value is not None:
-            yield f"{prefix}{key}", _plain(value)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def overridden(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.core.kernels import kernel
+from dpaudit.engine.compiled.kernels import kernel
 
 Sizes = tuple[int, ...]
 
 
-class Windows(torch.autograd.Function):
+class Im2Col(torch.autograd.Function):
     """From [N, *size, channels] to [N, *sides, *kernel, channels].
 
     On a CPU, torch copies and adds such short pieces several times more slowly than these loops.

@@ -18,7 +18,7 @@ from dpaudit.core.events import (
     GaussianEvent,
     ZerothOrderEvent,
 )
-from dpaudit.core.profiles import threshold
+from dpaudit.core.profiles import bisect
 from dpaudit.estimators import tail
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
 from dpaudit.refutation import poisson
@@ -48,7 +48,7 @@ class Best:
 def _crossing(delta_at: Callable[[float], float], delta: float) -> float:
     if delta_at(0.0) <= delta:
         return 0.0
-    return threshold(lambda epsilon: delta_at(epsilon) <= delta, precision=1e-4) * (1 - 1e-4)
+    return bisect(lambda epsilon: delta_at(epsilon) <= delta, precision=1e-4) * (1 - 1e-4)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class Trained:
                 counts
             )
 
-        return 0.0 if stands(0.0) else threshold(stands, precision=1e-3) * (1 - 1e-3)
+        return 0.0 if stands(0.0) else bisect(stands, precision=1e-3) * (1 - 1e-3)
 
     def epsilon(self, delta: float) -> float:
         return tail.epsilon_lower(tail.counts(self.ranking), delta, self.level)

@@ -10,9 +10,9 @@ from dpaudit.adversaries import ADVERSARIES, Adversary, Custom
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings, parse
-from dpaudit.estimators import looks
+from dpaudit.estimators import alpha_spending
 from dpaudit.mechanisms import MECHANISMS, Mechanism
-from dpaudit.tasks.task import FROM_PYTHON, SYNTHETIC, TaskSettings
+from dpaudit.tasks.settings import FROM_PYTHON, SYNTHETIC, TaskSettings
 
 SECTIONS = ("task", "mechanism", "adversary", "claim")
 DEFAULT_MECHANISM, DEFAULT_ADVERSARY = "dp-sgd", "simulated-dimension"
@@ -43,8 +43,10 @@ class General(Levels, _Size):
     def _can_look(self) -> Self:
         if self.precision and not self.anytime:
             raise ValueError("precision: stopping on the scores is valid only with anytime = true.")
-        if self.anytime and self.models < looks.FIRST:
-            raise ValueError(f"models: an anytime audit first looks at {looks.FIRST} models.")
+        if self.anytime and self.models < alpha_spending.FIRST:
+            raise ValueError(
+                f"models: an anytime audit first looks at {alpha_spending.FIRST} models."
+            )
         return self
 
 

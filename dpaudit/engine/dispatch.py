@@ -6,13 +6,13 @@ from torch.nn import functional as F
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
-from dpaudit.engine.admission import admit
 from dpaudit.engine.chain import Chain
 from dpaudit.engine.layered import Layered
 from dpaudit.engine.network import Network
 from dpaudit.engine.penalty import Penalised
-from dpaudit.engine.plain import Loss, Plain
+from dpaudit.engine.reference import Loss, Reference
 from dpaudit.engine.tracing import find_links
+from dpaudit.engine.validation import admit
 
 _MOST_NAMED = 5
 
@@ -25,7 +25,7 @@ def stack(
     The default loss is cross-entropy. `l2` |w|^2 / 2 is added to each record's.
     """
     admit(module, inputs)
-    plain = Plain(module, loss or F.cross_entropy)
+    plain = Reference(module, loss or F.cross_entropy)
     if plain.layout.size == 0:
         raise AuditError("task.model: the model has no trainable parameters.")
     chain = None
@@ -33,11 +33,11 @@ def stack(
         chain = _chain(plain, inputs, targets)
     if chain and not l2:
         return chain, []
-    general, warnings = _general(Plain(module, plain.loss, l2), inputs, targets)
+    general, warnings = _general(Reference(module, plain.loss, l2), inputs, targets)
     return (Penalised(chain or general, general, l2) if l2 else general), warnings
 
 
-def _chain(plain: Plain, inputs: Tensor, targets: Tensor) -> Chain | None:
+def _chain(plain: Reference, inputs: Tensor, targets: Tensor) -> Chain | None:
     links = find_links(plain.module)
     if not links or inputs[0].numel() != plain.layout.shapes[links[0].weight][1]:
         return None
@@ -47,7 +47,7 @@ def _chain(plain: Plain, inputs: Tensor, targets: Tensor) -> Chain | None:
     return chain if torch.allclose(ours, expected, 1e-4, 1e-5) else None
 
 
-def _general(plain: Plain, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
+def _general(plain: Reference, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
     expected = _trial(plain, inputs, targets)  # The user's own errors surface here.
     layered = _layered(plain, inputs, targets, expected, sharing=True)
     if isinstance(layered, str):
@@ -69,7 +69,7 @@ def _general(plain: Plain, inputs: Tensor, targets: Tensor) -> tuple[Network, li
 
 
 def _layered(
-    plain: Plain, inputs: Tensor, targets: Tensor, expected: Tensor, sharing: bool
+    plain: Reference, inputs: Tensor, targets: Tensor, expected: Tensor, sharing: bool
 ) -> Layered | str:
     """The module layer by layer, or why it cannot be trained so."""
     start = plain.layout.flatten(plain.module).repeat(2, 1)
@@ -82,7 +82,7 @@ def _layered(
     return layered if _alike(found, expected) else "its gradients differ from autograd's"
 
 
-def _trial(network: Plain | Layered, inputs: Tensor, targets: Tensor) -> Tensor:
+def _trial(network: Reference | Layered, inputs: Tensor, targets: Tensor) -> Tensor:
     """The clipped sums of two unlike runs, in evaluation mode so that dropout is off."""
     start = network.layout.flatten(network.module)
     parameters = torch.stack([start, start + 0.01 * torch.arange(len(start)).sin()])

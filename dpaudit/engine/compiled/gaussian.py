@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dpaudit.core.kernels import kernel, log, polynomial
+from dpaudit.engine.compiled.kernels import kernel, log, polynomial
 
 LANES = 64
 _F, _U = np.float32, np.uint64

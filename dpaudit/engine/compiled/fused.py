@@ -6,8 +6,8 @@ product to its last. Arrays are [features, records], and all layers' rows share 
 
 import numpy as np
 
-from dpaudit.core.kernels import exp, kernel, log
-from dpaudit.engine.vectors import TILE, product, row_products
+from dpaudit.engine.compiled.kernels import exp, kernel, log
+from dpaudit.engine.compiled.simd import TILE, product, row_products
 
 _F = np.float32
 _SET, _ADD = np.False_, np.True_  # Python's own would each compile the product anew.

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 
-from dpaudit.core.curves import Curve
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.counts import Counts
 from dpaudit.estimators.ranks import count_above
@@ -12,7 +12,7 @@ from dpaudit.estimators.samples import IndependentRuns
 
 
 @dataclass(frozen=True)
-class DeclaredThreshold(IndependentRuns):
+class FixedThreshold(IndependentRuns):
     """The counts at `threshold` and the rank tests each get half of the level.
 
     Where one point of the ROC is tight and the rest is not, the counts see what the AUC dilutes.
@@ -36,11 +36,11 @@ class DeclaredThreshold(IndependentRuns):
         bound = self.counts.classical(delta, level)
         return dataclasses.replace(bound, threshold=self.threshold, rule="score > threshold")
 
-    def p_value(self, curve: Curve) -> float:
+    def p_value(self, curve: TradeoffCurve) -> float:
         return min(1.0, 2 * super().p_value(curve), 2 * self.counts.p_value(curve))
 
-    def detectable_separation(self, curve: Curve, level: float) -> float:
+    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
         return super().detectable_separation(curve, level / 2)
 
-    def refutable(self, curve: Curve, level: float) -> bool:
+    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
         return super().refutable(curve, level / 2) or self.counts.refutable(curve, level / 2)

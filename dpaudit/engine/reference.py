@@ -16,7 +16,7 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """From a batch's outputs and targets to its loss. It is called on one record at a time."""
 
 
-class Plain:
+class Reference:
     path = "one record at a time"
 
     def __init__(self, module: nn.Module, loss: Loss, penalty: float = 0.0) -> None:

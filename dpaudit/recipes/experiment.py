@@ -9,33 +9,34 @@ from dpaudit.accountants.allocation import monte_carlo
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import AllocationEvent, Event
 from dpaudit.core.training import Curvature, Schedule, ThreatModel
-from dpaudit.game.recipe import Recipe
 from dpaudit.game.result import Upper
 from dpaudit.game.verdict import Claim
 from dpaudit.mechanisms import Mechanism
-from dpaudit.tasks.task import Supplied, Task
+from dpaudit.recipes.recipe import Recipe
+from dpaudit.tasks.settings import Supplied
+from dpaudit.tasks.task import Task
 
 _STOPS = 8
 
 
 @dataclass(frozen=True)
-class Study:
-    """Everything about an audit that needs no training. It is the mechanism's `Facts`."""
+class Experiment:
+    """Everything about an audit that needs no training. It is the mechanism's `TaskInfo`."""
 
     recipe: Recipe
     task: Task
 
     @classmethod
-    def of(cls, recipe: Recipe, supplied: Supplied) -> "Study":
-        study = cls(recipe, Task(recipe.task, recipe.general.seed, supplied))
+    def of(cls, recipe: Recipe, supplied: Supplied) -> "Experiment":
+        experiment = cls(recipe, Task(recipe.task, recipe.general.seed, supplied))
         if (epsilon := recipe.mechanism.epsilon) is not None:
-            calibrated = recipe.mechanism.with_noise(study._noise_for(epsilon))
-            study = cls(dataclasses.replace(recipe, mechanism=calibrated), study.task)
-        study.recipe.mechanism.event(study)
-        return study
+            calibrated = recipe.mechanism.with_noise(experiment._noise_for(epsilon))
+            experiment = cls(dataclasses.replace(recipe, mechanism=calibrated), experiment.task)
+        experiment.recipe.mechanism.event(experiment)
+        return experiment
 
-    def checked(self) -> "Study":
-        """The study, if it can be trained as well as accounted for."""
+    def checked(self) -> "Experiment":
+        """The experiment, if it can be trained as well as accounted for."""
         mechanism = self.recipe.mechanism
         if self.schedule.insertions(mechanism.steps) == 0:
             raise AuditError(

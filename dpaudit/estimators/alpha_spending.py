@@ -11,7 +11,7 @@ FIRST = 250
 _EVEN = 8  # The looks up to 32,000 models get a tenth each, and all later ones share the rest.
 
 
-def looks(most: int) -> Iterator[tuple[int, float]]:
+def interim_analyses(most: int) -> Iterator[tuple[int, float]]:
     """Each look's number of models, up to `most`, and its share."""
     for index in itertools.count():
         if (models := FIRST << index) > most:

@@ -1,0 +1,1 @@
+"""Numerical loops compiled with Numba. Each is tested against a slow, plain version."""

@@ -1,0 +1,33 @@
+"""Gaussian noise as tensors, drawn quickly from a NumPy generator. Torch is imported on use."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def normal(
+    rng: np.random.Generator, shape: tuple[int, ...], like: Tensor, scale: float = 1.0
+) -> Tensor:
+    """Independent N(0, scale^2) numbers of `shape`, with the type and device of `like`.
+
+    Torch's own CPU generator is several times slower, and keeps only 32 bits of its seed, so in a
+    large audit two blocks could be dealt the same noise.
+    """
+    import torch
+
+    if like.is_cuda:  # Its generator keeps all 64 bits.
+        own = torch.Generator(like.device).manual_seed(int(rng.integers(2**63)))
+        return like.new_empty(shape).normal_(generator=own).mul_(scale)
+    if like.dtype == torch.float64:
+        return torch.from_numpy(rng.normal(0.0, scale, shape)).to(like)
+    from dpaudit.engine.compiled import gaussian
+
+    drawn = torch.empty(shape, dtype=torch.float32)
+    seeds = rng.bit_generator.random_raw((3, gaussian.LANES))
+    gaussian.fill(seeds, np.float32(scale), drawn.numpy().reshape(-1))
+    return drawn.to(like)

@@ -1,0 +1,1 @@
+"""From a TOML recipe and its overrides to a validated, calibrated experiment."""

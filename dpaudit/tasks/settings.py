@@ -1,0 +1,95 @@
+"""A recipe's [task] section, and the objects from Python that can stand in for its names."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from dpaudit.core.settings import Settings
+
+QUADRATIC, FLAT = SYNTHETIC = "quadratic", "flat"
+FROM_PYTHON = "<python>"
+"""Stands in a stored recipe for an object that was passed to `dpaudit.run`."""
+
+
+class TaskSettings(Settings):
+    data: str = Field(
+        "digits", description="digits | randhie | fashion-mnist | quadratic | flat | a path"
+    )
+    model: str = Field("mlp", description="linear | mlp | cnn | file.py:factory")
+    hidden: list[Annotated[int, Field(ge=1, le=10**9)]] = Field(
+        [32], max_length=1000, description="the widths of the hidden layers"
+    )
+    records: int | None = Field(
+        None, ge=1, le=10**15, description="train on only this many records"
+    )
+    test_share: float | None = Field(
+        None, ge=0, lt=1, description="held out for accuracy: 0.2 of built-in data, 0 of your own"
+    )
+    public_share: float = Field(0.0, ge=0, lt=1, description="of the rest, set aside as public")
+    regularization: float = Field(0.0, ge=0, description="adds this x |w|^2 / 2 to every loss")
+    precision: Literal["float32", "float64"] | None = Field(
+        None, description="float32 | float64: by default, the model's own"
+    )
+    standardize: bool | None = Field(
+        None, description="scale each feature to mean 0 and variance 1: by default, for tables"
+    )
+    label: str | None = Field(None, description="the label's column in a table")
+    decimal: Literal[".", ","] | None = Field(None, description="a table's decimal mark")
+    folder: str | None = Field(None, description="where the Fashion-MNIST files are")
+    dimension: int | None = Field(
+        None, ge=1, description="quadratic or flat: its parameters, 20 by default"
+    )
+    strong_convexity: float | None = Field(
+        None, ge=0, description="quadratic: the least curvature, 0.5 by default"
+    )
+    smoothness: float | None = Field(
+        None, ge=0, description="quadratic: the largest, by default the same"
+    )
+
+    @property
+    def synthetic_shape(self) -> tuple[int, int]:
+        """A synthetic task's numbers of records and of parameters."""
+        return self.records or 1000, self.dimension or 20
+
+    @property
+    def curvature_range(self) -> tuple[float, float]:
+        least, most = self.strong_convexity, self.smoothness
+        if self.data == FLAT:
+            return 0.0, 0.0
+        if least is None:
+            least = 0.5 if most is None else min(0.5, most)
+        return least, least if most is None else most
+
+    @model_validator(mode="after")
+    def _fits_the_data(self) -> Self:
+        if self.data not in SYNTHETIC and self.dimension is not None:
+            raise ValueError('dimension: only the tasks "quadratic" and "flat" have this key.')
+        for key in ("strong_convexity", "smoothness"):
+            if self.data != QUADRATIC and getattr(self, key) is not None:
+                raise ValueError(f'{key}: only the task data = "quadratic" has this key.')
+        if self.data in SYNTHETIC and self.regularization:
+            raise ValueError("regularization: set the quadratic's strong_convexity instead.")
+        if self.curvature_range[0] > self.curvature_range[1]:
+            raise ValueError("smoothness: it cannot be below strong_convexity.")
+        return self
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """Objects passed from Python, which take the place of the recipe's names."""
+
+    model: Any = None
+    data: Any = None
+    loss: Any = None
+    adversary: Any = None
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """The settings that record which objects were passed."""
+        passed = {
+            "task.model": self.model,
+            "task.data": self.data,
+            "adversary.name": self.adversary,
+        }
+        return {key: FROM_PYTHON for key, value in passed.items() if value is not None}
