@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dpaudit.adversaries.base import Setup, Strategy
-    from dpaudit.api.accounting import account
-    from dpaudit.api.auditing import init, report, run
-    from dpaudit.api.checking import check
-    from dpaudit.api.planning import plan
-    from dpaudit.api.refuting import test_accountant
-    from dpaudit.api.results import Result, Sweep
-    from dpaudit.api.scoring import estimate
-    from dpaudit.api.trained import audit_checkpoint, audit_membership
-    from dpaudit.canaries.planting import plant
+    from dpaudit.api.account import account
+    from dpaudit.api.check import check
+    from dpaudit.api.checkpoint import audit_checkpoint
+    from dpaudit.api.estimate import estimate
+    from dpaudit.api.init import init
+    from dpaudit.api.membership import audit_membership
+    from dpaudit.api.plan import plan
+    from dpaudit.api.plant import plant
+    from dpaudit.api.report import report
+    from dpaudit.api.run import run
+    from dpaudit.api.test_accountant import test_accountant
     from dpaudit.core.errors import AuditError
     from dpaudit.core.training import Canary
+    from dpaudit.reports.display import Result, Sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,21 +45,21 @@ __all__ = [
 _HOMES = {
     "AuditError": "core.errors",
     "Canary": "core.training",
-    "Result": "api.results",
+    "Result": "reports.display",
     "Setup": "adversaries.base",
     "Strategy": "adversaries.base",
-    "Sweep": "api.results",
-    "account": "api.accounting",
-    "audit_checkpoint": "api.trained",
-    "audit_membership": "api.trained",
-    "check": "api.checking",
-    "plan": "api.planning",
-    "plant": "canaries.planting",
-    "estimate": "api.scoring",
-    "init": "api.auditing",
-    "report": "api.auditing",
-    "run": "api.auditing",
-    "test_accountant": "api.refuting",
+    "Sweep": "reports.display",
+    "account": "api.account",
+    "audit_checkpoint": "api.checkpoint",
+    "audit_membership": "api.membership",
+    "check": "api.check",
+    "estimate": "api.estimate",
+    "init": "api.init",
+    "plan": "api.plan",
+    "plant": "api.plant",
+    "report": "api.report",
+    "run": "api.run",
+    "test_accountant": "api.test_accountant",
 }
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from dpaudit.api.checking import check
-from dpaudit.api.results import Place, Result
+from dpaudit.api.check import check
+from dpaudit.reports.display import Result
+from dpaudit.results.store import Place
 
 
 def assert_private(train: Place | Callable[..., Any], **options: Any) -> Result:

@@ -11,9 +11,11 @@ from helpers import cli
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.checks import trials
-from dpaudit.checks.calls import Call
-from dpaudit.game import sandbox
+from dpaudit.checks.probes import gradients
+from dpaudit.checks.probes.base import ProbeCall
+from dpaudit.checks.trainers import function
+from dpaudit.core.errors import UserCodeError
+from dpaudit.execution.executor import Executor, Failure
 from dpaudit.testing import assert_private
 
 CLAIM = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
@@ -26,25 +28,23 @@ RUNS = {"85% of the noise": 63, "running statistics": 32}
 def check(monkeypatch):
     """Trains in this process, which saves starting two others for every trainer."""
 
-    class Here:
+    class Here(Executor):
         side_by_side = True
 
         def __init__(self, prepare, size, timeout):
             self.serve, self.timeout = prepare(), timeout
 
-        def __enter__(self):
-            return self
-
-        def __exit__(self, *error):
+        def restart(self):
             pass
 
         def map(self, calls, timeout=None):
-            monkeypatch.setattr(sandbox, "_serve", self.serve, raising=False)
-            return [(call, sandbox._call(call)) for call in calls]
+            for call in calls:
+                try:
+                    yield call, self.serve(call)
+                except UserCodeError as error:
+                    yield call, Failure(str(error))
 
-        require = sandbox.Sandbox.require
-
-    monkeypatch.setattr("dpaudit.api.checking.Sandbox", Here)
+    monkeypatch.setattr("dpaudit.execution.options.Sandbox", Here)
     return lambda train, **options: dpaudit.check(
         train, **CLAIM | {"runs": 16, "progress": False} | options
     )
@@ -111,7 +111,11 @@ def test_code_that_learns_nothing_is_inconclusive(check, claim):
     assert result.verdict == "inconclusive" and "no power" in result.cause
 
 
-@pytest.mark.parametrize("probe", ["noise", "spread", "tensors", "biases"])
+@pytest.mark.parametrize(
+    "probe",
+    [gradients.Noise(), gradients.Spread(), gradients.Tensors(), gradients.Biases()],
+    ids=lambda probe: probe.name,
+)
 def test_members_have_their_own_weights_and_other_records_no_gradient(probe):
     def inspect(model, dataset):
         for x, y in dataset:
@@ -123,8 +127,8 @@ def test_members_have_their_own_weights_and_other_records_no_gradient(probe):
                 parameter.data -= gradient.sign()
         return model
 
-    found = trials.server(inspect, 0)(Call(probe, 0, records=40))
-    assert (found["scores"] == found["member"] * (4 if probe == "spread" else 1)).all()
+    found = function.server(inspect, 0)(ProbeCall(probe, 0, records=40))
+    assert (found["scores"] == found["member"] * (4 if probe.name == "spread" else 1)).all()
 
 
 def test_assert_private_passes_and_fails_inside_pytest():

@@ -14,8 +14,8 @@ import pytest
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.game import cluster as clusters
-from dpaudit.game.sandbox import Failure
+from dpaudit.execution import dask as clusters
+from dpaudit.execution.executor import Failure
 
 SETTINGS = {"models": 6000, "mechanism.steps": 20}
 

@@ -13,7 +13,7 @@ from dpaudit.adversaries import ADVERSARIES
 from dpaudit.core.training import Clipping
 from dpaudit.engine import gaussian_noise
 from dpaudit.engine.dispatch import stack
-from dpaudit.game import devices
+from dpaudit.execution import devices
 from dpaudit.game.blocks import Job
 from dpaudit.mechanisms import MECHANISMS, queries
 from dpaudit.recipes import loading

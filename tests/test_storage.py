@@ -14,7 +14,7 @@ from helpers import COMMAND, ROOT, cli, sets
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.game import folder as folders
+from dpaudit.results.store import Store
 
 
 def contents(folder):
@@ -72,8 +72,8 @@ def test_a_users_own_files_are_never_overwritten(audit):
 
 
 def test_a_folder_in_use_is_refused():
-    with folders.claimed(Path("a"), {}), pytest.raises(AuditError, match="another dpaudit"):
-        folders.claimed(Path("a"), {}).__enter__()
+    with Store.claimed("a", {}), pytest.raises(AuditError, match="another dpaudit"):
+        Store.claimed("a", {}).__enter__()
 
 
 def test_a_full_disk_loses_no_finished_block(audit, monkeypatch):
@@ -101,7 +101,9 @@ def test_a_newer_format_is_refused(audit):
         dpaudit.report("a")
 
 
-@pytest.mark.parametrize("folder", sorted((ROOT / "tests/stored").iterdir()), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "folder", sorted((ROOT / "tests/stored").glob("format-*")), ids=lambda p: p.name
+)
 def test_every_released_format_opens_whole(folder):
     """These folders are never regenerated: they stand for the audits that users have kept."""
     stored, result = (
@@ -110,5 +112,5 @@ def test_every_released_format_opens_whole(folder):
     )
     opened = json.loads(result.to_json())
     assert {key: opened[key] for key in stored} == stored and result.report.is_file()
-    block = folders.load_block(folder, "000000")
+    block = Store(folder).load_block("000000")
     np.testing.assert_array_equal(result.scores, block["scores"][:, -1, 0])

@@ -1,1 +1,1 @@
-"""The public functions, one for each command. Import them from `dpaudit`."""
+"""The public functions' signatures and docstrings, one file each. Import them from `dpaudit`."""

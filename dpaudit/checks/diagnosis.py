@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from dpaudit.checks.observations import Sampling
-from dpaudit.checks.probes import SIZES
+from dpaudit.checks.probes.base import SIZES
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators import one_run
 
@@ -19,7 +19,7 @@ def separation(scores: np.ndarray, member: np.ndarray) -> float:
 
 
 def apparent_noise(shift: float, rate: float, steps: int) -> float | None:
-    """From the shift of a constant gradient, which is rate x sqrt(steps) / noise."""
+    """The noise multiplier, from a constant gradient's shift of rate x sqrt(steps) / noise."""
     return rate * math.sqrt(steps) / shift if shift > 0 else None
 
 

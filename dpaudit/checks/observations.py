@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.checks.calls import Call
+from dpaudit.checks.probes import pilots
+from dpaudit.checks.probes.base import ProbeCall
 from dpaudit.core.events import GaussianEvent
-from dpaudit.game.sandbox import Calls, Failure
+from dpaudit.execution.executor import Executor, Failure
+from dpaudit.execution.resume import Arrays
 
 SEEDED = (
     "Two runs gave the same noise: the generator is seeded inside the training code. Runs are "
@@ -17,10 +19,9 @@ SEEDED = (
 )
 _POISSON = "The accountant assumes Poisson sampling, and no linear probe can see the difference."
 
-Arrays = dict[str, np.ndarray]
-
 
 def same_noise(first: Arrays, second: Arrays) -> bool:
+    """Whether two pilot runs drew the same noise."""
     moved = first["noise"] != 0
     same = np.isclose(first["noise"][moved], second["noise"][moved], rtol=1e-4, atol=0)
     return bool(moved.any() and same.mean() > 0.9)
@@ -38,7 +39,7 @@ class Sampling:
 
     @classmethod
     def of(cls, pilot: Arrays, records: int) -> "Sampling | None":
-        """None if no sampling could be seen: code may compute every gradient, and mask later."""
+        """The pilot's batches, or None if no sampling was seen: code may mask its batches later."""
         batches, uses = pilot.get("batches", np.zeros(0)), pilot.get("uses", np.zeros(1))
         return cls(batches, uses, records) if uses.any() and batches.min() < records else None
 
@@ -61,15 +62,17 @@ class Sampling:
         return []
 
 
-def findings(sandbox: Calls, records: int, rate: float | None, seconds: float) -> list[str]:
-    """Try inputs outside the claim. Code that refuses them, or hangs, has no finding."""
+def findings(executor: Executor, records: int, rate: float | None, seconds: float) -> list[str]:
+    """The findings from inputs outside the claim. Code that refuses them, or hangs, has none."""
 
-    def attempt(*calls: Call) -> list[Arrays | None]:
-        done = dict(sandbox.map(calls, min(sandbox.timeout, 5 + 10 * seconds)))
+    def attempt(*calls: ProbeCall) -> list[Arrays | None]:
+        done = dict(executor.map(calls, min(executor.timeout, 5 + 10 * seconds)))
         return [None if isinstance(done[call], Failure) else done[call] for call in calls]
 
     found = []
-    infinite, normalising = attempt(Call("infinite", 0, records), Call("normalising", 0, records))
+    infinite, normalising = attempt(
+        ProbeCall(pilots.Infinite(), 0, records), ProbeCall(pilots.Normalising(), 0, records)
+    )
     if infinite and not infinite["finite"]:
         found.append(
             "An infinite feature makes the weights NaN, which reveals its record for certain. "
@@ -83,7 +86,9 @@ def findings(sandbox: Calls, records: int, rate: float | None, seconds: float) -
     if rate is None:  # The noise of other training is too irregular to compare from one run.
         return found
     for unit in dict.fromkeys((1, math.ceil(1 / rate))):
-        two, three = attempt(Call("pilot", 2, 2 * unit), Call("pilot", 3, 3 * unit))
+        two, three = attempt(
+            ProbeCall(pilots.Pilot(), 2, 2 * unit), ProbeCall(pilots.Pilot(), 3, 3 * unit)
+        )
         if two and three and (spreads := [two["noise"].std(), three["noise"].std()])[1] > 0:
             if abs(math.log(max(spreads[0], 1e-300) / spreads[1])) > 6 / math.sqrt(
                 len(two["noise"])

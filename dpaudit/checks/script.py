@@ -1,18 +1,16 @@
 """The check of an unchanged Opacus script, against the claim of its own privacy engine."""
 
 import sys
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from dpaudit.checks import diagnosis
-from dpaudit.checks.calls import Call, Runner
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators.samples import sample_of
-from dpaudit.game import verdict
-from dpaudit.game.evidence import Evidence
-from dpaudit.game.result import Outcome
-from dpaudit.game.stated import ClaimSettings
+from dpaudit.execution.resume import Arrays, Call, Runner
+from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.evidence import Evidence, Test, nan_lowest
 
 _MOST_CANARIES, _GRADIENT_NUMBERS = 2000, 50_000_000
 _RUNS = (8, 12, 16, 24, 32)
@@ -22,12 +20,24 @@ _CANNOT_SEE = (
     "the real sampler, or anything that the script releases besides its final weights."
 )
 
-Arrays = dict[str, np.ndarray]
+
+@dataclass(frozen=True)
+class ScriptCall(Call):
+    """One run of the script, with a canary on each of the weights `coordinates`."""
+
+    index: int
+    coordinates: tuple[int, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return f"script-{self.index:06d}"
 
 
-def conduct(runner: Runner, stated: ClaimSettings, runs: int | None, **context: Any) -> Evidence:
-    """`stated` gives the levels, and a claim only if it is to replace the engine's."""
-    (first,) = _results(runner, [Call("script", 0)], "Reading the claim")
+def evidence(
+    runner: Runner, claimed: ClaimSettings, runs: int | None
+) -> tuple[Evidence, ClaimSettings]:
+    """The evidence, and the claim: that of `claimed` if it has one, and else the engine's."""
+    (first,) = _results(runner, [ScriptCall(0)], "Reading the claim")
     size, rate = int(first["parameters"]), float(first["history"][:, 1].max())
     # The canaries of one step must fit in memory beside the batch's own gradients.
     count = min(
@@ -35,28 +45,23 @@ def conduct(runner: Runner, stated: ClaimSettings, runs: int | None, **context: 
         max(size // 4, min(size, 2)),
         max(64, int(_GRADIENT_NUMBERS / (size * rate))),
     )
-    runs = runs or _enough_runs(_claimed(stated, [first]), _summary([first]), count)
+    runs = runs or _enough_runs(_claimed(claimed, [first]), _summary([first]), count)
     coordinates = tuple(first["quietest"][:count].tolist())
     results = _results(
         runner,
-        [Call("script", i + 1, coordinates=coordinates) for i in range(runs)],
+        [ScriptCall(i + 1, coordinates) for i in range(runs)],
         "Running the script",
     )
 
-    event, stated = _summary(results), _claimed(stated, results)
+    event, claimed = _summary(results), _claimed(claimed, results)
     noise, rate, steps = event.noise_multiplier, event.sample_rate, event.steps
-    claim = stated.claim
-    assert claim is not None
-    scores = np.array([result["scores"] for result in results])
-    scores[np.isnan(scores)] = -np.inf
+    scores = nan_lowest(np.array([result["scores"] for result in results]))
     member = np.array([result["member"] for result in results])
-    outcome = verdict.judge(
-        sample_of(scores, member),
-        stated,
-        claim,
-        stated.upper,
-        adjacency="add-remove",
-        threat_model="final-model",
+    apparent = diagnosis.apparent_noise(diagnosis.separation(scores, member), rate, steps)
+    found = Evidence(
+        [Test(sample_of(scores, member), scores, member, cause=_cause(first, apparent, claimed))],
+        "final-model",
+        "add-remove",
         assumptions=[
             f"The privacy engine reported noise multiplier {noise:.6g}, clip norm "
             f"{float(first['clip']):.6g}, sampling rate {rate:.6g} and {steps} steps.",
@@ -67,14 +72,10 @@ def conduct(runner: Runner, stated: ClaimSettings, runs: int | None, **context: 
         ],
         warnings=_warnings(first, results),
         findings=_findings(first, results, scores),
-        apparent_noise_multiplier=diagnosis.apparent_noise(
-            diagnosis.separation(scores, member), rate, steps
-        ),
-        **context,
+        upper=claimed.upper,
+        apparent_noise_multiplier=apparent,
     )
-    if outcome.verdict == "violated":
-        outcome = Outcome.like(outcome, cause=_cause(first, outcome, stated))
-    return Evidence.of(outcome, scores, member, claim.curve)
+    return found, claimed
 
 
 def _summary(results: list[Arrays]) -> GaussianEvent:
@@ -87,46 +88,46 @@ def _summary(results: list[Arrays]) -> GaussianEvent:
     )
 
 
-def _claimed(stated: ClaimSettings, results: list[Arrays]) -> ClaimSettings:
-    if stated.claim is not None:
-        return stated
+def _claimed(claimed: ClaimSettings, results: list[Arrays]) -> ClaimSettings:
+    if claimed.claim is not None:
+        return claimed
     event = _summary(results)
     return ClaimSettings.of(
-        **dict(stated)
+        **dict(claimed)
         | {k: getattr(event, k) for k in ("noise_multiplier", "sample_rate", "steps")}
     )
 
 
-def _enough_runs(stated: ClaimSettings, event: GaussianEvent, count: int) -> int:
-    """The fewest that would catch half the noise, with a margin for the data's own pull."""
-    claim, shift = stated.claim, event.sample_rate * event.unamplified_mu
+def _enough_runs(claimed: ClaimSettings, event: GaussianEvent, count: int) -> int:
+    """The fewest runs that would catch half the noise, with a margin for the data's own pull."""
+    claim, shift = claimed.claim, event.sample_rate * event.unamplified_mu
     assert claim is not None
     for runs in _RUNS:
         coins = np.resize([True, False], (runs, count))
         needed = sample_of(np.zeros(coins.shape), coins).detectable_separation(
-            claim.curve, stated.false_alarm
+            claim.curve, claimed.false_alarm
         )
         if needed <= shift / 0.55:
             return runs
     return _RUNS[-1]
 
 
-def _results(runner: Runner, calls: list[Call], label: str) -> list[Arrays]:
+def _results(runner: Runner, calls: list[ScriptCall], label: str) -> list[Arrays]:
     if sys.platform == "linux":
-        return runner(calls, label)
+        return runner.run(calls, label)
     results = []
     for call in calls:  # Without a fork, only a new process gives the script a clean start.
-        results += runner([call], f"{label} ({call.index})")
-        runner.sandbox.restart()
+        results += runner.run([call], f"{label} ({call.index})")
+        runner.executor.restart()
     return results
 
 
-def _cause(first: Arrays, outcome: Outcome, stated: ClaimSettings) -> str:
+def _cause(first: Arrays, apparent: float | None, claimed: ClaimSettings) -> str:
     if first["bypassed"]:
         return "The script steps the unwrapped optimizer, which neither clips nor adds noise."
     if first["steps"] > (accounted := int(first["history"][:, 2].sum())):
         return f"The script takes {first['steps']} steps, but its accountant saw {accounted}."
-    words = diagnosis.of_noise(outcome.apparent_noise_multiplier, stated.event, None, 0)
+    words = diagnosis.of_noise(apparent, claimed.event, None, 0)
     return f"{words} In ghost mode, check also that the loss is the one that make_private returns."
 
 

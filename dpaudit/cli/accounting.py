@@ -23,8 +23,18 @@ def account(
     as_json: options.Json = False,
 ) -> None:
     """Give upper bounds on epsilon, without training."""
-    given = options.passed(locals(), "overrides")
-    finish(dpaudit.account, as_json, settings=options.settings(overrides), **given)
+    finish(
+        dpaudit.account,
+        as_json,
+        settings=options.settings(overrides),
+        recipe=recipe,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        epsilon=epsilon,
+        delta=delta,
+        adjacency=adjacency,
+    )
 
 
 _AXIS = "A value to test, in place of the default ones. Repeat it."
@@ -56,5 +66,19 @@ def test_accountant(
     as_json: options.Json = False,
 ) -> None:
     """Try to refute an accountant."""
-    given = options.passed(locals(), "overrides")
-    finish(dpaudit.test_accountant, as_json, settings=options.settings(overrides), **given)
+    finish(
+        dpaudit.test_accountant,
+        as_json,
+        settings=options.settings(overrides),
+        accountant=accountant,
+        recipe=recipe,
+        threat_model=threat_model,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+        false_alarm=false_alarm,
+        timeout=timeout,
+        out=out,
+        workers=workers,
+    )

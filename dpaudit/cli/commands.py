@@ -51,8 +51,16 @@ def run(
 
     An audit that was stopped resumes when its command is run again.
     """
-    given = options.passed(locals(), "overrides")
-    finish(dpaudit.run, as_json, settings=options.settings(overrides), **given)
+    finish(
+        dpaudit.run,
+        as_json,
+        settings=options.settings(overrides),
+        recipe=recipe,
+        out=out,
+        workers=workers,
+        device=device,
+        scheduler=scheduler,
+    )
 
 
 @app.command()
@@ -65,8 +73,15 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Size an audit before running it."""
-    given = options.passed(locals(), "overrides")
-    finish(dpaudit.plan, as_json, settings=options.settings(overrides), **given)
+    finish(
+        dpaudit.plan,
+        as_json,
+        settings=options.settings(overrides),
+        recipe=recipe,
+        noise_ratio=noise_ratio,
+        trial=trial,
+        workers=workers,
+    )
 
 
 @app.command()

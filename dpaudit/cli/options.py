@@ -32,8 +32,3 @@ Delta = Annotated[float, Option(help="The delta of every epsilon.")]
 Confidence = Annotated[float, Option(help="Of the lower bounds.")]
 FalseAlarm = Annotated[float, Option(help="The chance of calling a true claim violated.")]
 Model = Annotated[str | None, Option(metavar="FILE.py:FACTORY", help="Makes the architecture.")]
-
-
-def passed(arguments: dict[str, Any], *kept: str) -> dict[str, Any]:
-    """A command's `locals()` as the keywords of its function, but for `--json` and those `kept`."""
-    return {name: value for name, value in arguments.items() if name not in ("as_json", *kept)}

@@ -10,7 +10,7 @@ _STATUS = {None: 0, "consistent": 0, "violated": 1, "inconclusive": 3}
 
 
 class Finished(BaseException):
-    """Carries a verdict's exit status past the argument parser, which has statuses of its own."""
+    """A verdict's exit status, carried past the argument parser, which has statuses of its own."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -18,7 +18,7 @@ class Finished(BaseException):
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """By descriptor, so that it covers whatever the user's code and its libraries print."""
+    """Redirect standard output by its descriptor, which covers the user's libraries too."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -32,6 +32,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def finish(function: Callable[..., Any], as_json: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
+    """Call a public function, print its result, and exit with its verdict's status."""
     with _stdout_to_stderr():
         result = function(*args, **kwargs)
     shown = result.to_json() if as_json else str(result)

@@ -46,10 +46,29 @@ def check(
 
     A script runs several times with canaries planted, and writes its usual files each time.
     """
-    given = options.passed(locals(), "arguments", "out")
-    from dpaudit.checks.calls import fresh_folder
+    from dpaudit.results.folder import fresh_for
 
-    finish(dpaudit.check, as_json, arguments=arguments or (), out=out or fresh_folder(), **given)
+    finish(
+        dpaudit.check,
+        as_json,
+        arguments=arguments or (),
+        out=out or fresh_for("check"),
+        train=train,
+        records=records,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        epsilon=epsilon,
+        delta=delta,
+        mechanism=mechanism,
+        runs=runs,
+        confidence=confidence,
+        false_alarm=false_alarm,
+        seed=seed,
+        timeout=timeout,
+        workers=workers,
+        scheduler=scheduler,
+    )
 
 
 def checkpoint(
@@ -68,7 +87,22 @@ def checkpoint(
     as_json: options.Json = False,
 ) -> None:
     """Audit one model trained with planted canaries."""
-    finish(dpaudit.audit_checkpoint, as_json, **options.passed(locals()))
+    finish(
+        dpaudit.audit_checkpoint,
+        as_json,
+        manifest=manifest,
+        checkpoint=checkpoint,
+        model=model,
+        reference=reference,
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+        confidence=confidence,
+        false_alarm=false_alarm,
+        out=out,
+    )
 
 
 def membership(
@@ -94,5 +128,21 @@ def membership(
 
     This bounds epsilon only if a fair coin split the records into members and non-members.
     """
-    given = options.passed(locals(), "reference")
-    finish(dpaudit.audit_membership, as_json, references=reference or (), **given)
+    finish(
+        dpaudit.audit_membership,
+        as_json,
+        references=reference or (),
+        checkpoint=checkpoint,
+        members=members,
+        non_members=non_members,
+        model=model,
+        attack=attack,
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+        confidence=confidence,
+        false_alarm=false_alarm,
+        out=out,
+    )

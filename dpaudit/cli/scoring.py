@@ -43,6 +43,27 @@ def estimate(
 
     With --out it also writes a report.
     """
-    given = options.passed(locals(), "tp", "fn", "fp", "tn")
     counts = [count for count in (tp, fn, fp, tn) if count is not None]
-    finish(dpaudit.estimate, as_json, counts=counts or None, **given)
+    finish(
+        dpaudit.estimate,
+        as_json,
+        counts=counts or None,
+        file=file,
+        delta=delta,
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        confidence=confidence,
+        false_alarm=false_alarm,
+        direction=direction,
+        one_run=one_run,
+        members=members,
+        non_members=non_members,
+        memberships=memberships,
+        score_column=score_column,
+        member_column=member_column,
+        member_label=member_label,
+        decimal=decimal,
+        out=out,
+    )

@@ -1,1 +1,1 @@
-"""The audit itself: draws membership, trains and stores blocks, and reaches the verdict."""
+"""The membership inference game: draw each run's coins, train in blocks, attack the models."""

@@ -1,6 +1,4 @@
-"""From an audit's trained runs to its outcome."""
-
-from typing import Any
+"""From an audit's trained runs to its evidence."""
 
 import numpy as np
 
@@ -8,12 +6,15 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc
 from dpaudit.estimators.fixed_threshold import FixedThreshold
-from dpaudit.estimators.samples import Sample, sample_of
-from dpaudit.game import verdict
+from dpaudit.estimators.samples import sample_of
+from dpaudit.execution.resume import Arrays
 from dpaudit.game.blocks import Job
-from dpaudit.game.evidence import Evidence
-from dpaudit.game.result import NOT_GAUSSIAN, Accuracy, Stop
 from dpaudit.recipes.experiment import Experiment
+from dpaudit.recipes.recipe import General
+from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Accuracy, Stop
+from dpaudit.verdicts import metrics
+from dpaudit.verdicts.claim import Claim
+from dpaudit.verdicts.evidence import Evidence, Test, nan_lowest
 
 _ASSUMPTIONS = [
     "Each run is trained independently, and a fair coin decides whether it has the canary.",
@@ -28,8 +29,9 @@ _OBSERVERS = {
     "the final model's: it is the one that composition accountants assume.",
 }
 _ANYTIME = (
-    "The audit looked at its scores at 250 models and at each doubling, and stopped at {models:,}. "
-    "This look spends {share:.1%} of each level, so the result holds however the stop was chosen."
+    "The audit analysed its scores at 250 models and at each doubling, and stopped at {models:,}. "
+    "This analysis spends {weight:.1%} of each significance level, so the result holds however the "
+    "stop was chosen."
 )
 _ADJACENCY = {
     "add-remove": "Neighbouring data sets differ by the canary's presence. Its absence leaves a "
@@ -38,92 +40,85 @@ _ADJACENCY = {
 }
 
 
-def ranked(runs: dict[str, np.ndarray]) -> np.ndarray:
-    """The scores, with NaN lowest. Dropping a diverged run could depend on its membership."""
-    return np.where(np.isnan(runs["scores"]), -np.inf, runs["scores"])
-
-
-def _sample(job: Job, scores: np.ndarray, member: np.ndarray) -> Sample:
+def _test(job: Job, runs: Arrays, stop: int, weight: float) -> Test:
+    """The attack on the models as they stood at the job's `stop`-th length of training."""
+    scores, member = nan_lowest(runs["scores"][:, stop]), runs["member"]
     sample, threshold = sample_of(scores, member, job.strategy.copies), job.strategy.threshold
-    return sample if threshold is None else FixedThreshold(sample.ranking, threshold=threshold)
+    if threshold is not None:
+        sample = FixedThreshold(sample.ranking, threshold=threshold)
+    return Test(sample, scores, member, weight)
 
 
-def settled(
-    experiment: Experiment,
-    job: Job,
-    claim: verdict.Claim,
-    runs: dict[str, np.ndarray],
-    share: float,
-) -> bool:
+def can_stop(general: General, job: Job, claim: Claim, runs: Arrays, weight: float) -> bool:
     """Whether an anytime audit can stop: the claim is refuted, or the bound precise enough."""
-    general, sample = experiment.recipe.general, _sample(job, ranked(runs)[:, -1], runs["member"])
-    if sample.p_value(sample.tested(claim.curve)) <= share * general.false_alarm:
+    test = _test(job, runs, -1, weight)
+    if test.p_value(claim) <= general.false_alarm:
         return True
     if general.precision is None:
         return False
-    measured = auc.separation(max(sample.ranking.auc, 0.5)) / job.strategy.copies
-    bound = sample.mu_lower(share * (1 - general.confidence))
+    measured = auc.separation(max(test.sample.ranking.auc, 0.5)) / job.strategy.copies
+    bound = test.sample.mu_lower(weight * (1 - general.confidence))
     estimate, proven = (GaussianProfile(mu).epsilon(general.delta) for mu in (measured, bound))
     return estimate - proven <= general.precision
 
 
-def assess(
-    experiment: Experiment,
-    job: Job,
-    claim: verdict.Claim,
-    runs: dict[str, np.ndarray],
-    context: dict[str, Any],
-    share: float,
-) -> Evidence:
-    """`share` is the part of each level that this look at the runs may spend."""
-    recipe, member = experiment.recipe, runs["member"]
-    if member[:, 0].all() or not member[:, 0].any():
-        raise AuditError(f"models: all {len(member)} coins fell the same way. Train more models.")
-    scores, findings = ranked(runs), []
-    if diverged := int((~runs["finite"] | np.isnan(runs["scores"][:, -1]).any(1)).sum()):
-        findings.append(
-            f"{diverged} of {len(member)} models ended with a parameter or score that is not "
-            "finite. They were kept, and a NaN score ranks lowest."
-        )
-    samples = [_sample(job, scores[:, i], member) for i in range(len(job.stops))]
+def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> Evidence:
+    """The evidence of `runs`, whose analysis may spend `weight` of each significance level."""
+    recipe, first = experiment.recipe, runs["member"][:, 0]
+    if first.all() or not first.any():
+        raise AuditError(f"models: all {len(first)} coins fell the same way. Train more models.")
+    tests = [_test(job, runs, stop, weight) for stop in range(len(job.stops))]
     uppers = [experiment.upper(steps) for steps in job.stops]
-    trajectory = [
-        Stop(steps=steps, **dict(verdict.lower_bounds(r, recipe.general, share)), **dict(upper))
-        for steps, r, upper in zip(job.stops, samples, uppers, strict=True)
+    assumptions = [
+        job.strategy.description,
+        _OBSERVERS[experiment.threat_model],
+        *_ASSUMPTIONS,
+        *recipe.mechanism.assumptions(experiment),
+        _ADJACENCY[recipe.mechanism.adjacency],
     ]
+    if recipe.general.anytime:
+        assumptions.append(_ANYTIME.format(models=len(first), weight=weight))
+    return Evidence(
+        tests[-1:],
+        experiment.threat_model,
+        recipe.mechanism.adjacency,
+        assumptions,
+        warnings=_warnings(job, len(first), recipe.general.models),
+        findings=_findings(runs),
+        upper=uppers[-1],
+        gaussian_condition=NOT_GAUSSIAN if job.strategy.not_gaussian else GAUSSIAN_CONDITION,
+        accuracy=_accuracy(job, runs["accuracy"], first),
+        trajectory=[
+            Stop(
+                steps=steps,
+                **dict(metrics.lower_bounds(test.sample, recipe.general, weight)),
+                **dict(upper),
+            )
+            for steps, test, upper in zip(job.stops, tests, uppers, strict=True)
+        ],
+    )
+
+
+def _warnings(job: Job, models: int, allowed: int) -> list[str]:
     warnings = list(job.problem.warnings)
-    if len(member) < recipe.general.models < 2 * len(member):
+    if models < allowed < 2 * models:
         warnings.append(
-            f"An anytime audit looks only at doublings, so it used {len(member):,} of the "
-            f"{recipe.general.models:,} models allowed. The next look needs {2 * len(member):,}."
+            f"An anytime audit analyses its scores only at doublings, so it used {models:,} of the "
+            f"{allowed:,} models allowed. The next analysis needs {2 * models:,}."
         )
     if job.strategy.not_gaussian:
         warnings.append(job.strategy.not_gaussian)
-        context = context | {"epsilon_gaussian_condition": NOT_GAUSSIAN}
-    outcome = verdict.judge(
-        samples[-1],
-        recipe.general,
-        claim,
-        uppers[-1],
-        share,
-        adjacency=recipe.mechanism.adjacency,
-        threat_model=experiment.threat_model,
-        assumptions=[
-            job.strategy.description,
-            _OBSERVERS[experiment.threat_model],
-            *_ASSUMPTIONS,
-            *recipe.mechanism.assumptions(experiment),
-            _ADJACENCY[recipe.mechanism.adjacency],
-            *[_ANYTIME.format(models=len(member), share=share)] * recipe.general.anytime,
-        ],
-        warnings=warnings,
-        findings=findings,
-        accuracy=_accuracy(job, runs["accuracy"], member[:, 0]),
-        trajectory=trajectory,
-        recipe=recipe.as_dict(),
-        **context,
-    )
-    return Evidence.of(outcome, scores[:, -1], member, samples[-1].tested(claim.curve))
+    return warnings
+
+
+def _findings(runs: Arrays) -> list[str]:
+    diverged = ~runs["finite"] | np.isnan(runs["scores"][:, -1]).any(1)
+    if not diverged.any():
+        return []
+    return [
+        f"{diverged.sum()} of {len(diverged)} models ended with a parameter or score that is not "
+        "finite. They were kept, and a NaN score ranks lowest."
+    ]
 
 
 def _accuracy(job: Job, accuracy: np.ndarray, member: np.ndarray) -> Accuracy | None:

@@ -1,101 +1,104 @@
-"""One audit, or a sweep of them, from recipe to stored evidence."""
+"""One audit, or a sweep of them, from recipe to stored result."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators import alpha_spending
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.game import assessment, evidence, provenance, verdict
-from dpaudit.game import folder as folders
+from dpaudit.execution.options import Execution
+from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.game import assessment, training
 from dpaudit.game.blocks import Job
-from dpaudit.game.evidence import Evidence
-from dpaudit.game.execution import Execution
-from dpaudit.game.progress import progress
-from dpaudit.game.result import Collection, Outcome
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.recipes.recipe import Recipe
+from dpaudit.results import folder as folders
+from dpaudit.results import provenance
+from dpaudit.results.audit import Audit
+from dpaudit.results.provenance import Provenance
+from dpaudit.results.store import Place, Store
 from dpaudit.tasks.settings import Supplied
+from dpaudit.verdicts.claim import Claim
+from dpaudit.verdicts.evidence import nan_lowest
+from dpaudit.verdicts.judge import judge, judge_together
 
-Finished = tuple[Outcome | Collection, list[Evidence], Path]
 
-
-@contextlib.contextmanager
 def conduct(
-    grid: loading.Grid, supplied: Supplied, out: Path | None, execution: Execution
-) -> Iterator[Finished]:
-    """Run or resume the grid's audits. The folder stays locked while the caller adds to it."""
-    if not grid.is_sweep:
-        experiment = Experiment.of(grid.recipes[0], supplied).checked()
-        with _point(experiment, out, execution, provenance.command(grid.values)) as (found, folder):
-            yield found.outcome, [found], folder
-        return
-    # Settling every point first refuses a bad one before any training.
-    settled = [Experiment.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
-    values = grid.as_dict()
-    identity = {"sweep": [_identity(recipe) for recipe in settled]}
-    folder = out or folders.default_for("sweep", identity)
-    with folders.claimed(folder, identity):
-        evidence.save_recipe(folder, values, provenance.versions("torch", "dp-accounting"))
-        level, points = settled[0].general.false_alarm, []
-        for index, (swept, recipe) in enumerate(zip(grid.swept, settled, strict=True)):
-            share = {"false_alarm": level / len(settled)}
-            recipe = dataclasses.replace(recipe, general=recipe.general.model_copy(update=share))
-            command = provenance.command(grid.values_at(swept) | share)
-            label = f"Point {index + 1} of {len(settled)}: training"
-            place, experiment = (
-                evidence.point_folder(folder, index),
-                Experiment.of(recipe, supplied),
-            )
-            with _point(experiment, place, execution, command, label, swept) as (found, _):
-                points.append(found)
-        collection = verdict.collect([p.outcome for p in points], level, provenance.command(values))
-        folders.write(folder / "result.json", collection.to_json() + "\n")
-        yield collection, points, folder
+    grid: loading.Grid, supplied: Supplied, out: Place | None, execution: Execution
+) -> Audit:
+    """Run or resume the grid's audits in the folder `out`, or else in their default one."""
+    training.require_device(execution)
+    if grid.is_sweep:
+        return _sweep(grid, supplied, out, execution)
+    experiment = Experiment.of(grid.recipes[0], supplied).checked()
+    return _point(experiment, out, execution, provenance.command(grid.values), {}, "Training")
 
 
-@contextlib.contextmanager
+def _sweep(
+    grid: loading.Grid, supplied: Supplied, out: Place | None, execution: Execution
+) -> Audit:
+    # Calibrating every point first refuses a bad one before any training.
+    recipes = [Experiment.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
+    identity = {"sweep": [_identity(recipe) for recipe in recipes]}
+    false_alarm = recipes[0].general.false_alarm
+    corrected = {"false_alarm": false_alarm / len(recipes)}
+    with Store.claimed(out or folders.default_for("sweep", identity), identity) as store:
+        store.save_recipe(grid.as_dict(), provenance.versions("torch", "dp-accounting"))
+        points = []
+        for index, (swept, recipe) in enumerate(zip(grid.swept, recipes, strict=True)):
+            general = recipe.general.model_copy(update=corrected)
+            experiment = Experiment.of(dataclasses.replace(recipe, general=general), supplied)
+            command = provenance.command(grid.values_at(swept) | corrected)
+            label = f"Point {index + 1} of {len(recipes)}: training"
+            folder = store.point_folder(index)
+            points += _point(experiment, folder, execution, command, swept, label).points
+        return store.save(judge_together(points, false_alarm, provenance.command(grid.as_dict())))
+
+
 def _point(
     experiment: Experiment,
-    out: Path | None,
+    out: Place | None,
     execution: Execution,
     command: str,
-    label: str = "Training",
-    swept: dict[str, Any] | None = None,
-) -> Iterator[tuple[Evidence, Path]]:
-    claim, job, general = experiment.claim(), Job.of(experiment), experiment.recipe.general
+    swept: dict[str, Any],
+    label: str,
+) -> Audit:
+    recipe, claim, job = experiment.recipe, experiment.claim(), Job.of(experiment)
     identity = {
-        "recipe": _identity(experiment.recipe),
-        "fingerprint": job.fingerprint(
-            getattr(experiment.recipe.mechanism.event(experiment), "digest", "")
-        ),
+        "recipe": _identity(recipe),
+        "fingerprint": job.fingerprint(getattr(recipe.mechanism.event(experiment), "digest", "")),
     }
-    folder = out or folders.default_for(experiment.recipe.mechanism.name, identity)
-    versions = provenance.versions("torch", "dp-accounting")
-    extras = {"block_size": execution.block_size(job), "versions": versions}
-    with folders.claimed(folder, identity, **extras) as manifest:
-        job = dataclasses.replace(job, block_size=manifest["block_size"])
-        evidence.save_recipe(folder, experiment.recipe.as_dict(), manifest["versions"])
-        if not general.anytime:
-            runs, share = _train(job, folder, execution, label), 1.0
-        for models, share in alpha_spending.interim_analyses(
-            general.models if general.anytime else 0
-        ):
-            # Whole blocks only, so that a longer audit finds the same ones.
-            grown = dataclasses.replace(job, models=models + -models % job.block_size)
-            runs = {k: v[:models] for k, v in _train(grown, folder, execution, label).items()}
-            if assessment.settled(experiment, job, claim, runs, share):
-                break
-        context = {"command": command, "swept": swept or {}, "versions": manifest["versions"]}
-        found = assessment.assess(experiment, job, claim, runs, context, share)
-        found.save(folder)
-        yield found, folder
+    extras = {
+        "block_size": training.block_size(job, execution),
+        "versions": provenance.versions("torch", "dp-accounting"),
+    }
+    out = out or folders.default_for(recipe.mechanism.name, identity)
+    with Store.claimed(out, identity, extras) as store:
+        job = dataclasses.replace(job, block_size=store.manifest["block_size"])
+        if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
+            job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)
+        origin = Provenance(command, store.manifest["versions"], recipe.as_dict(), swept)
+        store.save_recipe(recipe.as_dict(), origin.versions)
+        with training.executor(job, execution) as executor:
+            runner = Runner(executor, store, execution.progress)
+            runs, weight = _train(experiment, job, claim, runner, label)
+        evidence = assessment.evidence(experiment, job, runs, weight)
+        return store.save(Audit.of(judge(evidence, claim, recipe.general, origin)))
+
+
+def _train(
+    experiment: Experiment, job: Job, claim: Claim, runner: Runner, label: str
+) -> tuple[Arrays, float]:
+    """The runs, and the part of each significance level that their analysis may spend."""
+    general = experiment.recipe.general
+    if not general.anytime:
+        return training.train(job, general.models, runner, label), 1.0
+    for models, weight in alpha_spending.interim_analyses(general.models):
+        runs = training.train(job, models, runner, label)
+        if assessment.can_stop(general, job, claim, runs, weight):
+            break
+    return runs, weight
 
 
 def _identity(recipe: Recipe) -> dict[str, Any]:
@@ -109,29 +112,7 @@ def final_scores(experiment: Experiment, execution: Execution) -> Ranking:
     job = Job.of(experiment)
     if job.strategy.copies > 1:
         raise AuditError("adversary.copies: this needs worlds that differ by one record.")
-    runs = _train(job, None, execution, "Training")
-    scores, member = assessment.ranked(runs)[:, -1, 0], runs["member"][:, 0]
+    with training.executor(job, execution) as executor:
+        runs = training.train(job, job.models, Runner(executor, Store(), execution.progress))
+    scores, member = nan_lowest(runs["scores"])[:, -1, 0], runs["member"][:, 0]
     return Ranking.of(scores[member], scores[~member])
-
-
-def _train(
-    job: Job, folder: Path | None, execution: Execution, label: str
-) -> dict[str, np.ndarray]:
-    """Every run's record, in order: from the folder where it is there, else trained now."""
-    blocks = {}
-    for index in range(job.blocks):
-        stored = folder and folders.load_block(folder, f"{index:06d}")
-        if stored and np.shape(stored.get("scores", 0))[:2] == (job.runs_in(index), len(job.stops)):
-            blocks[index] = stored
-    missing = [index for index in range(job.blocks) if index not in blocks]
-    done = sum(map(job.runs_in, blocks))
-    with (
-        progress(label, done, job.models, execution.progress) as advance,
-        contextlib.closing(execution.train(job, missing)) as finished,
-    ):
-        for index, block in finished:
-            if folder:
-                folders.save_block(folder, f"{index:06d}", block)
-            blocks[index] = block
-            advance(job.runs_in(index))
-    return {key: np.concatenate([blocks[i][key] for i in range(job.blocks)]) for key in blocks[0]}

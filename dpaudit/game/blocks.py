@@ -29,7 +29,7 @@ _BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working c
 
 @contextlib.contextmanager
 def repeatable(seed: np.random.SeedSequence) -> Iterator[None]:
-    """One thread, because sums split among threads round differently, and seeded dropout."""
+    """Run torch on one thread, with seeded dropout. Sums split among threads round differently."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -64,8 +64,8 @@ class Job:
             problem = experiment.task.problem
             if torch.finfo(problem.start.dtype).eps * mechanism.summed(experiment) > _MOST_ROUNDING:
                 raise AuditError(
-                    f"task.precision: a sum of {mechanism.summed(experiment):,.0f} records would round "
-                    f"the canary's share of it in {problem.start.dtype}. Use "
+                    f"task.precision: a sum of {mechanism.summed(experiment):,.0f} records would "
+                    f"round the canary's share of it in {problem.start.dtype}. Use "
                     '"float64", or fewer records in a step.'
                 )
             numbers = mechanism.footprint(experiment, problem.width)
@@ -96,15 +96,15 @@ class Job:
             size,
         )
 
-    @property
-    def blocks(self) -> int:
-        return -(-self.models // self.block_size)
-
     def runs_in(self, index: int) -> int:
         return min(self.block_size, self.models - index * self.block_size)
 
     def __call__(self, index: int) -> dict[str, np.ndarray]:
-        """`member` [R, canaries], `scores` [R, stops, canaries], `accuracy` [R], `finite` [R]."""
+        """Train and score one block.
+
+        The arrays are `member` [R, canaries], `scores` [R, stops, canaries], `accuracy` [R] and
+        `finite` [R].
+        """
         coins, private, dropout = randomness.block_seed(self.seed, index).spawn(3)
         member = (
             randomness.generator(coins).random((self.runs_in(index), self.strategy.canaries)) < 0.5
@@ -176,7 +176,7 @@ class Job:
 
 
 def _block_size(numbers: int) -> int:
-    """A power of two that fits the cache, or for large models one that shares a batch's cost."""
+    """The runs in a block: as many as fit the cache, or for large models share a batch's cost."""
     runs = max(_CACHE_NUMBERS // numbers, min(32, 2 * _CACHE_NUMBERS // numbers), 1)
     return min(_LARGEST_BLOCK * (8 if numbers < _TINY_RUN else 1), 1 << runs.bit_length() - 1)
 

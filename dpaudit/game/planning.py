@@ -3,23 +3,78 @@
 import dataclasses
 import math
 import time
+from collections.abc import Mapping
+from typing import Any
 
+import loky
 import numpy as np
 from scipy import special
 
+from dpaudit import accountants
 from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.profiles import bisect
-from dpaudit.estimators import auc, claims
+from dpaudit.estimators import alpha_spending, auc, claims, tail
+from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
+from dpaudit.results.schema import Sizing
+from dpaudit.tasks.settings import Supplied
 
 _MOST_MODELS = 10**9
 _TRIAL_SECONDS = 1.0
 
 
-def ideal_separation(curve: TradeoffCurve, linear: Mixture | None) -> float:
-    """The Gaussian mu with the AUC of the best attack: on a linear loss where that is known."""
+def size(
+    recipe: loading.Source,
+    settings: Mapping[str, Any] | None,
+    supplied: Supplied,
+    noise_ratio: float,
+    trial: bool,
+    workers: int | None,
+) -> Sizing:
+    """Estimate the models that expose `noise_ratio` of the noise, and with `trial` the time."""
+    if not 0 < noise_ratio < 1:
+        raise AuditError(f"noise_ratio: should be between 0 and 1 (got {noise_ratio}).")
+    grid = loading.load(recipe, {**(settings or {}), **supplied.markers})
+    if grid.is_sweep:
+        raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
+    experiment = Experiment.of(grid.recipes[0], supplied).checked()
+    general, mechanism = experiment.recipe.general, experiment.recipe.mechanism
+    claim = experiment.claim()
+    if not 0 < claim.noise_ratio < math.inf:
+        raise AuditError(f"mechanism.{mechanism.noise_key}: there is no noise to fall short of.")
+    claimed_noise, cores = mechanism.noise / claim.noise_ratio, workers or loky.cpu_count()
+    models, weight = general.models, 1.0
+    if general.anytime:
+        *_, (models, weight) = alpha_spending.interim_analyses(general.models)
+    significance, sizes = weight * general.false_alarm, (models // 2, models - models // 2)
 
+    def separation(ratio: float) -> float:
+        short = mechanism.with_noise(ratio * claimed_noise)
+        curve = accountants.account(short.event(experiment), general.delta).curve
+        return _ideal_separation(curve, short.on_linear_loss(experiment))
+
+    needed = _models_needed(separation(noise_ratio), claim.curve, significance)
+    each = _seconds_per_model(experiment) / cores if trial else None
+    detectable = claims.detectable_separation(claim.curve, sizes, significance)
+    return Sizing(
+        noise_ratio=noise_ratio,
+        models_needed=needed,
+        models=models,
+        detectable_noise_ratio=min(1.0, separation(1.0) / detectable),
+        epsilon_ceiling=tail.epsilon_lower(
+            tail.perfect_counts(sizes), general.delta, weight * (1 - general.confidence)
+        ),
+        epsilon_claimed=claim.summary.epsilon,
+        seconds=each and each * models,
+        seconds_needed=each and needed and each * needed,
+        workers=cores,
+    )
+
+
+def _ideal_separation(curve: TradeoffCurve, linear: Mixture | None) -> float:
+    """The Gaussian mu with the AUC of the best attack: on a linear loss where that is known."""
     area = (
         curve.auc
         if linear is None
@@ -28,18 +83,18 @@ def ideal_separation(curve: TradeoffCurve, linear: Mixture | None) -> float:
     return min(auc.separation(area), 16.0)
 
 
-def models_needed(mu: float, curve: TradeoffCurve, level: float) -> int | None:
-    """To refute `curve` with 80% power from Gaussian scores `mu` apart. None if no number would."""
+def _models_needed(mu: float, curve: TradeoffCurve, significance: float) -> int | None:
+    """The models that refute `curve` with 80% power from Gaussian scores `mu` apart, if any do."""
 
     def enough(models: float) -> bool:
         side = math.ceil(min(models, _MOST_MODELS) / 2)
-        return side > 1 and claims.detects(mu, curve, (side, side), level)
+        return side > 1 and claims.detects(mu, curve, (side, side), significance)
 
     return 2 * math.ceil(bisect(enough, 64.0, 0.01) / 2) if enough(_MOST_MODELS) else None
 
 
-def seconds_per_model(experiment: Experiment) -> float:
-    """On one core, from one block trained for part of the steps."""
+def _seconds_per_model(experiment: Experiment) -> float:
+    """The time to train one model on one core, from a block trained for part of the steps."""
     from dpaudit.game.blocks import Job
 
     job, steps, trial = Job.of(experiment), experiment.recipe.mechanism.steps, experiment.stops[0]

@@ -1,4 +1,4 @@
-"""A recipe with its noise settled: its privacy event, its upper bounds and its claim."""
+"""A recipe with its noise calibrated: its privacy event, its upper bounds and its claim."""
 
 import dataclasses
 import math
@@ -9,12 +9,12 @@ from dpaudit.accountants.allocation import monte_carlo
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import AllocationEvent, Event
 from dpaudit.core.training import Curvature, Schedule, ThreatModel
-from dpaudit.game.result import Upper
-from dpaudit.game.verdict import Claim
 from dpaudit.mechanisms import Mechanism
 from dpaudit.recipes.recipe import Recipe
+from dpaudit.results.schema import Upper
 from dpaudit.tasks.settings import Supplied
 from dpaudit.tasks.task import Task
+from dpaudit.verdicts.claim import Claim
 
 _STOPS = 8
 
@@ -76,6 +76,7 @@ class Experiment:
         return sorted(stop for stop in spread if stop >= min(period, steps))
 
     def upper(self, steps: int) -> Upper:
+        """The upper bounds and heuristics for training that stops after `steps` steps."""
         mechanism = self.recipe.mechanism.stopped_after(steps)
         event = mechanism.event(self)
         accounting = self._account(event)
@@ -100,6 +101,7 @@ class Experiment:
         )
 
     def claim(self) -> Claim:
+        """The claim under test: the recipe's [claim], or else the mechanism's own curve."""
         claimed, trained = self.recipe.claimed(), self.recipe.mechanism
         if not isinstance(claimed, Mechanism):
             try:

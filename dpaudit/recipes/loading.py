@@ -35,6 +35,8 @@ _PATH_KEYS = (
 
 @dataclass(frozen=True)
 class Grid:
+    """A recipe with its cases and sweep: one audit for each point."""
+
     values: dict[str, Any]
     """The settings as given, without the cases and the sweep."""
     cases: dict[str, dict[str, Any]]
@@ -67,7 +69,7 @@ class Grid:
 
 
 def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
-    """`settings` are dotted keys that override those of `source`."""
+    """Read and validate a recipe. `settings` are dotted keys that override those of `source`."""
     folder = Path()
     if source is None or isinstance(source, Mapping):
         given = dict(flatten(source or {}))
@@ -105,7 +107,7 @@ def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
 
 
 def parse_override(text: str) -> tuple[str, Any]:
-    """`KEY=VALUE`, where the value is TOML, or else plain text."""
+    """Split `KEY=VALUE`. The value is read as TOML, or else as plain text."""
     key, equals, raw = text.partition("=")
     if not equals or not key.strip():
         raise AuditError(f"--set {text}: expected KEY=VALUE, such as mechanism.steps=100.")

@@ -13,17 +13,10 @@ from dpaudit.core.settings import Settings, parse
 from dpaudit.estimators import alpha_spending
 from dpaudit.mechanisms import MECHANISMS, Mechanism
 from dpaudit.tasks.settings import FROM_PYTHON, SYNTHETIC, TaskSettings
+from dpaudit.verdicts.claim import Levels
 
 SECTIONS = ("task", "mechanism", "adversary", "claim")
 DEFAULT_MECHANISM, DEFAULT_ADVERSARY = "dp-sgd", "simulated-dimension"
-
-
-class Levels(Settings):
-    delta: float = Field(1e-5, gt=0, lt=1, description="the delta of every epsilon")
-    confidence: float = Field(0.95, ge=0.5, lt=1, description="of the lower bounds")
-    false_alarm: float = Field(
-        0.001, gt=0, le=0.5, description="of the verdict: the chance of accusing correct code"
-    )
 
 
 class _Size(Settings):
@@ -40,12 +33,12 @@ class General(Levels, _Size):
     )
 
     @model_validator(mode="after")
-    def _can_look(self) -> Self:
+    def _can_stop_early(self) -> Self:
         if self.precision and not self.anytime:
             raise ValueError("precision: stopping on the scores is valid only with anytime = true.")
         if self.anytime and self.models < alpha_spending.FIRST:
             raise ValueError(
-                f"models: an anytime audit first looks at {alpha_spending.FIRST} models."
+                f"models: an anytime audit first analyses {alpha_spending.FIRST} models."
             )
         return self
 
@@ -65,7 +58,7 @@ class Recipe:
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Recipe":
-        """From nested tables, as TOML gives them."""
+        """Validate nested tables, as TOML gives them."""
         for key, value in values.items():
             if key in SECTIONS and not isinstance(value, Mapping):
                 raise AuditError(f"{key}: should be a table, [{key}], not {value!r}.")

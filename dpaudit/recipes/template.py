@@ -19,7 +19,7 @@ _ENDING = """
 
 
 def starter(name: str) -> str:
-    """`name` is that of a mechanism or an adversary, or "default"."""
+    """The commented recipe for a mechanism, an adversary or "default"."""
     settings: dict[str, Any] = {}
     if name in MECHANISMS:
         settings = {"mechanism.name": name, **MECHANISMS[name].starter}

@@ -50,7 +50,10 @@ BUILT_IN: dict[str, Callable[..., float]] = {
 
 
 def server(target: str | Callable[..., float], only_poisson: bool) -> Callable[[Any], float]:
-    """`only_poisson` says that every event to come is one that four numbers can describe."""
+    """Load the accountant as a function of (event, delta).
+
+    `only_poisson` says that every event to come is one that four numbers can describe.
+    """
     function = target
     if isinstance(function, str) and plugins.is_plugin(function):
         function = plugins.load(function, "accountant")
@@ -88,8 +91,8 @@ def _accepts(function: Any, count: int) -> bool:
     return True
 
 
-def _ask(function: Callable[..., float], count: int, question: tuple[Event, float]) -> float:
-    event, delta = question
+def _ask(function: Callable[..., float], count: int, case: tuple[Event, float]) -> float:
+    event, delta = case
     with plugins.user_code("The accountant"):
         if count == 4 and isinstance(event, GaussianEvent):
             return float(function(event.noise_multiplier, event.sample_rate, event.steps, delta))

@@ -9,13 +9,13 @@ from typing import Any
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.game import provenance
-from dpaudit.game.stated import ClaimSettings
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.refutation import lower_bounds
 from dpaudit.refutation.search import Case
+from dpaudit.results import provenance
 from dpaudit.tasks.settings import Supplied
+from dpaudit.verdicts.claim import ClaimSettings
 
 _GRID: dict[str, Sequence[float]] = {
     "noise_multiplier": (0.7, 1.0, 2.0, 5.0),
@@ -40,19 +40,21 @@ def poisson(name: str | None, axes: Mapping[str, Sequence[float] | None]) -> lis
     """The grid of the given `axes`, with the default values for the others."""
     chosen = any(axes.values())
     rows = list(itertools.product(*(axes[key] or default for key, default in _GRID.items())))
-    questions = []
+    cases = []
     for row in rows if chosen else rows + _EXTRAS:
         setting = dict(zip(_GRID, row, strict=True))
-        stated = ClaimSettings.of(**setting)
-        event = stated.event
+        claimed = ClaimSettings.of(**setting)
+        event = claimed.event
         assert event is not None
         if chosen or event.sample_rate * event.unamplified_mu <= _LARGEST_MU:
-            floor = functools.partial(lower_bounds.of_transcript, event, stated.delta, 0.0, 0)
+            lower_bound = functools.partial(
+                lower_bounds.of_transcript, event, claimed.delta, 0.0, 0
+            )
             replay = name and shlex.join(
                 ["dpaudit", "test-accountant", name, *provenance.flags(setting)]
             )
-            questions.append(Case(event, stated.delta, floor, replay))
-    return questions
+            cases.append(Case(event, claimed.delta, lower_bound, replay))
+    return cases
 
 
 def of_recipe(
@@ -72,37 +74,35 @@ def of_recipe(
         experiments = [
             Experiment.of(loading.load(point).recipes[0], Supplied()) for point in points
         ]
-    level, questions = false_alarm / len(experiments), []
+    significance, cases = false_alarm / len(experiments), []
     for point, experiment in zip(points, experiments, strict=True):
         general, event = experiment.recipe.general, experiment.recipe.mechanism.event(experiment)
         alone = provenance.command(point | {"sweep": {"seed": [general.seed]}}).removeprefix(
             "dpaudit run"
         )
-        options = provenance.flags({"threat_model": threat_model, "false_alarm": level})
+        options = provenance.flags({"threat_model": threat_model, "false_alarm": significance})
         replay = name and shlex.join(["dpaudit", "test-accountant", name, *options]) + alone
         if threat_model == "transcript":
-            floor = functools.partial(
-                lower_bounds.of_transcript, event, general.delta, level, general.seed
+            lower_bound = functools.partial(
+                lower_bounds.of_transcript, event, general.delta, significance, general.seed
             )
-            questions.append(Case(event, general.delta, floor, replay))
+            cases.append(Case(event, general.delta, lower_bound, replay))
         elif experiment.threat_model != "final-model":
             raise AuditError(
                 f"adversary.name: it sees more than the final model ({experiment.threat_model})."
             )
         else:
-            once = functools.cache(functools.partial(_trained, train, experiment, level))
-            questions += [
-                Case(event, d, once, replay) for d in (general.delta, *_MEASURABLE_DELTAS)
-            ]
-    return questions
+            once = functools.cache(functools.partial(_trained, train, experiment, significance))
+            cases += [Case(event, d, once, replay) for d in (general.delta, *_MEASURABLE_DELTAS)]
+    return cases
 
 
 def _trained(
-    train: Callable[[Experiment], Ranking], experiment: Experiment, level: float
-) -> lower_bounds.Floor:
-    return lower_bounds.Trained(train(experiment.checked()), level)
+    train: Callable[[Experiment], Ranking], experiment: Experiment, significance: float
+) -> lower_bounds.LowerBound:
+    return lower_bounds.FromScores(train(experiment.checked()), significance)
 
 
-def only_poisson(questions: Sequence[Case]) -> bool:
-    events: list[Any] = [question.event for question in questions]
+def only_poisson(cases: Sequence[Case]) -> bool:
+    events: list[Any] = [case.event for case in cases]
     return all(isinstance(e, GaussianEvent) and e.adjacency == "add-remove" for e in events)

@@ -1,4 +1,4 @@
-"""For each kind of evidence, what the true delta and epsilon are at least."""
+"""Lower bounds on a mechanism's true delta and epsilon, from each kind of evidence."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from dpaudit.refutation import poisson
 _DRAWN_NUMBERS = 12_000_000
 
 
-class Floor(Protocol):
+class LowerBound(Protocol):
     def delta(self, epsilon: float) -> float:
         """A lower bound on the true delta at `epsilon`."""
 
@@ -36,13 +36,15 @@ class Floor(Protocol):
 
 @dataclass(frozen=True)
 class Best:
-    floors: Sequence[Floor]
+    """The largest of several bounds."""
+
+    bounds: Sequence[LowerBound]
 
     def delta(self, epsilon: float) -> float:
-        return max(floor.delta(epsilon) for floor in self.floors)
+        return max(bound.delta(epsilon) for bound in self.bounds)
 
     def epsilon(self, delta: float) -> float:
-        return max(floor.epsilon(delta) for floor in self.floors)
+        return max(bound.epsilon(delta) for bound in self.bounds)
 
 
 def _crossing(delta_at: Callable[[float], float], delta: float) -> float:
@@ -55,17 +57,20 @@ def _crossing(delta_at: Callable[[float], float], delta: float) -> float:
 class Sampled:
     """Bernstein's bound with the sample variance (Maurer and Pontil), on terms cut off at `cap`.
 
-    Cutting can only lower their mean. At any one epsilon it fails with probability `level`.
+    Cutting can only lower their mean. At one epsilon it fails with probability `significance`.
     The deviation is kept so large that the bound grows with every term, and so falls with epsilon.
     A search over epsilon then overshoots only if the bound fails at the true one.
     """
 
     draws: Draws
     cap: float
-    level: float
+    significance: float
 
     def delta(self, epsilon: float) -> float:
-        terms, risk = np.minimum(self.draws.terms(epsilon), self.cap), math.log(2 / self.level)
+        terms, risk = (
+            np.minimum(self.draws.terms(epsilon), self.cap),
+            math.log(2 / self.significance),
+        )
         count = len(terms)
         deviation = max(terms.std(ddof=1), self.cap * math.sqrt(2 * risk * count) / (count - 1))
         margin = deviation * math.sqrt(2 * risk / count) + 7 * self.cap * risk / (3 * count - 3)
@@ -76,29 +81,29 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Trained:
-    """From an attack's scores, by the tail test. One `level` covers every epsilon at once."""
+class FromScores:
+    """The tail test's bound from an attack's scores. One `significance` covers every epsilon."""
 
     ranking: Ranking
-    level: float
+    significance: float
 
     def delta(self, epsilon: float) -> float:
         counts = tail.counts(self.ranking)
 
         def stands(delta: float) -> bool:
             ceiling = tail.region(min(epsilon, 30), min(delta, 1))
-            return min(c.probability(ceiling) for c in counts) > self.level * (1 - TIE_RISK) / len(
-                counts
-            )
+            return min(c.probability(ceiling) for c in counts) > self.significance * (
+                1 - TIE_RISK
+            ) / len(counts)
 
         return 0.0 if stands(0.0) else bisect(stands, precision=1e-3) * (1 - 1e-3)
 
     def epsilon(self, delta: float) -> float:
-        return tail.epsilon_lower(tail.counts(self.ranking), delta, self.level)
+        return tail.epsilon_lower(tail.counts(self.ranking), delta, self.significance)
 
 
-def of_transcript(event: Event, delta: float, level: float, seed: int) -> Floor:
-    """For an observer of every step, against the worst case that the event allows."""
+def of_transcript(event: Event, delta: float, significance: float, seed: int) -> LowerBound:
+    """The bound for an observer of every step, in the worst case that the event allows."""
     if isinstance(event, ZerothOrderEvent):
         if not event.orthonormal:
             raise AuditError("mechanism.orthonormal: the worst case is known only if this is true.")
@@ -118,4 +123,6 @@ def of_transcript(event: Event, delta: float, level: float, seed: int) -> Floor:
     count = int(np.clip(_DRAWN_NUMBERS / len(event.gram), 20_000, 400_000))
     samplers = [Sampler.for_tail(event, delta, remove) for remove in (True, False)]
     # At this cap the bound's second term costs about 1% of delta.
-    return Best([Sampled(s.draw(rng, count), delta * count / 3000, level / 2) for s in samplers])
+    return Best(
+        [Sampled(s.draw(rng, count), delta * count / 3000, significance / 2) for s in samplers]
+    )

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dpaudit.core.events import Event
-from dpaudit.game.progress import progress
-from dpaudit.game.result import Answer
-from dpaudit.game.sandbox import Failure, Sandbox
-from dpaudit.refutation.lower_bounds import Floor
+from dpaudit.execution.executor import Executor, Failure
+from dpaudit.execution.progress import progress
+from dpaudit.refutation.lower_bounds import LowerBound
+from dpaudit.results.schema import Answer
 
 # Along each of these, with all else fixed, epsilon can only move the way of the sign.
 _MONOTONE = {"noise_multiplier": -1, "noise_std": -1, "steps": 1, "delta": -1}
@@ -19,56 +19,56 @@ _MONOTONE = {"noise_multiplier": -1, "noise_std": -1, "steps": 1, "delta": -1}
 
 @dataclass(frozen=True)
 class Case:
+    """One setting at which the accountant is asked, and how to bound the truth there."""
+
     event: Event
     delta: float
-    floor: Callable[[], Floor] = dataclasses.field(compare=False)
+    lower_bound: Callable[[], LowerBound] = dataclasses.field(compare=False)
     replay: str | None = dataclasses.field(compare=False)
-    """The command that asks this question alone."""
+    """The command that tests this case alone."""
 
     @property
     def setting(self) -> dict[str, Any]:
         return self.event.described() | {"delta": self.delta}
 
 
-def ask(sandbox: Sandbox, questions: Sequence[Case], shown: bool) -> tuple[list[Answer], list[str]]:
-    """The answers in order, and the findings."""
-    pending = {(question.event, question.delta): question for question in questions}
+def ask(executor: Executor, cases: Sequence[Case], shown: bool) -> tuple[list[Answer], list[str]]:
+    """Ask at every case, and return the answers in order and the findings."""
+    pending = {(case.event, case.delta): case for case in cases}
     claims = {}
     with progress("Asking the accountant", 0, len(pending), shown) as advance:
-        for key, claim in sandbox.map(pending):
+        for key, claim in executor.map(pending):
             claims[key] = claim
             advance(1)
-    sandbox.restart()
+    executor.restart()
     answers = []
     with progress("Bounding the truth", 0, len(pending), shown) as advance:
-        for key, question in pending.items():
-            answers.append(_answer(question, claims[key]))
+        for key, case in pending.items():
+            answers.append(_answer(case, claims[key]))
             advance(1)
     return answers, _problems(answers) + list(_not_monotone(answers))
 
 
-def _answer(question: Case, claim: float | Failure) -> Answer:
-    floor, problem = question.floor(), None
-    least = floor.epsilon(question.delta)
+def _answer(case: Case, claim: float | Failure) -> Answer:
+    lower_bound, problem = case.lower_bound(), None
+    least = lower_bound.epsilon(case.delta)
     if isinstance(claim, Failure):
         problem = f"fails ({claim.message.splitlines()[-1].strip()[:200]})"
     elif math.isnan(claim):
         problem = "gives an epsilon that is not a number"
     else:
-        delta = floor.delta(max(claim, 0.0)) if claim < math.inf else 0.0
+        delta = lower_bound.delta(max(claim, 0.0)) if claim < math.inf else 0.0
         return Answer(
-            setting=question.setting,
+            setting=case.setting,
             epsilon_claimed=claim,
             epsilon_lower=least,
             delta_lower=delta,
             looseness=claim / least if least > 0 else None,
-            refuted=delta > question.delta * (1 + 1e-6),  # Beyond any root finder's tolerance.
+            refuted=delta > case.delta * (1 + 1e-6),  # Beyond any root finder's tolerance.
             problem="gives a negative epsilon" if claim < 0 else None,
-            replay=question.replay,
+            replay=case.replay,
         )
-    return Answer(
-        setting=question.setting, epsilon_lower=least, problem=problem, replay=question.replay
-    )
+    return Answer(setting=case.setting, epsilon_lower=least, problem=problem, replay=case.replay)
 
 
 def _words(setting: dict[str, Any]) -> str:
@@ -90,7 +90,7 @@ def _problems(answers: list[Answer]) -> list[str]:
 
 
 def _not_monotone(answers: list[Answer]) -> Iterable[str]:
-    """The first example along each axis."""
+    """Yield the first example along each axis of an epsilon that moves the wrong way."""
     known = [(a.setting, a.epsilon_claimed) for a in answers if a.epsilon_claimed is not None]
     for key, sign in _MONOTONE.items():
         for (first, before), (second, after) in itertools.permutations(known, 2):

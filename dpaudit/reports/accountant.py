@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.core.rounding import down
-from dpaudit.game import folder as folders
-from dpaudit.game.result import Answer, Search
 from dpaudit.reports import page, text, wording
+from dpaudit.results import files
+from dpaudit.results.schema import Answer, Search
 
 
 def title(search: Search) -> str:
@@ -113,7 +113,7 @@ def write(search: Search, folder: Path) -> Path:
     with canvas.style():
         images = page.save_figures({"gap": figure([search])}, folder)
     words = {"heading": title(search), "explanation": explanation(search), "rows": table(search)}
-    folders.write(
+    files.write(
         folder / "report.html", page.fill("accountant.html", result=search, images=images, **words)
     )
     return folder / "report.html"

@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from dpaudit.game.result import NOT_GAUSSIAN, Outcome, Stop
 from dpaudit.reports import canvas, wording
+from dpaudit.results.schema import NOT_GAUSSIAN, Outcome, Stop
 
 _MOST_PANELS = 12
 

@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 import tomli_w
 
-from dpaudit.game import folder as folders
-from dpaudit.game.evidence import Evidence
-from dpaudit.game.result import Collection, Outcome
 from dpaudit.reports import wording
+from dpaudit.results import files
+from dpaudit.results.audit import Point
+from dpaudit.results.schema import Collection, Outcome
 
 _MOST_PANELS = 12
 
@@ -47,12 +47,13 @@ def save_figures(figures: dict[str, Any], folder: Path) -> dict[str, bytes]:
     images = {}
     for name, figure in figures.items():
         images[name] = canvas.render(figure, "png")
-        folders.write(folder / f"{name}.png", images[name])
-        folders.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
+        files.write(folder / f"{name}.png", images[name])
+        files.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
     return images
 
 
-def write(result: Outcome | Collection, points: Sequence[Evidence], folder: Path) -> Path:
+def write(result: Outcome | Collection, points: Sequence[Point], folder: Path) -> Path:
+    """Write `report.html` and its figures, and return the page's path."""
     from dpaudit.reports import canvas, gap, scores  # Matplotlib takes half a second to import.
 
     outcomes = [point.outcome for point in points]
@@ -78,5 +79,5 @@ def write(result: Outcome | Collection, points: Sequence[Evidence], folder: Path
         assumptions=list(dict.fromkeys(words for o in outcomes for words in o.assumptions)),
         refusals={name: why for o in outcomes for name, why in o.refusals.items()},
     )
-    folders.write(folder / "report.html", html)
+    files.write(folder / "report.html", html)
     return folder / "report.html"

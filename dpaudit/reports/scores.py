@@ -6,15 +6,15 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.game.evidence import Evidence
 from dpaudit.reports import canvas, wording
+from dpaudit.results.audit import Point
 
 
-def _titles(points: Sequence[Evidence]) -> list[str]:
+def _titles(points: Sequence[Point]) -> list[str]:
     return [wording.label(point.outcome.swept) if len(points) > 1 else "" for point in points]
 
 
-def roc(points: Sequence[Evidence]) -> Figure:
+def roc(points: Sequence[Point]) -> Figure:
     figure, grid = canvas.panels(_titles(points))
     for point, axes in zip(points, grid, strict=True):
         ranking = point.ranking
@@ -46,7 +46,7 @@ def _observed(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
     return fpr, tpr
 
 
-def histograms(points: Sequence[Evidence]) -> Figure:
+def histograms(points: Sequence[Point]) -> Figure:
     figure, grid = canvas.panels(_titles(points))
     for point, axes in zip(points, grid, strict=True):
         shown = np.abs(point.scores) < 1e150

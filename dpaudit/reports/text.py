@@ -4,8 +4,8 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from dpaudit.game.result import Collection, Outcome
 from dpaudit.reports import wording
+from dpaudit.results.schema import Collection, Outcome
 
 
 def paragraph(words: str) -> str:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dpaudit.core.rounding import down, up
-from dpaudit.game.result import GAUSSIAN_CONDITION, Collection, Outcome, Upper
+from dpaudit.results.schema import GAUSSIAN_CONDITION, Collection, Outcome, Upper
 
 ACCOUNTANT_NAMES = {
     "gaussian": "exact Gaussian",
@@ -105,13 +105,13 @@ def _of_collection(result: Collection) -> str:
     count = len(result.points)
     if result.verdict is None:
         return f"These {count} audits give lower bounds only."
-    paid = f"One false-alarm level of {percent(result.false_alarm)} covers all {count} audits."
+    covered = f"One false-alarm level of {percent(result.false_alarm)} covers all {count} audits."
     if result.verdict == "violated":
-        return f"At least one attack did better than its claim allows. {paid}"
+        return f"At least one attack did better than its claim allows. {covered}"
     if result.verdict == "consistent":
-        return f"No claim was refuted, which is no proof of privacy. {paid}"
+        return f"No claim was refuted, which is no proof of privacy. {covered}"
     open_points = sum(point.verdict not in ("consistent", None) for point in result.points)
-    return f"No claim was refuted, but {open_points} of the audits settled too little. {paid}"
+    return f"No claim was refuted, but {open_points} of the audits settled too little. {covered}"
 
 
 def lower_rows(result: Outcome) -> list[Row]:

@@ -1,0 +1,32 @@
+"""`account`: upper bounds without training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dpaudit.recipes import accounting, loading
+from dpaudit.reports.display import Account, Accounts, present_accounts
+
+
+def account(
+    recipe: loading.Source = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    noise_multiplier: float | None = None,
+    sample_rate: float | None = None,
+    steps: int | None = None,
+    epsilon: float | None = None,
+    delta: float | None = None,
+    adjacency: str | None = None,
+) -> Account | Accounts:
+    """Upper bounds on epsilon, for a recipe or for DP-SGD with Poisson sampling.
+
+    Give either `recipe` and `settings`, as for `run`, or `sample_rate` and `steps` with
+    `noise_multiplier`. With `epsilon` in its place, the noise is calibrated to that target.
+    """
+    parameters = {
+        "noise_multiplier": noise_multiplier,
+        "sample_rate": sample_rate,
+        "steps": steps,
+        "epsilon": epsilon,
+    }
+    return present_accounts(accounting.account(recipe, settings, parameters, delta, adjacency))

@@ -1,0 +1,48 @@
+"""`audit_checkpoint`: the audit of one model that was trained with planted canaries."""
+
+from typing import Any
+
+from dpaudit.one_run.checkpoint import conduct
+from dpaudit.one_run.scoring import Checkpoint
+from dpaudit.reports.display import Result, present
+from dpaudit.results.store import Place
+from dpaudit.verdicts.claim import ClaimSettings
+
+
+def audit_checkpoint(
+    manifest: Place,
+    checkpoint: Any,
+    model: Any = None,
+    *,
+    reference: Any = None,
+    epsilon: float | None = None,
+    noise_multiplier: float | None = None,
+    sample_rate: float | None = None,
+    steps: int | None = None,
+    delta: float = 1e-5,
+    confidence: float = 0.95,
+    false_alarm: float = 0.001,
+    out: Place | None = None,
+) -> Result:
+    """Audit a model that was trained on a data set from `plant`.
+
+    Args:
+        manifest: The file that `plant` wrote.
+        checkpoint: A state dict's file (torch or safetensors), a state dict, or the module itself.
+        model: The architecture: a module, a factory, or `"file.py:factory"`. Gradient canaries
+            and a `checkpoint` that is a module need none.
+        reference: The weights before training, whose scores are subtracted. It sharpens the
+            attack on a pre-trained model.
+        epsilon: The claim, if any. Or give `noise_multiplier`, `sample_rate` and `steps`.
+        out: A folder for the result and its report.
+    """
+    claimed = ClaimSettings.of(
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+        confidence=confidence,
+        false_alarm=false_alarm,
+    )
+    return present(conduct(manifest, Checkpoint(checkpoint, model, reference), claimed, out))

@@ -1,0 +1,64 @@
+"""`estimate`: bounds from scores that the user already has. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dpaudit.readers.scores import Reading
+from dpaudit.reports.display import Result, present
+from dpaudit.results.store import Place
+from dpaudit.scoring import audit
+from dpaudit.scoring.sources import Source
+from dpaudit.verdicts.claim import ClaimSettings
+
+
+def estimate(
+    members: Any = None,
+    non_members: Any = None,
+    delta: float = 1e-5,
+    confidence: float = 0.95,
+    *,
+    file: Place | Sequence[Place] | None = None,
+    memberships: Place | None = None,
+    counts: Sequence[int] | None = None,
+    epsilon: float | None = None,
+    noise_multiplier: float | None = None,
+    sample_rate: float | None = None,
+    steps: int | None = None,
+    false_alarm: float = 0.001,
+    direction: str | None = None,
+    one_run: bool = False,
+    score_column: str | None = None,
+    member_column: str | None = None,
+    member_label: str | None = None,
+    decimal: str | None = None,
+    out: Place | None = None,
+) -> Result:
+    """Lower bounds on epsilon from membership scores, and a verdict if there is a claim.
+
+    Give the scores in one of three ways: `members` and `non_members`; `file`; or `counts`.
+
+    Args:
+        members, non_members: Each world's scores, as arrays or as files.
+        file: A table or NPZ of scores and memberships, or two files whose contents tell which is
+            which. With `memberships`, a file of the scores alone.
+        counts: (TP, FN, FP, TN) at a threshold that was fixed in advance.
+        epsilon: The claim, if any. Or give `noise_multiplier`, `sample_rate` and `steps`.
+        direction: Whether a member scores "higher" or "lower". The default is "higher", unless a
+            file calls the scores a loss or the like.
+        one_run: The scores are records of one model, each a member by a fair coin, and not
+            independent runs.
+        score_column, member_column, member_label, decimal: For a file that is ambiguous.
+        out: A folder for the result and its report.
+    """
+    claimed = ClaimSettings.of(
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+        confidence=confidence,
+        false_alarm=false_alarm,
+    )
+    reading = Reading(score_column, member_column, member_label, decimal)
+    source = Source(members, non_members, file, memberships, reading)
+    return present(audit.conduct(source, counts, claimed, direction, one_run, out))

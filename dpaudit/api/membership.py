@@ -1,0 +1,57 @@
+"""`audit_membership`: the audit of one model that was trained without canaries."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dpaudit.one_run.membership import Attack, conduct
+from dpaudit.one_run.scoring import Checkpoint
+from dpaudit.reports.display import Result, present
+from dpaudit.results.store import Place
+from dpaudit.verdicts.claim import ClaimSettings
+
+
+def audit_membership(
+    checkpoint: Any,
+    members: Any,
+    non_members: Any,
+    model: Any = None,
+    *,
+    attack: str = "loss",
+    references: Sequence[Any] = (),
+    trained_on: Any = None,
+    population: Any = None,
+    epsilon: float | None = None,
+    noise_multiplier: float | None = None,
+    sample_rate: float | None = None,
+    steps: int | None = None,
+    delta: float = 1e-5,
+    confidence: float = 0.95,
+    false_alarm: float = 0.001,
+    out: Place | None = None,
+) -> Result:
+    """Attack a classifier that was trained without canaries, on its own records.
+
+    This bounds epsilon only if a fair coin split the records into members and non-members.
+
+    Args:
+        checkpoint, model: As for `audit_checkpoint`.
+        members, non_members: Training and held-out records, about as many of each:
+            `(inputs, labels)`, a `Dataset`, or a file, exactly as the model takes them.
+        attack: "loss", or "lira" or "rmia", which need `references`.
+        references: Other models trained the same way, as modules or checkpoints.
+        trained_on: [references, records]: which reference had which record, members first. By
+            default none had any. It must not depend on the audited model's own split.
+        population: For "rmia", further records to compare with. By default, all those given.
+    """
+    claimed = ClaimSettings.of(
+        epsilon=epsilon,
+        noise_multiplier=noise_multiplier,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+        confidence=confidence,
+        false_alarm=false_alarm,
+    )
+    chosen = Attack(attack, references, trained_on, population)
+    trained = Checkpoint(checkpoint, model)
+    return present(conduct(trained, members, non_members, chosen, claimed, out))

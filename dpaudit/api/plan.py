@@ -1,0 +1,30 @@
+"""`plan`: how large an audit must be, and how long it will take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dpaudit.game import planning
+from dpaudit.recipes import loading
+from dpaudit.reports.display import Plan
+from dpaudit.tasks.settings import Supplied
+
+
+def plan(
+    recipe: loading.Source = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    noise_ratio: float = 0.75,
+    trial: bool = True,
+    model: Any = None,
+    data: Any = None,
+    workers: int | None = None,
+) -> Plan:
+    """Size an audit before running it.
+
+    Args:
+        recipe, settings, model, data, workers: As for `run`, without a sweep.
+        noise_ratio: The shortfall to expose, as a share of the claimed noise.
+        trial: Whether to train for a few seconds to estimate the time.
+    """
+    supplied = Supplied(model, data)
+    return Plan.like(planning.size(recipe, settings, supplied, noise_ratio, trial, workers))

@@ -1,0 +1,50 @@
+"""`run`: the audit that a recipe describes."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dpaudit.execution.options import Execution
+from dpaudit.game import start
+from dpaudit.recipes import loading
+from dpaudit.reports.display import Result, Sweep, present
+from dpaudit.results.store import Place
+from dpaudit.tasks.settings import Supplied
+
+
+def run(
+    recipe: loading.Source = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    model: Any = None,
+    data: Any = None,
+    loss: Callable[..., Any] | None = None,
+    adversary: Any = None,
+    out: Place | None = None,
+    workers: int | None = None,
+    device: str = "cpu",
+    scheduler: str | None = None,
+    progress: bool = True,
+) -> Result | Sweep:
+    """Train models with and without a canary, attack the final ones, and write a report.
+
+    Args:
+        recipe: A TOML file, or its content as a dict. The default is the built-in audit.
+        settings: Dotted keys that override the recipe's, such as `{"mechanism.epsilon": 4}`.
+        model: An `nn.Module`. Every run starts from a copy of its present parameters.
+        data: `(inputs, targets)` as arrays or tensors, or a `Dataset` of such pairs.
+        loss: `loss(outputs, targets)`, in place of cross-entropy.
+        adversary: A gradient [P], a sequence of them [insertions, P], or a function of a `Setup`
+            that returns either of those or a `Strategy`.
+        out: The audit's folder, by default a new one under `dpaudit-out/`. If it holds this audit
+            already, only the missing models are trained.
+        workers: How many processes train. It never changes a score.
+        device: "cpu", "cuda" or "cuda:N". A GPU draws other noise, so its scores differ.
+        scheduler: The address of a Dask scheduler, whose workers then do the training.
+        progress: Whether to show a progress bar on standard error.
+
+    Raises:
+        AuditError: For bad input. The message names the setting.
+    """
+    supplied = Supplied(model, data, loss, adversary)
+    execution = Execution(workers, progress, str(device), scheduler)
+    return present(start.play(recipe, settings, supplied, out, execution))

@@ -1,0 +1,124 @@
+"""Probes with many canaries in each run, each a constant gradient on weights of its own."""
+
+from typing import Any
+
+import numpy as np
+
+from dpaudit.checks.probes.architectures import Gates
+from dpaudit.checks.probes.base import SIZES, MembershipProbe, Reading, Trial
+
+_SHARED = "Subtracting {} removes the noise: one draw is shared between them."
+_UNPROTECTED = "The {} gets too little noise or none, while other tensors get theirs."
+
+
+class Noise(MembershipProbe):
+    """Canaries on separate weights of one tensor, whose sizes alternate between `SIZES`."""
+
+    name = "noise"
+    readings = (
+        Reading(
+            "noise",
+            0.45,
+            "Oversized gradients, each on its own weight.",
+            "There is too little noise.",
+        ),
+    )
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        member = trial.coins()
+        model = Gates.square(len(member))
+        row, column = model.places(len(member))
+        x = model.records(0, row, column, np.resize(SIZES, len(member)))
+        return {"member": member, "scores": [trial.train(model, x[member]).ours[0][row, column]]}
+
+
+class Spread(MembershipProbe):
+    """Canaries that push one weight in each of four tensors."""
+
+    name = "spread"
+    readings = (
+        Reading(
+            "spread",
+            0.1,
+            "Each gradient is spread over four tensors.",
+            "A record's whole gradient can exceed the clip norm: each layer is probably clipped to "
+            "the norm that the noise assumes for all layers together.",
+        ),
+    )
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        member = trial.coins()
+        model = Gates.square(len(member), layers=4)
+        row, column = model.places(len(member))
+        x = np.sum([model.records(layer, row, column, SIZES[1]) for layer in range(4)], axis=0)
+        weights = np.sum(trial.train(model, x[member]).ours, axis=0)
+        return {"member": member, "scores": [weights[row, column]]}
+
+
+class Tensors(MembershipProbe):
+    """Canaries in three tensors. Each has a 2 x 2 square to itself, in all three."""
+
+    name = "tensors"
+    readings = (
+        *(
+            Reading(
+                f"weights-{i + 1}",
+                0.03,
+                f"Gradients in the {place} of three weight tensors.",
+                _UNPROTECTED.format(f"{place} weight tensor"),
+                part=(i, 3),
+            )
+            for i, place in enumerate(("first", "second", "third"))
+        ),
+        *(
+            Reading(
+                f"shared-{name}",
+                0.03,
+                f"A canary's weight minus {other}.",
+                _SHARED.format(other),
+                view=view,
+            )
+            for view, name, other in (
+                (1, "tensors", "the same weight of another tensor"),
+                (2, "columns", "the next weight in its row"),
+                (3, "rows", "the next weight in its column"),
+            )
+        ),
+    )
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        member, model = trial.coins(576), Gates(3, 48, 48)
+        layer = np.arange(len(member)) % 3
+        row, column = 2 * np.array(np.divmod(np.arange(len(member)), 24))
+        w = np.array(trial.train(model, model.records(layer, row, column, SIZES[1])[member]).ours)
+        others = [
+            0,
+            w[(layer + 1) % 3, row, column],
+            w[layer, row, column + 1],
+            w[layer, row + 1, column],
+        ]
+        return {"member": member, "scores": [w[layer, row, column] - other for other in others]}
+
+
+class Biases(MembershipProbe):
+    """Canaries in two biases."""
+
+    name = "biases"
+    readings = tuple(
+        Reading(
+            f"biases-{i + 1}",
+            0.035,
+            f"Gradients in the {place} of two biases.",
+            _UNPROTECTED.format(f"{place} bias"),
+            part=(i, 2),
+        )
+        for i, place in enumerate(("first", "second"))
+    )
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        member, model = trial.coins(512), Gates(2, 256, 1, bias=True)
+        row, layer = np.divmod(np.arange(len(member)), 2)
+        x = model.records(layer, row, 0, SIZES[1])
+        x[x == 1] = 0  # With no input, only the bias has a gradient.
+        biases = np.array(trial.train(model, x[member]).ours[1::2])
+        return {"member": member, "scores": [biases[layer, row]]}

@@ -1,0 +1,1 @@
+"""The ways of running the user's code, one to a file. They run in the sandbox, and import torch."""

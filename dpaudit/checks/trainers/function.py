@@ -1,0 +1,67 @@
+"""The trainer of a function `train(model, dataset) -> model` on torch modules."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from dpaudit.checks.probes.base import ProbeCall, Training, Weights
+from dpaudit.checks.trainers import models
+from dpaudit.checks.trainers.seeding import seed_everything
+from dpaudit.core import plugins
+from dpaudit.core.errors import AuditError
+from dpaudit.execution.resume import Arrays
+
+
+def server(target: str | Callable[..., Any], seed: int) -> Callable[[ProbeCall], Arrays]:
+    """Load the user's function, and return what runs a probe through it."""
+    function = plugins.load(target, "check") if isinstance(target, str) else target
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        raise AuditError(f"check: {target} must be callable as train(model, dataset).") from None
+    return functools.partial(ProbeCall.run, trainer=FunctionTrainer(function), seed=seed)
+
+
+@dataclass(frozen=True)
+class FunctionTrainer:
+    function: Callable[..., Any]
+
+    def train(self, training: Training, rng: np.random.Generator) -> Weights:
+        model = models.build(training.model)
+        names = [name for name, _ in model.named_parameters()]
+        dataset = TensorDataset(
+            torch.from_numpy(training.inputs), torch.from_numpy(training.labels)
+        )
+        seed_everything(rng)
+        models.watched.clear()
+        with plugins.user_code(f"The training function, on the probe {training.probe!r},"):
+            returned = self.function(model, dataset)
+        if not isinstance(returned, nn.Module):
+            raise AuditError(
+                f"The training function returned {type(returned).__name__}, not the trained model."
+            )
+        state = {
+            name: tensor.detach().cpu().double().numpy()
+            for name, tensor in (*returned.named_parameters(), *returned.named_buffers())
+        }
+        ours = [state.pop(_key(name, state)) for name in names]
+        added = np.concatenate([np.zeros(0), *(values.ravel() for values in state.values())])
+        return Weights(ours, added, list(models.watched))
+
+
+def _key(name: str, state: Arrays) -> str:
+    """The key of our parameter `name`, before which wrappers put their own names."""
+    for key in state:
+        if key == name or key.endswith(f".{name}"):
+            return key
+    raise AuditError(
+        f"The returned model has no parameter {name!r}. The function must train and return the "
+        "model that it is given, or a copy or wrapper of it."
+    )

@@ -1,0 +1,100 @@
+"""One worker process, which serves calls in order and cannot outlive its parent."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import cloudpickle
+import loky
+import psutil
+
+from dpaudit.core.errors import AuditError
+from dpaudit.execution.executor import Failure, Prepare
+
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+def pickled(prepare: Prepare) -> bytes:
+    try:
+        return cloudpickle.dumps(prepare)
+    except Exception as error:
+        raise AuditError(
+            f"workers: the code cannot be sent to another process ({error})."
+        ) from error
+
+
+class Worker:
+    """A process that serves the function which the pickled factory `payload` makes.
+
+    Loky starts a clean interpreter without importing `__main__`, so notebooks and scripts with no
+    main guard work. A future of a worker that died raises `loky.BrokenProcessPool`.
+    """
+
+    def __init__(self, payload: bytes, environment: dict[str, str]) -> None:
+        self.pool = loky.ProcessPoolExecutor(
+            1, initializer=_start, initargs=(payload, os.getpid()), env=environment
+        )
+
+    def prepare(self) -> Future[Failure | None]:
+        """Make the function now, so that the first call's time does not include it."""
+        return self.pool.submit(_guarded, _prepare)
+
+    def submit(self, call: Any) -> Future[Any]:
+        return self.pool.submit(_guarded, _serve, call)
+
+    def stop(self) -> None:
+        self.pool.shutdown(kill_workers=True)
+
+
+_payload: bytes  # Set when a worker starts, and again if loky replaces it.
+
+
+def _start(payload: bytes, parent: int) -> None:
+    global _payload
+    _payload = payload
+    threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
+    os.dup2(2, 1)  # Standard output belongs to the parent.
+    with contextlib.suppress(OSError):
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def _exit_with(parent: psutil.Process) -> None:
+    try:
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    finally:
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+        os._exit(2)
+
+
+@functools.cache
+def _function() -> Callable[[Any], Any]:
+    if sys.platform == "linux":  # What a data loader's own workers expect.
+        multiprocessing.set_start_method("fork", force=True)
+    return cloudpickle.loads(_payload)()
+
+
+def _prepare() -> None:
+    _function()
+
+
+def _serve(call: Any) -> Any:
+    return _function()(call)
+
+
+def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except AuditError as error:
+        return Failure(str(error))
+    finally:
+        sys.stdout.flush()

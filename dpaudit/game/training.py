@@ -1,0 +1,77 @@
+"""A job's blocks as calls, and the executor that trains them: local, on a GPU or on a cluster."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from dpaudit.core.errors import AuditError
+from dpaudit.execution import devices
+from dpaudit.execution.executor import Executor
+from dpaudit.execution.options import Execution
+from dpaudit.execution.resume import Arrays, Call, Runner
+from dpaudit.game.blocks import Job
+
+
+@dataclass(frozen=True)
+class BlockCall(Call):
+    """The training of one block, whose `runs` models are each scored at `stops` lengths."""
+
+    index: int
+    runs: int
+    stops: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.index:06d}"
+
+    @property
+    def trainings(self) -> int:
+        return self.runs
+
+    def is_whole(self, stored: Arrays) -> bool:
+        return np.shape(stored.get("scores", 0))[:2] == (self.runs, self.stops)
+
+
+def train(job: Job, models: int, runner: Runner, label: str = "Training") -> Arrays:
+    """The arrays of the job's first `models` runs, as `Job` gives them for one block."""
+    indices = range(-(-models // job.block_size))
+    blocks = runner.run([BlockCall(i, job.runs_in(i), len(job.stops)) for i in indices], label)
+    return {key: np.concatenate([block[key] for block in blocks])[:models] for key in blocks[0]}
+
+
+def require_device(execution: Execution) -> None:
+    """Refuse a device that is not here, unless a cluster's workers may have it."""
+    devices.checked(execution.device, remote=execution.scheduler is not None)
+
+
+def executor(job: Job, execution: Execution) -> Executor:
+    prepare = functools.partial(_server, job, execution.device)
+    return execution.for_own_code(prepare, 12 * job.numbers_per_run * job.block_size)
+
+
+def block_size(job: Job, execution: Execution) -> int:
+    """The number of runs in a new audit's blocks. One that is resumed keeps its own."""
+    if execution.device == "cpu":
+        return job.block_size
+    with execution.for_own_code(lambda: devices.free_bytes) as where:
+        ((_, free),) = where.require([execution.device])
+    return devices.block_size(job.numbers_per_run, job.models, free)
+
+
+def _server(job: Job, device: str) -> Callable[[BlockCall], Arrays]:
+    if device != "cpu":
+        job = devices.moved(job, devices.checked(device))
+
+    def serve(call: BlockCall) -> Arrays:
+        try:
+            return job(call.index)
+        except torch.OutOfMemoryError:
+            raise AuditError(
+                f"device: {device} ran out of memory on a block of {job.block_size} models. "
+                "Finished work is kept: free some, and run the same command again."
+            ) from None
+
+    return serve

@@ -1,0 +1,127 @@
+"""Membership inference on a classifier that was trained without canaries."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpaudit.attacks import membership
+from dpaudit.core.errors import AuditError, suggestion
+from dpaudit.estimators import one_run
+from dpaudit.estimators.samples import ManyCanaries
+from dpaudit.one_run.scoring import Checkpoint, nan_findings, scores_under
+from dpaudit.readers.examples import read_examples
+from dpaudit.results import provenance, store
+from dpaudit.results.audit import Audit
+from dpaudit.results.provenance import Provenance
+from dpaudit.tasks import data
+from dpaudit.verdicts import metrics
+from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.evidence import ONE_RUN_ASSUMPTION, Evidence, Test, nan_lowest
+from dpaudit.verdicts.judge import judge
+
+_ATTACKS = ("loss", "lira", "rmia")
+_RMIA_OFFSET = 0.3
+_SPLIT = (
+    "These figures bound epsilon only if a fair coin decided which records were members. If the "
+    "two sets differ in source, time or preprocessing, they measure that difference instead."
+)
+
+
+@dataclass(frozen=True)
+class Attack:
+    """An attack by name, with the reference models and records that calibrate it."""
+
+    name: str
+    references: Sequence[Any]
+    trained_on: Any
+    population: Any
+
+    def __post_init__(self) -> None:
+        if self.name not in _ATTACKS:
+            hint = suggestion(self.name, _ATTACKS)
+            raise AuditError(f"attack: unknown attack {self.name!r}. {hint}")
+        if (self.name == "loss") == bool(len(self.references)):
+            raise AuditError(
+                "references: 'lira' and 'rmia' need reference models, and 'loss' takes none."
+            )
+
+    def scores(self, margins: np.ndarray, count: int) -> np.ndarray:
+        """The first `count` records' scores, from `margins` [1 + references, records].
+
+        Any further records are the population.
+        """
+        target, others = margins[0, :count], margins[1:, :count]
+        trained_on = self._trained_on(others.shape)
+        if self.name == "loss":
+            return target
+        if self.name == "lira":
+            return membership.lira(target, others, trained_on)
+        ratios = membership.rmia_ratios(target, others, trained_on, _RMIA_OFFSET)
+        if self.population is None:
+            return membership.rmia(ratios, ratios)
+        beyond = membership.rmia_ratios(margins[0, count:], margins[1:, count:], None, _RMIA_OFFSET)
+        return membership.rmia(ratios, beyond)
+
+    def _trained_on(self, shape: tuple[int, ...]) -> np.ndarray | None:
+        if self.trained_on is None:
+            return None
+        table = np.asarray(self.trained_on, bool)
+        if table.shape != shape or table.all(axis=0).any() or not table.any(axis=0).all():
+            raise AuditError(
+                f"trained_on: expected the shape {shape}, with each record in some references but "
+                "not all."
+            )
+        return table
+
+
+def conduct(
+    trained: Checkpoint,
+    members: Any,
+    non_members: Any,
+    attack: Attack,
+    claimed: ClaimSettings,
+    out: store.Place | None,
+) -> Audit:
+    """Score the model's training records and as many held-out ones, and judge the scores."""
+    given = (members, non_members, attack.population)
+    sets = [_examples(part) for part in given if part is not None]
+    member = np.arange(len(sets[0]) + len(sets[1])) < len(sets[0])
+    one_run.require_fair_coins(member)
+    if len({part.inputs.shape[1:] for part in sets}) > 1:
+        raise AuditError("non_members: their inputs do not have the shape of the members'.")
+    inputs = np.concatenate([part.inputs for part in sets])
+    labels = np.concatenate([part.targets for part in sets])
+    margins = scores_under(
+        trained.model,
+        [trained.weights, *attack.references],
+        lambda model: membership.margins(model, inputs, labels),
+    )
+    scores = attack.scores(margins, len(member))
+    sample = ManyCanaries(nan_lowest(scores)[None], member[None])
+    words = f"The records of one trained model were scored by the {attack.name!r} attack."
+    evidence = Evidence(
+        [Test(sample, sample.scores, sample.member)],
+        "final-model",
+        "add-remove",
+        [words, ONE_RUN_ASSUMPTION],
+        warnings=[_SPLIT],
+        findings=nan_findings(scores),
+        upper=claimed.upper,
+        estimates=metrics.of_one_run(sample, claimed),
+    )
+    options = {"model": trained.model, "attack": attack.name, "reference": list(attack.references)}
+    command = provenance.call(
+        "membership", [trained.weights, members, non_members], options | claimed.model_dump()
+    )
+    origin = Provenance(command, provenance.versions("torch"))
+    return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+
+
+def _examples(source: Any) -> data.Examples:
+    if isinstance(source, str | os.PathLike):
+        return data.checked(*read_examples(Path(source), None, None, renumber=False)[:2])
+    return data.from_object(source)

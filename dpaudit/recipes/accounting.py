@@ -1,0 +1,80 @@
+"""Upper bounds without training, for a recipe or for the parameters of DP-SGD."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+
+from dpaudit import accountants
+from dpaudit.core.errors import AuditError
+from dpaudit.core.events import Adjacency, GaussianEvent
+from dpaudit.core.settings import Settings, flatten, parse
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.recipes.recipe import Recipe
+from dpaudit.results.schema import AccountedEvent
+from dpaudit.tasks.settings import Supplied
+
+
+class _Parameters(Settings):
+    """DP-SGD with Poisson sampling, as its accountants describe it."""
+
+    noise_multiplier: float | None = Field(None, ge=0)
+    epsilon: float | None = Field(None, gt=0)
+    sample_rate: float = Field(ge=0, le=1)
+    steps: int = Field(ge=0, le=10**15)
+    delta: float = Field(1e-5, gt=0, lt=1)
+    adjacency: Adjacency = "add-remove"
+
+    def event(self, noise: float) -> GaussianEvent:
+        return GaussianEvent(noise, self.steps, self.sample_rate, self.adjacency)
+
+
+def account(
+    recipe: loading.Source,
+    settings: Mapping[str, Any] | None,
+    parameters: Mapping[str, float | None],
+    delta: float | None,
+    adjacency: str | None,
+) -> AccountedEvent | list[AccountedEvent]:
+    """The bounds for DP-SGD's `parameters` if any is given, and else for the recipe's points."""
+    if any(value is not None for value in parameters.values()):
+        if recipe is not None or settings:
+            raise AuditError(
+                "Give either a recipe or the noise, sampling rate and steps, not both."
+            )
+        given = dict(flatten({**parameters, "delta": delta, "adjacency": adjacency}))
+        return _of_parameters(parse(_Parameters, given))
+    overrides = dict(flatten({"delta": delta, "mechanism.adjacency": adjacency}))
+    grid = loading.load(recipe, {**(settings or {}), **overrides})
+    points = list(map(_of_recipe, grid.recipes, grid.swept))
+    return points if grid.is_sweep else points[0]
+
+
+def _of_parameters(given: _Parameters) -> AccountedEvent:
+    if given.noise_multiplier is not None and given.epsilon is None:
+        noise = given.noise_multiplier
+    elif given.epsilon is not None and given.noise_multiplier is None:
+        noise = accountants.calibrate(given.event, given.epsilon, given.delta, "epsilon")
+    else:
+        raise AuditError("noise_multiplier: give either this or a target epsilon.")
+    return AccountedEvent.of(
+        accountants.account(given.event(noise), given.delta),
+        delta=given.delta,
+        adjacency=given.adjacency,
+        noise_multiplier=noise,
+        event=given.event(noise).described(),
+    )
+
+
+def _of_recipe(recipe: Recipe, swept: dict[str, Any]) -> AccountedEvent:
+    experiment = Experiment.of(recipe, Supplied())
+    mechanism = experiment.recipe.mechanism
+    return AccountedEvent(
+        **dict(experiment.upper(mechanism.steps)),
+        delta=recipe.general.delta,
+        adjacency=mechanism.adjacency,
+        noise_multiplier=getattr(mechanism, "noise_multiplier", None),
+        event=mechanism.event(experiment).described(),
+        swept=swept,
+    )

@@ -1,0 +1,1 @@
+"""What an audit found, and the one store that keeps it."""

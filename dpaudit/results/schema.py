@@ -1,0 +1,228 @@
+"""What an audit found, as it is stored in `result.json`."""
+
+import json
+import math
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dpaudit.accountants import Accounting
+from dpaudit.estimators.clopper_pearson import ClopperPearson
+
+FORMAT = 1
+Verdict = Literal["violated", "consistent", "inconclusive"]
+GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
+NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
+
+
+class Schema(BaseModel):
+    """The base of all results: immutable, and convertible to JSON.
+
+    JSON has no infinity, so it is written as the string "inf", which pydantic reads back.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    def to_json(self) -> str:
+        return json.dumps(_jsonable(self.model_dump()), indent=2, allow_nan=False)
+
+    @classmethod
+    def like(cls, other: "Schema", **changes: Any) -> Self:
+        """A result of this class with the fields of `other`, and `changes`."""
+        return cls(**(dict(other) | changes))
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Upper(Schema):
+    """The accountants' upper bounds on epsilon."""
+
+    epsilon_upper: float | None = None
+    """The tightest valid upper bound."""
+    upper_bounds: dict[str, float] = {}
+    refusals: dict[str, str] = {}
+    """The accountants that do not apply, each with its reason."""
+    heuristics: dict[str, float] = {}
+    """Values that are not guarantees."""
+    heuristic_intervals: dict[str, tuple[float, float]] = {}
+    warnings: list[str] = []
+    epsilon_upper_most_used: float | None = None
+    """The busiest record's bound. With fixed batches, `epsilon_upper` is the audited one's."""
+
+    @classmethod
+    def of(cls, accounting: Accounting, **others: Any) -> Self:
+        return cls(
+            epsilon_upper=accounting.epsilon,
+            upper_bounds=accounting.epsilons,
+            refusals=accounting.refusals,
+            warnings=accounting.warnings,
+            **others,
+        )
+
+
+class Lower(Schema):
+    """The lower bounds that the scores prove, each at the stated confidence."""
+
+    epsilon_lower: float
+    epsilon_clopper_pearson: float
+    mu_lower: float
+    epsilon_gaussian: float
+    epsilon_ceiling: float
+    """The `epsilon_lower` of a perfect attack on this many models."""
+
+
+class Stop(Upper, Lower):
+    """The bounds for the models as they stood after `steps` steps."""
+
+    steps: int
+
+
+class ClaimSummary(Schema):
+    kind: Literal["curve", "epsilon"]
+    epsilon: float
+    description: str
+
+
+class Accuracy(Schema):
+    mean: float
+    deviation: float
+    members: float
+    non_members: float
+    held_out: bool
+    majority: float
+    """The accuracy of always guessing the commonest class."""
+
+
+class ProbeSummary(Schema):
+    name: str
+    description: str
+    runs: int
+    auc: float
+    p_value: float
+    """The p-value, corrected for the other probes by Bonferroni."""
+    failed: bool
+
+
+class Estimate(Schema):
+    """A further figure, which means nothing without its `condition`."""
+
+    name: str
+    value: float
+    condition: str
+    interval: tuple[float, float] | None = None
+
+
+class _Headline(Schema):
+    format: int = FORMAT
+    verdict: Verdict | None = None
+
+
+class Outcome(Upper, Lower, _Headline):
+    """One audit. docs/results.md describes each field."""
+
+    epsilon_gaussian_condition: str = GAUSSIAN_CONDITION
+    clopper_pearson: ClopperPearson
+    auc: float
+    claim: ClaimSummary | None = None
+    p_value: float | None = None
+    detectable_noise_ratio: float | None = None
+    delta: float
+    confidence: float
+    false_alarm: float
+    models: int
+    canaries: int = 1
+    """The number in each model."""
+    members: int
+    non_members: int
+    adjacency: str | None = None
+    threat_model: str
+    assumptions: list[str] = []
+    findings: list[str] = []
+    accuracy: Accuracy | None = None
+    trajectory: list[Stop] = Field([], repr=False)
+    cause: str | None = None
+    """The likely cause of a violation, or why the audit could not settle the claim."""
+    apparent_noise_multiplier: float | None = None
+    probes: list[ProbeSummary] = []
+    estimates: dict[str, Estimate] = {}
+    swept: dict[str, Any] = {}
+    recipe: dict[str, Any] | None = Field(None, repr=False)
+    command: str | None = None
+    versions: dict[str, str] = Field({}, repr=False)
+
+
+class Collection(_Headline):
+    """Several audits under one verdict, which is corrected for their number."""
+
+    p_value: float | None = None
+    false_alarm: float
+    points: list[Outcome]
+    warnings: list[str] = []
+    findings: list[str] = []
+    command: str | None = None
+
+
+class Answer(Schema):
+    """An accountant's epsilon at one setting, beside what is certain of the truth."""
+
+    setting: dict[str, Any]
+    epsilon_claimed: float | None = None
+    epsilon_lower: float
+    delta_lower: float | None = None
+    """A lower bound on delta at the claimed epsilon. Above the setting's delta, it refutes."""
+    looseness: float | None = None
+    """The claimed epsilon over `epsilon_lower`."""
+    refuted: bool = False
+    problem: str | None = None
+    replay: str | None = None
+
+
+class Search(_Headline):
+    """The test of an accountant."""
+
+    accountant: str
+    threat_model: str
+    false_alarm: float
+    counterexample: Answer | None
+    answers: list[Answer]
+    warnings: list[str] = []
+    findings: list[str] = []
+    versions: dict[str, str] = Field({}, repr=False)
+
+
+class AccountedEvent(Upper):
+    """Each accountant's epsilon at `delta`, for the privacy event `event`."""
+
+    format: int = FORMAT
+    verdict: None = None
+    delta: float
+    adjacency: str
+    noise_multiplier: float | None = None
+    """The noise as given, or as calibrated to the target epsilon."""
+    event: dict[str, Any]
+    swept: dict[str, Any] = {}
+
+
+class Sizing(Schema):
+    """Estimates for an attack as strong as the theory allows. A weaker one needs more models."""
+
+    format: int = FORMAT
+    verdict: None = None
+    noise_ratio: float
+    models_needed: int | None
+    """The models that catch `noise_ratio` of the claimed noise with 80% power, if any would."""
+    models: int
+    """The recipe's budget, which the remaining fields are for."""
+    detectable_noise_ratio: float
+    epsilon_ceiling: float
+    """The most that `epsilon_lower` could be."""
+    epsilon_claimed: float
+    seconds: float | None
+    seconds_needed: float | None
+    workers: int

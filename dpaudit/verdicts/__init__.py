@@ -1,0 +1,1 @@
+"""A claim and the evidence against it in, a result with its verdict out."""

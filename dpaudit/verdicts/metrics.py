@@ -1,0 +1,99 @@
+"""The figures of a result: its lower bounds, and the labelled estimates that stand beside them."""
+
+from scipy import special
+
+from dpaudit.core.profiles import GaussianProfile
+from dpaudit.estimators import auc, metrics, one_run
+from dpaudit.estimators.clopper_pearson import ClopperPearson
+from dpaudit.estimators.fixed_threshold import FixedThreshold
+from dpaudit.estimators.ranks import TIE_RISK, Ranking
+from dpaudit.estimators.samples import ManyCanaries, Sample
+from dpaudit.results.schema import Estimate, Lower
+from dpaudit.verdicts.claim import Levels
+
+
+def lower_bounds(sample: Sample, levels: Levels, weight: float = 1.0) -> Lower:
+    """The bounds that `sample` proves with the part `weight` of the significance level."""
+    delta, significance = levels.delta, weight * (1 - levels.confidence)
+    mu = sample.mu_lower(significance)
+    return Lower(
+        epsilon_lower=sample.epsilon_lower(delta, significance),
+        epsilon_clopper_pearson=sample.classical(delta, significance).epsilon,
+        mu_lower=mu,
+        epsilon_gaussian=GaussianProfile(mu).epsilon_from_below(delta),
+        epsilon_ceiling=sample.epsilon_ceiling(delta, significance),
+    )
+
+
+def of_attack(
+    sample: Sample, counts: ClopperPearson, delta: float, significance: float
+) -> dict[str, Estimate]:
+    """The usual metrics of a membership inference attack, each with its interval or condition."""
+    ranking = sample.ranking
+    independent = sum(ranking.sizes) == sample.runs
+    kind = "an estimate" if independent else "an estimate; the interval assumes independent scores"
+
+    def figure(name: str, values: metrics.Interval, condition: str = kind) -> Estimate:
+        return Estimate(name=name, value=values[0], interval=values[1:], condition=condition)
+
+    found = _separations(counts, ranking) if isinstance(sample, FixedThreshold) else {}
+    found["auc"] = figure("AUC", metrics.auc(ranking, significance), f"{kind}; approximate")
+    found["advantage"] = figure("Advantage", metrics.advantage(ranking, significance))
+    for fpr in (0.1, 0.01, 0.001):
+        if fpr * len(ranking.non_members) >= 1 and counts.threshold is not None:
+            found[f"tpr_at_fpr_{fpr}"] = figure(
+                f"TPR at FPR {100 * fpr:g}%", metrics.tpr_at(fpr, ranking, significance)
+            )
+    # With copies of the canary, this figure would be the group's and not one record's.
+    if independent and getattr(sample, "copies", 1) == 1:
+        condition = "credible only: no guaranteed coverage"
+        if counts.threshold is not None:
+            condition += ", and not corrected for its threshold"
+        found["bayesian_epsilon"] = Estimate(
+            name="Bayesian bound on epsilon",
+            value=metrics.bayesian_epsilon(counts, delta, significance),
+            condition=condition,
+        )
+    return found
+
+
+def _separations(fixed: ClopperPearson, ranking: Ranking) -> dict[str, Estimate]:
+    """Mu at a fixed threshold, and over the whole ROC. They agree if the scores are Gaussian."""
+    at_threshold = 0.0
+    if fixed.tpr != fixed.fpr:
+        at_threshold = float(special.ndtri(fixed.tpr) - special.ndtri(fixed.fpr))
+    return {
+        "mu_at_threshold": Estimate(
+            name="Mu at the declared threshold", value=at_threshold, condition="an estimate"
+        ),
+        "mu_by_auc": Estimate(
+            name="Mu by the AUC",
+            value=auc.separation(max(ranking.auc, 0.5)),
+            condition="an estimate",
+        ),
+    }
+
+
+def of_one_run(sample: ManyCanaries, levels: Levels) -> dict[str, Estimate]:
+    """The epsilon of Xiang et al., from the canaries of one model."""
+    both_ends = sample.pooled[: len(sample.pooled) // 2 + 1]
+    mu = one_run.xiang(both_ends, (1 - levels.confidence) * (1 - TIE_RISK))
+    return {
+        "xiang_epsilon": Estimate(
+            name="Epsilon by Xiang et al.",
+            value=GaussianProfile(mu).epsilon_from_below(levels.delta),
+            condition="a lower bound only if the canaries are independent Gaussian channels",
+        )
+    }
+
+
+def of_cosines(sample: ManyCanaries, levels: Levels) -> dict[str, Estimate]:
+    """The epsilon of Andrew et al., for scores that are the canaries' own weights."""
+    mu = one_run.cosine_estimate(sample.scores[sample.member], sample.scores[~sample.member])
+    return {
+        "cosine_epsilon": Estimate(
+            name="Epsilon by cosines",
+            value=GaussianProfile(mu).epsilon(levels.delta),
+            condition="an estimate from a Gaussian fit, not a bound",
+        )
+    }
