@@ -150,7 +150,7 @@ class Adversary(Settings):
     def threat_model(self) -> ThreatModel:
         return "final-model"
 
-    def heuristics(self, mechanism: Mechanism, facts: TaskInfo, delta: float) -> dict[str, float]:
+    def heuristics(self, mechanism: Mechanism, task: TaskInfo, delta: float) -> dict[str, float]:
         """Named epsilons that describe this adversary's own pair of worlds, and bound nothing."""
         return {}
 

@@ -14,6 +14,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Copies, TaskInfo
 from dpaudit.mechanisms import Mechanism
 from dpaudit.mechanisms.dp_sgd import DpSgd
+from dpaudit.mechanisms.samplers import FixedSampling, PoissonSampling, Sampler, ShuffleSampling
 
 if TYPE_CHECKING:
     from dpaudit.canaries.landscapes import Landscape
@@ -92,15 +93,15 @@ class Ridge(_Crafting):
             not_gaussian=_NOT_GAUSSIAN if self.slope else None,
         )
 
-    def heuristics(self, mechanism: Mechanism, facts: TaskInfo, delta: float) -> dict[str, float]:
-        if not isinstance(mechanism, DpSgd) or mechanism.sampling != "fixed":
+    def heuristics(self, mechanism: Mechanism, task: TaskInfo, delta: float) -> dict[str, float]:
+        if not isinstance(mechanism, DpSgd) or not isinstance(mechanism.sampler, FixedSampling):
             return {}
         if not mechanism.is_plain or not mechanism.noise_multiplier or mechanism.steps > 10_000:
             return {}
         joins = [self.schedule.joins(step) for step in range(mechanism.steps)]
         exact = ridge.epsilon(
             np.outer(joins, _pushes(mechanism)),
-            mechanism.divisor(facts.records) * min(self.slope, 1),
+            mechanism.divisor(task.records) * min(self.slope, 1),
             self._position(mechanism),
             mechanism.noise_multiplier,
             delta,
@@ -110,12 +111,12 @@ class Ridge(_Crafting):
 
 class _Recording(_Crafting):
     def recorder_terms(
-        self, setup: Setup, parameters: int, sampling: str
+        self, setup: Setup, parameters: int, sampler: type[Sampler]
     ) -> tuple[DpSgd, tuple[Any, ...]]:
         """The mechanism, and the first arguments of a `Recorder` for it."""
         mechanism, terms = self.terms(setup, parameters)
-        if mechanism.sampling != sampling:
-            raise AuditError(f'mechanism.sampling: {self.name!r} attacks "{sampling}" only.')
+        if not isinstance(mechanism.sampler, sampler):
+            raise AuditError(f'mechanism.sampling: {self.name!r} attacks "{sampler.name}" only.')
         if not mechanism.is_plain:
             raise AuditError(
                 f"adversary.name: {self.name!r} needs a constant learning rate, with no momentum "
@@ -150,7 +151,7 @@ class LikelihoodRatio(_Recording):
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.canaries.landscapes import PoissonRecorder
 
-        mechanism, terms = self.recorder_terms(setup, 2, "poisson")
+        mechanism, terms = self.recorder_terms(setup, 2, PoissonSampling)
         records = len(setup.problem.shared)
         recorder = PoissonRecorder(*terms, rate=mechanism.divisor(records) / records)  # type: ignore[misc]
         return self.upon(
@@ -176,7 +177,7 @@ class Shuffle(_Recording):
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.canaries.landscapes import ShuffleRecorder
 
-        mechanism, terms = self.recorder_terms(setup, 4, "shuffle")
+        mechanism, terms = self.recorder_terms(setup, 4, ShuffleSampling)
         records = len(setup.problem.shared)
         recorder = ShuffleRecorder(*terms, batches=records // int(mechanism.divisor(records)))  # type: ignore[misc]
         return self.upon(

@@ -1,15 +1,27 @@
 """An adversary who sees every step. It measures the accountant's own threat model."""
 
+from __future__ import annotations
+
 import functools
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.adversaries.dimension import SimulatedDimension
+from dpaudit.core.errors import AuditError
 from dpaudit.core.training import ThreatModel
 from dpaudit.mechanisms.dp_sgd import DpSgd
+from dpaudit.mechanisms.samplers import (
+    BallsInBinsSampling,
+    FixedSampling,
+    PoissonSampling,
+    ShuffleSampling,
+)
+
+if TYPE_CHECKING:
+    from dpaudit.attacks.transcript import Ratio
 
 
 class Transcript(SimulatedDimension):
@@ -27,19 +39,9 @@ class Transcript(SimulatedDimension):
     def bias(self, setup: Setup, order: np.ndarray, why: str) -> Strategy:
         from dpaudit.attacks import transcript
 
-        mechanism, records = setup.mechanism, len(setup.problem.shared)
+        mechanism = setup.mechanism
         assert isinstance(mechanism, DpSgd)  # No other offers this threat model.
-        variance, size = max(mechanism.noise_multiplier**2, 1e-6), mechanism.divisor(records)
-        ratio = functools.partial(transcript.scheduled, setup.schedule.joins)
-        if mechanism.sampling == "poisson":
-            ratio = functools.partial(transcript.poisson, size / records, variance)
-        elif mechanism.sampling == "shuffle":
-            ratio = functools.partial(transcript.shuffled, records // int(size), variance)
-        elif mechanism.sampling == "balls-in-bins":
-            times = mechanism.matrix.times
-            ratio = functools.partial(
-                transcript.binned, times, times(mechanism.participation()), variance
-            )
+        ratio = _likelihood_ratio(mechanism, setup)
         coordinate = int(order[0])
         return Strategy(
             super().bias(setup, order, why).canary,
@@ -47,3 +49,25 @@ class Transcript(SimulatedDimension):
             f"The canary is a crafted gradient along {setup.problem.layout.describe(coordinate)}, "
             f"{why}. The score is the likelihood ratio of every step's noisy sum there.",
         )
+
+
+def _likelihood_ratio(mechanism: DpSgd, setup: Setup) -> Ratio:
+    """The log-likelihood ratio of a transcript, which depends on the type of the sampler."""
+    from dpaudit.attacks import transcript
+
+    records = len(setup.problem.shared)
+    variance = max(mechanism.noise_multiplier**2, 1e-6)
+    match sampler := mechanism.sampler:
+        case FixedSampling():
+            return functools.partial(transcript.scheduled, setup.schedule.joins)
+        case PoissonSampling():
+            rate = sampler.expected_batch_size(records) / records
+            return functools.partial(transcript.poisson, rate, variance)
+        case ShuffleSampling():
+            batches = sampler.batches_per_epoch(records)
+            return functools.partial(transcript.shuffled, batches, variance)
+        case BallsInBinsSampling():
+            times = mechanism.matrix.times
+            means = times(sampler.participation(mechanism.steps))
+            return functools.partial(transcript.binned, times, means, variance)
+    raise AuditError(f"mechanism.sampling: 'transcript' has no attack on {sampler.name!r}.")

@@ -65,14 +65,14 @@ class Mechanism(Settings):
         return self.model_copy(update={"steps": steps})
 
     @abstractmethod
-    def event(self, facts: TaskInfo) -> Event:
+    def event(self, task: TaskInfo) -> Event:
         """The privacy event of the audited record. Raises if the settings do not fit the task."""
 
-    def busiest_event(self, facts: TaskInfo) -> Event | None:
+    def busiest_event(self, task: TaskInfo) -> Event | None:
         """The most-used record's event, if records differ in their use."""
         return None
 
-    def on_linear_loss(self, facts: TaskInfo) -> Mixture | None:
+    def on_linear_loss(self, task: TaskInfo) -> Mixture | None:
         """The final model's pair of laws if every loss were linear, where that is less than the
         accountant's. It is a heuristic: other losses can leak more."""
         return None
@@ -81,19 +81,19 @@ class Mechanism(Settings):
     def train(self, block: Block) -> Iterator[Release]:
         """Train the block's runs, and release them at each of its stops."""
 
-    def summed(self, facts: TaskInfo) -> float:
+    def summed(self, task: TaskInfo) -> float:
         """About how many contributions one step adds up."""
-        return facts.records
+        return task.records
 
-    def batch_rows(self, facts: TaskInfo) -> int:
+    def batch_rows(self, task: TaskInfo) -> int:
         """About how many distinct records one step evaluates."""
-        return 2 if facts.identical else facts.records
+        return 2 if task.identical else task.records
 
-    def footprint(self, facts: TaskInfo, width: int) -> int:
+    def footprint(self, task: TaskInfo, width: int) -> int:
         """About how many numbers one run holds at once, if one record's forward pass makes
         `width`. It sets the block size."""
-        return 3 * facts.dimension + 2 * width * self.batch_rows(facts)
+        return 3 * task.dimension + 2 * width * self.batch_rows(task)
 
     @abstractmethod
-    def assumptions(self, facts: TaskInfo) -> list[str]:
+    def assumptions(self, task: TaskInfo) -> list[str]:
         """Sentences for the report, on what ran and how it is accounted."""

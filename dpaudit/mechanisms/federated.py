@@ -59,11 +59,11 @@ class ErrorFeedback(Mechanism):
         """What the server descends along, from its memory [R, P]."""
         return estimate
 
-    def event(self, facts: TaskInfo) -> Event:
-        if facts.schedule != Schedule():
+    def event(self, task: TaskInfo) -> Event:
+        if task.schedule != Schedule():
             raise AuditError(f"adversary.period: under {self.name} every client joins every round.")
-        if facts.records < self.clients - 1 and not facts.identical:
-            raise AuditError(f"mechanism.clients: {facts.records} records cannot fill that many.")
+        if task.records < self.clients - 1 and not task.identical:
+            raise AuditError(f"mechanism.clients: {task.records} records cannot fill that many.")
         return FederatedEvent(
             self.noise_multiplier,
             self.steps,
@@ -122,16 +122,16 @@ class ErrorFeedback(Mechanism):
         first, second = (np.array_split(rows, self.clients - 1) for rows in (by_label, at_random))
         return [np.concatenate(pair) for pair in zip(first, second[::-1], strict=True)]
 
-    def summed(self, facts: TaskInfo) -> float:
+    def summed(self, task: TaskInfo) -> float:
         return self.clients
 
-    def batch_rows(self, facts: TaskInfo) -> int:
-        return math.ceil(super().batch_rows(facts) / (self.clients - 1))
+    def batch_rows(self, task: TaskInfo) -> int:
+        return math.ceil(super().batch_rows(task) / (self.clients - 1))
 
-    def footprint(self, facts: TaskInfo, width: int) -> int:
-        return super().footprint(facts, width) + 3 * self.clients * facts.dimension
+    def footprint(self, task: TaskInfo, width: int) -> int:
+        return super().footprint(task, width) + 3 * self.clients * task.dimension
 
-    def assumptions(self, facts: TaskInfo) -> list[str]:
+    def assumptions(self, task: TaskInfo) -> list[str]:
         return [
             f"The canary is the whole data set of one of {self.clients} clients, and epsilon is "
             "that client's. The aggregate bound holds for an observer of the models, if every "

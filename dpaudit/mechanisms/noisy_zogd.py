@@ -46,20 +46,20 @@ class NoisyZogd(ZerothOrder):
     learning_rate: float = Field(10.0, gt=0, description="the step size")
     radius: float | None = Field(None, gt=0, description="project onto the ball of this radius")
 
-    def event(self, facts: TaskInfo) -> Event:
-        if self.directions > facts.dimension:
+    def event(self, task: TaskInfo) -> Event:
+        if self.directions > task.dimension:
             raise AuditError(
                 f"mechanism.directions: {self.directions} is more than the model's "
-                f"{facts.dimension} parameters."
+                f"{task.dimension} parameters."
             )
-        if facts.schedule != Schedule():
+        if task.schedule != Schedule():
             raise AuditError("adversary.period: noisy-zogd uses every record in every step.")
         radius = self.radius or math.inf
         return ZerothOrderEvent(
             noise_std=self.noise_std,
             steps=self.steps,
-            records=facts.records,
-            dimension=facts.dimension,
+            records=task.records,
+            dimension=task.dimension,
             directions=self.directions,
             orthonormal=self.orthonormal,
             directional_share=self.directional_share,
@@ -68,7 +68,7 @@ class NoisyZogd(ZerothOrder):
             smoothing=self.smoothing,
             clip=self.clip,
             adjacency=self.adjacency,
-            curvature=facts.curvature(radius + self.smoothing) if self.radius else None,
+            curvature=task.curvature(radius + self.smoothing) if self.radius else None,
         )
 
     def noise_variances(self, dimension: int) -> tuple[float, float]:
@@ -109,9 +109,9 @@ class NoisyZogd(ZerothOrder):
             return parameters
         return parameters.div_((parameters.norm(dim=1, keepdim=True) / self.radius).clamp_(min=1))
 
-    def assumptions(self, facts: TaskInfo) -> list[str]:
+    def assumptions(self, task: TaskInfo) -> list[str]:
         return [
-            f"Every step uses all {facts.records} records, of which the canary is one. Each run "
+            f"Every step uses all {task.records} records, of which the canary is one. Each run "
             "draws its own directions, after the canary is fixed.",
             "The hidden-state bound, where it appears, is dpaudit's own and has not been peer "
             "reviewed. It covers the final model only.",

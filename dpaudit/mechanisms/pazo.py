@@ -12,6 +12,7 @@ from dpaudit.core.events import Event
 from dpaudit.core.training import Clipping, TaskInfo
 from dpaudit.mechanisms import queries
 from dpaudit.mechanisms.dpzero import DpZero, Step
+from dpaudit.mechanisms.samplers import PoissonSampling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,22 +40,23 @@ class Pazo(DpZero):
     def _wanted(self) -> int:
         return 1 if self.variant == "mix" else self.public_gradients
 
-    def event(self, facts: TaskInfo) -> Event:
-        if (self.variant, self.sampling, self.adjacency) == ("select", "poisson", "replace-one"):
+    def event(self, task: TaskInfo) -> Event:
+        amplified = isinstance(self.sampler, PoissonSampling)
+        if self.variant == "select" and amplified and self.adjacency == "replace-one":
             raise AuditError(
                 "mechanism.adjacency: the last query of 'select' is adaptive, which the "
                 "replace-one accountant for Poisson sampling does not cover. Use add-remove."
             )
-        if self.variant == "orthonormal-subspace" and self.public_gradients > facts.dimension:
+        if self.variant == "orthonormal-subspace" and self.public_gradients > task.dimension:
             raise AuditError("mechanism.public_gradients: more than the model's parameters.")
-        return super().event(facts)
+        return super().event(task)
 
     def entry_size(self, dimension: int) -> float:
         return dimension ** {"mix": -0.25, "fisher": 0, "select": 0}.get(self.variant, -0.5)
 
-    def footprint(self, facts: TaskInfo, width: int) -> int:
-        each = 3 * facts.dimension + width * self.batch_rows(facts) * (self.variant == "select")
-        return super().footprint(facts, width) + self._wanted * each
+    def footprint(self, task: TaskInfo, width: int) -> int:
+        each = 3 * task.dimension + width * self.batch_rows(task) * (self.variant == "select")
+        return super().footprint(task, width) + self._wanted * each
 
     def estimate(self, step: Step) -> Tensor:
         import torch
@@ -108,8 +110,8 @@ class Pazo(DpZero):
         extra = best + step.normal(1, best.shape[2], scale=self.perturbation)
         return extra[:, 0].where(scores(extra) < lowest, best[:, 0])
 
-    def assumptions(self, facts: TaskInfo) -> list[str]:
+    def assumptions(self, task: TaskInfo) -> list[str]:
         words = "The public records are not protected, and their batches are shared by all runs."
         if self.variant == "fisher":
             words += " The Fisher variant is dpaudit's own extension of PAZO."
-        return [*super().assumptions(facts), words]
+        return [*super().assumptions(task), words]

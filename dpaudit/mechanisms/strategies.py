@@ -1,4 +1,4 @@
-"""Strategy matrices C, and streams of the correlated noise C^-1 z that they call for.
+"""Strategy matrices C, and the filters that make the correlated noise C^-1 z that they call for.
 
 C is lower triangular and non-negative, and is scaled so that its first column has norm 1.
 """
@@ -29,7 +29,7 @@ class StrategyMatrix(Protocol):
 
     @property
     def buffers(self) -> int:
-        """How many tensors of the parameters' size its stream keeps."""
+        """How many tensors of the parameters' size its filter keeps."""
 
     def times(self, x: np.ndarray) -> np.ndarray:
         """C x for x [t, ...], using the first t steps."""
@@ -37,7 +37,7 @@ class StrategyMatrix(Protocol):
     def noise_in(self, weights: np.ndarray) -> float:
         """The deviation of the sum of the first steps' noise, weighted by `weights`."""
 
-    def stream(self) -> NoiseFilter: ...
+    def noise_filter(self) -> NoiseFilter: ...
 
 
 def inverse_series(series: np.ndarray, length: int) -> np.ndarray:
@@ -91,7 +91,7 @@ class Toeplitz:
         solved = signal.lfilter([self.norm], np.trim_zeros(self.column, "b"), weights[::-1])
         return float(np.linalg.norm(solved))
 
-    def stream(self) -> NoiseFilter:
+    def noise_filter(self) -> NoiseFilter:
         bands = self.column[: self.buffers + 1] / self.norm
         return _substitution(lambda step: bands, len(bands))
 
@@ -102,7 +102,7 @@ class BandedInverse(Toeplitz):
 
     inverse: np.ndarray
 
-    def stream(self) -> NoiseFilter:
+    def noise_filter(self) -> NoiseFilter:
         entries = (self.inverse * self.norm).tolist()
         recent: collections.deque[Tensor] = collections.deque(maxlen=self.buffers)
 
@@ -128,7 +128,7 @@ class Buffered(Toeplitz):
         below = decays ** np.arange(steps - 1)[:, None] @ scales
         return cls(np.concatenate([[1.0], below]), len(decays), decays, scales)
 
-    def stream(self) -> NoiseFilter:
+    def noise_filter(self) -> NoiseFilter:
         sums: list[Tensor] = []
 
         def advance(z: Tensor) -> Tensor:
@@ -188,6 +188,6 @@ class Matrix:
         corner = self.entries[: len(weights), : len(weights)]
         return float(np.linalg.norm(np.linalg.solve(corner.T, weights)))
 
-    def stream(self) -> NoiseFilter:
+    def noise_filter(self) -> NoiseFilter:
         bands = self.buffers + 1
         return _substitution(lambda step: self.entries[step, step::-1][:bands], bands)

@@ -26,10 +26,10 @@ class ZerothOrder(Mechanism):
     def noise_variances(self, dimension: int) -> tuple[float, float]:
         """One step's noise, up to a common factor: (along each direction, on each coordinate)."""
 
-    def footprint(self, facts: TaskInfo, width: int) -> int:
-        kept = self.steps if facts.threat_model == "known-directions" else 0
-        evaluations = 2 * (width * self.batch_rows(facts) + facts.dimension)
-        return self.directions * (evaluations + (2 + 3 * kept) * facts.dimension)
+    def footprint(self, task: TaskInfo, width: int) -> int:
+        kept = self.steps if task.threat_model == "known-directions" else 0
+        evaluations = 2 * (width * self.batch_rows(task) + task.dimension)
+        return self.directions * (evaluations + (2 + 3 * kept) * task.dimension)
 
 
 class DirectionLog:

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from dpaudit.accountants import federated, zeroth_order
-from dpaudit.accountants.allocation.monte_carlo import Draws, Sampler
+from dpaudit.accountants.allocation.monte_carlo import Draws, ImportanceSampler
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import (
@@ -121,7 +121,7 @@ def of_transcript(event: Event, delta: float, significance: float, seed: int) ->
     assert isinstance(event, AllocationEvent)
     rng = randomness.generator(np.random.SeedSequence(seed))
     count = int(np.clip(_DRAWN_NUMBERS / len(event.gram), 20_000, 400_000))
-    samplers = [Sampler.for_tail(event, delta, remove) for remove in (True, False)]
+    samplers = [ImportanceSampler.for_tail(event, delta, remove) for remove in (True, False)]
     # At this cap the bound's second term costs about 1% of delta.
     return Best(
         [Sampled(s.draw(rng, count), delta * count / 3000, significance / 2) for s in samplers]

@@ -38,7 +38,7 @@ class Draws:
 
 
 @dataclass(frozen=True)
-class Sampler:
+class ImportanceSampler:
     """Draws y from a mixture over the bins i and the `tilts` (t, s) of N(t m_i + s mean(m), I)."""
 
     event: AllocationEvent
@@ -74,7 +74,7 @@ class Sampler:
         return (loss, np.exp(loss - proposal)) if self.remove else (-loss, np.exp(-proposal))
 
     @classmethod
-    def for_tail(cls, event: AllocationEvent, delta: float, remove: bool) -> "Sampler":
+    def for_tail(cls, event: AllocationEvent, delta: float, remove: bool) -> "ImportanceSampler":
         """Three ways to reach the tail at `delta`: by one bin, by all together, or half by each."""
         depth, gram = max(-float(special.ndtri(delta)), 1.0), event.gram
         one, together = depth / math.sqrt(gram.diagonal().max()), depth / math.sqrt(gram.mean())
@@ -99,7 +99,10 @@ def estimate(event: AllocationEvent, delta: float, seed: int = 0) -> tuple[float
         randomness.generator(np.random.SeedSequence(seed)),
         int(np.clip(5e6 / len(event.gram), 5000, 100_000)),
     )
-    sides = [Sampler.for_tail(event, delta, remove).draw(rng, count) for remove in (True, False)]
+    sides = [
+        ImportanceSampler.for_tail(event, delta, remove).draw(rng, count)
+        for remove in (True, False)
+    ]
     middle, low, high = (
         max(side.epsilon(delta, errors) for side in sides) for errors in (0, -2.58, 2.58)
     )
