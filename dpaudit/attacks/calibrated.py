@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpaudit.attacks.membership import gaussian_log_ratio
 from dpaudit.core.training import Attack, Release
 
 Shadows = dict[int, Tensor]
@@ -34,9 +35,8 @@ class Lira:
         )
 
     def __call__(self, release: Release) -> Tensor:
-        values = self.statistic(release)
-        outside, inside = (((values - c) / d) ** 2 for c, d in self.fits[release.steps])
-        return (outside - inside) / 2
+        outside, inside = self.fits[release.steps]
+        return gaussian_log_ratio(self.statistic(release), outside, inside)
 
 
 @dataclass(frozen=True)

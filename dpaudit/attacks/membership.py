@@ -3,6 +3,8 @@
 The attacks work from the margin z = log p - log(1 - p), with p the true label's probability.
 """
 
+from typing import TypeVar
+
 import numpy as np
 import torch
 from scipy import special
@@ -10,6 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 _RECORDS_AT_ONCE, _TEXTS_AT_ONCE = 256, 8
+
+Values = TypeVar("Values", np.ndarray, Tensor)
+Fit = tuple[Values | float, float]
+"""A Gaussian's centre and deviation."""
 
 
 def _logits(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -44,6 +50,19 @@ def log_likelihoods(model: nn.Module, tokens: np.ndarray) -> np.ndarray:
     ).astype(np.float64)
 
 
+def gaussian_log_ratio(values: Values, outside: Fit[Values], inside: Fit[Values]) -> Values:
+    """LiRA's score: the log density of `values` under `inside`, less that under `outside`.
+
+    The log ratio of the deviations is left out. It is a constant, and the bounds use only ranks.
+    """
+
+    def squared_distance(fit: Fit[Values]) -> Values:
+        centre, deviation = fit
+        return ((values - centre) / deviation) ** 2
+
+    return (squared_distance(outside) - squared_distance(inside)) / 2
+
+
 def lira(target: np.ndarray, references: np.ndarray, trained_on: np.ndarray | None) -> np.ndarray:
     """The likelihood-ratio attack, from `references` [models, records].
 
@@ -56,11 +75,10 @@ def lira(target: np.ndarray, references: np.ndarray, trained_on: np.ndarray | No
         centres = np.nanmedian(values, axis=0)
         return centres, float(np.nanstd(values - centres)) or 1.0
 
-    outside, outer = fit(np.ones_like(references, bool) if trained_on is None else ~trained_on)
     if trained_on is None:
-        return (target - outside) / outer
-    inside, inner = fit(trained_on)
-    return (((target - outside) / outer) ** 2 - ((target - inside) / inner) ** 2) / 2
+        centres, deviation = fit(np.ones_like(references, bool))
+        return (target - centres) / deviation
+    return gaussian_log_ratio(target, outside=fit(~trained_on), inside=fit(trained_on))
 
 
 def rmia_ratios(
