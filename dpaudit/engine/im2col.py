@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.engine.compiled.kernels import kernel
+from dpaudit.engine.compiled.im2col import gather, scatter
 
 Sizes = tuple[int, ...]
 
@@ -27,7 +27,7 @@ class Im2Col(torch.autograd.Function):
             return view.clone(memory_format=torch.contiguous_format)
         windows, starts = images.new_empty(view.shape), _starts(images.shape[1:], *geometry)
         flat = images.detach().contiguous().view(len(images), -1)
-        _gather(flat.numpy(), starts, windows.view(len(images), len(starts), -1).numpy())
+        gather(flat.numpy(), starts, windows.view(len(images), len(starts), -1).numpy())
         return windows
 
     @staticmethod
@@ -36,7 +36,7 @@ class Im2Col(torch.autograd.Function):
         if _compiled(total):
             starts = _starts(context.shape[1:], *context.geometry)
             pieces = errors[0].reshape(len(total), len(starts), -1).contiguous()
-            _scatter(pieces.numpy(), starts, total.view(len(total), -1).numpy())
+            scatter(pieces.numpy(), starts, total.view(len(total), -1).numpy())
         else:  # One place of the kernel at a time, so that no two sums meet.
             view = _view(total, *context.geometry)
             for place in np.ndindex(*context.geometry[0]):
@@ -59,21 +59,3 @@ def _starts(shape: Sizes, size: Sizes, stride: Sizes, dilation: Sizes) -> np.nda
     """Where in a flat image each unbroken piece of the windows begins."""
     places = _view(torch.arange(math.prod(shape)).view(1, *shape), size, stride, dilation)[..., 0]
     return (places[..., 0] if dilation[-1] == 1 else places).flatten().numpy().astype(np.uintp)
-
-
-@kernel
-def _gather(images: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
-    for n in range(len(images)):
-        for piece in range(len(starts)):
-            start = starts[piece]
-            for i in range(out.shape[2]):
-                out[n, piece, i] = images[n, start + np.uintp(i)]
-
-
-@kernel
-def _scatter(pieces: np.ndarray, starts: np.ndarray, images: np.ndarray) -> None:
-    for n in range(len(images)):
-        for piece in range(len(starts)):
-            start = starts[piece]
-            for i in range(pieces.shape[2]):
-                images[n, start + np.uintp(i)] += pieces[n, piece, i]
