@@ -1,4 +1,4 @@
-"""A privacy event in, an upper bound on its privacy curve out, or a refusal.
+"""Privacy accountants: each bounds a privacy event's profile from above, or refuses.
 
 An accountant is a function `(event, delta) -> Profile`. `delta` says where the profile should be
 tightest; it must be valid everywhere.
@@ -64,7 +64,7 @@ class Accounting:
 
     @functools.cached_property
     def curve(self) -> TradeoffCurve:
-        """The ceiling on the ROC that the accountants impose together."""
+        """The trade-off curve that the accountants impose together."""
         if not self.profiles:
             return TradeoffCurve.from_epsilon(math.inf, 0.0)
         return TradeoffCurve.from_profiles(self.profiles.values(), reach=2 * self.epsilon + 1)
@@ -72,6 +72,7 @@ class Accounting:
 
 @functools.lru_cache(maxsize=4)
 def account(event: Event, delta: float) -> Accounting:
+    """Ask every accountant of this kind of event."""
     profiles, epsilons, refusals = {}, {}, {}
     for name, accountant in ACCOUNTANTS[type(event)].items():
         try:

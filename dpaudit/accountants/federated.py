@@ -13,7 +13,7 @@ from dpaudit.core.profiles import GaussianProfile
 
 
 def local(event: FederatedEvent, delta: float) -> GaussianProfile:
-    """For an observer of each client's messages."""
+    """The bound for an observer of each client's messages."""
     if event.raw_start:
         raise Refusal("the server's memory starts from gradients with neither a bound nor noise")
     each = GaussianEvent(event.noise_multiplier, event.steps, adjacency=event.adjacency)
@@ -21,7 +21,7 @@ def local(event: FederatedEvent, delta: float) -> GaussianProfile:
 
 
 def aggregate(event: FederatedEvent, delta: float) -> GaussianProfile:
-    """For an observer of their sums or of the models, if every client adds its noise honestly."""
+    """The bound for an observer of the sums or the models, if every client adds its noise."""
     mu = local(event, delta).mu
     if event.noise_in_memory:
         raise Refusal("clients that remember their own noise cancel it in later rounds")

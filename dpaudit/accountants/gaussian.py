@@ -6,11 +6,12 @@ from dpaudit.core.profiles import GaussianProfile, bisect
 
 
 def unamplified(event: GaussianEvent, delta: float) -> GaussianProfile:
-    """Valid at any sampling rate, because it assumes that the record joins every step."""
+    """The profile if the record joined every step, which is valid at any sampling rate."""
     return GaussianProfile(event.unamplified_mu)
 
 
 def exact(event: GaussianEvent, delta: float) -> GaussianProfile:
+    """The exact profile of steps without sampling."""
     if event.sample_rate < 1 and event.unamplified_mu > 0:
         raise Refusal("the closed form is exact only without sampling")
     return unamplified(event, delta)

@@ -57,8 +57,8 @@ class PldProfile:
         return np.clip(worst + self.slack, self.slack, 1)
 
     def epsilon(self, delta: float) -> float:
-        floor = max(direction.infinite_mass for direction in self.directions) + self.slack
-        if delta < max(_SMALLEST_DELTA, 1.01 * floor):
+        least_delta = max(direction.infinite_mass for direction in self.directions) + self.slack
+        if delta < max(_SMALLEST_DELTA, 1.01 * least_delta):
             raise Refusal("delta is too close to the rounding error of its Fourier transforms")
         if self.delta(np.zeros(1))[0] <= delta:
             return 0.0
@@ -66,6 +66,7 @@ class PldProfile:
 
 
 def account(event: GaussianEvent, delta: float) -> PldProfile:
+    """The profile from composing the steps' privacy loss distributions."""
     from dp_accounting.pld import common
 
     if event.unamplified_mu == 0:
@@ -93,7 +94,7 @@ def account(event: GaussianEvent, delta: float) -> PldProfile:
 
 
 def _finest_spacing(event: GaussianEvent) -> float:
-    """Fine against one step's typical loss, but with no more points for that step than fit."""
+    """The grid's spacing: fine against one step's typical loss, if that many points fit."""
     shift, rate = 1 / event.noise_multiplier, event.sample_rate
     absent = math.log1p(-rate) if rate < 1 else -math.inf
     # One step's loss at ten deviations beyond the shifted mean, where dp-accounting stops.

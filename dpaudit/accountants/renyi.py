@@ -40,6 +40,7 @@ class RenyiProfile:
 
 
 def account(event: GaussianEvent, delta: float) -> RenyiProfile:
+    """The profile from the steps' Renyi divergences at `ORDERS`."""
     mu = event.unamplified_mu
     if mu > 1e100:
         return RenyiProfile(ORDERS, np.full(len(ORDERS), math.inf))
@@ -59,10 +60,11 @@ def _one_step(noise_multiplier: float, sample_rate: float) -> np.ndarray:
     accountant = dp_accounting.rdp.RdpAccountant(ORDERS.tolist())
     step = dp_accounting.GaussianDpEvent(noise_multiplier)
     log = logging.getLogger("absl")  # It warns of each order that it drops, which is harmless.
-    level, log.disabled = log.disabled, True
+    was_disabled = log.disabled
+    log.disabled = True
     try:
         accountant.compose(dp_accounting.PoissonSampledDpEvent(sample_rate, step))
     finally:
-        log.disabled = level
+        log.disabled = was_disabled
     # Rounding can leave a tiny divergence at or below zero, so each is raised past that error.
     return np.maximum(np.nan_to_num(accountant.rdp, nan=math.inf, posinf=math.inf), 0) + 1e-14

@@ -17,8 +17,10 @@ _MOST_WORK = 3e7  # Cells times steps.
 def epsilon(
     pushes: np.ndarray, drift: float, position: float, deviation: float, delta: float
 ) -> float | None:
-    """For x <- x + push + drift sign(x - position) + N(0, deviation^2) from 0, with no drift in
-    the first step. `pushes` is [steps, 2], a column for each world. None if it would take long.
+    """The pair's epsilon at `delta`, or None if it would take long or be lost in rounding.
+
+    The process is x <- x + push + drift sign(x - position) + N(0, deviation^2) from 0, with no
+    drift in the first step. `pushes` is [steps, 2], a column for each world.
     """
     steps, width = len(pushes), deviation / _CELLS_PER_DEVIATION
     reach = steps * drift + np.abs(pushes).sum(axis=0).max() + abs(position)

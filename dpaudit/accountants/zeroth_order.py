@@ -25,7 +25,7 @@ def _isotropic_deviation(event: ZerothOrderEvent) -> float:
 
 
 def composition(event: ZerothOrderEvent, delta: float) -> GaussianProfile:
-    """Holds for any loss, even with every iterate and direction public.
+    """The bound that holds for any loss, even with every iterate and direction public.
 
     Independent directions could coincide, and then the isotropic noise covers only one of them.
     """
@@ -45,7 +45,7 @@ def _require_ball_and_isotropic_noise(event: ZerothOrderEvent) -> None:
 
 
 def output_perturbation(event: ZerothOrderEvent, delta: float) -> GaussianProfile:
-    """The last step's isotropic noise hides everything that happened inside the ball."""
+    """The bound from the last step's isotropic noise, which hides all that happened in the ball."""
     _require_ball_and_isotropic_noise(event)
     step = (
         event.learning_rate * event.clip / math.sqrt(event.directions if event.orthonormal else 1)

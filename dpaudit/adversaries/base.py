@@ -100,7 +100,8 @@ class Setup:
         for runs in torch.arange(pairs).split(max(1, min(64, 2**18 // size))):
             seed = np.random.SeedSequence(self.rng.integers(2**63, size=2).tolist())
             for member in (0, 1):
-                weights = np.tile([member, 1 - member][:versions], (len(runs), slots, 1))
+                in_world = [member] if versions == 1 else [member, 1 - member]
+                weights = np.tile(in_world, (len(runs), slots, 1))
                 block = self._block(canary, weights.astype(float), randomness.generator(seed))
                 for release in self.mechanism.train(block):
                     found[release.steps][member, runs] = release.parameters
@@ -155,4 +156,5 @@ class Adversary(Settings):
         return {}
 
     @abstractmethod
-    def prepare(self, setup: Setup) -> Strategy: ...
+    def prepare(self, setup: Setup) -> Strategy:
+        """Choose the canary and its attack, before any audited run."""

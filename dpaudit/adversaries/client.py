@@ -11,8 +11,11 @@ from dpaudit.mechanisms.federated import ErrorFeedback
 
 
 class CraftedClient(SteepLinear):
-    """A linear loss too steep for the client's memory to catch up with, so that every message has
-    the full length. An ordinary gradient is soon remembered, and its messages then fall to zero."""
+    """A client whose linear loss is too steep for its memory to catch up with.
+
+    Every message then has the full length. An ordinary gradient is soon remembered, and its
+    messages fall to zero.
+    """
 
     starter: ClassVar = {"mechanism.name": "normec", "task.model": "linear"}
 
@@ -25,7 +28,8 @@ class CraftedClient(SteepLinear):
         mechanism = setup.mechanism
         if not isinstance(mechanism, ErrorFeedback):
             raise AuditError(f"adversary.name: {mechanism.name} has no clients.")
-        # Remembered noise moves the memory too, in every coordinate.
-        noise = mechanism.noise_in_memory * mechanism.noise_multiplier * len(setup.start) ** 0.5
+        noise = 0.0
+        if mechanism.noise_in_memory:  # Remembered noise moves the memory too, in every coordinate.
+            noise = mechanism.noise_multiplier * len(setup.start) ** 0.5
         reach = mechanism.memory_rate * (mechanism.steps + 100 * noise * mechanism.steps**0.5)
         return 2 * reach + 1000 * getattr(mechanism, "alpha", 0.0)

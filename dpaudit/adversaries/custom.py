@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Custom(Adversary):
-    """`file.py:factory`, where `factory(setup)` returns gradients or a `Strategy`."""
+    """The user's `file.py:factory`, where `factory(setup)` returns gradients or a `Strategy`."""
 
     def prepare(self, setup: Setup) -> Strategy:
         made = setup.supplied

@@ -22,7 +22,7 @@ class _BiasedDimension(Adversary):
     canaries: int = Field(1, ge=1, description="in each model, each on its own coordinate and coin")
 
     def bias(self, setup: Setup, order: np.ndarray, why: str) -> Strategy:
-        """Push the first coordinates of `order`."""
+        """The strategy that pushes the first coordinates of `order`. `why` says why those."""
         from dpaudit.attacks.displacement import Coordinates
         from dpaudit.canaries.gradient import crafted
 

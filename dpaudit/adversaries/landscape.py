@@ -52,7 +52,7 @@ class _Crafting(Adversary):
 
 
 def _pushes(mechanism: Mechanism) -> tuple[float, float]:
-    """The canary's, in clip norms: in the members' world, and in the non-members'."""
+    """The canary's push in clip norms: in the members' world, and in the non-members'."""
     return 1.0, -1.0 if mechanism.adjacency == "replace-one" else 0.0
 
 
@@ -164,7 +164,7 @@ class LikelihoodRatio(_Recording):
 
 
 class Shuffle(_Recording):
-    """Against shuffled batches: the other records oppose the canary, and store the evidence."""
+    """An attack on shuffling, in which the other records oppose the canary and store evidence."""
 
     starter: ClassVar = LikelihoodRatio.starter | {
         "task.dimension": 4,

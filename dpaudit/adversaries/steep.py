@@ -36,6 +36,7 @@ class SteepLinear(Adversary):
         return Strategy(canary, attack, f"{words} The score is the displacement along it.")
 
     def default_slope(self, setup: Setup) -> float:
+        """The slope in clip norms, if the recipe gives none."""
         return 1000 * math.sqrt(len(setup.start))
 
     def _canary(self, setup: Setup) -> tuple[Canary, Tensor, str]:

@@ -1,1 +1,4 @@
-"""A release and public knowledge in, scores out. No attack sees membership, iterates or noise."""
+"""Membership inference attacks: each turns a release and public knowledge into scores.
+
+No attack sees membership, iterates or noise.
+"""

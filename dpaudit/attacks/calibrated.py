@@ -15,7 +15,7 @@ Shadows = dict[int, Tensor]
 
 @dataclass(frozen=True)
 class Lira:
-    """The log ratio of two Gaussians, fitted to a statistic of the shadows in each world."""
+    """LiRA: the log ratio of two Gaussians, fitted to a statistic of each world's shadow runs."""
 
     statistic: Attack
     fits: dict[int, list[tuple[float, float]]]

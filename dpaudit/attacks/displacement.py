@@ -1,4 +1,4 @@
-"""Score a model by how far it moved the way that the canary pushes."""
+"""Attacks that score a model by how far it moved the way that the canary pushes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,10 @@ from dpaudit.core.training import Release
 
 @dataclass(frozen=True)
 class Displacement:
+    """The distance that a model moved from `start`, against the canary's `gradient`."""
+
     start: Tensor
-    """[P]"""
+    """[P]: the parameters that every run starts from."""
     gradient: Tensor | Callable[[int], Tensor]
     """[P]: the canary's gradient, or its total as a function of the number of steps."""
 
@@ -23,10 +25,10 @@ class Displacement:
 
 @dataclass(frozen=True)
 class Coordinates:
-    """Score each of several canaries by how far its own coordinate fell behind a shadow run's."""
+    """A score for each of several canaries: how far its coordinate fell behind a shadow run's."""
 
     coordinates: np.ndarray
-    """[canaries]"""
+    """[canaries]: the parameter that each canary pushes."""
     shadow: dict[int, Tensor]
     """Those coordinates [canaries] of a run without canaries or noise, by its number of steps."""
 

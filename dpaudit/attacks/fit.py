@@ -1,4 +1,4 @@
-"""Score a model by how well it fits an input canary."""
+"""Attacks that score a model by how well it fits an input canary."""
 
 from dataclasses import dataclass
 

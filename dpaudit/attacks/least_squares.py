@@ -1,4 +1,4 @@
-"""Recover each step's noisy slopes from the final model and the published directions."""
+"""An attack that recovers the noisy slopes from the final model and the published directions."""
 
 from dataclasses import dataclass
 
@@ -20,21 +20,18 @@ class LeastSquares:
     direction: Tensor
     schedule: Schedule
     along: float
-    """a"""
+    """a, the noise's variance along each direction."""
     across: float
-    """b, for one step."""
+    """b for one step, the noise's variance on each coordinate."""
 
     def __call__(self, release: Release) -> Tensor:
         assert release.directions is not None
         directions = release.directions.double()
         used = directions.new_tensor([self.schedule.joins(t) for t in range(directions.shape[1])])
-        signs = ((directions @ self.direction.double()).sign() * used[:, None]).flatten(1)[
-            ..., None
-        ]
-        rows, moved = (
-            directions.flatten(1, 2),
-            (self.start - release.parameters).double()[..., None],
-        )
+        signs = (directions @ self.direction.double()).sign() * used[:, None]
+        signs = signs.flatten(1)[..., None]
+        rows = directions.flatten(1, 2)
+        moved = (self.start - release.parameters).double()[..., None]
         # The two forms are equal, and the smaller matrix is the one that is not singular.
         if rows.shape[1] <= rows.shape[2]:
             gram, left, right = rows @ rows.mT, signs, rows @ moved

@@ -1,4 +1,4 @@
-"""Membership scores of records under one trained model, calibrated on reference models.
+"""Membership inference on one trained model, calibrated on reference models.
 
 The attacks work from the margin z = log p - log(1 - p), with p the true label's probability.
 """
@@ -26,6 +26,7 @@ def _logits(model: nn.Module, inputs: Tensor) -> Tensor:
 
 @torch.no_grad()
 def margins(model: nn.Module, inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each record's margin z under `model`."""
     model.eval()
     logits = torch.cat(
         [_logits(model, x) for x in torch.from_numpy(inputs).split(_RECORDS_AT_ONCE)]
@@ -64,7 +65,7 @@ def gaussian_log_ratio(values: Values, outside: Fit[Values], inside: Fit[Values]
 
 
 def lira(target: np.ndarray, references: np.ndarray, trained_on: np.ndarray | None) -> np.ndarray:
-    """The likelihood-ratio attack, from `references` [models, records].
+    """The scores of LiRA, the likelihood-ratio attack, from `references` [models, records].
 
     `trained_on` [models, records] says which reference had which record. Without it none did, and
     the score is the target's margin in deviations of theirs. Variances are pooled over records.
@@ -91,5 +92,5 @@ def rmia_ratios(
 
 
 def rmia(ratios: np.ndarray, population: np.ndarray) -> np.ndarray:
-    """The share of the population's ratios that each of `ratios` exceeds."""
+    """RMIA's scores: the share of the population's ratios that each of `ratios` exceeds."""
     return np.searchsorted(np.sort(population), ratios) / len(population)

@@ -17,6 +17,8 @@ Ratio = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Transcript:
+    """The attack that applies `ratio` to every step's noisy sum on the canary's `coordinate`."""
+
     coordinate: int
     clip: float
     ratio: Ratio
@@ -28,21 +30,29 @@ class Transcript:
 
 
 def scheduled(joins: Callable[[int], bool], sums: np.ndarray) -> np.ndarray:
+    """The log ratio under fixed batches, up to scale and shift: the sum of the canary's steps."""
     return np.array([joins(step) for step in range(len(sums))]) @ sums
 
 
 def poisson(rate: float, variance: float, sums: np.ndarray) -> np.ndarray:
+    """The log ratio under Poisson sampling, whose steps are independent."""
     absent = math.log1p(-rate) if rate < 1 else -math.inf
     return np.logaddexp(absent, math.log(rate) + (sums - 0.5) / variance).sum(axis=0)
 
 
 def shuffled(batches: int, variance: float, sums: np.ndarray) -> np.ndarray:
-    """One use in each epoch. A batch that has not happened yet has the ratio 1."""
+    """The log ratio under shuffling, with one use in each epoch of `batches` steps.
+
+    A batch that has not happened yet has the ratio 1.
+    """
     logs = np.pad((sums - 0.5) / variance, ((0, -len(sums) % batches), (0, 0)))
     return special.logsumexp(logs.reshape(-1, batches, sums.shape[1]), axis=1).sum(axis=0)
 
 
 def binned(times: Ratio, means: np.ndarray, variance: float, sums: np.ndarray) -> np.ndarray:
-    """`times` multiplies by the strategy, which makes the noise independent again."""
+    """The log ratio under balls-in-bins sampling, whose bins have the `means` [steps, bins].
+
+    `times` multiplies by the strategy matrix, which makes the noise independent again.
+    """
     seen = means[: len(sums)]
     return special.logsumexp((times(sums).T @ seen - (seen**2).sum(axis=0) / 2) / variance, axis=1)

@@ -13,7 +13,7 @@ from dpaudit.core.training import Clipping
 
 @dataclass(frozen=True)
 class LinearLosses:
-    """Record i has the loss `slopes[i] . (parameters - origin)`, and so a constant gradient."""
+    """Constant gradients: record i has the loss `slopes[i] . (parameters - origin)`."""
 
     slopes: Tensor
     origin: Tensor | float = 0.0
@@ -47,7 +47,10 @@ class LinearLosses:
 
 
 def crafted(gradients: Tensor, adjacency: Adjacency, origin: Tensor | float = 0.0) -> LinearLosses:
-    """One slot per row of `gradients` [slots, P]. Under replace-one, non-members get minus it."""
+    """A canary's records, with one slot for each row of `gradients` [slots, P].
+
+    Under replace-one, non-members get minus that gradient.
+    """
     if adjacency == "replace-one":
         gradients = torch.stack([gradients, -gradients], dim=1).flatten(0, 1)
     return LinearLosses(gradients, origin)

@@ -18,7 +18,10 @@ from dpaudit.core.training import Clipping
 
 @dataclass(frozen=True)
 class Landscape(ABC):
-    """Positions count the clip norms summed so far: one canary's push moves a model by 1."""
+    """A crafted record, whose gradient is a function of the model's position.
+
+    Positions count the clip norms summed so far: one canary's push moves a model by 1.
+    """
 
     start: Tensor
     unit: float
@@ -30,6 +33,7 @@ class Landscape(ABC):
         """[R, P]: the record's gradient at `positions` [R, P], in clip norms."""
 
     def positions(self, parameters: Tensor) -> Tensor:
+        """[R, P]: how far each parameter has moved from the start, in pushes."""
         return (self.start - parameters) / self.unit
 
     def __len__(self) -> int:
@@ -48,7 +52,7 @@ class Landscape(ABC):
 
 @dataclass(frozen=True)
 class Ridge(Landscape):
-    """The loss -slope |x - position| in the first coordinate, level at the starting point.
+    """The loss -slope |x - position| in the first coordinate, flat at the starting point.
 
     So the first step is left to the canary and the noise, and later ones drive the model away
     from the ridge, on whichever side it fell.
@@ -65,7 +69,7 @@ class Ridge(Landscape):
 
 @dataclass(frozen=True)
 class Recorder(Landscape):
-    """Keeps the log-likelihood ratio of all past steps in the parameters.
+    """A landscape that keeps the log-likelihood ratio of all past steps in the parameters.
 
     The first coordinate holds the last step's noisy sum. Each step reads it, clears it, and adds
     its evidence to registers in the next coordinates. These are written at a `gain` so large that
@@ -75,7 +79,7 @@ class Recorder(Landscape):
     batch: float
     gain: float
     variance: float
-    """Of the noise."""
+    """The noise's variance, in squared clip norms."""
     means: tuple[float, float]
     """The canary's push in the members' world, and in the non-members'."""
 
@@ -85,7 +89,7 @@ class Recorder(Landscape):
 
     @abstractmethod
     def log_ratio(self, parameters: Tensor) -> Tensor:
-        """[R]: of everything up to and including the last step, plus a constant."""
+        """[R]: the log-likelihood ratio of all the steps, the last included, plus a constant."""
 
     def pushes(self, positions: Tensor) -> Tensor:
         first, registers = self.read(positions)
@@ -101,7 +105,7 @@ class Recorder(Landscape):
 
 @dataclass(frozen=True)
 class PoissonRecorder(Recorder):
-    """Steps are independent, so one register adds up their log ratios."""
+    """The recorder for Poisson sampling. Steps are independent, so one register sums them."""
 
     rate: float
 
@@ -117,7 +121,7 @@ class PoissonRecorder(Recorder):
 
 @dataclass(frozen=True)
 class ShuffleRecorder(Recorder):
-    """The other records all push against the canary.
+    """The recorder for shuffling, in which the other records all push against the canary.
 
     A shuffled batch has a fixed size, so the one that holds the canary's slot lacks one of those
     pushes. That marks it in both worlds, and the canary's own push comes on top. The drift of the

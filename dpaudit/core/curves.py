@@ -1,4 +1,4 @@
-"""A privacy claim as a ceiling on every attack's ROC curve."""
+"""Trade-off curves: a privacy claim as f-DP, which bounds every attack's ROC curve."""
 
 import math
 from collections.abc import Iterable
@@ -9,14 +9,16 @@ import numpy as np
 from dpaudit.core.profiles import GaussianProfile, Profile
 
 # A steeper line would only matter at false-positive rates that no audit can reach. Leaving a
-# line out can only raise the ceiling, so every test against it stays valid.
+# line out can only raise the curve, so every test against it stays valid.
 _LARGEST_EPSILON = 30.0
 _LINES = 180
 
 
 @dataclass(frozen=True)
 class TradeoffCurve:
-    """A concave, piecewise-linear ceiling TPR <= g(FPR), symmetric in the two worlds.
+    """A concave, piecewise-linear bound TPR <= g(FPR), symmetric in the two worlds.
+
+    It stores g = 1 - f, where f is the trade-off function of f-DP.
 
     `fpr` and `tpr` are its corners, from FPR 0 to the point (1, 1).
     """
@@ -32,7 +34,7 @@ class TradeoffCurve:
         return float(np.trapezoid(self.tpr, self.fpr))
 
     def for_group(self, size: int) -> "TradeoffCurve":
-        """The ceiling for worlds that differ by `size` records: g applied that many times."""
+        """The curve for worlds that differ by `size` records: g applied that many times."""
         if size == 1:
             return self
         half = self.for_group(size // 2)
@@ -48,7 +50,7 @@ class TradeoffCurve:
 
     @classmethod
     def from_points(cls, epsilons: np.ndarray, deltas: np.ndarray) -> "TradeoffCurve":
-        """The ceiling that all the (epsilon, delta) guarantees impose together.
+        """The curve that all the (epsilon, delta) guarantees impose together.
 
         Each gives the line TPR <= exp(epsilon) FPR + delta. Their lower envelope, up to the
         anti-diagonal, is half of the curve, and its mirror image is the other half.
@@ -83,16 +85,17 @@ class TradeoffCurve:
 
     @classmethod
     def from_epsilon(cls, epsilon: float, delta: float) -> "TradeoffCurve":
+        """The curve of one (epsilon, delta) guarantee."""
         return cls.from_points(np.array([epsilon]), np.array([delta]))
 
     @classmethod
     def from_mu(cls, mu: float) -> "TradeoffCurve":
-        """Tangents to the Gaussian curve, so a polygon just above it."""
+        """The curve of mu-Gaussian DP, as a polygon of tangents that lies just above it."""
         return cls.from_profiles([GaussianProfile(mu)], reach=mu * (mu / 2 + 7))
 
     @classmethod
     def from_profiles(cls, profiles: Iterable[Profile], reach: float) -> "TradeoffCurve":
-        """The ceiling from the best of `profiles` at each epsilon from 0 to `reach`."""
+        """The curve from the best of `profiles` at each epsilon from 0 to `reach`."""
         top = min(reach, _LARGEST_EPSILON) if math.isfinite(reach) else _LARGEST_EPSILON
         epsilons = top * np.linspace(0, 1, _LINES) ** 2  # Most of the area is near epsilon 0.
         deltas = np.min([profile.delta(epsilons) for profile in profiles], axis=0)

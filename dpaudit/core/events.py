@@ -29,7 +29,7 @@ class Event:
     """The base of all privacy events."""
 
     def described(self) -> dict[str, Any]:
-        """The fields that are plain values."""
+        """The fields that are plain values, by name."""
         return {
             name: value
             for name, value in asdict(self).items()
@@ -101,14 +101,14 @@ class AllocationEvent(Event):
     batches_per_epoch: int
     strategy: str
     digest: str = field(repr=False)
-    """Of `means`, so that events can be compared."""
+    """A hash of `means`, so that events can be compared."""
     means: np.ndarray = field(repr=False, compare=False)
     """[steps, bins]: the sum of the strategy's columns at each bin's steps."""
     adjacency: Adjacency = "add-remove"
 
     @functools.cached_property
     def gram(self) -> np.ndarray:
-        """[bins, bins]: the inner products of the means, over sigma^2. Nothing else matters."""
+        """[bins, bins]: the inner products of the means, over sigma^2. They fix the privacy."""
         return self.means.T @ self.means / self.noise_multiplier**2
 
     @functools.cached_property

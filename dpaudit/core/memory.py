@@ -17,6 +17,7 @@ def capacity() -> int:
 
 
 def require(size: float, key: str, what: str) -> None:
+    """Raise if `size` bytes for `what` would not fit. `key` is the setting to blame."""
     if size > 0.8 * capacity():
         raise AuditError(
             f"{key}: {what} would need about {size / 2**30:,.0f} GiB of memory, and this machine "

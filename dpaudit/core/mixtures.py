@@ -1,4 +1,4 @@
-"""The privacy curve of a mixture of unit Gaussians on a line against the standard one."""
+"""The privacy profile of a mixture of unit Gaussians on a line against the standard one."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,7 @@ class Mixture:
         return np.maximum.accumulate(side * loss[::side]), np.clip(deltas[::side], 0, 1)
 
     def epsilon(self, delta: float) -> float:
-        """The worse direction's, by interpolation: for heuristics, not for guarantees."""
+        """The worse direction's epsilon, by interpolation: for heuristics, not for guarantees."""
         curves = [(eps, np.log(deltas + 1e-300)) for eps, deltas in map(self.points, (True, False))]
 
         def holds(epsilon: float) -> bool:

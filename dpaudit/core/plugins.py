@@ -16,6 +16,7 @@ from dpaudit.core.errors import AuditError, UserCodeError, suggestion
 
 
 def is_plugin(name: str) -> bool:
+    """Whether `name` has the form `file.py:name`."""
     return ".py:" in name
 
 

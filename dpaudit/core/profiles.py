@@ -10,7 +10,7 @@ from scipy import special
 
 
 class Profile(Protocol):
-    """An upper bound on a mechanism's privacy curve, in both directions at once."""
+    """An upper bound on a mechanism's privacy profile, in both directions at once."""
 
     def delta(self, epsilons: np.ndarray) -> np.ndarray:
         """Delta at each of the ascending, non-negative `epsilons`."""
@@ -37,7 +37,7 @@ def bisect(holds: Callable[[float], bool], start: float = 1.0, precision: float 
 
 @dataclass(frozen=True)
 class GaussianProfile:
-    """The exact curve of N(0, 1) against N(mu, 1).
+    """The exact privacy profile of N(0, 1) against N(mu, 1).
 
     delta(eps) = Phi(mu/2 - eps/mu) - exp(eps) Phi(-mu/2 - eps/mu), with Phi the normal CDF.
     """
@@ -59,5 +59,5 @@ class GaussianProfile:
         return bisect(lambda eps: self.delta(np.array([eps]))[0] <= delta, precision=1e-12)
 
     def epsilon_from_below(self, delta: float) -> float:
-        """The same number rounded down, for converting a lower bound on mu."""
+        """Epsilon at `delta` rounded down, for converting a lower bound on mu."""
         return self.epsilon(delta) * (1 - 2e-12)

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """What an audit draws once, for all of its runs."""
+    """The random streams that an audit draws from once, for all of its runs."""
 
     SPLIT = 0
     START = 1
@@ -16,11 +16,15 @@ class Stream(enum.IntEnum):
 
 
 def audit_seed(seed: int, stream: Stream) -> np.random.SeedSequence:
-    """Block b has the spawn key (b,), and no audit has 2**31 blocks, so these never meet one."""
+    """The seed of one of the streams that all of an audit's runs share.
+
+    Block b has the spawn key (b,), and no audit has 2**31 blocks, so no block has this seed.
+    """
     return np.random.SeedSequence(seed, spawn_key=(2**31 + stream,))
 
 
 def block_seed(seed: int, block: int) -> np.random.SeedSequence:
+    """The seed of one block's own stream."""
     return np.random.SeedSequence(seed, spawn_key=(block,))
 
 

@@ -5,10 +5,12 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 
 def down(value: float, places: int = 3) -> str:
+    """`value` as text, rounded down to `places` decimals."""
     return _rounded(value, places, ROUND_FLOOR)
 
 
 def up(value: float, places: int = 3) -> str:
+    """`value` as text, rounded up to `places` decimals."""
     return _rounded(value, places, ROUND_CEILING)
 
 

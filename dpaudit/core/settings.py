@@ -11,7 +11,10 @@ from dpaudit.core.errors import AuditError, suggestion
 
 
 class Settings(BaseModel):
-    """Immutable, strictly typed and finite. Field descriptions are what `dpaudit init` prints."""
+    """A section of a recipe: immutable, strictly typed and finite.
+
+    Its fields' descriptions are what `dpaudit init` prints.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 

@@ -30,7 +30,7 @@ class Clipping:
     """[R, B]: how often each run has each record, if not once."""
 
     def __getitem__(self, part: tuple[slice, slice]) -> Clipping:
-        """For some of the runs and records."""
+        """The clipping of some of the runs and records."""
         return self if self.weights is None else Clipping(self.norm, self.weights[part])
 
     def factors(self, squared_norms: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ class Copies:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Under fixed batches, the canary joins every `period`-th step, at most `limit` times."""
+    """The canary's steps under fixed batches: every `period`-th, at most `limit` times."""
 
     period: int = 1
     limit: int | None = None
@@ -96,14 +96,15 @@ class Curvature:
     strong_convexity: float
     smoothness: float
     lipschitz: float
-    """Of each shared loss."""
+    """The Lipschitz constant of each shared loss."""
 
 
 class TaskInfo(Protocol):
     """What a mechanism may ask about an audit when it declares its privacy event."""
 
     @property
-    def records(self) -> int: ...
+    def records(self) -> int:
+        """The number of private records."""
 
     @property
     def identical(self) -> bool:
@@ -111,7 +112,7 @@ class TaskInfo(Protocol):
 
     @property
     def dimension(self) -> int:
-        """P."""
+        """P, the number of parameters."""
 
     @property
     def schedule(self) -> Schedule: ...
@@ -120,7 +121,7 @@ class TaskInfo(Protocol):
     def threat_model(self) -> ThreatModel: ...
 
     def curvature(self, radius: float) -> Curvature | None:
-        """On the ball of this radius, if the task can vouch for it."""
+        """The losses' constants on the ball of this radius, if the task can vouch for them."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,7 @@ class Canary:
     records: Records | Callable[[int], Records]
 
     def at(self, step: int) -> Records:
+        """The canary's records in the step with this index."""
         return self.records(step) if callable(self.records) else self.records
 
 
@@ -173,7 +175,7 @@ class Release:
     """What an attack sees of R runs that stopped after `steps` steps."""
 
     parameters: Tensor
-    """[R, P]"""
+    """[R, P]: the models."""
     steps: int
     directions: Tensor | None = None
     """[R, steps, K, P], under the threat model "known-directions"."""

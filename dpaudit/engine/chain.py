@@ -1,9 +1,9 @@
 """The fastest path: a chain of linear layers and element-wise activations, under cross-entropy.
 
-A record's gradient for a linear layer is the outer product of the layer's error and its input.
-So its squared norm is the product of theirs, and the clipped sum is one matrix product: no
-per-record gradient is ever formed. Tensors are [R, features, B], with the batch last, and the
-runs share their batch, so the first layer of a whole block can be a single product.
+It uses ghost clipping. A record's gradient for a linear layer is the outer product of the layer's
+error and its input. So its squared norm is the product of theirs, and the clipped sum is one matrix
+product: no per-record gradient is ever formed. Tensors are [R, features, B], with the batch last,
+and the runs share their batch, so the first layer of a whole block can be a single product.
 """
 
 from collections.abc import Callable
@@ -34,6 +34,8 @@ class Link:
 
 
 class Chain:
+    """A `Network` of linear layers and element-wise activations."""
+
     path = "linear chain"
 
     def __init__(self, layout: Layout, links: list[Link]) -> None:
@@ -41,7 +43,7 @@ class Chain:
         self._fused = self._fused_layers()
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
-        """[R, B, classes]"""
+        """[R, B, classes]: the logits."""
         return self._logits(parameters, inputs).mT
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -77,7 +79,10 @@ class Chain:
 
         norms = parameters.new_zeros(len(parameters), len(inputs))
         for link, value, error in zip(self.links, seen, errors, strict=True):
-            norms.addcmul_(_squares(error), _squares(value).add_(link.bias is not None))
+            input_norms = _squares(value)
+            if link.bias is not None:  # A bias is the weight of an input that is always 1.
+                input_norms += 1
+            norms.addcmul_(_squares(error), input_norms)
         factors = clipping.factors(norms)[:, None]
 
         into = self.layout.views(total)
@@ -103,7 +108,7 @@ class Chain:
             return None
         shapes, starts = self.layout.shapes, self.layout.starts
         units, features = shapes[self.links[0].weight]
-        if features > 256 and units < 16:  # Too little work on each input to pay for reading it.
+        if features > 256 and units < 16:  # Too little work on each input to be worth reading it.
             return None
         return np.array(
             [
@@ -121,7 +126,7 @@ class Chain:
 
 
 def _apply(link: Link, named: dict[str, Tensor], value: Tensor) -> Tensor:
-    """`value` is [R, features, B], or [features, B] if the runs share it."""
+    """The linear layer's output. `value` is [R, features, B], or [features, B] if runs share it."""
     weight = named[link.weight]
     if value.dim() == 2:
         result = (weight.flatten(0, 1) @ value).view(*weight.shape[:2], -1)

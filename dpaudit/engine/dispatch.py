@@ -25,37 +25,37 @@ def stack(
     The default loss is cross-entropy. `l2` |w|^2 / 2 is added to each record's.
     """
     admit(module, inputs)
-    plain = Reference(module, loss or F.cross_entropy)
-    if plain.layout.size == 0:
+    reference = Reference(module, loss or F.cross_entropy)
+    if reference.layout.size == 0:
         raise AuditError("task.model: the model has no trainable parameters.")
     chain = None
     if loss is None and targets.dim() == 1 and not targets.is_floating_point():
-        chain = _chain(plain, inputs, targets)
+        chain = _chain(reference, inputs, targets)
     if chain and not l2:
         return chain, []
-    general, warnings = _general(Reference(module, plain.loss, l2), inputs, targets)
+    general, warnings = _general(Reference(module, reference.loss, l2), inputs, targets)
     return (Penalised(chain or general, general, l2) if l2 else general), warnings
 
 
-def _chain(plain: Reference, inputs: Tensor, targets: Tensor) -> Chain | None:
-    links = find_links(plain.module)
-    if not links or inputs[0].numel() != plain.layout.shapes[links[0].weight][1]:
+def _chain(reference: Reference, inputs: Tensor, targets: Tensor) -> Chain | None:
+    links = find_links(reference.module)
+    if not links or inputs[0].numel() != reference.layout.shapes[links[0].weight][1]:
         return None
-    chain, start = Chain(plain.layout, links), plain.layout.flatten(plain.module)[None]
+    chain, start = Chain(reference.layout, links), reference.layout.flatten(reference.module)[None]
     with torch.no_grad():
-        ours, expected = (network.losses(start, inputs, targets) for network in (chain, plain))
+        ours, expected = (network.losses(start, inputs, targets) for network in (chain, reference))
     return chain if torch.allclose(ours, expected, 1e-4, 1e-5) else None
 
 
-def _general(plain: Reference, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
-    expected = _trial(plain, inputs, targets)  # The user's own errors surface here.
-    layered = _layered(plain, inputs, targets, expected, sharing=True)
+def _general(reference: Reference, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
+    expected = _trial(reference, inputs, targets)  # The user's own errors surface here.
+    layered = _layered(reference, inputs, targets, expected, sharing=True)
     if isinstance(layered, str):
-        layered = _layered(plain, inputs, targets, expected, sharing=False)
+        layered = _layered(reference, inputs, targets, expected, sharing=False)
     if isinstance(layered, str):
-        kinds = [n for n, m in plain.module.named_modules() if isinstance(m, nn.RNNBase)]
-        hint = f" For {_layers(plain.module, kinds)}, try opacus.layers." if kinds else ""
-        return plain, [
+        kinds = [n for n, m in reference.module.named_modules() if isinstance(m, nn.RNNBase)]
+        hint = f" For {_layers(reference.module, kinds)}, try opacus.layers." if kinds else ""
+        return reference, [
             f"The model cannot be stacked ({layered}), so it trains one record at a time, which is "
             f"very slow.{hint}"
         ]
@@ -63,18 +63,18 @@ def _general(plain: Reference, inputs: Tensor, targets: Tensor) -> tuple[Network
         return layered, []
     owners = [name.rpartition(".")[0] or name for name in layered.slow]
     return layered, [
-        f"There is no fast path for {_layers(plain.module, owners)}. Those parameters take the "
+        f"There is no fast path for {_layers(reference.module, owners)}. Those parameters take the "
         "slow one, which forms each record's gradient in full."
     ]
 
 
 def _layered(
-    plain: Reference, inputs: Tensor, targets: Tensor, expected: Tensor, sharing: bool
+    reference: Reference, inputs: Tensor, targets: Tensor, expected: Tensor, sharing: bool
 ) -> Layered | str:
     """The module layer by layer, or why it cannot be trained so."""
-    start = plain.layout.flatten(plain.module).repeat(2, 1)
+    start = reference.layout.flatten(reference.module).repeat(2, 1)
     try:
-        layered = Layered(plain.module, plain.loss, inputs[0], plain.penalty, sharing)
+        layered = Layered(reference.module, reference.loss, inputs[0], reference.penalty, sharing)
         found = _trial(layered, inputs, targets)
         layered.add_gradients(start, inputs[:2], targets[:2], Clipping(), torch.zeros_like(start))
     except Exception as error:  # Whatever vmap cannot run, it fails on in its own way.
@@ -93,8 +93,8 @@ def _trial(network: Reference | Layered, inputs: Tensor, targets: Tensor) -> Ten
     return total / 1e-2
 
 
-def _alike(ours: Tensor, plain: Tensor) -> bool:
-    return bool((ours - plain).abs().max() <= 1e-3 * plain.abs().max() + 1e-6)
+def _alike(ours: Tensor, reference: Tensor) -> bool:
+    return bool((ours - reference).abs().max() <= 1e-3 * reference.abs().max() + 1e-6)
 
 
 def _layers(module: nn.Module, names: list[str]) -> str:

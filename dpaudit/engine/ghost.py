@@ -1,4 +1,4 @@
-"""A weight's per-record gradients, as factors that are multiplied out only if that is cheaper.
+"""Ghost clipping: per-record gradients kept as factors, unless multiplying out is cheaper.
 
 Wherever a weight multiplies something, a record's gradient is a sum over T places (the tokens of a
 sequence, or the windows of an image) of an outer product. So its squared norm follows from two
@@ -32,12 +32,14 @@ class Gradients:
     def __init__(self, uses: list[Factors], rows: int) -> None:
         self.uses, self.rows, self.whole = uses, rows, None
         places, columns = sum(use.right.shape[3] for use in uses), uses[0].right.shape[4]
-        stored = places * (columns + rows * any(not use.indexed for use in uses))
+        stored = places * columns
+        if not all(use.indexed for use in uses):
+            stored += places * rows
         if places > 1 and rows * columns <= 2 * stored:
             self.whole = sum((_product(use, rows) for use in uses[1:]), _product(uses[0], rows))
 
     def squared_norms(self) -> Tensor:
-        """[R, B]"""
+        """[R, B]: each record's squared gradient norm."""
         if self.whole is not None:
             return torch.linalg.vector_norm(self.whole, dim=(3, 4)).square_().sum(1)
         terms = [

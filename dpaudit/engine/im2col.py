@@ -1,4 +1,4 @@
-"""The overlapping windows of images, copied out so that a convolution is one matrix product."""
+"""im2col: an image's overlapping windows, copied out so that a convolution is one product."""
 
 import functools
 import math
@@ -14,9 +14,10 @@ Sizes = tuple[int, ...]
 
 
 class Im2Col(torch.autograd.Function):
-    """From [N, *size, channels] to [N, *sides, *kernel, channels].
+    """The windows [N, *sides, *kernel, channels] of images [N, *size, channels].
 
-    On a CPU, torch copies and adds such short pieces several times more slowly than these loops.
+    On a CPU, torch copies and adds such short pieces several times more slowly than the compiled
+    loops.
     """
 
     @staticmethod

@@ -21,13 +21,15 @@ from dpaudit.engine.layout import Layout, substituted
 from dpaudit.engine.reference import Loss
 from dpaudit.engine.routing import Router, Unmapped
 
-# Of layers' outputs, over runs and records: what fits the cache, or keeps a GPU busy.
+# How many numbers the layers may output at once: what fits the cache, or keeps a GPU busy.
 _CPU_NUMBERS, _GPU_NUMBERS = 1 << 21, 1 << 25
 
 Uses = dict[str, list[layers.Use]]
 
 
 class Layered:
+    """A `Network` for any module, with ghost clipping for each weight that allows it."""
+
     path = "layer by layer"
 
     def __init__(
@@ -38,7 +40,7 @@ class Layered:
         penalty: float = 0.0,
         sharing: bool = True,
     ) -> None:
-        """`example` is one input. `penalty` and `training` are as in `Reference`.
+        """Trace `module` on `example`, one input. `penalty` and `training` are as in `Reference`.
 
         With `sharing`, what does not depend on a run's parameters is computed once for all runs.
         A module that then changes such a value in place cannot be run that way.
@@ -60,7 +62,7 @@ class Layered:
         self.width = sum(sizes) + others
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
-        """[R, B, ...], in evaluation mode."""
+        """[R, B, ...]: the module's outputs, in evaluation mode."""
         runs, records = self._chunk(parameters, inputs)
         return torch.cat(
             [

@@ -24,7 +24,7 @@ class Use:
     edge: graph.GradientEdge
     """Where autograd delivers the error, even if the output is later changed in place."""
     factors: Callable[[Tensor], Factors]
-    """From that error."""
+    """From that error to the factors of the weight's gradients."""
     groups: int = 1
     arranged: Callable[[Tensor], Tensor] = lambda summed: summed[:, 0]
     """From [R, G, rows, columns] to the weight's shape."""
@@ -38,12 +38,15 @@ def _use(output: Tensor, *others: Any) -> Use | None:
 
 
 def _times(values: Tensor, weight: Tensor) -> Tensor:
-    """[R, G, N, rows], as a tensor of its own, from [R or 1, G, N, columns] and the weight
-    [R, G, rows, columns]."""
+    """The product [R, G, N, rows] of `values` and `weight`, as a tensor of its own.
+
+    `values` is [R or 1, G, N, columns], and `weight` is [R, G, rows, columns].
+    """
     return values.expand(len(weight), -1, -1, -1) @ weight.mT
 
 
 def linear(values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+    """A linear layer without its bias."""
     places = values.reshape(len(values), 1, values.shape[1], -1, values.shape[-1])
     output = _times(places.flatten(2, 3), weight[:, None])
     use = _use(output, lambda error: Factors(error.unflatten(2, places.shape[2:4]), places))
@@ -64,6 +67,7 @@ def transposed(values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
 
 
 def embedding(padding: int | None, values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+    """An embedding's lookup. The row `padding` gets no gradient."""
     indices = values.reshape(len(values), 1, values.shape[1], -1).long()
     if indices.is_cpu and not 0 <= indices.min() <= indices.max() < weight.shape[1]:
         raise IndexError("an index is outside the embedding's table")
@@ -80,7 +84,7 @@ def embedding(padding: int | None, values: Tensor, weight: Tensor) -> tuple[Tens
 
 @dataclass(frozen=True)
 class Convolution:
-    """In any number of dimensions, as a product with the input's windows.
+    """A convolution in any number of dimensions, as one matrix product through im2col.
 
     Channels come last in memory, which pooling layers are several times faster on.
     """

@@ -12,7 +12,10 @@ from torch import Tensor, nn
 
 @dataclass(frozen=True)
 class Layout:
-    """The order is that of `named_parameters()`, without frozen tensors or repeats."""
+    """The names and shapes of a module's trainable tensors.
+
+    The order is that of `named_parameters()`, without frozen tensors or repeats.
+    """
 
     shapes: dict[str, torch.Size]
 
@@ -26,6 +29,7 @@ class Layout:
 
     @property
     def starts(self) -> dict[str, int]:
+        """Where each tensor begins in the flat vector."""
         sizes = [shape.numel() for shape in self.shapes.values()]
         return dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
 

@@ -7,8 +7,11 @@ from dpaudit.engine.network import Network
 
 
 class Penalised:
-    """Losses keep the `fast` path. The penalty is clipped with each gradient, so `general`, which
-    includes it, forms those in full."""
+    """A `Network` with the penalty `weight` |w|^2 / 2 in each record's loss.
+
+    Losses keep the `fast` path. The penalty is clipped with each gradient, so `general`, which
+    includes it, forms those in full.
+    """
 
     def __init__(self, fast: Network, general: Network, weight: float) -> None:
         self.fast, self.general, self.weight = fast, general, weight

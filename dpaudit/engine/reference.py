@@ -17,6 +17,8 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Reference:
+    """A `Network` that runs the module itself, with no stacking."""
+
     path = "one record at a time"
 
     def __init__(self, module: nn.Module, loss: Loss, penalty: float = 0.0) -> None:

@@ -31,7 +31,10 @@ _attention = types.FunctionType(
 
 
 class Router(TorchFunctionMode):
-    """Hands each product with one of `weights` to `apply`, and notes every other use of one."""
+    """A torch function mode that hands each product with one of `weights` to `apply`.
+
+    It notes every other use of one.
+    """
 
     def __init__(
         self,
@@ -144,7 +147,9 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 class Unmapped(torch.autograd.Function):
-    """`apply(function, values, token)` calls `function` on the whole [R, B, ...] behind `values`.
+    """A way out of both `vmap`s, to the whole tensor behind a mapped one.
+
+    `apply(function, values, token)` calls `function` on the whole [R, B, ...] behind `values`.
 
     `token` is mapped over by both `vmap`s, so that each of them takes its turn here. Autograd
     records what `function` does, and so this needs no backward pass.

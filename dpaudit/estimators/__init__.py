@@ -1,1 +1,4 @@
-"""Scores and membership in, bounds out. Every choice made on the scores is paid for here."""
+"""Statistical tests and lower bounds, from an attack's scores and the true membership.
+
+Every choice that is made on the scores is corrected for here.
+"""

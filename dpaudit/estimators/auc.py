@@ -82,7 +82,7 @@ class AucLaw:
         return min(1.0, bound / (1 - TIE_RISK))
 
     def _by_corner(self, auc: float) -> float:
-        """Sharp when hardly any pair is misordered.
+        """A bound on the AUC's upper tail that is sharp when hardly any pair is misordered.
 
         With at most D misordered pairs, at most D / (k+1) members are under the (k+1)-th highest
         non-member, and the tail test knows the chance of that.
@@ -97,7 +97,9 @@ class AucLaw:
         )
 
     def _by_projection(self, excess: float) -> float:
-        """Write AUC - mean = L + Q, with L the sum of independent placements and Q the rest.
+        """A bound on the chance that the AUC passes its mean by `excess`, by projection.
+
+        Write AUC - mean = L + Q, with L the sum of independent placements and Q the rest.
 
         For any s > 0, 1{L + Q >= t} <= max(0, 1 - ((t - L)+ / s)^4) + (Q / s)^4. The mean of the
         first term is the mean of P(L >= t - s V^(1/4)) over a uniform V.
@@ -147,13 +149,15 @@ class AucLaw:
         return total / (m * n) ** 3
 
 
-def mu_lower(ranking: Ranking, level: float) -> float:
-    """A number that exceeds the least valid Gaussian-DP mu with probability at most `level`."""
+def mu_lower(ranking: Ranking, significance: float) -> float:
+    """A lower bound on the Gaussian-DP mu, wrong with probability at most `significance`."""
     auc = statistic(ranking)
     if auc <= 0.5:
         return 0.0
     return largest_rejected(
-        lambda mu: AucLaw(TradeoffCurve.from_mu(mu), *ranking.sizes).p_value(auc), level, limit=16.0
+        lambda mu: AucLaw(TradeoffCurve.from_mu(mu), *ranking.sizes).p_value(auc),
+        significance,
+        limit=16.0,
     )
 
 

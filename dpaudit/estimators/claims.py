@@ -1,4 +1,4 @@
-"""The test of a claim's whole curve, and what it would take for that test to reject."""
+"""The test of a claim's whole trade-off curve (f-DP), and its power."""
 
 import math
 
@@ -17,7 +17,8 @@ MARGIN = float(special.ndtri(POWER))
 def p_value(ranking: Ranking, curve: TradeoffCurve) -> float:
     """The p-value of the claim that the ROC lies under `curve`.
 
-    The AUC sees too little noise and the tails see rare, large leaks. Each gets half the level.
+    The AUC sees too little noise and the tails see rare, large leaks. They are combined by
+    Bonferroni, with equal weights.
     """
     law = auc.AucLaw(curve, *ranking.sizes)
     return _combined(law, auc.statistic(ranking), tail.counts(ranking))
@@ -27,12 +28,12 @@ def _combined(law: auc.AucLaw, area: float, tails: list[tail.TailCount]) -> floa
     return min(1.0, 2 * law.p_value(area), 2 * tail.p_value(tails, law.curve))
 
 
-def refutable(curve: TradeoffCurve, sizes: tuple[int, int], level: float) -> bool:
+def refutable(curve: TradeoffCurve, sizes: tuple[int, int], significance: float) -> bool:
     """Whether a perfect attack on this many models would refute `curve`."""
-    return _combined(auc.AucLaw(curve, *sizes), 1.0, tail.perfect_counts(sizes)) <= level
+    return _combined(auc.AucLaw(curve, *sizes), 1.0, tail.perfect_counts(sizes)) <= significance
 
 
-def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], level: float) -> bool:
+def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], significance: float) -> bool:
     """Estimate whether Gaussian scores `mu` apart would refute `curve` with 80% power.
 
     They would if the test rejects each statistic's 20th percentile, found here by the normal
@@ -41,7 +42,7 @@ def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], level: floa
     truth = auc.AucLaw(TradeoffCurve.from_mu(mu), *sizes)
     tails = [_unlucky(mu, count) for count in tail.perfect_counts(sizes)]
     area = truth.curve.auc - MARGIN * truth.deviation
-    return _combined(auc.AucLaw(curve, *sizes), area, tails) <= level
+    return _combined(auc.AucLaw(curve, *sizes), area, tails) <= significance
 
 
 def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:
@@ -52,8 +53,10 @@ def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:
     return tail.TailCount(rank, round(members * (typical - shortfall)), members, non_members)
 
 
-def detectable_separation(curve: TradeoffCurve, sizes: tuple[int, int], level: float) -> float:
+def detectable_separation(
+    curve: TradeoffCurve, sizes: tuple[int, int], significance: float
+) -> float:
     """The least mu that `detects` accepts: infinite if not even a perfect attack is enough."""
-    if not detects(16.0, curve, sizes, level):
+    if not detects(16.0, curve, sizes, significance):
         return math.inf
-    return bisect(lambda mu: detects(mu, curve, sizes, level), precision=2e-3)
+    return bisect(lambda mu: detects(mu, curve, sizes, significance), precision=2e-3)

@@ -8,11 +8,11 @@ from scipy import special
 from dpaudit.estimators.ranks import Ranking, count_above, rank_grid
 
 
-def upper_limit(errors: int, trials: int, level: float) -> float:
-    """A rate that the true one exceeds with probability at most `level`."""
+def upper_limit(errors: int, trials: int, significance: float) -> float:
+    """The Clopper-Pearson upper limit on a rate, wrong with probability at most `significance`."""
     if errors >= trials:
         return 1.0
-    return float(special.betainccinv(errors + 1, trials - errors, level))
+    return float(special.betainccinv(errors + 1, trials - errors, significance))
 
 
 def epsilon_from_rates(fpr: float, fnr: float, delta: float) -> float:
@@ -37,17 +37,18 @@ class ClopperPearson:
     tpr_lower: float
     fpr_upper: float
     thresholds_paid_for: int
+    """How many thresholds the Bonferroni correction covers."""
 
 
-def from_scores(ranking: Ranking, delta: float, level: float) -> ClopperPearson:
-    """The best of K thresholds, each with both of its limits at `level` / 2K.
+def from_scores(ranking: Ranking, delta: float, significance: float) -> ClopperPearson:
+    """The best bound of K thresholds, each with both limits at `significance` / 2K (Bonferroni).
 
     Each threshold is an order statistic of one world at a rank fixed in advance. The rate beyond
     it is bounded through that rank, and the other world's count is binomial given the threshold.
     """
     members, non_members = ranking.sizes
     if not members or not non_members:
-        return from_counts(0, 0, ranking.sizes, delta, level)
+        return from_counts(0, 0, ranking.sizes, delta, significance)
     ranks = [rank_grid(size, 1.5) for size in (non_members, members)]
     tried = len(ranks[0]) + len(ranks[1])
     candidates = []  # (threshold, rule, errors seen, errors that the limits are taken at)
@@ -63,33 +64,37 @@ def from_scores(ranking: Ranking, delta: float, level: float) -> ClopperPearson:
         seen = accused, count_above(swapped.non_members, cut)
         candidates.append((-cut, "score >= threshold", seen, (accused, rank)))
     bounds = [
-        _bound(cut, rule, seen, charged, ranking.sizes, delta, level, tried)
-        for cut, rule, seen, charged in candidates
+        _bound(cut, rule, seen, limited_at, ranking.sizes, delta, significance, tried)
+        for cut, rule, seen, limited_at in candidates
     ]
     return max(bounds, key=lambda bound: (bound.epsilon, bound.tpr_lower - bound.fpr_upper))
 
 
 def from_counts(
-    false_positives: int, false_negatives: int, sizes: tuple[int, int], delta: float, level: float
+    false_positives: int,
+    false_negatives: int,
+    sizes: tuple[int, int],
+    delta: float,
+    significance: float,
 ) -> ClopperPearson:
     """The bound at one threshold, which must have been fixed before the scores were seen."""
     errors = false_positives, false_negatives
-    return _bound(None, "fixed in advance", errors, errors, sizes, delta, level, 1)
+    return _bound(None, "fixed in advance", errors, errors, sizes, delta, significance, 1)
 
 
 def _bound(
     threshold: float | None,
     rule: str,
     seen: tuple[int, int],
-    charged: tuple[int, int],
+    limited_at: tuple[int, int],
     sizes: tuple[int, int],
     delta: float,
-    level: float,
+    significance: float,
     tried: int,
 ) -> ClopperPearson:
     (false_positives, false_negatives), (members, non_members) = seen, sizes
-    fpr = upper_limit(charged[0], non_members, level / (2 * tried))
-    fnr = upper_limit(charged[1], members, level / (2 * tried))
+    fpr = upper_limit(limited_at[0], non_members, significance / (2 * tried))
+    fnr = upper_limit(limited_at[1], members, significance / (2 * tried))
     return ClopperPearson(
         epsilon=epsilon_from_rates(fpr, fnr, delta),
         threshold=threshold,

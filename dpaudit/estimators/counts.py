@@ -41,15 +41,16 @@ class Counts:
         members = np.repeat([0.0, 1.0], [self.false_negatives, self.true_positives])
         return Ranking(members, np.repeat([0.0, 1.0], [self.true_negatives, self.false_positives]))
 
-    def classical(self, delta: float, level: float) -> ClopperPearson:
+    def classical(self, delta: float, significance: float) -> ClopperPearson:
         return clopper_pearson.from_counts(
-            self.false_positives, self.false_negatives, self.sizes, delta, level
+            self.false_positives, self.false_negatives, self.sizes, delta, significance
         )
 
-    def epsilon_lower(self, delta: float, level: float) -> float:
-        return self.classical(delta, level).epsilon
+    def epsilon_lower(self, delta: float, significance: float) -> float:
+        return self.classical(delta, significance).epsilon
 
     def _with(self, fnr: float, fpr: float) -> "Counts":
+        """Counts of the same sizes with these error rates."""
         (members, non_members), missed = self.sizes, round(fnr * self.sizes[0])
         accused = round(fpr * non_members)
         return dataclasses.replace(
@@ -60,18 +61,18 @@ class Counts:
             true_negatives=non_members - accused,
         )
 
-    def epsilon_ceiling(self, delta: float, level: float) -> float:
-        return self._with(0, 0).epsilon_lower(delta, level)
+    def epsilon_ceiling(self, delta: float, significance: float) -> float:
+        return self._with(0, 0).epsilon_lower(delta, significance)
 
-    def mu_lower(self, level: float) -> float:
-        bound = self.classical(0, level)
+    def mu_lower(self, significance: float) -> float:
+        bound = self.classical(0, significance)
         return max(0.0, float(special.ndtri(bound.tpr_lower) - special.ndtri(bound.fpr_upper)))
 
     def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         return curve
 
-    def _refutes(self, curve: TradeoffCurve, level: float) -> bool:
-        bound = self.classical(0, min(level, 1))
+    def _refutes(self, curve: TradeoffCurve, significance: float) -> bool:
+        bound = self.classical(0, min(significance, 1))
         return bool(bound.tpr_lower > curve(np.array(bound.fpr_upper)))
 
     def p_value(self, curve: TradeoffCurve) -> float:
@@ -79,14 +80,17 @@ class Counts:
             return 1.0
         return min(
             1.0,
-            bisect(lambda level: level > 1e-100 and self._refutes(curve, level), precision=1e-3),
+            bisect(
+                lambda significance: significance > 1e-100 and self._refutes(curve, significance),
+                precision=1e-3,
+            ),
         )
 
-    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
-        return self._with(0, 0)._refutes(curve, level)
+    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
+        return self._with(0, 0)._refutes(curve, significance)
 
-    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
-        """With the threshold where it is, and so the false-positive rate as observed."""
+    def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
+        """The least detectable mu at this threshold, and so at the observed false-positive rate."""
         fpr = (self.false_positives + 0.5) / (self.sizes[1] + 1)
 
         def detects(mu: float) -> bool:
@@ -95,6 +99,6 @@ class Counts:
                 p + claims.MARGIN * math.sqrt(p * (1 - p) / (2 * n))
                 for p, n in zip((fnr, fpr), self.sizes, strict=True)
             )
-            return self._with(*(min(rate, 1.0) for rate in unlucky))._refutes(curve, level)
+            return self._with(*(min(rate, 1.0) for rate in unlucky))._refutes(curve, significance)
 
         return bisect(detects, precision=2e-3) if detects(16.0) else math.inf

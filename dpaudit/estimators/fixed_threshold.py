@@ -13,7 +13,7 @@ from dpaudit.estimators.samples import IndependentRuns
 
 @dataclass(frozen=True)
 class FixedThreshold(IndependentRuns):
-    """The counts at `threshold` and the rank tests each get half of the level.
+    """A `Sample` tested by its counts at `threshold` and by its ranks, with equal weights.
 
     Where one point of the ROC is tight and the rest is not, the counts see what the AUC dilutes.
     """
@@ -29,18 +29,20 @@ class FixedThreshold(IndependentRuns):
         )
         return Counts(hits, members - hits, alarms, non_members - alarms)
 
-    def mu_lower(self, level: float) -> float:
-        return max(super().mu_lower(level / 2), self.counts.mu_lower(level / 2))
+    def mu_lower(self, significance: float) -> float:
+        return max(super().mu_lower(significance / 2), self.counts.mu_lower(significance / 2))
 
-    def classical(self, delta: float, level: float) -> ClopperPearson:
-        bound = self.counts.classical(delta, level)
+    def classical(self, delta: float, significance: float) -> ClopperPearson:
+        bound = self.counts.classical(delta, significance)
         return dataclasses.replace(bound, threshold=self.threshold, rule="score > threshold")
 
     def p_value(self, curve: TradeoffCurve) -> float:
         return min(1.0, 2 * super().p_value(curve), 2 * self.counts.p_value(curve))
 
-    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
-        return super().detectable_separation(curve, level / 2)
+    def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
+        return super().detectable_separation(curve, significance / 2)
 
-    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
-        return super().refutable(curve, level / 2) or self.counts.refutable(curve, level / 2)
+    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
+        return super().refutable(curve, significance / 2) or self.counts.refutable(
+            curve, significance / 2
+        )

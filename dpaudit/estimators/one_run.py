@@ -26,12 +26,15 @@ _FEWEST_GUESSES = 10
 
 @dataclass(frozen=True)
 class Guesses:
+    """The outcome of one rule: of `canaries`, it guessed on `made`, and was right on `correct`."""
+
     canaries: int
     made: int
     correct: int
 
 
 def require_fair_coins(member: np.ndarray) -> None:
+    """Raise if the numbers of members and non-members are too unequal for fair coins."""
     size, fewer = member.size, min(int(member.sum()), int((~member).sum()))
     if fewer == 0 or 2 * special.bdtr(fewer, size, 0.5) < 1e-6:
         raise AuditError(
@@ -42,14 +45,17 @@ def require_fair_coins(member: np.ndarray) -> None:
 
 
 def rules(canaries: int) -> list[tuple[int, int]]:
-    """How many of the highest scores to guess "in", and of the lowest "out". Fixed in advance."""
+    """The guessing rules, which are fixed in advance.
+
+    Each says how many of the highest scores to guess "in", and how many of the lowest "out".
+    """
     halves = [int(share * canaries) // 2 for share in _SHARES]
     halves = [half for half in halves if 2 * half >= _FEWEST_GUESSES] or halves[:1]
     return [(half, half) for half in halves] + [(half, 0) for half in halves[1:]]
 
 
 def guesses(scores: np.ndarray, member: np.ndarray, chosen: list[tuple[int, int]]) -> list[Guesses]:
-    """The outcome of each rule. Tests on them must pay `TIE_RISK`, for the way that ties count."""
+    """The outcome of each rule. Tests on them must be corrected for ties: see `TIE_RISK`."""
     order = np.argsort(scores, axis=None)
     ascending, is_member = scores.ravel()[order], member.ravel()[order]
     lowest, highest = _End(ascending, ~is_member), _End(-ascending[::-1], is_member[::-1])
@@ -61,12 +67,18 @@ def guesses(scores: np.ndarray, member: np.ndarray, chosen: list[tuple[int, int]
 
 @dataclass(frozen=True)
 class _End:
+    """The scores from one end of their order, the most confident guess first."""
+
     ascending: np.ndarray
     right: np.ndarray
     """Whether guessing each score, in that order, would be right."""
 
     def correct(self, made: int) -> int:
-        """Among scores tied at the cut: a count that guessing at random would very likely reach."""
+        """How many of the first `made` guesses are right.
+
+        Scores tied at the cut add a count that guessing among them at random would very likely
+        reach.
+        """
         if made == 0:
             return 0
         cut = self.ascending[made - 1]
@@ -83,7 +95,9 @@ class _End:
 
 
 def steinke_p_value(found: Guesses, epsilon: float, delta: float) -> float:
-    """Steinke, Nasr and Jagielski (arXiv 2305.08846). It assumes nothing but the fair coins.
+    """The p-value of (epsilon, delta)-DP, by Steinke, Nasr and Jagielski (arXiv 2305.08846).
+
+    It assumes nothing but the fair coins.
 
     With W ~ Binomial(made, e^eps / (1 + e^eps)) and v correct guesses, the p-value is
     P(W >= v) + 2 canaries delta max_i P(v - i <= W < v) / i.
@@ -100,27 +114,27 @@ def steinke_p_value(found: Guesses, epsilon: float, delta: float) -> float:
     return min(1.0, special.bdtrc(correct - 1, made, rate) + 2 * found.canaries * delta * densest)
 
 
-def steinke(found: list[Guesses], delta: float, level: float) -> float:
-    """The lower bound on epsilon from the best of `found`, paying for their number."""
-    return _best(found, lambda one, eps: steinke_p_value(one, eps, delta), level, limit=30.0)
+def steinke(found: list[Guesses], delta: float, significance: float) -> float:
+    """The lower bound on epsilon from the best of `found`, with a Bonferroni correction."""
+    return _best(found, lambda one, eps: steinke_p_value(one, eps, delta), significance, limit=30.0)
 
 
 def _best(
-    found: list[Guesses], p: Callable[[Guesses, float], float], level: float, limit: float
+    found: list[Guesses], p: Callable[[Guesses, float], float], significance: float, limit: float
 ) -> float:
     best = 0.0
     for one in found:
-        best = largest_rejected(functools.partial(p, one), level / len(found), best, limit)
+        best = largest_rejected(functools.partial(p, one), significance / len(found), best, limit)
     return best
 
 
-def _rejects(found: Guesses, least_fpr: Callable[[float], float], level: float) -> bool:
-    """The test of Mahloujifar, Melis and Chaudhuri (arXiv 2410.22235), for any privacy curve.
+def _rejects(found: Guesses, least_fpr: Callable[[float], float], significance: float) -> bool:
+    """Whether the f-DP test of Mahloujifar, Melis and Chaudhuri (arXiv 2410.22235) rejects.
 
     `least_fpr` maps a true-positive rate to the least false-positive rate that the curve allows.
     """
     canaries, made, correct = found.canaries, found.made, found.correct
-    right, wrong = level * correct / canaries, level * (made - correct) / canaries
+    right, wrong = significance * correct / canaries, significance * (made - correct) / canaries
     for i in range(correct - 1, -1, -1):
         gain = least_fpr(right) - wrong
         if gain <= 1e-13 * wrong:
@@ -131,20 +145,20 @@ def _rejects(found: Guesses, least_fpr: Callable[[float], float], level: float) 
     return False
 
 
-def mahloujifar(found: list[Guesses], level: float) -> float:
-    """The lower bound on the Gaussian-DP mu from the best of `found`, paying for their number."""
+def mahloujifar(found: list[Guesses], significance: float) -> float:
+    """The lower bound on Gaussian-DP mu from the best of `found`, with a Bonferroni correction."""
 
     def p(one: Guesses, mu: float) -> float:
         def least_fpr(tpr: float) -> float:
             return _NORMAL.cdf(_NORMAL.inv_cdf(tpr) - mu) if tpr < 1 else 1.0
 
-        return 0.0 if _rejects(one, least_fpr, level / len(found)) else 1.0
+        return 0.0 if _rejects(one, least_fpr, significance / len(found)) else 1.0
 
-    return _best(found, p, level, limit=16.0)
+    return _best(found, p, significance, limit=16.0)
 
 
 def curve_p_value(found: Guesses, curve: TradeoffCurve) -> float:
-    """The least level, to within 10% and rounded up, at which that test rejects `curve`."""
+    """The p-value of `curve` under Mahloujifar et al.'s test, to within 10% and rounded up."""
     fprs, tprs = curve.fpr.tolist(), curve.tpr.tolist()
 
     def least_fpr(tpr: float) -> float:
@@ -171,7 +185,7 @@ def gaussian_error(share: np.ndarray, mu: float) -> np.ndarray:
     return np.minimum(special.ndtr(-mu / 2 - high) / share, 0.5)
 
 
-def xiang(found: list[Guesses], level: float) -> float:
+def xiang(found: list[Guesses], significance: float) -> float:
     """The mu of Xiang et al. (arXiv 2509.08704), from rules that guess at both ends.
 
     It is a bound only if the canaries pass through independent Gaussian channels.
@@ -187,7 +201,7 @@ def xiang(found: list[Guesses], level: float) -> float:
             weights @ special.bdtr(one.made - one.correct, one.made, gaussian_error(shares, mu))
         )
 
-    return _best(found, p, level, limit=16.0)
+    return _best(found, p, significance, limit=16.0)
 
 
 def cosine_estimate(seen: np.ndarray, unseen: np.ndarray) -> float:

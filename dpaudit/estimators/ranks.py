@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from dpaudit.core.errors import AuditError
 
 TIE_RISK = 0.02
-"""The share of every test's level that pays for ties.
+"""The part of every test's significance level that is spent on ties.
 
 The null laws describe scores whose ties were broken at random. In place of that coin toss each
 statistic takes a value that the toss would reach with probability at least 1 - TIE_RISK, given
@@ -28,6 +28,7 @@ class Ranking:
 
     @classmethod
     def of(cls, members: ArrayLike, non_members: ArrayLike) -> "Ranking":
+        """The ranking of scores in any order. Raises if a world has none, or one is NaN."""
         return cls(_sorted(members, "members"), _sorted(non_members, "non_members"))
 
     @property
@@ -67,7 +68,7 @@ def count_equal(scores: np.ndarray, value: float) -> int:
 
 
 def rank_grid(size: int, ratio: float) -> list[int]:
-    """0, then ranks from 1 to half of `size` about `ratio` apart. No score has a say in them."""
+    """Ranks that no score has a say in: 0, then 1 to half of `size`, about `ratio` apart."""
     half = size // 2
     if half == 0:
         return [0]

@@ -1,4 +1,4 @@
-"""The kinds of evidence that an audit can gather, each with the tests that are valid for it."""
+"""The kinds of sample that an audit can gather, each with the tests that are valid for it."""
 
 import dataclasses
 import math
@@ -22,7 +22,10 @@ _MOST_GROUPS, _CANARIES_PER_GROUP = 32, 500
 
 
 class Sample(Protocol):
-    """`level` is always the probability with which a bound or a test may be wrong."""
+    """An attack's scores with their membership, and the bounds and tests that they support.
+
+    `significance` is always the probability with which a bound or a test may be wrong.
+    """
 
     @property
     def ranking(self) -> Ranking:
@@ -31,25 +34,28 @@ class Sample(Protocol):
     @property
     def runs(self) -> int: ...
 
-    def epsilon_lower(self, delta: float, level: float) -> float: ...
+    def epsilon_lower(self, delta: float, significance: float) -> float:
+        """A lower bound on epsilon at `delta`, whatever the shape of the trade-off curve."""
 
-    def epsilon_ceiling(self, delta: float, level: float) -> float:
+    def epsilon_ceiling(self, delta: float, significance: float) -> float:
         """`epsilon_lower` had the attack been perfect."""
 
-    def mu_lower(self, level: float) -> float: ...
+    def mu_lower(self, significance: float) -> float:
+        """A lower bound on the Gaussian-DP mu."""
 
-    def classical(self, delta: float, level: float) -> ClopperPearson: ...
+    def classical(self, delta: float, significance: float) -> ClopperPearson:
+        """The Clopper-Pearson bound on epsilon, and the attack behind it."""
 
     def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
-        """What a claim of `curve` for one record allows the scores here."""
+        """The trade-off curve that a claim of `curve` for one record implies for these scores."""
 
     def p_value(self, curve: TradeoffCurve) -> float:
-        """For the claim that the scores' ROC lies under `curve`."""
+        """The p-value of the claim that the scores' ROC lies under `curve`."""
 
-    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
+    def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
         """An estimate of the least Gaussian mu that would refute `curve` with 80% power."""
 
-    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
+    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
         """Whether a perfect attack would refute `curve`."""
 
 
@@ -61,11 +67,11 @@ class _RankTests:
     def p_value(self, curve: TradeoffCurve) -> float:
         return claims.p_value(self.ranking, curve)
 
-    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
-        return claims.detectable_separation(curve, self.ranking.sizes, level)
+    def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
+        return claims.detectable_separation(curve, self.ranking.sizes, significance)
 
-    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
-        return claims.refutable(curve, self.ranking.sizes, level)
+    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
+        return claims.refutable(curve, self.ranking.sizes, significance)
 
 
 @dataclass(frozen=True)
@@ -79,19 +85,19 @@ class IndependentRuns(_RankTests):
     def runs(self) -> int:
         return sum(self.ranking.sizes)
 
-    def epsilon_lower(self, delta: float, level: float) -> float:
-        return tail.epsilon_lower(tail.counts(self.ranking), delta, level, self.copies)
+    def epsilon_lower(self, delta: float, significance: float) -> float:
+        return tail.epsilon_lower(tail.counts(self.ranking), delta, significance, self.copies)
 
-    def epsilon_ceiling(self, delta: float, level: float) -> float:
+    def epsilon_ceiling(self, delta: float, significance: float) -> float:
         return tail.epsilon_lower(
-            tail.perfect_counts(self.ranking.sizes), delta, level, self.copies
+            tail.perfect_counts(self.ranking.sizes), delta, significance, self.copies
         )
 
-    def mu_lower(self, level: float) -> float:
-        return auc.mu_lower(self.ranking, level) / self.copies
+    def mu_lower(self, significance: float) -> float:
+        return auc.mu_lower(self.ranking, significance) / self.copies
 
-    def classical(self, delta: float, level: float) -> ClopperPearson:
-        bound = clopper_pearson.from_scores(self.ranking, delta, level)
+    def classical(self, delta: float, significance: float) -> ClopperPearson:
+        bound = clopper_pearson.from_scores(self.ranking, delta, significance)
         if self.copies == 1:
             return bound
 
@@ -107,7 +113,9 @@ class IndependentRuns(_RankTests):
 
 @dataclass(frozen=True)
 class ManyCanaries:
-    """`scores` and `member` are [runs, canaries], with a fair coin behind every entry.
+    """A sample with several canaries in each run, each a member by its own fair coin.
+
+    `scores` and `member` are [runs, canaries].
 
     Runs are independent, but one run's scores may depend on each other in any way.
     """
@@ -128,15 +136,20 @@ class ManyCanaries:
 
     @cached_property
     def pooled(self) -> list[Guesses]:
-        """Independent runs on their own coins are together one mechanism with the same privacy."""
+        """Each rule's outcome on all the runs' canaries at once.
+
+        Independent runs on their own coins are together one mechanism with the same privacy.
+        """
         return one_run.guesses(self.scores, self.member, one_run.rules(self.scores.size))
 
-    def epsilon_lower(self, delta: float, level: float) -> float:
-        return one_run.steinke(self.pooled, delta, level * _UNTIED)
+    def epsilon_lower(self, delta: float, significance: float) -> float:
+        return one_run.steinke(self.pooled, delta, significance * _UNTIED)
 
-    def epsilon_ceiling(self, delta: float, level: float) -> float:
+    def epsilon_ceiling(self, delta: float, significance: float) -> float:
         return one_run.steinke(
-            [Guesses(g.canaries, g.made, g.made) for g in self.pooled], delta, level * _UNTIED
+            [Guesses(g.canaries, g.made, g.made) for g in self.pooled],
+            delta,
+            significance * _UNTIED,
         )
 
     @cached_property
@@ -145,21 +158,21 @@ class ManyCanaries:
         middle = np.quantile(self.scores, 0.5, axis=1, keepdims=True, method="lower")
         return ((self.scores > middle) == self.member).mean(axis=1)
 
-    def mu_lower(self, level: float) -> float:
+    def mu_lower(self, significance: float) -> float:
         if self.runs == 1:
-            return one_run.mahloujifar(self.pooled, level * _UNTIED)
+            return one_run.mahloujifar(self.pooled, significance * _UNTIED)
         by_betting = largest_rejected(
             lambda mu: betting.p_value(self._accuracies, special.ndtr(mu / 2)),
-            level / 2,
+            significance / 2,
             limit=16.0,
         )
-        return max(by_betting, one_run.mahloujifar(self.pooled, level * _UNTIED / 2))
+        return max(by_betting, one_run.mahloujifar(self.pooled, significance * _UNTIED / 2))
 
-    def classical(self, delta: float, level: float) -> ClopperPearson:
-        """Clopper-Pearson needs independent scores, so it gets one canary of each run."""
+    def classical(self, delta: float, significance: float) -> ClopperPearson:
+        """The Clopper-Pearson bound on one canary of each run, as it needs independent scores."""
         scores, member = self.scores[:, 0], self.member[:, 0]
         ranking = Ranking(np.sort(scores[member]), np.sort(scores[~member]))
-        return clopper_pearson.from_scores(ranking, delta, level)
+        return clopper_pearson.from_scores(ranking, delta, significance)
 
     def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         return curve
@@ -193,7 +206,7 @@ class ManyCanaries:
     def p_value(self, curve: TradeoffCurve) -> float:
         return self._combined(self._groups, self._accuracies, curve)
 
-    def _detects(self, mu: float, curve: TradeoffCurve, level: float) -> bool:
+    def _detects(self, mu: float, curve: TradeoffCurve, significance: float) -> bool:
         """Whether the tests reject the 20th percentile of Gaussian scores `mu` apart."""
 
         def unlucky(share: float, count: float) -> float:
@@ -206,15 +219,15 @@ class ManyCanaries:
             correct = round(made * unlucky(made / size, made * len(outcomes)))
             groups.append([Guesses(size, made, correct)] * len(outcomes))
         accuracies = np.full(self.runs, unlucky(1.0, self.scores.size))
-        return self._combined(groups, accuracies, curve) <= level
+        return self._combined(groups, accuracies, curve) <= significance
 
-    def detectable_separation(self, curve: TradeoffCurve, level: float) -> float:
-        if not self.refutable(curve, level):
+    def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
+        if not self.refutable(curve, significance):
             return math.inf
-        return bisect(lambda mu: self._detects(mu, curve, level), precision=0.01)
+        return bisect(lambda mu: self._detects(mu, curve, significance), precision=0.01)
 
-    def refutable(self, curve: TradeoffCurve, level: float) -> bool:
-        return self._detects(16.0, curve, level)
+    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
+        return self._detects(16.0, curve, significance)
 
 
 def _across_groups(outcomes: list[Guesses], curve: TradeoffCurve) -> float:
@@ -240,7 +253,7 @@ class IndependentCoordinates(_RankTests, ManyCanaries):
 
 
 def sample_of(scores: np.ndarray, member: np.ndarray, copies: int = 1) -> Sample:
-    """The assumption-free treatment of `scores` and `member` [runs, canaries]."""
+    """The `Sample` that assumes least about `scores` and `member` [runs, canaries]."""
     if scores.shape[1] > 1:
         return ManyCanaries(scores, member)
     return IndependentRuns(Ranking.of(scores[member], scores[~member]), copies)

@@ -9,26 +9,31 @@ _TOLERANCE = 1e-6
 
 
 def largest_rejected(
-    p_value: Callable[[float], float], level: float, floor: float = 0.0, limit: float = 64.0
+    p_value: Callable[[float], float],
+    significance: float,
+    lower_bound: float = 0.0,
+    limit: float = 64.0,
 ) -> float:
-    """The largest parameter whose null hypothesis is rejected, or `floor` if that one is not.
+    """The largest parameter whose null hypothesis is rejected, searching up from `lower_bound`.
+
+    If the null at `lower_bound` is not rejected, that is returned.
 
     The nulls must be nested, growing with the parameter, so that rejecting one rejects all below
     it. The value returned has itself been rejected: the root is approached from below.
     """
-    best = floor
+    best = lower_bound
 
     def excess(parameter: float) -> float:
         nonlocal best
         p = p_value(parameter)
-        if p <= level:
+        if p <= significance:
             best = max(best, parameter)
-        return math.log(max(p, 1e-300) / level)
+        return math.log(max(p, 1e-300) / significance)
 
-    if excess(floor) > 0:
-        return floor
+    if excess(lower_bound) > 0:
+        return lower_bound
     width = 0.5
-    while excess(high := min(floor + width, limit)) <= 0:
+    while excess(high := min(lower_bound + width, limit)) <= 0:
         if high == limit:
             return limit
         width *= 2

@@ -3,7 +3,7 @@
 Put a threshold at the (k+1)-th highest of n non-member scores, and let j of the m members score
 above it. The false-positive rate there is U ~ Beta(k+1, n-k). If the ROC lies under g, then j or
 more members pass with probability at most P(V <= g(U)), with V ~ Beta(j, m-j+1) independent of U.
-The ranks k are fixed in advance, and the level is split evenly over them and both directions.
+The ranks k are fixed in advance, and a Bonferroni correction covers them and both directions.
 """
 
 import functools
@@ -16,9 +16,10 @@ from scipy import special
 from dpaudit.estimators.ranks import TIE_RISK, Ranking, count_above, count_equal, rank_grid
 from dpaudit.estimators.search import largest_rejected
 
-Ceiling = Callable[[np.ndarray], np.ndarray]
+RocBound = Callable[[np.ndarray], np.ndarray]
+"""A trade-off curve as a function, from each FPR to the largest TPR that it allows."""
 
-# The law of U is cut into cells at these tail probabilities. Each cell is charged the value at
+# The law of U is cut into cells at these tail probabilities. Each cell takes the value at
 # its right end, where the integrand is largest, so the quadrature can only overstate a p-value.
 _TAILS = special.ndtr(-np.concatenate([np.arange(-3, 0, 0.1), np.arange(0, 7.01, 0.025)]))
 _MASSES = -np.diff(_TAILS, prepend=1.0)
@@ -26,18 +27,21 @@ _MASSES = -np.diff(_TAILS, prepend=1.0)
 
 @dataclass(frozen=True)
 class TailCount:
-    """`hits` of the `members` beat the score that `rank` of the `non_members` beat."""
+    """The tail test's statistic at one threshold.
+
+    `hits` of the `members` beat the score that `rank` of the `non_members` beat.
+    """
 
     rank: int
     hits: int
     members: int
     non_members: int
 
-    def probability(self, ceiling: Ceiling) -> float:
-        """An upper bound on the chance of at least this many hits, for any ROC under `ceiling`."""
+    def probability(self, curve: RocBound) -> float:
+        """An upper bound on the chance of at least this many hits, for any ROC under `curve`."""
         if self.hits <= 0:
             return 1.0
-        tpr = ceiling(_cell_ends(self.rank, self.non_members))
+        tpr = curve(_cell_ends(self.rank, self.non_members))
         passed = special.betainc(self.hits, self.members - self.hits + 1, tpr)
         return float(_MASSES @ passed + _TAILS[-1])
 
@@ -48,6 +52,7 @@ def _cell_ends(rank: int, size: int) -> np.ndarray:
 
 
 def ranks(non_members: int) -> list[int]:
+    """The ranks at which the test puts its thresholds."""
     return rank_grid(non_members, 3)
 
 
@@ -82,27 +87,29 @@ def _hits(ranking: Ranking, rank: int) -> int:
     return hits + int(np.searchsorted(np.cumsum(special.softmax(log_mass)), TIE_RISK))
 
 
-def p_value(tails: list[TailCount], ceiling: Ceiling) -> float:
-    """The p-value of the claim that the ROC lies under the symmetric `ceiling`."""
-    smallest = min(tail.probability(ceiling) for tail in tails)
+def p_value(tails: list[TailCount], curve: RocBound) -> float:
+    """The p-value of the claim that the ROC lies under the symmetric `curve`."""
+    smallest = min(tail.probability(curve) for tail in tails)
     return min(1.0, smallest * len(tails) / (1 - TIE_RISK))
 
 
-def region(epsilon: float, delta: float, copies: int = 1) -> Ceiling:
-    """The ceiling that (epsilon, delta)-DP puts on worlds that differ by `copies` records."""
+def region(epsilon: float, delta: float, copies: int = 1) -> RocBound:
+    """The trade-off curve of (epsilon, delta)-DP, for worlds that differ by `copies` records."""
     slope = np.exp(epsilon)
 
-    def ceiling(u: np.ndarray) -> np.ndarray:
+    def curve(u: np.ndarray) -> np.ndarray:
         for _ in range(copies):
             u = np.minimum(np.minimum(slope * u + delta, 1 - (1 - delta - u) / slope), 1)
         return u
 
-    return ceiling
+    return curve
 
 
-def epsilon_lower(tails: list[TailCount], delta: float, level: float, copies: int = 1) -> float:
-    """A number that exceeds the true epsilon at `delta` with probability at most `level`."""
-    share = level * (1 - TIE_RISK) / len(tails)
+def epsilon_lower(
+    tails: list[TailCount], delta: float, significance: float, copies: int = 1
+) -> float:
+    """A lower bound on epsilon at `delta`, wrong with probability at most `significance`."""
+    corrected = significance * (1 - TIE_RISK) / len(tails)
 
     def probability(tail: TailCount, epsilon: float) -> float:
         return tail.probability(region(epsilon, delta, copies))
@@ -110,5 +117,5 @@ def epsilon_lower(tails: list[TailCount], delta: float, level: float, copies: in
     best = 0.0
     # The likeliest winners go first, so that most of the others cost one evaluation.
     for tail in sorted(tails, key=lambda t: -t.hits / t.members * t.non_members / (t.rank + 8)):
-        best = largest_rejected(functools.partial(probability, tail), share, floor=best)
+        best = largest_rejected(functools.partial(probability, tail), corrected, lower_bound=best)
     return best

@@ -36,6 +36,7 @@ class Mechanism(Settings):
 
     @classmethod
     def exclusive_pairs(cls) -> tuple[tuple[str, str], ...]:
+        """The pairs of settings of which a recipe may give only one."""
         return ((cls.noise_key, "epsilon"), *cls.alternatives)
 
     @model_validator(mode="after")
@@ -55,9 +56,11 @@ class Mechanism(Settings):
 
     @property
     def noise(self) -> float:
+        """The value of the setting that `noise_key` names."""
         return getattr(self, self.noise_key)
 
     def with_noise(self, noise: float) -> Self:
+        """A copy with this much noise, and no epsilon to calibrate to."""
         return self.model_copy(update={self.noise_key: noise, "epsilon": None})
 
     def stopped_after(self, steps: int) -> Self:
@@ -73,8 +76,10 @@ class Mechanism(Settings):
         return None
 
     def on_linear_loss(self, task: TaskInfo) -> Mixture | None:
-        """The final model's pair of laws if every loss were linear, where that is less than the
-        accountant's. It is a heuristic: other losses can leak more."""
+        """The final model's pair of laws on linear losses, if it leaks less than the accountant's.
+
+        It is a heuristic: other losses can leak more.
+        """
         return None
 
     @abstractmethod
@@ -90,8 +95,10 @@ class Mechanism(Settings):
         return 2 if task.identical else task.records
 
     def footprint(self, task: TaskInfo, width: int) -> int:
-        """About how many numbers one run holds at once, if one record's forward pass makes
-        `width`. It sets the block size."""
+        """About how many numbers one run holds at once, which sets the block size.
+
+        `width` is how many one record's forward pass makes.
+        """
         return 3 * task.dimension + 2 * width * self.batch_rows(task)
 
     @abstractmethod

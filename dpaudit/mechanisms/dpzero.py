@@ -32,14 +32,14 @@ class Step:
     log: DirectionLog
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
-        """[R, *shape]"""
+        """[R, *shape]: Gaussian noise from the block's own stream."""
         return gaussian_noise.normal(
             self.block.private, (self.block.runs, *shape), self.parameters, scale
         )
 
 
 class DpZero(Sgd, ZerothOrder, BatchMechanism):
-    """Each step spends one Gaussian mechanism, shared evenly among its queries."""
+    """DPZero, in which each step is one Gaussian mechanism, split evenly among its queries."""
 
     starter: ClassVar[dict[str, Any]] = {"task.model": "linear"}
 

@@ -25,7 +25,7 @@ def error(inverse: np.ndarray) -> float:
 
 
 def squared_sensitivity(column: np.ndarray, bins: int) -> float:
-    """Of the first bin, for the least non-increasing column above `column`."""
+    """The first bin's squared sensitivity, for the least non-increasing column above `column`."""
     envelope = np.maximum.accumulate(np.abs(column)[::-1])[::-1]
     rows = np.pad(envelope, (0, -len(column) % bins)).reshape(-1, bins)
     return float(np.sum(rows.cumsum(axis=0).ravel()[: len(column)] ** 2))
@@ -57,18 +57,22 @@ def _minimised(
 
 
 def identity(bands: int, steps: int, bins: int) -> Toeplitz:
+    """Independent noise."""
     return _banded(np.ones(1), steps)
 
 
 def bsr(bands: int, steps: int, bins: int) -> Toeplitz:
+    """The banded square root: that of the prefix-sum matrix, cut to `bands`."""
     return _banded(_square_root(bands, -1), steps)
 
 
 def bisr(bands: int, steps: int, bins: int) -> Toeplitz:
+    """The banded inverse square root: the same root, with its inverse cut to `bands`."""
     return _from_inverse(_square_root(bands, 1), steps)
 
 
 def bandmf(bands: int, steps: int, bins: int) -> Toeplitz:
+    """The Toeplitz strategy with `bands` optimised bands."""
     if bands > bins:
         raise AuditError(
             f"mechanism.bands: bandmf is designed for at most {bins}, one for each bin."
@@ -78,6 +82,8 @@ def bandmf(bands: int, steps: int, bins: int) -> Toeplitz:
 
 
 def bandinvmf(bands: int, steps: int, bins: int) -> Toeplitz:
+    """The Toeplitz strategy whose inverse has `bands` optimised bands."""
+
     def cost(d: np.ndarray) -> float:
         with np.errstate(over="ignore"):
             spread = squared_sensitivity(inverse_series(d, steps), bins)
@@ -88,7 +94,7 @@ def bandinvmf(bands: int, steps: int, bins: int) -> Toeplitz:
 
 
 def blt(bands: int, steps: int, bins: int) -> Toeplitz:
-    """`bands` is the number of buffers."""
+    """The buffered linear Toeplitz strategy, with `bands` optimised buffers."""
 
     def strategy(free: np.ndarray) -> Buffered:
         # This form keeps the sum of scale / decay under 1, and so the noise stable.

@@ -25,7 +25,10 @@ if TYPE_CHECKING:
 
 
 class ErrorFeedback(Mechanism):
-    """The canary is the last of the clients. The others share the task's records."""
+    """Federated training with error feedback, in which the canary is the last of the clients.
+
+    The others share the task's records.
+    """
 
     defaults: ClassVar[dict[str, Any]] = {"adversary.name": "crafted-client"}
     starter: ClassVar[dict[str, Any]] = {"task.model": "linear"}
@@ -53,6 +56,7 @@ class ErrorFeedback(Mechanism):
 
     @property
     def memory_rate(self) -> float:
+        """The step size of the clients' and the server's memories."""
         return 1.0
 
     def direction(self, estimate: Tensor) -> Tensor:
@@ -167,7 +171,7 @@ class NormEc(ErrorFeedback):
 
 
 class Clip21(ErrorFeedback):
-    """A client sends gradient - memory, clipped."""
+    """Clip21: a client sends gradient - memory, clipped."""
 
     name: str = "clip21"
     clip: float = Field(0.1, gt=0, description="the bound on one client's message")

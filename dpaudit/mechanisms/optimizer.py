@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class Sgd(Settings):
+    """The settings and the update of stochastic gradient descent."""
+
     learning_rate: float = Field(0.1, gt=0, description="the step size at the start")
     schedule: Literal["constant", "linear", "cosine"] = Field(
         "constant", description="constant | linear | cosine: how the step size decays to zero"
@@ -29,6 +31,7 @@ class Sgd(Settings):
         return self.schedule == "constant" and not (self.momentum or self.weight_decay)
 
     def rate_at(self, step: int, steps: int) -> float:
+        """The learning rate in the step with this index, of `steps` in all."""
         done = step / steps
         decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return self.learning_rate * decay[self.schedule]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Pazo(DpZero):
-    """The variants M (mix), P (subspace) and S (select), and "fisher", dpaudit's own extension."""
+    """PAZO's variants M (mix), P (subspace) and S (select), and dpaudit's own "fisher"."""
 
     defaults: ClassVar = DpZero.defaults | {"task.public_share": 0.05}
     # These directions depend on the iterates, so publishing them would reveal the iterates too.
@@ -55,7 +55,9 @@ class Pazo(DpZero):
         return dimension ** {"mix": -0.25, "fisher": 0, "select": 0}.get(self.variant, -0.5)
 
     def footprint(self, task: TaskInfo, width: int) -> int:
-        each = 3 * task.dimension + width * self.batch_rows(task) * (self.variant == "select")
+        each = 3 * task.dimension
+        if self.variant == "select":
+            each += width * self.batch_rows(task)
         return super().footprint(task, width) + self._wanted * each
 
     def estimate(self, step: Step) -> Tensor:

@@ -24,6 +24,8 @@ NoiseFilter = Callable[["Tensor"], "Tensor"]
 
 
 class StrategyMatrix(Protocol):
+    """A strategy matrix C, with what the accountant and the training each need of it."""
+
     @property
     def steps(self) -> int: ...
 
@@ -37,7 +39,8 @@ class StrategyMatrix(Protocol):
     def noise_in(self, weights: np.ndarray) -> float:
         """The deviation of the sum of the first steps' noise, weighted by `weights`."""
 
-    def noise_filter(self) -> NoiseFilter: ...
+    def noise_filter(self) -> NoiseFilter:
+        """A fresh filter that turns independent noise into C^-1 z, step by step."""
 
 
 def inverse_series(series: np.ndarray, length: int) -> np.ndarray:
@@ -48,7 +51,7 @@ def inverse_series(series: np.ndarray, length: int) -> np.ndarray:
 
 
 def _substitution(row: Callable[[int], np.ndarray], bands: int) -> NoiseFilter:
-    """Solve C u = z step by step. `row(n)` runs leftwards from the diagonal of row n."""
+    """A filter that solves C u = z. `row(n)` runs leftwards from the diagonal of row n."""
     recent: collections.deque[Tensor] = collections.deque(maxlen=bands - 1)
     step = 0
 
@@ -65,7 +68,7 @@ def _substitution(row: Callable[[int], np.ndarray], bands: int) -> NoiseFilter:
 
 @dataclass(frozen=True)
 class Toeplitz:
-    """C has the first column `column` [steps], not yet scaled, and `buffers` + 1 bands."""
+    """A Toeplitz C with `buffers` + 1 bands, and the first column `column` [steps], not scaled."""
 
     column: np.ndarray
     buffers: int
@@ -98,7 +101,7 @@ class Toeplitz:
 
 @dataclass(frozen=True)
 class BandedInverse(Toeplitz):
-    """C is dense, and its inverse has the bands `inverse`."""
+    """A dense Toeplitz C whose inverse has the bands `inverse`."""
 
     inverse: np.ndarray
 
@@ -118,7 +121,7 @@ class BandedInverse(Toeplitz):
 
 @dataclass(frozen=True)
 class Buffered(Toeplitz):
-    """Below the diagonal, the column is a sum of geometric series: `scales` x `decays`^j."""
+    """A buffered Toeplitz C, whose column below the diagonal is a sum of `scales` x `decays`^j."""
 
     decays: np.ndarray
     scales: np.ndarray
@@ -150,7 +153,7 @@ class Matrix:
 
     @classmethod
     def read(cls, path: str, steps: int) -> Matrix:
-        """From an NPY file, or a text file of numbers."""
+        """The matrix in an NPY file, or in a text file of numbers."""
         if (arrays := read_arrays(Path(path))) is None:
             from dpaudit.readers.files import read_table
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class ZerothOrder(Mechanism):
+    """A mechanism that estimates gradients from losses along random directions."""
+
     # A canary with a gradient of one clip norm would reach only 1/sqrt(P) of the bound.
     defaults: ClassVar[dict[str, Any]] = {"adversary.name": "steep-linear"}
     threat_models: ClassVar[tuple[ThreatModel, ...]] = ("final-model", "known-directions")
@@ -33,7 +35,7 @@ class ZerothOrder(Mechanism):
 
 
 class DirectionLog:
-    """Keeps each step's directions, if the threat model publishes them with the model."""
+    """A log of each step's directions, if the threat model publishes them with the model."""
 
     def __init__(self, block: Block) -> None:
         self.kept: list[Tensor] | None = [] if block.threat_model == "known-directions" else None

@@ -10,11 +10,12 @@ _ROUNDING = 1 + 1e-6  # Covers the rounding of single-precision data and of the 
 
 
 def of_quadratic(least: float, most: float, records: int, radius: float) -> Curvature:
+    """The constants of the quadratic task, whose curvatures run from `least` to `most`."""
     return Curvature(least, most, most * records / max(records - 1, 1) * radius)
 
 
 def of_logistic(inputs: np.ndarray, regularization: float, radius: float) -> Curvature:
-    """Softmax regression with a bias, and the penalty regularization |w|^2 / 2 in each loss.
+    """Constants of softmax regression with a bias, and regularization |w|^2 / 2 in each loss.
 
     With x an input and a 1 appended, the gradient of the cross-entropy is (p - y) x^T, of norm at
     most sqrt(2) |x|, and its Hessian lies between 0 and x x^T / 2 for each class.

@@ -16,6 +16,8 @@ _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 @dataclass(frozen=True)
 class Examples:
+    """A data set as arrays, with notes on how it was read."""
+
     inputs: np.ndarray
     """[N, ...]"""
     targets: np.ndarray
@@ -30,6 +32,8 @@ class Examples:
 
 
 class Split(NamedTuple):
+    """A data set's three parts: for private training, for accuracy, and for public use."""
+
     private: Examples
     held_out: Examples
     public: Examples
@@ -81,12 +85,13 @@ def _idx(folder: Path, name: str) -> np.ndarray:
 
 
 def standardised(inputs: np.ndarray) -> np.ndarray:
+    """`inputs` with each feature scaled to mean 0 and, unless it is constant, variance 1."""
     spread = inputs.std(axis=0)
     return (inputs - inputs.mean(axis=0)) / np.where(spread > 0, spread, 1)
 
 
 def from_object(data: Any) -> Examples:
-    """From a pair (inputs, targets) of arrays or tensors, or a data set of such pairs."""
+    """The examples in a pair (inputs, targets) of arrays or tensors, or a data set of pairs."""
     try:
         if not (isinstance(data, tuple | list) and len(data) == 2):
             pairs = [data[i] for i in range(len(data))]
@@ -104,7 +109,7 @@ def _array(value: Any) -> np.ndarray:
 
 
 def checked(inputs: np.ndarray, targets: np.ndarray) -> Examples:
-    """Finite numbers, one target per input, with integers as int64."""
+    """The arrays as examples, with integers as int64. Raises unless finite and of one length."""
     if inputs.ndim == 0 or inputs.shape[:1] != targets.shape[:1] or inputs.size == 0:
         raise AuditError(
             f"task.data: inputs of shape {inputs.shape} do not match targets of {targets.shape}."

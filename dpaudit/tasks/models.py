@@ -10,10 +10,12 @@ from dpaudit.core.errors import AuditError
 
 
 def linear(shape: tuple[int, ...], classes: int, hidden: list[int]) -> nn.Module:
+    """Softmax regression."""
     return mlp(shape, classes, [])
 
 
 def mlp(shape: tuple[int, ...], classes: int, hidden: list[int]) -> nn.Module:
+    """A multilayer perceptron with ReLU, whose hidden layers have the widths `hidden`."""
     layers: list[nn.Module] = [nn.Flatten()] if len(shape) > 1 else []
     for before, after in itertools.pairwise([math.prod(shape), *hidden, classes]):
         layers += [nn.Linear(before, after), nn.ReLU()]

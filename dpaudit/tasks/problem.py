@@ -31,14 +31,16 @@ _COPIES = 12  # Tensors of the parameters' size that one run keeps alive.
 
 @dataclass(frozen=True)
 class Problem:
+    """A task's records, model and starting parameters, as mechanisms and adversaries use them."""
+
     shared: Records
     start: Tensor
-    """[P]"""
+    """[P]: the parameters that every run starts from."""
     layout: Layout
     width: int
     """About how many numbers one record's forward pass makes."""
     test: NetworkRecords | None = None
-    """Where accuracy is measured."""
+    """The records on which accuracy is measured."""
     held_out: bool = False
     classes: int | None = None
     warnings: list[str] = field(default_factory=list)
@@ -57,7 +59,7 @@ class Problem:
         seed: int,
         private: np.random.Generator,
     ) -> Block:
-        """Runs on these records, with the public batches of the audit that has this `seed`."""
+        """A block of runs on these records, with the public batches of the audit with `seed`."""
         return Block(
             start=self.start,
             shared=self.shared,
@@ -73,6 +75,7 @@ class Problem:
 
 
 def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -> Problem:
+    """The problem of a real data set: its model made, checked and stacked."""
     train, held_out, public = split
     classes = None
     if train.targets.ndim == 1 and train.targets.dtype.kind == "i":
@@ -126,7 +129,7 @@ def _needs_integers(module: nn.Module, examples: Examples, dtype: torch.dtype) -
 
 
 def _tensors(examples: Examples, dtype: torch.dtype, embeds: bool) -> tuple[Tensor, Tensor]:
-    """Integer inputs stay integers only for a model that can look them up."""
+    """The inputs and targets as tensors. Integer inputs stay so only if the model `embeds` them."""
     inputs, targets = torch.from_numpy(examples.inputs), torch.from_numpy(examples.targets)
     if inputs.is_floating_point() or not embeds:
         inputs = inputs.to(dtype)

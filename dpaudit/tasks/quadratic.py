@@ -17,7 +17,7 @@ _PUBLIC_RECORDS = 60
 
 @dataclass(frozen=True)
 class Quadratics:
-    """Record i has the loss sum(curvatures w^2) / 2 + tilts[i] w[0]."""
+    """Quadratic records: the i-th has the loss sum(curvatures w^2) / 2 + tilts[i] w[0]."""
 
     curvatures: Tensor
     tilts: Tensor
@@ -39,8 +39,11 @@ class Quadratics:
 
 
 def build(settings: TaskSettings) -> Problem:
-    """The private records are all alike. Half the public ones tilt each way along coordinate 0,
-    the flattest, so that methods which follow public gradients have some to follow."""
+    """The quadratic or flat problem, whose private records are all alike.
+
+    Half the public ones tilt each way along coordinate 0, the flattest, so that methods which
+    follow public gradients have some to follow.
+    """
     records, dimension = settings.synthetic_shape
     memory.require(100 * dimension, "task.dimension", "one model")
     dtype = torch.float32 if settings.precision == "float32" else torch.float64

@@ -13,6 +13,8 @@ FROM_PYTHON = "<python>"
 
 
 class TaskSettings(Settings):
+    """A recipe's [task] section."""
+
     data: str = Field(
         "digits", description="digits | randhie | fashion-mnist | quadratic | flat | a path"
     )

@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Task:
-    """Loads on demand, so that accounting needs neither torch nor more data than it must."""
+    """A recipe's data and model, loaded on demand.
+
+    So accounting needs neither torch nor more data than it must.
+    """
 
     settings: TaskSettings
     seed: int
@@ -42,6 +45,7 @@ class Task:
         return self.settings.synthetic_shape[1] if self.synthetic else len(self.problem.start)
 
     def curvature(self, radius: float) -> Curvature | None:
+        """The losses' constants on the ball of this radius, if they can be computed."""
         settings = self.settings
         if self.synthetic:
             return curvature.of_quadratic(*settings.curvature_range, self.records, radius)
@@ -93,7 +97,8 @@ class Task:
         else:
             hint = suggestion(settings.data, [*data.BUILT_IN, *SYNTHETIC])
             raise AuditError(f"task.data: {settings.data!r} is no built-in name or file. {hint}")
-        if table if settings.standardize is None else settings.standardize:
+        standardize = table if settings.standardize is None else settings.standardize
+        if standardize:
             scaled = data.standardised(examples.inputs).astype(np.float32)
             return dataclasses.replace(examples, inputs=scaled)
         return examples

@@ -59,19 +59,20 @@ def _require_noise(event: AllocationEvent) -> None:
 
 
 def unamplified(event: AllocationEvent, delta: float) -> GaussianProfile:
-    """As if the record's bin were public, and the worst one."""
+    """The profile if the record's bin were public, and the worst one."""
     longest = float(np.linalg.norm(event.means, axis=0).max())
     return GaussianProfile(longest / event.noise_multiplier if event.noise_multiplier else math.inf)
 
 
 def direct_add(event: AllocationEvent) -> Profile:
-    """By the inequality of means, the add loss is at most a Gaussian one."""
+    """The add direction's profile, whose loss is at most Gaussian by the inequality of means."""
     mean, variance = orders.add_loss_moments(event.gram)
     return _Shifted(GaussianProfile(math.sqrt(variance)), max(0.0, mean - variance / 2))
 
 
 @functools.lru_cache(maxsize=2)
 def renyi(event: AllocationEvent, delta: float) -> Directions:
+    """The bound from the pair's Renyi divergences in each direction."""
     _require_noise(event)
     remove, notes = orders.remove_profile(event.gram, delta)
     return Directions([remove], [orders.add_profile(event.gram)], notes)
@@ -79,6 +80,7 @@ def renyi(event: AllocationEvent, delta: float) -> Directions:
 
 @functools.lru_cache(maxsize=2)
 def conditional_composition(event: AllocationEvent, delta: float) -> Directions:
+    """The bound from composing a dominating pair for each step, given the steps before it."""
     _require_noise(event)
     remove, add = (conditional.profile(event.factor, delta / 2, side) for side in (True, False))
     found = Directions([remove], [add])
@@ -87,6 +89,7 @@ def conditional_composition(event: AllocationEvent, delta: float) -> Directions:
 
 
 def best_per_direction(event: AllocationEvent, delta: float) -> Directions:
+    """The best of all the other bounds, taken in each direction apart."""
     _require_noise(event)
     remove: list[Profile] = [unamplified(event, delta)]
     add = [*remove, direct_add(event)]

@@ -22,16 +22,16 @@ _MOST_WORK = 3e9
 def step_pairs(rows: np.ndarray, failure: float, remove: bool) -> Iterator[Mixture]:
     """For each step, a pair that dominates it, except on paths of total probability `failure`."""
     bins, sizes = rows.shape[1], np.abs(rows)
-    # Entries that are only rounding error are raised to one level, and count as tied.
+    # Entries that are only rounding error are raised to one value, and count as tied.
     sizes = np.maximum(sizes, sizes.min(axis=1, keepdims=True) + 1e-13 * sizes.max())
     raised = (sizes > sizes.min(axis=1, keepdims=True)).sum(axis=1)
     if raised.sum() * bins * (bins + 1000) > _MOST_WORK:
         raise Refusal("it would take too long with this many bins and bands")
-    level, past = failure / max(raised[1:].sum(), 1), np.zeros((bins, bins))
+    risk, past = failure / max(raised[1:].sum(), 1), np.zeros((bins, bins))
     for row, size, count in zip(rows, sizes, raised, strict=True):
         order = np.argsort(size, kind="stable")
         hazards = (
-            special.expit(-_thresholds(past, order, count, level, remove)) if count else np.zeros(0)
+            special.expit(-_thresholds(past, order, count, risk, remove)) if count else np.zeros(0)
         )
         hazards = np.append(1.0, hazards)
         survivals = np.append(np.cumprod(1 - hazards[:0:-1])[::-1], 1.0)
@@ -41,10 +41,11 @@ def step_pairs(rows: np.ndarray, failure: float, remove: bool) -> Iterator[Mixtu
 
 
 def _thresholds(
-    past: np.ndarray, order: np.ndarray, count: int, level: float, remove: bool
+    past: np.ndarray, order: np.ndarray, count: int, risk: float, remove: bool
 ) -> np.ndarray:
-    """For the last `count` bins of `order`, a number that the log-odds of the earlier bins against
-    that one fall below with probability at most `level`.
+    """Lower limits on the log-odds of the earlier bins against the last `count` of `order`.
+
+    Each limit fails with probability at most `risk`.
 
     By Jensen's inequality those log-odds are at least a linear function of the outputs so far, one
     for each distribution over the earlier bins. Several are tried, none chosen on the outputs.
@@ -57,17 +58,17 @@ def _thresholds(
     v[:, np.arange(count), chosen] = -1
     shifts = v @ past
     spread = np.sqrt(np.maximum((shifts * v).sum(axis=2), 0))
-    lowest = spread * special.ndtri(level)
+    lowest = spread * special.ndtri(risk)
     if remove:  # Under P the function is a mixture of Gaussians, one for each bin.
         low = lowest + shifts.min(axis=2)
         high = np.minimum(
             lowest + shifts.max(axis=2),
-            shifts.min(axis=2) + spread * special.ndtri(min(level * bins, 1 - 1e-9)),
+            shifts.min(axis=2) + spread * special.ndtri(min(risk * bins, 1 - 1e-9)),
         )
         for _ in range(24):
             middle = (low + high) / 2
             standard = (middle[..., None] - shifts) / np.maximum(spread, 1e-300)[..., None]
-            safe = special.ndtr(standard).mean(axis=2) <= level
+            safe = special.ndtr(standard).mean(axis=2) <= risk
             low, high = np.where(safe, middle, low), np.where(safe, high, middle)
         lowest = low
     return (entropy - v @ norms / 2 + lowest).max(axis=0)
@@ -87,6 +88,7 @@ def _on_grid(pair: Mixture, spacing: float, remove: bool) -> Any:
 
 
 def profile(rows: np.ndarray, failure: float, remove: bool) -> PldProfile:
+    """One direction's profile, with `failure` added to delta for the paths that are left out."""
     sizes = np.abs(rows).max(axis=1)
     largest, total = float(sizes.max()), float(np.linalg.norm(sizes))
     if largest > 20:

@@ -1,7 +1,7 @@
-"""The privacy loss of the balls-in-bins pair, sampled. What it gives are estimates.
+"""Monte Carlo estimates of the balls-in-bins pair's privacy loss. They are not bounds.
 
-Reference sampling needs over 1 / delta draws. These draws come from the pair's own components with
-their means stretched and shifted towards the tail, and are weighted back.
+Plain sampling needs over 1 / delta draws. Importance sampling draws from the pair's own components
+with their means stretched and shifted towards the tail, and weights them back.
 """
 
 import math
@@ -28,7 +28,7 @@ class Draws:
         return self.weights * -np.expm1(np.minimum(epsilon - self.losses, 0))
 
     def epsilon(self, delta: float, errors: float = 0.0) -> float:
-        """Where the estimate of delta, plus this many standard errors, falls to `delta`."""
+        """The epsilon at which the estimated delta, plus `errors` standard errors, is `delta`."""
 
         def holds(epsilon: float) -> bool:
             terms = self.terms(epsilon)
@@ -39,7 +39,10 @@ class Draws:
 
 @dataclass(frozen=True)
 class ImportanceSampler:
-    """Draws y from a mixture over the bins i and the `tilts` (t, s) of N(t m_i + s mean(m), I)."""
+    """A proposal distribution for the outputs, whose draws are weighted back to the pair.
+
+    It draws y from a mixture over the bins i and the `tilts` (t, s) of N(t m_i + s mean(m), I).
+    """
 
     event: AllocationEvent
     remove: bool
@@ -59,7 +62,7 @@ class ImportanceSampler:
         common = products.mean(axis=1)
 
         def log_density(t: float, s: float) -> np.ndarray:
-            """Of one tilt's mixture, over Q's."""
+            """The log density of one tilt's mixture, over Q's."""
             own = t * products - (t * t * norms / 2 + t * s * central)
             top = own.max(axis=1, keepdims=True)
             return (
@@ -75,7 +78,7 @@ class ImportanceSampler:
 
     @classmethod
     def for_tail(cls, event: AllocationEvent, delta: float, remove: bool) -> "ImportanceSampler":
-        """Three ways to reach the tail at `delta`: by one bin, by all together, or half by each."""
+        """The proposal that reaches the tail at `delta` by one bin, by all, or half by each."""
         depth, gram = max(-float(special.ndtri(delta)), 1.0), event.gram
         one, together = depth / math.sqrt(gram.diagonal().max()), depth / math.sqrt(gram.mean())
         if not remove:

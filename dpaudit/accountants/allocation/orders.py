@@ -64,8 +64,11 @@ def _moves(states: np.ndarray, columns: list[int], top: int) -> tuple[np.ndarray
 
 
 def truncated_divergences(gram: np.ndarray, bands: int, top: int) -> np.ndarray:
-    """An upper bound for any G. With t its largest entry outside the bands, G <= H + t for the
-    banded H = G - t, and adding t to every entry adds a t / 2 to the divergence of order a."""
+    """An upper bound on R(P || Q) at the orders 2 to `top`, for any G.
+
+    With t its largest entry outside the bands, G <= H + t for the banded H = G - t, and adding t to
+    every entry adds a t / 2 to the divergence of order a.
+    """
     outside = float(gram[_distances(len(gram)) >= bands].max(initial=0))
     return banded_divergences(gram - outside, bands, top) + np.arange(2, top + 1) * outside / 2
 
@@ -76,7 +79,10 @@ def _affordable(bins: int, bands: int, top: int) -> bool:
 
 
 def remove_profile(gram: np.ndarray, delta: float) -> tuple[RenyiProfile, list[str]]:
-    """Exact if G's bandwidth is affordable, and otherwise truncated. Also gives notes on that."""
+    """The remove direction's profile, and notes on where it is loose.
+
+    It is exact if G's bandwidth is affordable, and otherwise truncated.
+    """
     bins = len(gram)
     needed = 1 + int(_distances(bins)[gram > 0].max(initial=0))
     exact = _affordable(bins, needed, _ORDER_LIMITS[0])
@@ -118,6 +124,7 @@ def add_loss_moments(gram: np.ndarray) -> tuple[float, float]:
 
 
 def add_profile(gram: np.ndarray) -> RenyiProfile:
+    """The add direction's profile, from the Gaussian of `add_loss_moments`."""
     mean, variance = add_loss_moments(gram)
     orders = np.concatenate([np.arange(2.0, 257), 2.0 ** np.arange(9, 15)])
     return RenyiProfile(orders, mean + (orders - 1) * variance / 2)

@@ -135,12 +135,12 @@ def _forward(
         before, after, weight, bias = layers[layer]
         out = values[ends[layer] - after : ends[layer]]
         product(model[weight : weight + after * before].reshape(after, before), seen, out, n, _SET)
-        floor = _F(0) if layer < len(layers) - 1 else _F(-np.inf)
+        least = _F(0) if layer < len(layers) - 1 else _F(-np.inf)
         for unit in range(after):
             shift = model[bias + unit] if bias >= 0 else _F(0)
             for i in range(n):
                 value = out[unit, i] + shift
-                out[unit, i] = floor if value < floor else value
+                out[unit, i] = least if value < least else value
         seen = out
     return seen
 
@@ -192,6 +192,7 @@ def _backward(
 
 @kernel
 def _squares(block: np.ndarray, out: np.ndarray, start: np.float32, n: int) -> None:
+    """Set `out` to `start` plus each column's squared norm."""
     for i in range(n):
         out[i] = start
     for unit in range(len(block)):
@@ -210,6 +211,7 @@ def _norms(
     spare: np.ndarray,
     n: int,
 ) -> None:
+    """Set `norms` to each record's squared gradient norm, by ghost clipping."""
     _squares(errors[: ends[0]], norms, _F(0), n)
     for i in range(n):
         norms[i] *= input_norms[i]
@@ -234,6 +236,7 @@ def _add_sums(
     total: np.ndarray,
     n: int,
 ) -> None:
+    """Add each layer's gradients, weighted by `factors`, to one run's `total`."""
     seen = columns
     for layer in range(len(layers)):
         before, after, weight, bias = layers[layer]

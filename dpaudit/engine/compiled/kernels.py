@@ -27,7 +27,7 @@ def kernel(function: Any) -> Any:
 
 @kernel
 def polynomial(coefficients: tuple[np.float32, ...], x: np.float32) -> np.float32:
-    """The highest power's coefficient comes first."""
+    """A polynomial's value at `x`. The highest power's coefficient comes first."""
     result = np.float32(0)
     for coefficient in coefficients:
         result = result * x + coefficient
@@ -36,7 +36,10 @@ def polynomial(coefficients: tuple[np.float32, ...], x: np.float32) -> np.float3
 
 @kernel
 def log(x: np.float32) -> np.float32:
-    """x = 2^e m with m within a factor of sqrt 2 of 1, and log m = 2 artanh((m - 1) / (m + 1))."""
+    """The natural logarithm.
+
+    x = 2^e m with m within a factor of sqrt 2 of 1, and log m = 2 artanh((m - 1) / (m + 1)).
+    """
     bits = _F(x).view(np.int32)
     exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)
     mantissa = np.int32(bits - (exponent << 23)).view(np.float32)
@@ -46,7 +49,10 @@ def log(x: np.float32) -> np.float32:
 
 @kernel
 def exp(x: np.float32) -> np.float32:
-    """For x <= 0. Below -40 it is 0, which keeps slow denormal numbers out of the products."""
+    """The exponential, for x <= 0.
+
+    Below -40 it is 0, which keeps slow denormal numbers out of the products.
+    """
     twos = np.floor((x if x > _F(-40) else _F(-40)) * _F(1 / math.log(2)) + _F(0.5))
     power = np.int32((np.int32(twos) + 127) << 23).view(np.float32)
     return _F(0) if x < _F(-40) else power * polynomial(_EXPONENTIAL, x - twos * _F(math.log(2)))

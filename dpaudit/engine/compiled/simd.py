@@ -92,7 +92,7 @@ def _fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
 def _sum(typing: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         total = args[0]
-        for shift in (8, 4, 2, 1)[LANES < 16 :]:
+        for shift in (8, 4, 2, 1) if LANES == 16 else (4, 2, 1):
             turned = builder.shuffle_vector(
                 total, total, _INDICES([i ^ shift for i in range(LANES)])
             )
