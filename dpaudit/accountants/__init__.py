@@ -77,7 +77,8 @@ def account(event: Event, delta: float) -> Accounting:
     for name, accountant in ACCOUNTANTS[type(event)].items():
         try:
             profile = accountant(event, delta)
-            epsilons[name], profiles[name] = profile.epsilon(delta), profile
+            epsilons[name] = profile.epsilon(delta)
+            profiles[name] = profile
         except Refusal as refusal:
             refusals[name] = str(refusal)
     if not profiles and isinstance(event, GaussianEvent):

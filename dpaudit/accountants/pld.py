@@ -30,7 +30,8 @@ class LossDistribution:
         from scipy import signal
 
         dense = pmf.to_dense_pmf()
-        self.spacing, self.infinite_mass = dense._discretization, dense._infinity_mass
+        self.spacing = dense._discretization
+        self.infinite_mass = dense._infinity_mass
         skipped = min(max(0, -dense._lower_loss), dense.size)  # Negative losses never count.
         self.first = dense._lower_loss + skipped
         downwards = np.append(np.maximum(dense._probs[skipped:], 0), 0.0)[::-1]
@@ -95,7 +96,8 @@ def account(event: GaussianEvent, delta: float) -> PldProfile:
 
 def _finest_spacing(event: GaussianEvent) -> float:
     """The grid's spacing: fine against one step's typical loss, if that many points fit."""
-    shift, rate = 1 / event.noise_multiplier, event.sample_rate
+    shift = 1 / event.noise_multiplier
+    rate = event.sample_rate
     absent = math.log1p(-rate) if rate < 1 else -math.inf
     # One step's loss at ten deviations beyond the shifted mean, where dp-accounting stops.
     reach = float(np.logaddexp(absent, math.log(rate) + shift * (10 + shift / 2)))

@@ -22,7 +22,8 @@ def epsilon(
     The process is x <- x + push + drift sign(x - position) + N(0, deviation^2) from 0, with no
     drift in the first step. `pushes` is [steps, 2], a column for each world.
     """
-    steps, width = len(pushes), deviation / _CELLS_PER_DEVIATION
+    steps = len(pushes)
+    width = deviation / _CELLS_PER_DEVIATION
     reach = steps * drift + np.abs(pushes).sum(axis=0).max() + abs(position)
     reach += 10 * deviation * math.sqrt(steps)
     if 2 * reach * steps > _MOST_WORK * width:
@@ -30,7 +31,8 @@ def epsilon(
     size = fft.next_fast_len(math.ceil(2 * reach / width), real=True)
     x = position + (np.arange(size) - size // 2 + 0.5) * width  # The ridge lies between two cells.
     frequencies = 2 * np.pi * fft.rfftfreq(size, width)
-    blur, shift = np.exp(-((frequencies * deviation) ** 2) / 2), np.exp(-1j * frequencies * drift)
+    blur = np.exp(-((frequencies * deviation) ** 2) / 2)
+    shift = np.exp(-1j * frequencies * drift)
     masses = np.exp(-(((x - pushes[0][:, None]) / deviation) ** 2) / 2)
     masses /= masses.sum(axis=1, keepdims=True)
     for push in pushes[1:]:

@@ -31,7 +31,8 @@ def composition(event: ZerothOrderEvent, delta: float) -> GaussianProfile:
     """
     if event.noise_std == 0:
         return GaussianProfile(math.inf)
-    beta, covered = event.directional_share, event.directions if event.orthonormal else 1
+    beta = event.directional_share
+    covered = event.directions if event.orthonormal else 1
     shift = sensitivity(event.adjacency) * event.clip / event.records
     spread = event.noise_std * math.sqrt(beta + (1 - beta) * covered / event.dimension)
     return GaussianProfile(math.sqrt(event.steps) * shift / spread)
@@ -70,7 +71,10 @@ class CoupledProfile:
 def hidden_state(event: ZerothOrderEvent, delta: float) -> CoupledProfile:
     """dpaudit's own bound for the final model, which stops growing with the number of steps."""
     _require_ball_and_isotropic_noise(event)
-    k, d, eta, known = event.directions, event.dimension, event.learning_rate, event.curvature
+    k = event.directions
+    d = event.dimension
+    eta = event.learning_rate
+    known = event.curvature
     if not event.orthonormal or k >= d:
         raise Refusal("it assumes orthonormal directions, and fewer of them than parameters")
     if known is None or known.strong_convexity <= 0:
@@ -91,7 +95,10 @@ def hidden_state(event: ZerothOrderEvent, delta: float) -> CoupledProfile:
     if c >= 1 or not (contracts := kappa[:, 0] < 1).any():
         limit = 2 * k / known.smoothness
         raise Refusal(f"it assumes that steps contract (mechanism.learning_rate below {limit:.4g})")
-    kappa, p, steps, failure = kappa[contracts], _MOMENTS[contracts], event.steps, delta / 10
+    kappa = kappa[contracts]
+    p = _MOMENTS[contracts]
+    steps = event.steps
+    failure = delta / 10
 
     error = (known.smoothness - known.strong_convexity) * event.smoothing / 2
     b = eta / math.sqrt(k) * (sensitivity(event.adjacency) * event.clip / event.records + error)

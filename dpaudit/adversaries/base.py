@@ -93,7 +93,8 @@ class Setup:
         """
         import torch
 
-        size, versions = len(self.start), sensitivity(self.mechanism.adjacency)
+        size = len(self.start)
+        versions = sensitivity(self.mechanism.adjacency)
         memory.require(16 * pairs * size * (len(self.stops) + 4), "adversary.shadows", "they")
         slots = len(canary.at(self.schedule.period - 1)) // versions
         found = {stop: self.start.new_empty(2, pairs, size) for stop in self.stops}

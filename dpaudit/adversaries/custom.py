@@ -53,7 +53,8 @@ def _sequence(setup: Setup, values: Any, key: str) -> Strategy:
     from dpaudit.attacks.displacement import Displacement
     from dpaudit.canaries.gradient import crafted
 
-    mechanism, schedule = setup.mechanism, setup.schedule
+    mechanism = setup.mechanism
+    schedule = setup.schedule
     gradients = _checked(values, setup.start, schedule.insertions(mechanism.steps), key)
     if len(gradients) == 1:
         words = "The canary is the user's gradient. The score is the displacement along it."

@@ -26,13 +26,15 @@ class _BiasedDimension(Adversary):
         from dpaudit.attacks.displacement import Coordinates
         from dpaudit.canaries.gradient import crafted
 
-        start, count = setup.start, self.canaries
+        start = setup.start
+        count = self.canaries
         if count > len(start):
             raise AuditError(f"adversary.canaries: the model has only {len(start)} parameters.")
         if count > 1 and isinstance(setup.mechanism, ZerothOrder):
             raise AuditError("adversary.canaries: zeroth-order canaries drown each other. Use one.")
         memory.require(24 * count * len(start), "adversary.canaries", "their gradients")
-        coordinates, gradients = order[:count], start.new_zeros(count, len(start))
+        coordinates = order[:count]
+        gradients = start.new_zeros(count, len(start))
         gradients[range(count), coordinates] = OVERSIZE * setup.mechanism.clip
         if count == 1:
             name = setup.problem.layout.describe(int(order[0]))
@@ -79,7 +81,8 @@ class SimulatedDimension(_BiasedDimension):
         left = 1 if noiseless else self.simulations
         while left:
             runs = min(left, max(1, 2**18 // len(setup.start)))
-            shared, totals = setup.problem.shared, movement.new_zeros(runs, len(movement))
+            shared = setup.problem.shared
+            totals = movement.new_zeros(runs, len(movement))
             tally = _Tally(shared, totals, self.ranking)
             counted = Copies(tally, len(shared)) if isinstance(shared, Copies) else tally
             for _ in setup.shadows(runs, counted, noiseless):

@@ -141,7 +141,8 @@ class Optimised(ClipBkd):
         first, labels, _ = super().craft(setup, shared)
         models = torch.cat([release.parameters for release in setup.shadows(1)])
         rows = np.sort(setup.rng.permutation(len(shared))[:256])
-        mechanism, plain = setup.mechanism, setup.problem.plain
+        mechanism = setup.mechanism
+        plain = setup.problem.plain
         assert plain is not None
         horizon = getattr(mechanism, "learning_rate", 1.0) * mechanism.steps
         example = inputs.optimised(

@@ -33,7 +33,8 @@ class _Crafting(Adversary):
 
     def terms(self, setup: Setup, parameters: int) -> tuple[DpSgd, tuple[Any, float, float]]:
         """The mechanism, and the first arguments of a `Landscape` for it."""
-        mechanism, shared = setup.mechanism, setup.problem.shared
+        mechanism = setup.mechanism
+        shared = setup.problem.shared
         if not isinstance(mechanism, DpSgd):
             raise AuditError(f"adversary.name: {self.name!r} crafts gradients, for dp-sgd only.")
         if not isinstance(shared, Copies):
@@ -124,7 +125,8 @@ class _Recording(_Crafting):
             )
         if setup.start.element_size() < 8:
             raise AuditError(f'task.precision: {self.name!r} needs "float64" to store its ratio.')
-        batch, noise = mechanism.divisor(len(setup.problem.shared)), mechanism.noise_multiplier
+        batch = mechanism.divisor(len(setup.problem.shared))
+        noise = mechanism.noise_multiplier
         if batch < (least := _BATCH_PER_GAIN * _LEAST_GAIN * max(noise, 1)):
             raise AuditError(
                 f"task.records: {self.name!r} needs batches of {least:,.0f} records or more, so "

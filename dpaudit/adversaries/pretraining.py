@@ -10,7 +10,8 @@ from dpaudit.core.training import Clipping
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.tasks.problem import Problem
 
-_BATCH, _LEARNING_RATE = 128, 3e-3
+_BATCH = 128
+_LEARNING_RATE = 3e-3
 
 
 def pretrained(problem: Problem, steps: int, rng: np.random.Generator) -> tuple[Problem, str]:

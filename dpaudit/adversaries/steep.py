@@ -42,20 +42,24 @@ class SteepLinear(Adversary):
     def _canary(self, setup: Setup) -> tuple[Canary, Tensor, str]:
         from dpaudit.canaries.gradient import crafted
 
-        start, mechanism, public = setup.start, setup.mechanism, setup.problem.public
+        start = setup.start
+        mechanism = setup.mechanism
+        public = setup.problem.public
         if isinstance(mechanism, Pazo) and mechanism.variant not in ("mix", "fisher") and public:
             # These variants can only move within the span of the public gradients.
             direction = _gradients(
                 public, start[None], max(1, len(public) // mechanism.public_gradients)
             )[0]
-            direction, name = direction / direction.norm(), "the first public gradient"
+            direction = direction / direction.norm()
+            name = "the first public gradient"
         else:
             # The same jitter in all coordinates, so that only their curvature tells them apart.
             jitter = gaussian_noise.normal(setup.rng, (8, len(start)), start).sign() * 0.1
             flattest = int(
                 _gradients(setup.problem.shared, start + jitter, 512).square().sum(0).argmin()
             )
-            direction, name = start.new_zeros(len(start)), setup.problem.layout.describe(flattest)
+            direction = start.new_zeros(len(start))
+            name = setup.problem.layout.describe(flattest)
             direction[flattest] = 1
         slope = self.slope or self.default_slope(setup)
         records = crafted(slope * mechanism.clip * direction[None], mechanism.adjacency, start)

@@ -32,7 +32,8 @@ class Margin:
     records: NetworkRecords
 
     def __call__(self, release: Release) -> Tensor:
-        records, labels = self.records, self.records.targets
+        records = self.records
+        labels = self.records.targets
         logits = records.network.outputs(release.parameters, records.inputs[:1])[:, 0].double()
         own, *replaced = logits[:, labels].T
         if replaced:

@@ -34,9 +34,13 @@ class LeastSquares:
         moved = (self.start - release.parameters).double()[..., None]
         # The two forms are equal, and the smaller matrix is the one that is not singular.
         if rows.shape[1] <= rows.shape[2]:
-            gram, left, right = rows @ rows.mT, signs, rows @ moved
+            gram = rows @ rows.mT
+            left = signs
+            right = rows @ moved
         else:
-            gram, left, right = rows.mT @ rows, rows.mT @ signs, moved
+            gram = rows.mT @ rows
+            left = rows.mT @ signs
+            right = moved
         gram *= self.along
         diagonal = gram.diagonal(dim1=1, dim2=2)
         diagonal += self.across * release.steps + 1e-12 * diagonal.mean(1, keepdim=True)

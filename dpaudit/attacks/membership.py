@@ -11,7 +11,8 @@ from scipy import special
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-_RECORDS_AT_ONCE, _TEXTS_AT_ONCE = 256, 8
+_RECORDS_AT_ONCE = 256
+_TEXTS_AT_ONCE = 8
 
 Values = TypeVar("Values", np.ndarray, Tensor)
 Fit = tuple[Values | float, float]

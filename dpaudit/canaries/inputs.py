@@ -41,7 +41,8 @@ def optimised(
     it and `horizon` the sum of the learning rates, about 1 / (1 + horizon c / 2) of the squared
     separation survives. This maximises the product of the two.
     """
-    target, length = torch.tensor([label]), first.norm()
+    target = torch.tensor([label])
+    length = first.norm()
     with torch.no_grad():
         before = logits(shadows[-1], data)
         odds = before.softmax(1)
@@ -56,14 +57,16 @@ def optimised(
         curvature = ((odds * change**2).sum(1) - (odds * change).sum(1) ** 2).mean()
         return 2 * push.norm().log() - torch.log1p(horizon * curvature / 2)
 
-    best, most = first, -torch.inf
+    best = first
+    most = -torch.inf
     candidate = (first / length).requires_grad_()
     optimizer = torch.optim.Adam([candidate], lr=0.1 / first.numel() ** 0.5, maximize=True)
     with torch.enable_grad():
         for _ in range(iterations):
             value = merit(scaled := length * candidate / candidate.norm())
             if value > most:
-                best, most = scaled.detach(), value.item()
+                best = scaled.detach()
+                most = value.item()
             (candidate.grad,) = torch.autograd.grad(value, candidate)
             optimizer.step()
     return best

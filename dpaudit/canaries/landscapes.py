@@ -62,7 +62,8 @@ class Ridge(Landscape):
     slope: float
 
     def pushes(self, positions: Tensor) -> Tensor:
-        pushes, x = torch.zeros_like(positions), positions[:, 0]
+        pushes = torch.zeros_like(positions)
+        x = positions[:, 0]
         pushes[:, 0] = self.slope * (x - self.position).sign() * (x != 0)
         return pushes
 
@@ -94,7 +95,8 @@ class Recorder(Landscape):
     def pushes(self, positions: Tensor) -> Tensor:
         first, registers = self.read(positions)
         wanted = positions.clone()
-        wanted[:, 0], wanted[:, 1 : 1 + registers.shape[1]] = first, self.gain * registers
+        wanted[:, 0] = first
+        wanted[:, 1 : 1 + registers.shape[1]] = self.gain * registers
         return (wanted - positions) / self.batch
 
     def evidence(self, sums: Tensor, shift: float = 0.0) -> Tensor:
@@ -134,8 +136,10 @@ class ShuffleRecorder(Recorder):
     """Each record's push, which leaves room within the clip norm for writing the registers."""
 
     def read(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        drift, done = self.batch * self.against, self._steps(positions)
-        total, worlds = positions[:, 1] / self.gain, positions[:, 2:4] / self.gain
+        drift = self.batch * self.against
+        done = self._steps(positions)
+        total = positions[:, 1] / self.gain
+        worlds = positions[:, 2:4] / self.gain
         seen = self.evidence(positions[:, 0] + done * drift, self.against)
         opens = ((done - 1) % self.batches == 0)[:, None]
         worlds = torch.where(opens, seen, torch.logaddexp(worlds, seen))
@@ -145,7 +149,8 @@ class ShuffleRecorder(Recorder):
 
     def log_ratio(self, parameters: Tensor) -> Tensor:
         positions = self.positions(parameters)
-        registers, left = self.read(positions)[1], -self._steps(positions) % self.batches
+        registers = self.read(positions)[1]
+        left = -self._steps(positions) % self.batches
         worlds = torch.logaddexp(registers[:, 1:], left.log()[:, None])  # Each has the ratio 1.
         return registers[:, 0] + (left > 0) * (worlds[:, 0] - worlds[:, 1])
 

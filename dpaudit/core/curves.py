@@ -77,7 +77,8 @@ class TradeoffCurve:
         starts, slopes, intercepts = np.array(envelope).T
         middle = np.max((1 - intercepts) / (1 + slopes))
         before = starts < middle
-        fpr, tpr = starts[before], (slopes * starts + intercepts)[before]
+        fpr = starts[before]
+        tpr = (slopes * starts + intercepts)[before]
         return cls(
             np.maximum.accumulate(np.concatenate([fpr, [middle], 1 - tpr[::-1], [1.0]])),
             np.maximum.accumulate(np.concatenate([tpr, [1 - middle], 1 - fpr[::-1], [1.0]])),

@@ -39,7 +39,8 @@ class Chain:
     path = "linear chain"
 
     def __init__(self, layout: Layout, links: list[Link]) -> None:
-        self.layout, self.links = layout, links
+        self.layout = layout
+        self.links = links
         self._fused = self._fused_layers()
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
@@ -65,8 +66,10 @@ class Chain:
                 np.float32(clipping.norm),
                 total.numpy(),
             )
-        named, columns = self.layout.views(parameters), inputs.flatten(1).T
-        seen, pullbacks = [columns], []
+        named = self.layout.views(parameters)
+        columns = inputs.flatten(1).T
+        seen = [columns]
+        pullbacks = []
         for link in self.links[:-1]:
             value, pullback = _activate(link.activation, _apply(link, named, seen[-1]))
             seen.append(value)
@@ -106,7 +109,8 @@ class Chain:
         relus = all(link.activation is torch.relu for link in self.links[:-1])
         if not relus or self.layout.size > _FUSED_PARAMETERS:
             return None
-        shapes, starts = self.layout.shapes, self.layout.starts
+        shapes = self.layout.shapes
+        starts = self.layout.starts
         units, features = shapes[self.links[0].weight]
         if features > 256 and units < 16:  # Too little work on each input to be worth reading it.
             return None
@@ -118,7 +122,8 @@ class Chain:
         )
 
     def _logits(self, parameters: Tensor, inputs: Tensor) -> Tensor:
-        named, value = self.layout.views(parameters), inputs.flatten(1).T
+        named = self.layout.views(parameters)
+        value = inputs.flatten(1).T
         for link in self.links:
             value = _apply(link, named, value)
             value = link.activation(value) if link.activation else value

@@ -41,7 +41,8 @@ def _chain(reference: Reference, inputs: Tensor, targets: Tensor) -> Chain | Non
     links = find_links(reference.module)
     if not links or inputs[0].numel() != reference.layout.shapes[links[0].weight][1]:
         return None
-    chain, start = Chain(reference.layout, links), reference.layout.flatten(reference.module)[None]
+    chain = Chain(reference.layout, links)
+    start = reference.layout.flatten(reference.module)[None]
     with torch.no_grad():
         ours, expected = (network.losses(start, inputs, targets) for network in (chain, reference))
     return chain if torch.allclose(ours, expected, 1e-4, 1e-5) else None
@@ -86,7 +87,8 @@ def _trial(network: Reference | Layered, inputs: Tensor, targets: Tensor) -> Ten
     """The clipped sums of two unlike runs, in evaluation mode so that dropout is off."""
     start = network.layout.flatten(network.module)
     parameters = torch.stack([start, start + 0.01 * torch.arange(len(start)).sin()])
-    total, network.training = torch.zeros_like(parameters), False
+    total = torch.zeros_like(parameters)
+    network.training = False
     with torch.no_grad():
         network.add_gradients(parameters, inputs[:3], targets[:3], Clipping(1e-2), total)
     network.training = True

@@ -30,8 +30,11 @@ class Gradients:
     """Every record's gradient for one weight, summed over all the `uses` of that weight."""
 
     def __init__(self, uses: list[Factors], rows: int) -> None:
-        self.uses, self.rows, self.whole = uses, rows, None
-        places, columns = sum(use.right.shape[3] for use in uses), uses[0].right.shape[4]
+        self.uses = uses
+        self.rows = rows
+        self.whole = None
+        places = sum(use.right.shape[3] for use in uses)
+        columns = uses[0].right.shape[4]
         stored = places * columns
         if not all(use.indexed for use in uses):
             stored += places * rows
@@ -53,7 +56,8 @@ class Gradients:
         if self.whole is not None:
             summed = factors[:, None, None] @ self.whole.flatten(3)
             return summed.view(*summed.shape[:2], self.rows, -1)
-        scale, terms = factors[:, None, :, None, None], []
+        scale = factors[:, None, :, None, None]
+        terms = []
         for use in self.uses:
             left, right = use.left, use.right
             if use.indexed or len(left) < len(right):

@@ -22,11 +22,13 @@ class Im2Col(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, images: Tensor, *geometry: Sizes) -> Tensor:
-        context.shape, context.geometry = images.shape, geometry
+        context.shape = images.shape
+        context.geometry = geometry
         view = _view(images, *geometry)
         if not _compiled(images):
             return view.clone(memory_format=torch.contiguous_format)
-        windows, starts = images.new_empty(view.shape), _starts(images.shape[1:], *geometry)
+        windows = images.new_empty(view.shape)
+        starts = _starts(images.shape[1:], *geometry)
         flat = images.detach().contiguous().view(len(images), -1)
         gather(flat.numpy(), starts, windows.view(len(images), len(starts), -1).numpy())
         return windows

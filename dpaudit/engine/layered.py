@@ -22,7 +22,8 @@ from dpaudit.engine.reference import Loss
 from dpaudit.engine.routing import Router, Unmapped
 
 # How many numbers the layers may output at once: what fits the cache, or keeps a GPU busy.
-_CPU_NUMBERS, _GPU_NUMBERS = 1 << 21, 1 << 25
+_CPU_NUMBERS = 1 << 21
+_GPU_NUMBERS = 1 << 25
 
 Uses = dict[str, list[layers.Use]]
 
@@ -45,8 +46,12 @@ class Layered:
         With `sharing`, what does not depend on a run's parameters is computed once for all runs.
         A module that then changes such a value in place cannot be run that way.
         """
-        self.module, self.loss, self.layout = module, loss, Layout.of(module)
-        self.penalty, self.sharing, self.training = penalty, sharing, True
+        self.module = module
+        self.loss = loss
+        self.layout = Layout.of(module)
+        self.penalty = penalty
+        self.sharing = sharing
+        self.training = True
         router = Router({name: module.get_parameter(name) for name in self.layout.shapes})
         sizes: list[int] = []
         with torch.no_grad(), router:
@@ -80,7 +85,8 @@ class Layered:
         runs, records = self._chunk(parameters, inputs)
         for top in range(0, len(parameters), runs):
             for left in range(0, len(inputs), records):
-                some, rows = slice(top, top + runs), slice(left, left + records)
+                some = slice(top, top + runs)
+                rows = slice(left, left + records)
                 self._add(
                     parameters[some], inputs[rows], targets[rows], clipping[some, rows], total[some]
                 )
@@ -128,7 +134,8 @@ class Layered:
                 norms += gradients.squared_norms()
             for gradient in whole.values():
                 norms += torch.linalg.vector_norm(gradient, dim=2).square_()
-            factors, into = clipping.factors(norms), self.layout.views(total)
+            factors = clipping.factors(norms)
+            into = self.layout.views(total)
             for name, gradients in factored.items():
                 into[name] += uses[name][0].arranged(gradients.weighted_sum(factors))
             for name, gradient in whole.items():
@@ -139,7 +146,8 @@ class Layered:
     ) -> tuple[Tensor, Uses, dict[str, Tensor]]:
         """The outputs [R, B, ...] and, if `learning`, each use of a factored weight and the other
         parameters' views [R, B, ...]."""
-        named, uses = self.layout.views(parameters), collections.defaultdict(list)
+        named = self.layout.views(parameters)
+        uses = collections.defaultdict(list)
         copies = {name: view for name, view in named.items() if name not in self.factored}
         if learning:
             copies = {

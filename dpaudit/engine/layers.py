@@ -95,15 +95,19 @@ class Convolution:
     groups: int
 
     def __call__(self, values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
-        runs, kernel, groups = len(weight), weight.shape[3:], self.groups
-        leading, size = values.shape[1 : -len(kernel) - 1], values.shape[-len(kernel) :]
+        runs = len(weight)
+        kernel = weight.shape[3:]
+        groups = self.groups
+        leading = values.shape[1 : -len(kernel) - 1]
+        size = values.shape[-len(kernel) :]
         images = values.reshape(len(values), -1, groups, weight.shape[2], *size)
         images = images.transpose(1, 2).movedim(3, -1)
         pads = [side for pair in reversed(self.padding) for side in pair]
         if any(pads):
             images = F.pad(images, [0, 0, *pads])
         windows = Im2Col.apply(images.flatten(0, 2), kernel, self.stride, self.dilation)
-        sides, columns = windows.shape[1 : 1 + len(kernel)], weight.shape[2] * math.prod(kernel)
+        sides = windows.shape[1 : 1 + len(kernel)]
+        columns = weight.shape[2] * math.prod(kernel)
         places = windows.view(len(values), groups, values.shape[1], -1, columns)
         matrix = weight.movedim(2, -1).reshape(runs, groups, -1, columns)
         output = _times(places.flatten(2, 3), matrix)

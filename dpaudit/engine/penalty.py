@@ -14,8 +14,11 @@ class Penalised:
     """
 
     def __init__(self, fast: Network, general: Network, weight: float) -> None:
-        self.fast, self.general, self.weight = fast, general, weight
-        self.layout, self.path = fast.layout, fast.path
+        self.fast = fast
+        self.general = general
+        self.weight = weight
+        self.layout = fast.layout
+        self.path = fast.path
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         return self.fast.outputs(parameters, inputs)

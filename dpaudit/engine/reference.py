@@ -23,7 +23,10 @@ class Reference:
 
     def __init__(self, module: nn.Module, loss: Loss, penalty: float = 0.0) -> None:
         """`penalty` is the weight of an L2 term in each record's gradient: see `Penalised`."""
-        self.module, self.loss, self.penalty, self.layout = module, loss, penalty, Layout.of(module)
+        self.module = module
+        self.loss = loss
+        self.penalty = penalty
+        self.layout = Layout.of(module)
         self.training = True
         """The module's mode while gradients are taken. Everything else is in evaluation mode."""
 

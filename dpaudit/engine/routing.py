@@ -42,7 +42,8 @@ class Router(TorchFunctionMode):
         apply: Callable[[str, layers.Layer, Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__()
-        self.names, self.apply = {id(weight): name for name, weight in weights.items()}, apply
+        self.names = {id(weight): name for name, weight in weights.items()}
+        self.apply = apply
         self.multiplied: set[str] = set()
         self.elementwise: set[str] = set()
         """Biases, and the scales of norms."""

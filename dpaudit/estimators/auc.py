@@ -18,7 +18,8 @@ from dpaudit.estimators.search import largest_rejected
 from dpaudit.estimators.tail import TailCount
 
 _GRID = 4096  # Points at which the law of the linear part is tabulated.
-_CHUNK, _FREQUENCIES = 48, 960
+_CHUNK = 48
+_FREQUENCIES = 960
 _RAMP = ((np.arange(32) + 1) / 32) ** 0.25  # Right ends of the cells: see `_by_projection`.
 
 
@@ -66,7 +67,8 @@ class AucLaw:
     @cached_property
     def _placement(self) -> _Placement:
         # The curve is symmetric, so members and non-members share this law.
-        fpr, tpr = self.curve.fpr, self.curve.tpr
+        fpr = self.curve.fpr
+        tpr = self.curve.tpr
         return _Placement(np.diff(fpr), (tpr[1:] + tpr[:-1]) / 2 - self.curve.auc, np.diff(tpr))
 
     @property
@@ -140,7 +142,9 @@ class AucLaw:
         with four scores is at most v^2, one with three at most `row` v, and one with two at most
         4 v, because |h| <= 2.
         """
-        mean, m, n = self.curve.auc, self.members, self.non_members
+        mean = self.curve.auc
+        m = self.members
+        n = self.non_members
         variance = max(mean * (1 - mean) - 2 * self._placement.variance, 0.0)
         # Given one score, h is a centred 0-1 variable less a centred placement.
         row = (0.5 + math.sqrt(self._placement.variance)) ** 2

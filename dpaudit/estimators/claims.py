@@ -46,7 +46,9 @@ def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], significanc
 
 
 def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:
-    rank, members, non_members = count.rank, count.members, count.non_members
+    rank = count.rank
+    members = count.members
+    non_members = count.non_members
     fpr = special.betaincinv(rank + 1, non_members - rank, np.array([0.5, 1 - POWER]))
     typical, low = special.ndtr(special.ndtri(fpr) + mu)
     shortfall = math.hypot(typical - low, MARGIN * math.sqrt(typical * (1 - typical) / members))

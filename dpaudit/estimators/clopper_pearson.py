@@ -92,7 +92,8 @@ def _bound(
     significance: float,
     tried: int,
 ) -> ClopperPearson:
-    (false_positives, false_negatives), (members, non_members) = seen, sizes
+    false_positives, false_negatives = seen
+    members, non_members = sizes
     fpr = upper_limit(limited_at[0], non_members, significance / (2 * tried))
     fnr = upper_limit(limited_at[1], members, significance / (2 * tried))
     return ClopperPearson(

@@ -51,7 +51,8 @@ class Counts:
 
     def _with(self, fnr: float, fpr: float) -> "Counts":
         """Counts of the same sizes with these error rates."""
-        (members, non_members), missed = self.sizes, round(fnr * self.sizes[0])
+        members, non_members = self.sizes
+        missed = round(fnr * self.sizes[0])
         accused = round(fpr * non_members)
         return dataclasses.replace(
             self,

@@ -22,7 +22,8 @@ class FixedThreshold(IndependentRuns):
 
     @cached_property
     def counts(self) -> Counts:
-        (members, non_members), ranking = self.ranking.sizes, self.ranking
+        members, non_members = self.ranking.sizes
+        ranking = self.ranking
         hits, alarms = (
             int(count_above(scores, self.threshold))
             for scores in (ranking.members, ranking.non_members)

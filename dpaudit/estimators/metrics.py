@@ -14,7 +14,8 @@ Interval = tuple[float, float, float]
 
 def auc(ranking: Ranking, significance: float) -> Interval:
     """The AUC, with DeLong's interval on the logit scale, or Hoeffding's where that one fails."""
-    area, (members, non_members) = ranking.auc, ranking.sizes
+    area = ranking.auc
+    members, non_members = ranking.sizes
     variance = sum(
         np.var((side.placements[0] + side.placements[1] / 2) / len(side.non_members))
         / len(side.members)
@@ -47,7 +48,8 @@ def tpr_at(fpr: float, ranking: Ranking, significance: float) -> Interval:
     expected = fpr * non_members
     ranks = np.arange(min(non_members, int(expected + 10 * math.sqrt(expected) + 20)))
     at_most = special.bdtr(ranks, non_members, fpr)  # That the threshold at each rank has more FPR.
-    strict, loose = ranks[at_most <= significance / 4], ranks[at_most >= 1 - significance / 4]
+    strict = ranks[at_most <= significance / 4]
+    loose = ranks[at_most >= 1 - significance / 4]
     low, high = 0.0, 1.0
     if len(strict):
         missed = members - count_above(ranking.members, ranking.threshold(strict[-1]))

@@ -35,7 +35,8 @@ class Guesses:
 
 def require_fair_coins(member: np.ndarray) -> None:
     """Raise if the numbers of members and non-members are too unequal for fair coins."""
-    size, fewer = member.size, min(int(member.sum()), int((~member).sum()))
+    size = member.size
+    fewer = min(int(member.sum()), int((~member).sum()))
     if fewer == 0 or 2 * special.bdtr(fewer, size, 0.5) < 1e-6:
         raise AuditError(
             f"{member.sum():,} of {size:,} canaries are members, which fair coins would not give. "
@@ -57,8 +58,10 @@ def rules(canaries: int) -> list[tuple[int, int]]:
 def guesses(scores: np.ndarray, member: np.ndarray, chosen: list[tuple[int, int]]) -> list[Guesses]:
     """The outcome of each rule. Tests on them must be corrected for ties: see `TIE_RISK`."""
     order = np.argsort(scores, axis=None)
-    ascending, is_member = scores.ravel()[order], member.ravel()[order]
-    lowest, highest = _End(ascending, ~is_member), _End(-ascending[::-1], is_member[::-1])
+    ascending = scores.ravel()[order]
+    is_member = member.ravel()[order]
+    lowest = _End(ascending, ~is_member)
+    highest = _End(-ascending[::-1], is_member[::-1])
     return [
         Guesses(len(order), top + bottom, highest.correct(top) + lowest.correct(bottom))
         for top, bottom in chosen
@@ -86,7 +89,8 @@ class _End:
             int(np.searchsorted(self.ascending, cut)),
             int(np.searchsorted(self.ascending, cut, "right")),
         )
-        sure, tied = int(self.right[:first].sum()), int(self.right[first:last].sum())
+        sure = int(self.right[:first].sum())
+        tied = int(self.right[first:last].sum())
         if last == made:
             return sure + tied
         from scipy import stats
@@ -102,7 +106,9 @@ def steinke_p_value(found: Guesses, epsilon: float, delta: float) -> float:
     With W ~ Binomial(made, e^eps / (1 + e^eps)) and v correct guesses, the p-value is
     P(W >= v) + 2 canaries delta max_i P(v - i <= W < v) / i.
     """
-    rate, made, correct = float(special.expit(epsilon)), found.made, found.correct
+    rate = float(special.expit(epsilon))
+    made = found.made
+    correct = found.correct
     if correct <= made * rate:
         return 1.0
     reach = correct - made * rate + 8 * math.sqrt(made * rate * (1 - rate)) + 8
@@ -133,7 +139,9 @@ def _rejects(found: Guesses, least_fpr: Callable[[float], float], significance: 
 
     `least_fpr` maps a true-positive rate to the least false-positive rate that the curve allows.
     """
-    canaries, made, correct = found.canaries, found.made, found.correct
+    canaries = found.canaries
+    made = found.made
+    correct = found.correct
     right, wrong = significance * correct / canaries, significance * (made - correct) / canaries
     for i in range(correct - 1, -1, -1):
         gain = least_fpr(right) - wrong
@@ -191,7 +199,8 @@ def xiang(found: list[Guesses], significance: float) -> float:
     It is a bound only if the canaries pass through independent Gaussian channels.
     """
     nodes, weights = special.roots_hermitenorm(41)
-    nodes, weights = np.clip(nodes, -8, 8), weights / weights.sum()
+    nodes = np.clip(nodes, -8, 8)
+    weights = weights / weights.sum()
 
     def p(one: Guesses, mu: float) -> float:
         shares = np.ones(len(nodes))
@@ -209,5 +218,6 @@ def cosine_estimate(seen: np.ndarray, unseen: np.ndarray) -> float:
 
     Both worlds are fitted by Gaussians with the unseen canaries' variance. It is not a bound.
     """
-    gap, spread = max(float(seen.mean() - unseen.mean()), 0.0), float(unseen.std())
+    gap = max(float(seen.mean() - unseen.mean()), 0.0)
+    spread = float(unseen.std())
     return gap / spread if spread else (math.inf if gap else 0.0)

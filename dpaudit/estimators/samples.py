@@ -18,7 +18,8 @@ from dpaudit.estimators.ranks import TIE_RISK, Ranking
 from dpaudit.estimators.search import largest_rejected
 
 _UNTIED = 1 - TIE_RISK
-_MOST_GROUPS, _CANARIES_PER_GROUP = 32, 500
+_MOST_GROUPS = 32
+_CANARIES_PER_GROUP = 500
 
 
 class Sample(Protocol):
@@ -170,7 +171,8 @@ class ManyCanaries:
 
     def classical(self, delta: float, significance: float) -> ClopperPearson:
         """The Clopper-Pearson bound on one canary of each run, as it needs independent scores."""
-        scores, member = self.scores[:, 0], self.member[:, 0]
+        scores = self.scores[:, 0]
+        member = self.member[:, 0]
         ranking = Ranking(np.sort(scores[member]), np.sort(scores[~member]))
         return clopper_pearson.from_scores(ranking, delta, significance)
 
@@ -215,7 +217,8 @@ class ManyCanaries:
 
         groups = []
         for outcomes in self._groups[: len(self._groups) // 2 + 1]:  # The rules with two ends.
-            size, made = outcomes[-1].canaries, outcomes[-1].made
+            size = outcomes[-1].canaries
+            made = outcomes[-1].made
             correct = round(made * unlucky(made / size, made * len(outcomes)))
             groups.append([Guesses(size, made, correct)] * len(outcomes))
         accuracies = np.full(self.runs, unlucky(1.0, self.scores.size))

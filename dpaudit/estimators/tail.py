@@ -76,12 +76,14 @@ def perfect_counts(sizes: tuple[int, int]) -> list[TailCount]:
 
 def _hits(ranking: Ranking, rank: int) -> int:
     cut = ranking.threshold(rank)
-    hits, tied = count_above(ranking.members, cut), count_equal(ranking.members, cut)
+    hits = count_above(ranking.members, cut)
+    tied = count_equal(ranking.members, cut)
     if tied == 0:
         return hits
     # Shuffling the tied scores would put a beta-binomial number of members above the cut.
     before = rank - count_above(ranking.non_members, cut)
-    a, b = before + 1, count_equal(ranking.non_members, cut) - before
+    a = before + 1
+    b = count_equal(ranking.non_members, cut) - before
     k = np.arange(tied + 1)
     log_mass = special.betaln(k + a, tied - k + b) - special.betaln(k + 1, tied - k + 1)
     return hits + int(np.searchsorted(np.cumsum(special.softmax(log_mass)), TIE_RISK))

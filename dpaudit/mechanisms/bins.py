@@ -15,7 +15,8 @@ from dpaudit.mechanisms.strategies import Matrix, StrategyMatrix
 
 _BINS = BallsInBinsSampling.name
 _KEYS = ("batches_per_epoch", "epochs", "bands")
-_MOST_BINS, _MOST_STEPS = 5000, 100_000
+_MOST_BINS = 5000
+_MOST_STEPS = 100_000
 
 
 class BinsMechanism(BatchMechanism):

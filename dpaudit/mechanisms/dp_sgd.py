@@ -19,8 +19,10 @@ class DpSgd(Sgd, BinsMechanism):
     name: str = "dp-sgd"
 
     def train(self, block: Block) -> Iterator[Release]:
-        parameters, transcript = block.start.repeat(block.runs, 1), []
-        descend, divisor = self.descent(parameters, self.steps), self.divisor(len(block.shared))
+        parameters = block.start.repeat(block.runs, 1)
+        transcript = []
+        descend = self.descent(parameters, self.steps)
+        divisor = self.divisor(len(block.shared))
         correlate = self.step_noise.noise_filter()
         deviation = self.noise_multiplier * self.clip
         for step, batch in zip(range(block.stops[-1]), self.batches(block), strict=False):

@@ -50,8 +50,10 @@ class DpZero(Sgd, ZerothOrder, BatchMechanism):
         return 1.0, 0.0
 
     def train(self, block: Block) -> Iterator[Release]:
-        parameters, log = block.start.repeat(block.runs, 1), DirectionLog(block)
-        descend, divisor = self.descent(parameters, self.steps), self.divisor(len(block.shared))
+        parameters = block.start.repeat(block.runs, 1)
+        log = DirectionLog(block)
+        descend = self.descent(parameters, self.steps)
+        divisor = self.divisor(len(block.shared))
         for index, batch in zip(range(block.stops[-1]), self.batches(block), strict=False):
             if index == 0 or index + 1 in block.stops:
                 entry = self.entry_size(len(block.start))

@@ -78,13 +78,15 @@ class ErrorFeedback(Mechanism):
         )
 
     def train(self, block: Block) -> Iterator[Release]:
-        parameters, honest = block.start.repeat(block.runs, 1), self.clients - 1
+        parameters = block.start.repeat(block.runs, 1)
+        honest = self.clients - 1
         shards = self.shards(block)
         # Each version of the canary has its own memory, and a run hears only the one that it has.
         weights = parameters.new_ones(honest + block.weights.shape[2], block.runs, 1)
         weights[honest:, :, 0] = parameters.new_tensor(block.weights[:, 0].T)
         memories = parameters.new_zeros(len(weights), *parameters.shape)
-        gradients, estimate = memories.clone(), memories[0].clone()
+        gradients = memories.clone()
+        estimate = memories[0].clone()
         deviation = self.noise_multiplier * self.clip
         for step in range(block.stops[-1]):
             gradients.zero_()

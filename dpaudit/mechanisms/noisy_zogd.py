@@ -76,9 +76,11 @@ class NoisyZogd(ZerothOrder):
 
     def train(self, block: Block) -> Iterator[Release]:
         parameters = self._project(block.start.repeat(block.runs, 1))
-        (runs, dimension), records = parameters.shape, len(block.shared)
+        runs, dimension = parameters.shape
+        records = len(block.shared)
         along, across = (self.noise_std * math.sqrt(v) for v in self.noise_variances(dimension))
-        batch, log = sampling.full(block), DirectionLog(block)
+        batch = sampling.full(block)
+        log = DirectionLog(block)
         for step in range(block.stops[-1]):
             if step == 0 or step + 1 in block.stops:
                 queries.check_smoothing(self.smoothing, dimension**-0.5, parameters, self.clip)

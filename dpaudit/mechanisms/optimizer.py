@@ -38,7 +38,9 @@ class Sgd(Settings):
 
     def influence(self, steps: int, planned: int) -> np.ndarray:
         """[steps]: how far a unit gradient in each step has moved the model after `steps` steps."""
-        weights, by_position, by_velocity = np.zeros(steps), 1.0, 0.0
+        weights = np.zeros(steps)
+        by_position = 1.0
+        by_velocity = 0.0
         for step in reversed(range(steps)):
             by_velocity = self.momentum * by_velocity + self.rate_at(step, planned) * by_position
             by_position -= self.weight_decay * by_velocity

@@ -63,7 +63,8 @@ class Pazo(DpZero):
     def estimate(self, step: Step) -> Tensor:
         import torch
 
-        public, dimension = self._public_gradients(step), len(step.block.start)
+        public = self._public_gradients(step)
+        dimension = len(step.block.start)
         if self.variant == "select":
             return self._select(step, public)
         if self.variant == "mix":

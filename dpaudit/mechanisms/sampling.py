@@ -40,7 +40,8 @@ def shuffled(block: Block, size: int) -> Iterator[Batch]:
     The shared records' order is public, and each run inserts the slots at its own random places,
     which pushes later records back. Records past the last full batch sit the epoch out.
     """
-    records, (runs, slots) = len(block.shared), block.weights.shape[:2]
+    records = len(block.shared)
+    runs, slots = block.weights.shape[:2]
     while True:
         order = None if isinstance(block.shared, Copies) else block.public.permutation(records)
         places = np.stack(

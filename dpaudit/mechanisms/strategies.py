@@ -57,7 +57,8 @@ def _substitution(row: Callable[[int], np.ndarray], bands: int) -> NoiseFilter:
 
     def advance(z: Tensor) -> Tensor:
         nonlocal step
-        entries, step = row(step).tolist(), step + 1
+        entries = row(step).tolist()
+        step = step + 1
         for entry, earlier in zip(entries[1:], recent, strict=False):
             z.sub_(earlier, alpha=entry)
         recent.appendleft(z.div_(entries[0]).clone())

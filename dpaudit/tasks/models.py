@@ -30,11 +30,13 @@ def cnn(shape: tuple[int, ...], classes: int, hidden: list[int]) -> nn.Module:
     if len(shape) != 3 or min(shape[1:]) < 4:
         raise AuditError(f"task.model: 'cnn' needs images, but an input has the shape {shape}.")
     if min(shape[1:]) >= 28:
-        first, second = nn.Conv2d(shape[0], 16, 8, 2, padding=3), nn.Conv2d(16, 32, 4, 2)
+        first = nn.Conv2d(shape[0], 16, 8, 2, padding=3)
+        second = nn.Conv2d(16, 32, 4, 2)
         features = [first, nn.ReLU(), nn.MaxPool2d(2, 1), second, nn.ReLU(), nn.MaxPool2d(2, 1)]
         sides = [(side // 2 - 5) // 2 for side in shape[1:]]
     else:
-        first, second = nn.Conv2d(shape[0], 16, 3, 2, padding=1), nn.Conv2d(16, 32, 3, 2, padding=1)
+        first = nn.Conv2d(shape[0], 16, 3, 2, padding=1)
+        second = nn.Conv2d(16, 32, 3, 2, padding=1)
         features = [first, nn.ReLU(), second, nn.ReLU()]
         sides = [math.ceil(side / 4) for side in shape[1:]]
     head = mlp((32 * math.prod(sides),), classes, hidden).children()

@@ -95,7 +95,8 @@ def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -
         inputs, targets = _tensors(train, dtype, embeds)
         with plugins.user_code("task.model: running the model on the data"):
             width = _width(module, inputs[:1], classes if supplied.loss is None else None)
-            loss, penalty = supplied.loss, settings.regularization
+            loss = supplied.loss
+            penalty = settings.regularization
             network, slow = stack(module, inputs[:8], targets[:8], loss, penalty)
             start = network.layout.flatten(module)
             network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
@@ -130,7 +131,8 @@ def _needs_integers(module: nn.Module, examples: Examples, dtype: torch.dtype) -
 
 def _tensors(examples: Examples, dtype: torch.dtype, embeds: bool) -> tuple[Tensor, Tensor]:
     """The inputs and targets as tensors. Integer inputs stay so only if the model `embeds` them."""
-    inputs, targets = torch.from_numpy(examples.inputs), torch.from_numpy(examples.targets)
+    inputs = torch.from_numpy(examples.inputs)
+    targets = torch.from_numpy(examples.targets)
     if inputs.is_floating_point() or not embeds:
         inputs = inputs.to(dtype)
     return inputs, targets.to(dtype) if targets.is_floating_point() else targets

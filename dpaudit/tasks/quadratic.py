@@ -32,7 +32,8 @@ class Quadratics:
     def add_gradients(
         self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
     ) -> None:
-        bowl, tilts = parameters * self.curvatures, self.tilts[rows]
+        bowl = parameters * self.curvatures
+        tilts = self.tilts[rows]
         factors = clipping.factors(bowl[:, 1:].square().sum(1, True) + (bowl[:, :1] + tilts) ** 2)
         total += factors.sum(1, True) * bowl
         total[:, 0] += factors @ tilts

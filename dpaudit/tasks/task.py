@@ -63,7 +63,8 @@ class Task:
 
     @cached_property
     def split(self) -> Split:
-        everything, settings = self._load(), self.settings
+        everything = self._load()
+        settings = self.settings
         share = settings.test_share
         if share is None:
             share = 0.2 if settings.data in data.BUILT_IN else 0.0
@@ -80,7 +81,8 @@ class Task:
         )
 
     def _load(self) -> Examples:
-        settings, table = self.settings, False
+        settings = self.settings
+        table = False
         if self.supplied.data is not None:
             examples = data.from_object(self.supplied.data)
         elif settings.data in data.BUILT_IN:

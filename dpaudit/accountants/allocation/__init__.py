@@ -96,5 +96,6 @@ def best_per_direction(event: AllocationEvent, delta: float) -> Directions:
     for accountant in (renyi, conditional_composition):
         with contextlib.suppress(Refusal):
             found = accountant(event, delta)
-            remove, add = [*remove, *found.remove], [*add, *found.add]
+            remove = [*remove, *found.remove]
+            add = [*add, *found.add]
     return Directions(remove, add)

@@ -15,19 +15,22 @@ from dpaudit.core.errors import Refusal
 from dpaudit.core.mixtures import Mixture
 
 _TEMPERATURES = np.array([np.inf, 10, 3, 1, 0.3, 0.1])[:, None, None]
-_STEP_POINTS, _COMPOSED_POINTS = 20_000, 400_000
+_STEP_POINTS = 20_000
+_COMPOSED_POINTS = 400_000
 _MOST_WORK = 3e9
 
 
 def step_pairs(rows: np.ndarray, failure: float, remove: bool) -> Iterator[Mixture]:
     """For each step, a pair that dominates it, except on paths of total probability `failure`."""
-    bins, sizes = rows.shape[1], np.abs(rows)
+    bins = rows.shape[1]
+    sizes = np.abs(rows)
     # Entries that are only rounding error are raised to one value, and count as tied.
     sizes = np.maximum(sizes, sizes.min(axis=1, keepdims=True) + 1e-13 * sizes.max())
     raised = (sizes > sizes.min(axis=1, keepdims=True)).sum(axis=1)
     if raised.sum() * bins * (bins + 1000) > _MOST_WORK:
         raise Refusal("it would take too long with this many bins and bands")
-    risk, past = failure / max(raised[1:].sum(), 1), np.zeros((bins, bins))
+    risk = failure / max(raised[1:].sum(), 1)
+    past = np.zeros((bins, bins))
     for row, size, count in zip(rows, sizes, raised, strict=True):
         order = np.argsort(size, kind="stable")
         hazards = (
@@ -50,7 +53,9 @@ def _thresholds(
     By Jensen's inequality those log-odds are at least a linear function of the outputs so far, one
     for each distribution over the earlier bins. Several are tried, none chosen on the outputs.
     """
-    bins, chosen, norms = len(past), order[-count:], past.diagonal()
+    bins = len(past)
+    chosen = order[-count:]
+    norms = past.diagonal()
     earlier = np.argsort(order) < np.arange(bins - count, bins)[:, None]
     distances = norms[chosen, None] + norms - 2 * past[chosen]
     v = special.softmax(np.where(earlier, -distances / (2 * _TEMPERATURES), -np.inf), axis=2)
@@ -90,7 +95,8 @@ def _on_grid(pair: Mixture, spacing: float, remove: bool) -> Any:
 def profile(rows: np.ndarray, failure: float, remove: bool) -> PldProfile:
     """One direction's profile, with `failure` added to delta for the paths that are left out."""
     sizes = np.abs(rows).max(axis=1)
-    largest, total = float(sizes.max()), float(np.linalg.norm(sizes))
+    largest = float(sizes.max())
+    total = float(np.linalg.norm(sizes))
     if largest > 20:
         raise Refusal("one step's privacy loss is too large for its grid")
     spacing = max(

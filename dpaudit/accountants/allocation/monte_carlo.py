@@ -54,8 +54,10 @@ class ImportanceSampler:
         return Draws(*(np.concatenate(column) for column in zip(*parts, strict=True)))
 
     def _draw(self, rng: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        gram, factor = self.event.gram, self.event.factor
-        norms, central = gram.diagonal(), gram.mean(axis=0)
+        gram = self.event.gram
+        factor = self.event.factor
+        norms = gram.diagonal()
+        central = gram.mean(axis=0)
         t, s = np.array(self.tilts)[rng.integers(len(self.tilts), size=count)].T[..., None]
         products = rng.standard_normal((count, len(factor))) @ factor  # m_i . y
         products += t * gram[rng.integers(len(gram), size=count)] + s * central
@@ -72,15 +74,18 @@ class ImportanceSampler:
                 - s * s * central.mean() / 2
             )
 
-        loss, densities = log_density(1, 0), [log_density(*tilt) for tilt in self.tilts]
+        loss = log_density(1, 0)
+        densities = [log_density(*tilt) for tilt in self.tilts]
         proposal = special.logsumexp(densities, axis=0) - math.log(len(densities))
         return (loss, np.exp(loss - proposal)) if self.remove else (-loss, np.exp(-proposal))
 
     @classmethod
     def for_tail(cls, event: AllocationEvent, delta: float, remove: bool) -> "ImportanceSampler":
         """The proposal that reaches the tail at `delta` by one bin, by all, or half by each."""
-        depth, gram = max(-float(special.ndtri(delta)), 1.0), event.gram
-        one, together = depth / math.sqrt(gram.diagonal().max()), depth / math.sqrt(gram.mean())
+        depth = max(-float(special.ndtri(delta)), 1.0)
+        gram = event.gram
+        one = depth / math.sqrt(gram.diagonal().max())
+        together = depth / math.sqrt(gram.mean())
         if not remove:
             return cls(event, remove, ((0, -together), (0, -0.7 * together)))
         more = math.sqrt(1 + 2 * math.log(len(gram)) / depth**2)
@@ -98,10 +103,8 @@ class ImportanceSampler:
 
 def estimate(event: AllocationEvent, delta: float, seed: int = 0) -> tuple[float, float, float]:
     """Epsilon, and the ends of an approximate 99% interval for it."""
-    rng, count = (
-        randomness.generator(np.random.SeedSequence(seed)),
-        int(np.clip(5e6 / len(event.gram), 5000, 100_000)),
-    )
+    rng = randomness.generator(np.random.SeedSequence(seed))
+    count = int(np.clip(5e6 / len(event.gram), 5000, 100_000))
     sides = [
         ImportanceSampler.for_tail(event, delta, remove).draw(rng, count)
         for remove in (True, False)

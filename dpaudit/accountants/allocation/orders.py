@@ -24,29 +24,28 @@ def banded_divergences(gram: np.ndarray, bands: int, top: int) -> np.ndarray:
     exponential of G summed over pairs of balls. The program visits the bins in turn. Its state is
     the number of balls so far, and the counts of the visited bins that a later one is close to.
     """
-    bins, factorials = len(gram), special.gammaln(np.arange(top + 1) + 1)
-    states, weights, kept = np.zeros((1, 1), int), np.zeros(1), list[int]()
+    bins = len(gram)
+    factorials = special.gammaln(np.arange(top + 1) + 1)
+    states = np.zeros((1, 1), int)
+    weights = np.zeros(1)
+    kept = list[int]()
     previous = None
     for i in range(bins):
         staying = [j for j in [*kept, i] if i < bins - 1 and (j > i + 1 - bands or j < bands - 1)]
         columns = [position for position, j in enumerate([*kept, i]) if j in staying]
         if previous is None or previous[1] != columns or not np.array_equal(previous[0], states):
             # Away from the two ends every bin has the same moves, so they are found once.
-            previous, (source, count, starts, following) = (
-                (states, columns),
-                _moves(states, columns, top),
-            )
+            previous = (states, columns)
+            source, count, starts, following = _moves(states, columns, top)
             neighbours = states[source, 1:].astype(float)
         close = np.array([min(i - j, bins - i + j) < bands for j in kept], bool)
         terms = weights[source] - factorials[count] + gram[i, i] * count * (count - 1) / 2
         terms += count * (neighbours @ (gram[i, kept] * close))
         largest = np.maximum.reduceat(terms, starts)
         terms -= largest.repeat(np.diff(starts, append=len(terms)))
-        states, weights, kept = (
-            following,
-            largest + np.log(np.add.reduceat(np.exp(terms), starts)),
-            staying,
-        )
+        states = following
+        weights = largest + np.log(np.add.reduceat(np.exp(terms), starts))
+        kept = staying
     orders = np.arange(2, top + 1)
     return (weights[2:] + factorials[2:] - orders * math.log(bins)) / (orders - 1)
 
