@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-unit lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/dpaudit run
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-unit: $(VENV)/.installed
+	$(BIN)/pytest -q tests/unit
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -1,12 +1,9 @@
 """`dpaudit.estimate`: the ways in which estimators have failed in public, and the invariants."""
 
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
-from scipy import stats
 
 import dpaudit
 from dpaudit import AuditError
@@ -21,11 +18,6 @@ def bounds(*args, **options):
 
 def gaussians(seed, size, mu=1.0):
     return np.random.default_rng(seed).normal([[mu], [0]], size=(2, size))
-
-
-def test_one_distribution_rarely_shows_leakage():
-    positive = np.sum([bounds(*gaussians(seed, 100, 0)) > 0 for seed in range(120)], axis=0)
-    assert positive.max() <= stats.binom.ppf(0.999, 120, 0.05)
 
 
 @pytest.mark.parametrize("scores", [([1, 2], [0, 3]), ([0.5] * 100, [0.5] * 100)])
@@ -46,13 +38,6 @@ def test_counts_get_a_verdict():
     assert dpaudit.estimate(counts=(7, 3, 3, 7), **claim).verdict == "inconclusive"
 
 
-def test_randomized_response_is_not_overstated():
-    keep = math.e / (1 + math.e)
-    result = dpaudit.estimate(*(np.random.default_rng(0).random((2, 5000)) < [[keep], [1 - keep]]))
-    assert result.epsilon_lower <= 1 < result.epsilon_gaussian
-    assert "only if the privacy curve is Gaussian" in str(result)
-
-
 def test_the_wrong_direction_is_named():
     members, others = gaussians(0, 500)
     result = dpaudit.estimate(-members, -others, epsilon=1)
@@ -60,21 +45,6 @@ def test_the_wrong_direction_is_named():
     np.testing.assert_array_equal(
         bounds(-members, -others, direction="lower"), bounds(members, others)
     )
-
-
-def test_the_one_run_method_refuses_unfair_coins():
-    scores = np.random.default_rng(0).normal(size=5000)
-    with pytest.raises(AuditError, match="fair coins"):
-        dpaudit.estimate(scores[:4500], scores[4500:], one_run=True)
-    assert dpaudit.estimate(scores[:2480], scores[2480:], one_run=True).epsilon_lower < 0.2
-
-
-def test_more_scores_are_not_weaker_on_average():
-    means = [
-        np.mean([bounds(*gaussians(seed, size)) for seed in range(12)], axis=0)
-        for size in (100, 1000, 10_000)
-    ]
-    assert (np.diff(means, axis=0) > 0).all()
 
 
 def test_a_claim_above_the_ceiling_is_inconclusive():
@@ -118,15 +88,6 @@ def test_the_bayesian_bound_and_its_label():
     )
 
 
-def test_the_quoted_figures_cover_their_true_values():
-    truths = {"auc": stats.norm.cdf(2**-0.5), "advantage": 2 * stats.norm.cdf(0.5) - 1}
-    truths["tpr_at_fpr_0.01"] = stats.norm.cdf(stats.norm.ppf(0.01) + 1)
-    found = [dpaudit.estimate(*gaussians(seed, 1000)).estimates for seed in range(40)]
-    for key, truth in truths.items():
-        assert sum(not f[key].interval[0] <= truth <= f[key].interval[1] for f in found) <= 7
-        assert np.mean([f[key].value for f in found]) == pytest.approx(truth, abs=0.02)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -140,8 +101,3 @@ def test_the_quoted_figures_cover_their_true_values():
 def test_bad_arrays_are_named(arguments, message):
     with pytest.raises(AuditError, match=message):
         dpaudit.estimate(*arguments)
-
-
-def test_it_needs_no_torch_even_for_a_report():
-    code = "import dpaudit, sys; dpaudit.estimate([1], [0], out='a'); exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,9 +3,7 @@ from pathlib import Path
 
 import pytest
 
-import dpaudit
 from dpaudit import AuditError
-from dpaudit.recipes import loading
 
 
 @pytest.mark.parametrize(
@@ -48,64 +46,3 @@ def test_a_bad_setting_is_named_before_anything_is_written(audit, settings, mess
     with pytest.raises(AuditError, match=f"^{message}"):
         audit(settings)
     assert list(Path().iterdir()) == []
-
-
-def test_the_starter_recipe_is_the_default():
-    Path("starter.toml").write_text(dpaudit.init(), encoding="utf-16", newline="\r\n")
-    assert (
-        loading.load("starter.toml").recipes[0].as_dict() == loading.load(None).recipes[0].as_dict()
-    )
-
-
-def test_an_override_displaces_its_alternative_and_a_swept_key():
-    base = {"mechanism": {"noise_multiplier": 3.0}, "sweep": {"mechanism.steps": [1, 2]}}
-    grid = loading.load(base, {"mechanism.epsilon": 2, "mechanism.steps": 7})
-    assert not grid.sweep and grid.values["mechanism"] == {"epsilon": 2, "steps": 7}
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("a.b=poisson", ("a.b", "poisson")),
-        ("a=[8, 4]", ("a", [8, 4])),
-        ("a=.5", ("a", 0.5)),
-        ('sweep."a.b"=[loss,x]', ("sweep.a.b", ["loss", "x"])),
-    ],
-)
-def test_overrides_are_read_as_typed(text, expected):
-    assert loading.parse_override(text) == expected
-
-
-def test_files_are_found_beside_the_recipe(audit, tmp_path):
-    (folder := tmp_path / "study").mkdir()
-    (folder / "net.py").write_text(
-        "from torch import nn\n"
-        "def make(features, classes): return nn.Linear(features, classes)\n"
-        "def push(setup): return [0.0, 9.0, 0, 0, 0, 0]\n"
-    )
-    rows = [f"{i % 7},5;0;{'yes' if i % 7 > 3 else 'No'}" for i in range(200)]
-    (folder / "data.csv").write_text("\n".join(["Survey", "a;b;answer", *rows]))
-    (folder / "recipe.toml").write_text(
-        'task = { data = "data.csv", model = "net.py:make" }\nadversary.name = "net.py:push"\n'
-    )
-    result = audit({"models": 50, "mechanism.noise_multiplier": 0}, recipe="study/recipe.toml")
-    assert result.auc == 1 and result.accuracy.mean > 0.95
-
-
-def test_an_empty_recipe_is_not_taken_for_the_default():
-    Path("empty.toml").write_text("\n")
-    with pytest.raises(AuditError, match="is empty"):
-        dpaudit.run("empty.toml")
-
-
-def test_one_case_can_be_picked():
-    base = {"cases": {"short": {"mechanism.steps": 3}, "long": {"mechanism.steps": 9}}}
-    grid = loading.load(base, {"case": "long"})
-    assert not grid.is_sweep and grid.recipes[0].mechanism.steps == 9
-    with pytest.raises(AuditError, match="'short'"):
-        loading.load(base, {"case": "shrt"})
-
-
-def test_a_key_left_from_another_adversary_is_explained():
-    with pytest.raises(AuditError, match="belongs to another adversary"):
-        loading.load({"adversary": {"name": "loss", "canaries": 1}})

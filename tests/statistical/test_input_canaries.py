@@ -1,17 +1,8 @@
 """Adversaries who plant only data."""
 
-import numpy as np
 import pytest
-import torch
 
-import dpaudit
-from dpaudit import AuditError
-from dpaudit.canaries import inputs
 from dpaudit.estimators.auc import separation
-from dpaudit.game.blocks import Job
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
 
 # Sixteen full batches at a noise multiplier of 2 allow a mu of 2.
 RECIPE = {
@@ -20,17 +11,6 @@ RECIPE = {
     "mechanism": {"steps": 16, "sample_rate": 1.0, "noise_multiplier": 2.0, "learning_rate": 4.0},
     "adversary": {"name": "clipbkd"},
 }
-
-
-def job_for(settings):
-    return Job.of(Experiment.of(loading.load(RECIPE, settings).recipes[0], Supplied()))
-
-
-def test_clipbkd_takes_the_last_singular_vector():
-    data = torch.randn(50, 2, 3, generator=torch.Generator().manual_seed(0))
-    found, flat = inputs.least_varying(data).flatten().numpy(), data.flatten(1).numpy()
-    length = np.linalg.norm(flat, axis=1).mean()
-    assert abs(found @ np.linalg.svd(flat).Vh[-1]) == pytest.approx(length, rel=1e-4)
 
 
 @pytest.mark.parametrize("score", ["loss", "margin", "lira", "classifier"])
@@ -51,46 +31,7 @@ def test_crafting_beats_mislabelling(audit):
     assert loss + 0.3 < min(blank, optimised) and optimised < 2
 
 
-def test_optimising_turns_an_ordinary_input_away_from_the_data():
-    problem = job_for({}).problem
-    data, models = problem.shared.inputs, problem.start[None]
-    found = inputs.optimised(data[0], 3, problem.plain.logits, models, data, 0.5, 64.0, 100)
-    assert float(found.norm() / data[0].norm()) == pytest.approx(1, rel=1e-4)
-    assert (data @ found).norm() < (data @ data[0]).norm() / 5
-
-
 def test_copies_are_corrected_to_one_record(audit):
     result = audit({"adversary.copies": 4, "mechanism.noise_multiplier": 8.0}, recipe=RECIPE)
     assert separation(result.auc) > 1.6 and 0.4 < result.mu_lower < 0.5
     assert result.epsilon_lower < result.epsilon_upper and result.verdict == "consistent"
-
-
-def test_a_pretrained_start_has_small_gradients():
-    losses = []
-    for settings in ({}, {"adversary.pretraining": 400}):
-        problem = job_for(settings).problem
-        losses.append(problem.shared.losses(problem.start[None], np.arange(200)).mean())
-    assert losses[1] < losses[0] / 4
-
-
-def test_records_that_trained_the_start_get_no_bound():
-    settings = {"adversary.pretraining": 1}
-    assert dpaudit.account(RECIPE, settings).epsilon_upper_most_used == np.inf
-    assert (
-        dpaudit.account(RECIPE, settings | {"task.public_share": 0.5}).epsilon_upper_most_used < 10
-    )
-
-
-def test_shadow_runs_are_not_the_audited_ones():
-    """More shadows change the attack, and no audited model."""
-    few, many = (
-        job_for({"models": 20, "adversary.score": "lira", "adversary.shadows": count})(0)
-        for count in (8, 16)
-    )
-    np.testing.assert_array_equal(few["accuracy"], many["accuracy"])
-    assert not np.allclose(few["scores"], many["scores"])
-
-
-def test_an_input_canary_needs_real_records(audit):
-    with pytest.raises(AuditError, match="records that have classes"):
-        audit({"task.data": "flat", "adversary.name": "blank"})

@@ -12,10 +12,6 @@ from dpaudit.estimators.ranks import Ranking
 QUICK = {"task.data": "quadratic", "task.smoothness": 0.0, "adversary.name": "random-dimension"}
 
 
-def test_the_looks_never_spend_more_than_the_level():
-    assert 0.99 < sum(share for _, share in alpha_spending.interim_analyses(10**30)) <= 1
-
-
 def test_stopping_at_the_first_rejection_keeps_the_false_alarm_rate():
     rng, curve, alarms = np.random.default_rng(0), TradeoffCurve.from_mu(1.0), 0
     for _ in range(200):

@@ -2,11 +2,13 @@
 
 import html.parser
 import json
+import pickle
 import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import cli, cli_json, sets
 
@@ -101,3 +103,29 @@ def test_account_prints_an_upper_bound_rounded_up():
 def test_light_commands_skip_heavy_imports(code, unwanted):
     check = f"{code}; import sys; sys.exit({unwanted!r} in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_it_needs_no_torch_even_for_a_report():
+    code = "import dpaudit, sys; dpaudit.estimate([1], [0], out='a'); exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_unusable_files_get_status_2():
+    Path("empty.csv").touch()
+    Path("one.csv").write_text("score,member\n1.5,1\n2.5,1\n")
+    Path("a.pkl").write_bytes(pickle.dumps([1]))
+    np.savez("a.npz", scores=np.array([{}], object), memberships=[1])
+    for name, message in {
+        "empty.csv": "empty",
+        "one.csv": "one class",
+        "a.pkl": "pickle",
+        "a.npz": "pickle",
+    }.items():
+        done = cli("estimate", name)
+        assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+
+
+def test_an_audits_own_scores_give_its_bounds_again(audit):
+    for name, settings in {"one": {}, "many": {"adversary.canaries": 20}}.items():
+        ran = audit(settings, out=name)
+        assert cli_json("estimate", f"{name}/scores.csv")[1]["epsilon_lower"] == ran.epsilon_lower

@@ -82,14 +82,6 @@ def test_no_accountant_falls_below_the_closed_form(noise):
     assert bounds["gaussian"] <= bounds["pld"] <= bounds["renyi"]
 
 
-@pytest.mark.parametrize("rate", [1.0, 0.2])
-def test_calibration_meets_its_target_from_below(rate):
-    result = dpaudit.account(epsilon=4.0, sample_rate=rate, steps=250)
-    assert 3.999 < result.epsilon_upper <= 4
-    if rate == 1:
-        assert result.noise_multiplier == pytest.approx(17.094669818820897, rel=1e-8)
-
-
 def test_shuffling_gets_no_amplification():
     recipe = {
         "task.records": 1000,

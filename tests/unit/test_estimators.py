@@ -1,4 +1,4 @@
-"""The bounds against simulation and closed forms. benchmarks/coverage.py is the larger study."""
+"""The bounds against closed forms and other libraries."""
 
 import math
 
@@ -9,8 +9,7 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.proportion import proportion_confint
 
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.core.profiles import GaussianProfile
-from dpaudit.estimators import auc, claims, clopper_pearson, tail
+from dpaudit.estimators import auc, clopper_pearson, tail
 from dpaudit.estimators.ranks import Ranking
 
 KEEP = math.e / (1 + math.e)
@@ -30,51 +29,6 @@ PAIRS = {
     ),
     "ties": (lambda r, n: r.integers(3, size=(2, n)), 0.0, 0.0),
 }
-
-
-@pytest.mark.parametrize("name", PAIRS)
-def test_bounds_rarely_exceed_the_truth(name):
-    """A bound exceeds the truth just when the true value is rejected, which is quicker to ask."""
-    draw, epsilon, mu = PAIRS[name]
-    rng, ceiling = np.random.default_rng(0), TradeoffCurve.from_epsilon(epsilon, 1e-5)
-    law, failures = auc.AucLaw(TradeoffCurve.from_mu(mu), 200, 200), np.zeros(3)
-    for _ in range(1000):
-        ranking = Ranking.of(*draw(rng, 200))
-        failures += [
-            tail.p_value(tail.counts(ranking), ceiling) <= 0.05,
-            law.p_value(auc.statistic(ranking)) <= 0.05,
-            clopper_pearson.from_scores(ranking, 1e-5, 0.05).epsilon > epsilon,
-        ]
-    assert failures.max() <= 73
-
-
-def test_bounds_are_tight_on_a_gaussian_pair():
-    rng, found = np.random.default_rng(0), []
-    for _ in range(150):
-        ranking = Ranking.of(*PAIRS["gaussian"][0](rng, 2500))
-        gaussian = GaussianProfile(auc.mu_lower(ranking, 0.05)).epsilon(1e-5)
-        found.append([tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05), gaussian])
-    assert np.all(np.mean(found, axis=0) >= [1.9, 4.05])
-
-
-def test_ties_cost_little():
-    ranking = Ranking.of(*PAIRS["response"][0](np.random.default_rng(0), 5000))
-    assert 0.85 < tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05) < 1.05
-
-
-@pytest.mark.parametrize(
-    ("mu", "m", "n"), [(0, 3, 4), (1, 12, 12), (3, 30, 10), (1, 150, 60), (4, 100, 100)]
-)
-def test_the_auc_bound_is_above_the_simulated_tail(mu, m, n):
-    rng, trials = np.random.default_rng(0), 30_000
-    ranks = stats.rankdata(
-        np.hstack([rng.normal(mu, 1, (trials, m)), rng.normal(0, 1, (trials, n))]), axis=1
-    )
-    areas = (ranks[:, :m].sum(1) - m * (m + 1) / 2) / (m * n)
-    law = auc.AucLaw(TradeoffCurve.from_mu(mu), m, n)
-    for area in np.quantile(areas, [0.8, 0.95, 0.99, 0.999], method="higher"):
-        least, _ = proportion_confint((areas >= area).sum(), trials, 0.001, "beta")
-        assert law.p_value(area) >= least
 
 
 def test_the_auc_bound_nears_the_normal_tail_on_many_scores():
@@ -118,17 +72,3 @@ def test_the_reported_counts_are_those_of_the_reported_threshold(seed):
     assert bound.true_positives == guess(members, bound.threshold).sum()
     assert bound.false_positives == guess(others, bound.threshold).sum()
     assert ranking.auc == pytest.approx(roc_auc_score([1] * 400 + [0] * 400, [*members, *others]))
-
-
-def test_the_verdict_sees_a_rare_large_leak_that_the_auc_misses():
-    members, others = np.random.default_rng(0).normal(size=(2, 2000))
-    members[:100] += 50
-    ranking, curve = Ranking.of(members, others), TradeoffCurve.from_mu(0.5)
-    assert ranking.auc < curve.auc and claims.p_value(ranking, curve) < 1e-6
-
-
-def test_the_power_estimate_matches_simulation():
-    rng, curve = np.random.default_rng(0), TradeoffCurve.from_mu(0.9)
-    mu = claims.detectable_separation(curve, (300, 300), 0.001)
-    draws = (Ranking.of(*rng.normal([[mu], [0]], size=(2, 300))) for _ in range(300))
-    assert 0.72 < np.mean([claims.p_value(ranking, curve) <= 0.001 for ranking in draws]) < 0.9

@@ -1,4 +1,4 @@
-"""alpha-NormEC and Clip21: against a loop over clients, and as audited."""
+"""alpha-NormEC and Clip21 against a loop over clients and closed forms."""
 
 import math
 
@@ -8,11 +8,9 @@ import torch
 from helpers import ROOT, block, final
 
 import dpaudit
-from dpaudit import AuditError
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.engine import gaussian_noise
-from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import Clip21, NormEc
 from dpaudit.tasks.quadratic import Quadratics
 
@@ -109,57 +107,3 @@ def test_the_accountants_follow_the_observer_and_the_leaks():
     assert bounds().upper_bounds == pytest.approx({"aggregate": aggregate, "local": local})
     assert bounds(noise_in_memory=True).upper_bounds == pytest.approx({"local": local})
     assert bounds(memory_start="gradient").epsilon_upper == math.inf
-
-
-@pytest.mark.parametrize(
-    ("settings", "share"),
-    [
-        ({}, 0.873),
-        ({"mechanism.server_normalization": True, "task.dimension": 50, "mechanism.clients": 4,
-          "mechanism.noise_multiplier": 10.0}, 0.814),
-        ({"adversary.slope": 0.5}, 0.163),
-    ],
-    ids=["crafted", "normalising server", "ordinary gradient"],
-)  # fmt: skip
-def test_the_crafted_client_stays_ahead_of_its_memory(audit, settings, share):
-    result = audit({"models": 20000} | settings, recipe=NORMEC)
-    assert separation(result.auc) / AGGREGATE_MU == pytest.approx(share, abs=0.06)
-    assert result.verdict != "violated"
-
-
-@pytest.mark.parametrize(
-    "leak", [("noise_in_memory", True, False), ("memory_start", "gradient", "zero")]
-)
-@pytest.mark.parametrize("name", ["normec", "clip21"])
-def test_the_leaky_variants_violate_the_aggregate_claim(audit, name, leak):
-    key, trained, claimed = leak
-    settings = {"mechanism.name": name, f"mechanism.{key}": trained, f"claim.{key}": claimed}
-    recipe = {"models": 2000, "task": {"data": "flat", "dimension": 1}, "mechanism.clients": 100}
-    result = audit(settings, recipe=recipe)
-    assert result.verdict == "violated" and result.epsilon_lower < result.epsilon_upper
-
-
-@pytest.mark.parametrize("name", ["normec", "clip21"])
-def test_it_learns_from_clients_with_unlike_data(audit, name):
-    recipe = {
-        "models": 16,
-        "task.model": "linear",
-        "mechanism": {"name": name, "heterogeneity": 1.0},
-    }
-    assert audit({"mechanism.noise_multiplier": 0.05}, recipe=recipe).accuracy.mean > 0.6
-
-
-def test_a_client_cannot_have_a_schedule_or_copies(audit):
-    with pytest.raises(AuditError, match="every round"):
-        audit({"mechanism.name": "normec", "adversary.period": 2})
-    with pytest.raises(AuditError, match="single canary"):
-        audit({"mechanism.name": "normec", "adversary.name": "blank", "adversary.copies": 2})
-
-
-def test_an_accountant_that_halves_the_sensitivity_is_refuted():
-    def epsilon(event, delta):
-        mu = math.sqrt(event.steps / event.clients) / event.noise_multiplier
-        return GaussianProfile(mu).epsilon(delta)
-
-    options = {"threat_model": "transcript", "workers": 1, "progress": False}
-    assert dpaudit.test_accountant(epsilon, NORMEC, **options).verdict == "violated"

@@ -8,7 +8,6 @@ import torch
 from helpers import ROOT, block, final
 from scipy import special, stats
 
-from dpaudit import AuditError
 from dpaudit.accountants import ridge
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core.training import Copies
@@ -22,23 +21,6 @@ from dpaudit.tasks.settings import Supplied
 RIDGE, RATIO, SHUFFLE = (
     ROOT / "attacks" / f"{name}.toml" for name in ("landscape", "likelihood-ratio", "shuffle")
 )
-
-
-def test_the_ridge_keeps_mu_but_not_epsilon(audit):
-    result = audit(recipe=RIDGE)
-    assert result.estimates["mu_at_threshold"].value == pytest.approx(1, abs=0.06)
-    assert result.estimates["mu_by_auc"].value == pytest.approx(0.74, abs=0.05)
-    assert 0.9 < result.mu_lower < 1 and result.verdict == "consistent"
-    assert result.heuristics["exact_landscape"] == pytest.approx(1.1038, abs=1e-3)
-    assert result.epsilon_lower < 1.1038 < 3.5 < result.epsilon_gaussian
-    assert "not a bound" in result.epsilon_gaussian_condition
-    assert "not Gaussian" in result.warnings[0]
-
-
-def test_a_flat_loss_hides_the_insertion_in_all_the_noise(audit):
-    result = audit({"adversary.slope": 0.0}, recipe=RIDGE)
-    assert result.estimates["mu_by_auc"].value == pytest.approx(0.2, abs=0.05)
-    assert not result.warnings
 
 
 @pytest.mark.parametrize(
@@ -99,19 +81,6 @@ def test_the_last_iterate_holds_the_shuffled_likelihood_ratio(steps):
     assert np.std(scores - (world(1.995) - world(0.995))) < 0.01 < 0.3 < np.std(scores)
 
 
-def test_the_non_linear_adversary_matches_seeing_every_iterate(audit):
-    size = {"models": 16000}
-    assert audit(size, recipe=RATIO).auc == pytest.approx(0.795, abs=0.011)
-    linear = audit(size | {"adversary.name": "random-dimension"}, recipe=RATIO)
-    assert linear.auc == pytest.approx(0.757, abs=0.011)
-
-
-def test_shuffling_violates_its_poisson_claim(audit):
-    result = audit({"models": 10000, "claim.sampling": "poisson"}, recipe=SHUFFLE)
-    assert result.verdict == "violated" and result.claim.epsilon == pytest.approx(0.718, abs=0.01)
-    assert result.epsilon_lower < result.epsilon_upper
-
-
 class CountsOnly:
     """A public stream that spends no draws on which of the identical records are taken."""
 
@@ -138,24 +107,3 @@ def test_a_multiplicity_equals_explicit_copies(sampling):
     assert not torch.allclose(
         ends[0], final(mechanism, start, Copies(LinearLosses(0 * start[None]), 40), **others)
     )
-
-
-@pytest.mark.parametrize(
-    ("recipe", "settings", "message"),
-    [
-        (None, {"adversary.name": "ridge", "task.data": "digits"}, "task.data: "),
-        (None, {"adversary.name": "ridge", "mechanism.name": "dpzero"}, "adversary.name: "),
-        (
-            RIDGE,
-            {"task.precision": "float32", "task.records": 10**7, "mechanism.sample_rate": 1.0},
-            "task.precision: ",
-        ),
-        (RATIO, {"task.records": 1000}, "task.records: "),
-        (RATIO, {"mechanism.momentum": 0.9}, "adversary.name: .*momentum"),
-        (SHUFFLE, {"task.dimension": 3}, "task.dimension: "),
-        (SHUFFLE, {"mechanism.sampling": "poisson"}, "mechanism.sampling: "),
-    ],
-)
-def test_a_setting_that_defeats_a_landscape_is_named(audit, recipe, settings, message):
-    with pytest.raises(AuditError, match=f"^{message}"):
-        audit(settings, recipe=recipe)

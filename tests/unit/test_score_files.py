@@ -2,12 +2,10 @@
 
 import gzip
 import json
-import pickle
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, cli_json
 
 import dpaudit
 from dpaudit import AuditError
@@ -135,27 +133,6 @@ def test_the_size_limit(monkeypatch):
     for name in ("a.csv", "a.npy"):
         with pytest.raises(AuditError, match="limit of 100"):
             dpaudit.estimate(file=name)
-
-
-def test_unusable_files_get_status_2():
-    Path("empty.csv").touch()
-    Path("one.csv").write_text("score,member\n1.5,1\n2.5,1\n")
-    Path("a.pkl").write_bytes(pickle.dumps([1]))
-    np.savez("a.npz", scores=np.array([{}], object), memberships=[1])
-    for name, message in {
-        "empty.csv": "empty",
-        "one.csv": "one class",
-        "a.pkl": "pickle",
-        "a.npz": "pickle",
-    }.items():
-        done = cli("estimate", name)
-        assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
-
-
-def test_an_audits_own_scores_give_its_bounds_again(audit):
-    for name, settings in {"one": {}, "many": {"adversary.canaries": 20}}.items():
-        ran = audit(settings, out=name)
-        assert cli_json("estimate", f"{name}/scores.csv")[1]["epsilon_lower"] == ran.epsilon_lower
 
 
 def test_a_training_table_has_the_same_reader():

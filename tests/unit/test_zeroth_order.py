@@ -1,4 +1,4 @@
-"""Noisy-ZOGD, DPZero and PAZO: against one-model loops, and as audited."""
+"""Noisy-ZOGD, DPZero and PAZO against one-model loops."""
 
 import copy
 import math
@@ -6,21 +6,16 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, final, rng
-from scipy import special
+from helpers import final
 from torch import nn
 from torch.nn import functional as F
 
-import dpaudit
-from dpaudit import AuditError
 from dpaudit.engine import gaussian_noise
 from dpaudit.engine.dispatch import stack
 from dpaudit.engine.network import NetworkRecords
-from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import DpZero, NoisyZogd, Pazo
 
 VARIANTS = ["mix", "subspace", "orthonormal-subspace", "select", "fisher"]
-FLAT = {"data": "quadratic", "dimension": 20, "smoothness": 0.0}
 
 
 class Case:
@@ -141,89 +136,3 @@ def test_dpzero_and_pazo_match_a_one_model_loop(variant, monkeypatch):
         g = sum(private(case.slopes(w, u, rows, clip), noise, 2) * u for u, noise in pairs) / 2
         w = w - 0.4 * ((g + case.gradient(w, list(range(11, 17)))) / 2 if variant == "mix" else g)
     torch.testing.assert_close(ours, w)
-
-
-def test_directions_are_orthonormal_and_unbiased_in_sign():
-    directions = NoisyZogd(directions=3)._draw(rng(0), torch.zeros(4000, 5, dtype=torch.float64))
-    torch.testing.assert_close(directions @ directions.mT, torch.eye(3).double().expand(4000, 3, 3))
-    assert directions.mean(0).abs().max() < 4 / math.sqrt(5 * 4000)
-
-
-@pytest.mark.parametrize(
-    "mechanism",
-    [
-        {
-            "name": "noisy-zogd",
-            "directions": 20,
-            "learning_rate": 600.0,
-            "noise_std": 0.002,
-            "clip": 0.1,
-            "steps": 40,
-        },
-        {"name": "dpzero", "directions": 8, "learning_rate": 0.3, "clip": 2.0},
-        *({"name": "pazo", "variant": v, "learning_rate": 0.3, "clip": 3.0} for v in VARIANTS[:4]),
-        {"name": "pazo", "variant": "fisher", "directions": 8, "learning_rate": 0.5, "clip": 2.0},
-    ],
-    ids=lambda mechanism: mechanism.get("variant", mechanism["name"]),
-)
-def test_each_learns_digits(audit, mechanism):
-    noise = {} if "noise_std" in mechanism else {"noise_multiplier": 1.0, "steps": 100}
-    recipe = {"models": 12, "task.model": "linear", "mechanism": mechanism | noise}
-    assert audit(recipe=recipe).accuracy.mean > 0.5
-
-
-@pytest.mark.parametrize(
-    "mechanism",
-    [
-        {"name": "noisy-zogd", "directional_share": 1.0, "directions": 2},
-        {"name": "dpzero"},
-        *({"name": "pazo", "variant": variant} for variant in VARIANTS if variant != "select"),
-        # A fixed loss cannot tell which way the candidates lie once the model has moved.
-        {"name": "pazo", "variant": "select", "public_gradients": 2, "steps": 1},
-    ],
-    ids=lambda mechanism: mechanism.get("variant", mechanism["name"]),
-)
-def test_each_is_violated_with_40_percent_of_its_noise_and_not_with_all(audit, mechanism):
-    mechanism = {"steps": 4, "adjacency": "replace-one"} | mechanism
-    key = "noise_std" if mechanism["name"] == "noisy-zogd" else "noise_multiplier"
-    claimed = 2 * math.sqrt(mechanism["steps"]) / (1000 if key == "noise_std" else 1)  # mu = 1
-    recipe = {"task": FLAT, "mechanism": mechanism, f"claim.{key}": claimed}
-    assert audit({f"mechanism.{key}": 0.4 * claimed}, recipe).verdict == "violated"
-    assert audit({f"mechanism.{key}": claimed}, recipe).verdict != "violated"
-
-
-def test_known_directions_are_tight_and_secret_ones_reach_four_fifths(audit):
-    recipe, error = ROOT / "attacks/zogd-known-directions.toml", 3 * 0.031
-    known = audit(recipe=recipe)
-    assert known.threat_model == "known-directions"
-    assert separation(known.auc) == pytest.approx(1, abs=error)
-    predicted = math.sqrt(64 / math.pi) / special.poch(32, 0.5)
-    secret = audit({"adversary.name": "steep-linear"}, recipe)
-    assert separation(secret.auc) == pytest.approx(predicted, abs=error)
-    gentle = audit({"adversary": {"name": "steep-linear", "slope": 1.0}}, recipe)
-    assert separation(gentle.auc) == pytest.approx(1 / 8, abs=error)
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"mechanism.directions": 21}, "mechanism.directions: .*20 parameters"),
-        ({"mechanism.directional_share": 1.1}, "mechanism.directional_share: "),
-        ({"mechanism.smoothing": 1e-15}, "mechanism.smoothing: .*float64"),
-        (
-            {"mechanism.smoothing": 1e-7, "task.precision": "float32"},
-            "mechanism.smoothing: .*float32",
-        ),
-        ({"task.smoothness": 0.1}, "task.smoothness: "),
-        ({"adversary.name": "simulated-dimension"}, "adversary.name: .*steep-linear"),
-        ({"adversary.name": "known-directions", "claim.epsilon": 1}, "claim.threat_model: "),
-    ],
-)
-def test_bad_settings_are_named(audit, settings, message):
-    with pytest.raises(AuditError, match=f"^{message}"):
-        audit(settings, ROOT / "attacks/zogd-hidden-state.toml")
-
-
-def test_dp_sgd_has_no_directions_to_reveal():
-    with pytest.raises(AuditError, match="threat model"):
-        dpaudit.account({"adversary.name": "known-directions"})

@@ -1,0 +1,57 @@
+"""Many canaries in one model: coverage and power."""
+
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.estimators import one_run
+from dpaudit.estimators.samples import ManyCanaries
+
+
+def test_the_cosine_estimate_recovers_a_gaussian_sum():
+    rng = np.random.default_rng(0)
+    canaries = rng.standard_normal((1200, 20_000), np.float32) / math.sqrt(20_000)
+    released = canaries[:600].sum(0) + rng.standard_normal(20_000)
+    cosines = canaries @ released / np.linalg.norm(released)
+    assert one_run.cosine_estimate(cosines[:600], cosines[600:]) == pytest.approx(1, abs=0.2)
+
+
+@pytest.mark.parametrize("runs", [1, 12])
+def test_bounds_hold_when_canaries_leak_together(runs):
+    """One 30% coin per run releases all its canaries at 80% accuracy. That is 0.848-GDP."""
+    rng, failures = np.random.default_rng(0), np.zeros(3)
+    for _ in range(300):
+        member = rng.random((runs, 100)) < 0.5
+        accuracy = np.where(rng.random((runs, 1)) < 0.3, 0.8, 0.5)
+        sample = ManyCanaries((member == (rng.random(member.shape) < accuracy)) * 1.0, member)
+        failures += [
+            sample.mu_lower(0.05) > 0.8485,
+            sample.epsilon_lower(1e-5, 0.05) > math.log(4),
+            sample.p_value(TradeoffCurve.from_mu(0.8485)) <= 0.05,
+        ]
+    assert failures.max() <= stats.binom.ppf(0.999, 300, 0.05)
+
+
+@pytest.mark.parametrize("shape", [(1, 2826), (32, 1024)])
+def test_tied_scores_show_no_leakage(shape):
+    rng = np.random.default_rng(0)
+    samples = [ManyCanaries(np.zeros(shape), rng.random(shape) < 0.5) for _ in range(10)]
+    assert (
+        sum(
+            s.epsilon_lower(1e-5, 0.05) > 0 or s.p_value(TradeoffCurve.from_mu(0.01)) < 0.05
+            for s in samples
+        )
+        <= 2
+    )
+
+
+def test_many_canaries_give_the_same_bound_from_a_tenth_of_the_models(audit):
+    many = audit({"models": 200, "adversary.canaries": 96})
+    assert many.scores.shape == (200, 96) and many.verdict == "consistent"
+    assert 0.85 < many.mu_lower < 1 and many.epsilon_lower > 1.6  # As 2,000 models give on average.
+    assert (
+        audit({"adversary.canaries": 96, "claim.noise_multiplier": 2 / 0.75}).verdict == "violated"
+    )

@@ -1,0 +1,84 @@
+"""The validity, power and tightness of whole audits of DP-SGD."""
+
+import numpy as np
+import pytest
+import torch
+
+import dpaudit
+from dpaudit.estimators import auc, tail
+from dpaudit.estimators.ranks import Ranking
+from dpaudit.game.blocks import Job
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.tasks.settings import Supplied
+
+
+def toy(records=200):
+    inputs = torch.randn(records, 4, generator=torch.Generator().manual_seed(0))
+    return inputs, (inputs[:, 0] > 0).long()
+
+
+def job_for(settings, **supplied):
+    return Job.of(Experiment.of(loading.load(settings).recipes[0], Supplied(**supplied)))
+
+
+def test_correct_training_is_consistent_and_the_audit_tight(audit):
+    result = audit({"models": 5000, "mechanism.steps": 16, "mechanism.epsilon": 4.0})
+    assert result.verdict == "consistent" and result.detectable_noise_ratio > 0.75
+    assert result.epsilon_upper == pytest.approx(4)
+    assert auc.separation(result.auc) == pytest.approx(0.925, abs=0.1)
+    assert result.epsilon_clopper_pearson < result.epsilon_lower < result.epsilon_gaussian
+    assert [stop.steps for stop in result.trajectory] == [2, 4, 6, 8, 10, 12, 14, 16]
+
+
+def test_three_quarters_of_the_claimed_noise_is_violated(audit):
+    noise = {"mechanism.noise_multiplier": 0.75 * 4.3, "claim.noise_multiplier": 4.3}
+    result = audit({"models": 2000, "mechanism.steps": 16, **noise})
+    assert result.verdict == "violated" and result.claim.epsilon < result.epsilon_upper
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_24_models_are_inconclusive(audit, seed):
+    assert audit({"models": 24, "seed": seed}).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("noise", "epsilon", "verdict"),
+    [(0.0, 1.0, "violated"), (8.0, 1.0, "consistent"), (0.0, 6.0, "inconclusive")],
+)
+def test_a_claim_of_one_epsilon(audit, noise, epsilon, verdict):
+    assert audit({"mechanism.noise_multiplier": noise, "claim.epsilon": epsilon}).verdict == verdict
+
+
+def test_replace_one_doubles_the_separation_and_breaks_an_add_remove_claim(audit):
+    adjacency = {"mechanism.adjacency": "replace-one", "claim.adjacency": "add-remove"}
+    result = audit({"models": 1000, **adjacency})
+    assert auc.separation(result.auc) == pytest.approx(2, abs=0.25)
+    assert result.epsilon_upper == pytest.approx(9.997256) and result.verdict == "violated"
+
+
+def test_a_canary_with_no_effect_shows_leakage_at_most_at_the_stated_rate():
+    """1,000 audits of 64 trained models, with one block for each."""
+    settings = {
+        "models": 256_000,
+        "task.model": "linear",
+        "mechanism": {"steps": 2, "batch_size": 8},
+    }
+    job = job_for(settings | {"adversary.name": "<python>"}, data=toy(), adversary=no_effect)
+    positives = np.zeros(2)
+    for index in range(1000):
+        block = job(index)
+        scores, member = block["scores"][:64, -1, 0], block["member"][:64, 0]
+        ranking = Ranking.of(scores[member], scores[~member])
+        epsilon = tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05)
+        positives += [epsilon > 0, auc.mu_lower(ranking, 0.05) > 0]
+    assert positives.max() <= 73
+
+
+def no_effect(setup):
+    real = setup.pushing(torch.ones_like(setup.start), "")
+    return dpaudit.Strategy(setup.pushing(0 * setup.start, "").canary, real.attack, "No effect.")
+
+
+def test_an_attack_without_power_is_inconclusive(audit):
+    assert audit({"models": 1000}, adversary=no_effect).verdict == "inconclusive"

@@ -1,0 +1,49 @@
+"""Audits of the user's own model, data and adversary."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+
+def toy(records=200):
+    inputs = torch.randn(records, 4, generator=torch.Generator().manual_seed(0))
+    return inputs, (inputs[:, 0] > 0).long()
+
+
+def test_own_module_and_dataset_in_several_processes(audit):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(
+                nn.Linear(4, 8), nn.Dropout(0.2), nn.Tanh(), nn.Linear(8, 2)
+            )
+
+        def forward(self, x):
+            return self.layers(x)
+
+    model, settings = Net(), {"models": 600, "mechanism.batch_size": 8, "mechanism.steps": 2}
+    before = [p.clone() for p in model.parameters()]
+    one, three = (
+        audit(settings, model=model, data=TensorDataset(*toy()), workers=n, out=str(n))
+        for n in (1, 3)
+    )
+    np.testing.assert_array_equal(one.scores, three.scores)
+    assert all(map(torch.equal, before, model.parameters()))
+    assert "Lower bound" in one._repr_html_() and not one.accuracy.held_out
+
+
+def test_files_are_found_beside_the_recipe(audit, tmp_path):
+    (folder := tmp_path / "study").mkdir()
+    (folder / "net.py").write_text(
+        "from torch import nn\n"
+        "def make(features, classes): return nn.Linear(features, classes)\n"
+        "def push(setup): return [0.0, 9.0, 0, 0, 0, 0]\n"
+    )
+    rows = [f"{i % 7},5;0;{'yes' if i % 7 > 3 else 'No'}" for i in range(200)]
+    (folder / "data.csv").write_text("\n".join(["Survey", "a;b;answer", *rows]))
+    (folder / "recipe.toml").write_text(
+        'task = { data = "data.csv", model = "net.py:make" }\nadversary.name = "net.py:push"\n'
+    )
+    result = audit({"models": 50, "mechanism.noise_multiplier": 0}, recipe="study/recipe.toml")
+    assert result.auc == 1 and result.accuracy.mean > 0.95

@@ -1,0 +1,24 @@
+"""The recipes and worked examples in the repository."""
+
+import runpy
+
+import numpy as np
+import pytest
+from helpers import ROOT
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "attacks").glob("*.toml")), ids=lambda p: p.stem)
+def test_every_shipped_recipe_runs(path, audit):
+    pictures = {"task.data": "digits"} if "fashion-mnist" in path.read_text() else {}
+    result = audit({"models": 100} | pictures, recipe=path)
+    assert (result.verdict == "violated") == ("broken" in path.stem)
+
+
+def test_the_worked_examples(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["custom_canary.py", "200"])
+    runpy.run_path(str(ROOT / "canaries/custom_canary.py"), run_name="__main__")
+    assert "Report: " in capsys.readouterr().out
+    result = runpy.run_path(str(ROOT / "canaries/language_model.py"))["main"](
+        ["--tiny", "--epochs", "1"]
+    )
+    assert result.canaries == 500 and np.isfinite(result.scores).all()
