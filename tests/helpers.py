@@ -1,4 +1,4 @@
-"""What several test files need: the command line, and blocks to hand to a mechanism."""
+"""What several test files need: the command line, loaded recipes, and blocks for a mechanism."""
 
 import json
 import subprocess
@@ -8,12 +8,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import dpaudit
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core import randomness
 from dpaudit.core.training import Block, Canary, Schedule
+from dpaudit.game.blocks import Job
+from dpaudit.recipes import loading
+from dpaudit.recipes.experiment import Experiment
+from dpaudit.tasks.settings import Supplied
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "dpaudit"]
+BOUNDS = ("epsilon_lower", "epsilon_clopper_pearson", "mu_lower", "epsilon_gaussian")
+BALLS_IN_BINS = ROOT / "attacks/balls-in-bins.toml"
+# Sixteen full batches at a noise multiplier of 2 allow a mu of 2.
+CLIPBKD = {
+    "models": 1500,
+    "task": {"model": "linear", "records": 200},
+    "mechanism": {"steps": 16, "sample_rate": 1.0, "noise_multiplier": 2.0, "learning_rate": 4.0},
+    "adversary": {"name": "clipbkd"},
+}
 
 
 def cli(*words, **options):
@@ -28,6 +42,43 @@ def cli_json(command, *words):
 
 def sets(settings):
     return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def experiment_for(recipe, settings=None, **supplied):
+    """The experiment of a recipe that is not a sweep. `supplied` are objects, as `run` takes."""
+    return Experiment.of(loading.load(recipe, settings).recipes[0], Supplied(**supplied))
+
+
+def job_for(recipe, settings=None, **supplied):
+    """That experiment's job, which trains and scores a block when called with its index."""
+    return Job.of(experiment_for(recipe, settings, **supplied))
+
+
+def bins_settings(strategy, bands, bins, epochs, noise, **others):
+    values = {"strategy": strategy, "bands": bands, "batches_per_epoch": bins, "epochs": epochs}
+    return {"mechanism": values | {"noise_multiplier": noise} | others, "task.data": "quadratic"}
+
+
+def bins_mechanism(*values, **others):
+    """The matrix mechanism with these `bins_settings`, and its privacy event."""
+    experiment = experiment_for(BALLS_IN_BINS, bins_settings(*values, **others))
+    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment)
+
+
+def toy(records=200):
+    inputs = torch.randn(records, 4, generator=torch.Generator().manual_seed(0))
+    return inputs, (inputs[:, 0] > 0).long()
+
+
+def gaussians(seed, size, mu=1.0):
+    """The scores of members and of non-members."""
+    return np.random.default_rng(seed).normal([[mu], [0]], size=(2, size))
+
+
+def bounds(*args, **options):
+    """The four lower bounds of `dpaudit.estimate`."""
+    result = dpaudit.estimate(*args, **options)
+    return np.array([getattr(result, name) for name in BOUNDS])
 
 
 def rng(seed):

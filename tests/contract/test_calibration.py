@@ -1,7 +1,7 @@
 """`dpaudit.account` finds the noise that just meets a target epsilon."""
 
 import pytest
-from helpers import ROOT
+from helpers import BALLS_IN_BINS
 
 import dpaudit
 
@@ -14,14 +14,11 @@ def test_calibration_meets_its_target_from_below(rate):
         assert result.noise_multiplier == pytest.approx(17.094669818820897, rel=1e-8)
 
 
-RECIPE = ROOT / "attacks/balls-in-bins.toml"
-
-
 def test_calibration_uses_these_accountants():
     assert (
         0.999
         < dpaudit.account(
-            RECIPE, {"mechanism.epsilon": 1.0, "mechanism.batches_per_epoch": 4}
+            BALLS_IN_BINS, {"mechanism.epsilon": 1.0, "mechanism.batches_per_epoch": 4}
         ).epsilon_upper
         <= 1
     )

@@ -4,20 +4,10 @@ import math
 
 import numpy as np
 import pytest
+from helpers import bounds, gaussians
 
 import dpaudit
 from dpaudit import AuditError
-
-BOUNDS = ("epsilon_lower", "epsilon_clopper_pearson", "mu_lower", "epsilon_gaussian")
-
-
-def bounds(*args, **options):
-    result = dpaudit.estimate(*args, **options)
-    return np.array([getattr(result, name) for name in BOUNDS])
-
-
-def gaussians(seed, size, mu=1.0):
-    return np.random.default_rng(seed).normal([[mu], [0]], size=(2, size))
 
 
 @pytest.mark.parametrize("scores", [([1, 2], [0, 3]), ([0.5] * 100, [0.5] * 100)])

@@ -2,14 +2,11 @@
 
 import numpy as np
 import pytest
+from helpers import experiment_for, job_for
 
 import dpaudit
 from dpaudit.adversaries import ADVERSARIES
-from dpaudit.game.blocks import Job
 from dpaudit.mechanisms import MECHANISMS
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
 
 
 @pytest.mark.parametrize(
@@ -18,9 +15,8 @@ from dpaudit.tasks.settings import Supplied
 def test_every_mechanism_and_adversary_keeps_the_contract(name, tmp_path):
     """From its starter recipe: repeatable blocks of finite, distinct scores in both worlds."""
     (tmp_path / "starter.toml").write_text(dpaudit.init(name))
-    recipe = loading.load("starter.toml", {"models": 24, "mechanism.steps": 3}).recipes[0]
-    experiment = Experiment.of(recipe, Supplied())
-    first, again = Job.of(experiment)(0), Job.of(experiment)(0)
+    small = {"models": 24, "mechanism.steps": 3}
+    first, again = (job_for("starter.toml", small)(0) for _ in range(2))
     np.testing.assert_array_equal(first["scores"], again["scores"])
     assert np.isfinite(first["scores"]).all() and len(set(first["scores"][:, -1, 0])) > 1
-    assert experiment.upper(3).epsilon_upper > 0
+    assert experiment_for("starter.toml", small).upper(3).epsilon_upper > 0

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, block, final, flat
+from helpers import BALLS_IN_BINS, bins_mechanism, bins_settings, block, final, flat
 from scipy import linalg, stats
 
 from dpaudit.accountants import allocation
@@ -11,23 +11,6 @@ from dpaudit.accountants.allocation import monte_carlo
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import factorisations
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
-
-RECIPE = ROOT / "attacks/balls-in-bins.toml"
-
-
-def settings(strategy, bands, bins, epochs, noise, **others):
-    values = {"strategy": strategy, "bands": bands, "batches_per_epoch": bins, "epochs": epochs}
-    return {"mechanism": values | {"noise_multiplier": noise} | others, "task.data": "quadratic"}
-
-
-def made(*values, **others):
-    experiment = Experiment.of(
-        loading.load(RECIPE, settings(*values, **others)).recipes[0], Supplied()
-    )
-    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -35,7 +18,9 @@ def test_no_bound_falls_below_the_monte_carlo_interval(seed):
     rng = np.random.default_rng(seed)
     bins, delta = int(rng.integers(3, 14)), 10 ** rng.uniform(-7, -2)
     strategy = list(factorisations.STRATEGIES)[seed % 6]
-    event = made(strategy, rng.integers(1, 4), bins, rng.integers(1, 4), rng.uniform(0.6, 4))[1]
+    event = bins_mechanism(
+        strategy, rng.integers(1, 4), bins, rng.integers(1, 4), rng.uniform(0.6, 4)
+    )[1]
     best = allocation.best_per_direction(event, delta)
     for remove, profiles in ((True, best.remove), (False, best.add)):
         draws = monte_carlo.Sampler.for_tail(event, delta, remove).draw(rng, 40_000)
@@ -48,7 +33,7 @@ def test_the_noise_has_the_strategys_covariance(strategy):
         "own.npy",
         np.triu(np.tril(np.random.default_rng(0).uniform(0.2, 0.6, (8, 8))), -2) + np.eye(8),
     )
-    mechanism, _ = made(strategy, 3, 4, 2, 2.0, learning_rate=1.0)
+    mechanism, _ = bins_mechanism(strategy, 3, 4, 2, 2.0, learning_rate=1.0)
     runs = block(torch.zeros(100), flat(4, 100), 8, runs=600, threat_model="transcript")
     noise = torch.stack(next(mechanism.train(runs)).transcript).flatten(1).numpy()
     matrix = mechanism.matrix.times(np.eye(8))
@@ -59,7 +44,7 @@ def test_the_noise_has_the_strategys_covariance(strategy):
 
 
 def test_the_final_models_law_follows_the_optimiser():
-    mechanism, _ = made(
+    mechanism, _ = bins_mechanism(
         "bisr", 3, 4, 2, 1.0, momentum=0.8, weight_decay=0.1, schedule="cosine", learning_rate=1.0
     )
     pushed = {"canary": LinearLosses(-torch.ones(1, 1)), "weights": np.ones((400, 1, 1))}
@@ -71,11 +56,11 @@ def test_the_final_models_law_follows_the_optimiser():
 
 
 def test_audits_reach_the_final_model_value_and_the_transcripts(audit):
-    values = settings("identity", 1, 16, 1, 0.5) | {"models": 4000, "task.smoothness": 0.0}
-    last = audit(values, RECIPE)
+    values = bins_settings("identity", 1, 16, 1, 0.5) | {"models": 4000, "task.smoothness": 0.0}
+    last = audit(values, BALLS_IN_BINS)
     assert separation(last.auc) == pytest.approx(0.5, abs=0.1) and last.verdict != "violated"
-    every = audit(values | {"adversary.name": "transcript"}, RECIPE)
-    rng, event = np.random.default_rng(0), made("identity", 1, 16, 1, 0.5)[1]
+    every = audit(values | {"adversary.name": "transcript"}, BALLS_IN_BINS)
+    rng, event = np.random.default_rng(0), bins_mechanism("identity", 1, 16, 1, 0.5)[1]
     remove, add = (
         monte_carlo.Sampler(event, side, ((side, 0),)).draw(rng, 20_000).losses
         for side in (True, False)

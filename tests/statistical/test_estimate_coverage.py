@@ -4,21 +4,11 @@ import math
 
 import numpy as np
 import pytest
+from helpers import bounds, gaussians
 from scipy import stats
 
 import dpaudit
 from dpaudit import AuditError
-
-BOUNDS = ("epsilon_lower", "epsilon_clopper_pearson", "mu_lower", "epsilon_gaussian")
-
-
-def bounds(*args, **options):
-    result = dpaudit.estimate(*args, **options)
-    return np.array([getattr(result, name) for name in BOUNDS])
-
-
-def gaussians(seed, size, mu=1.0):
-    return np.random.default_rng(seed).normal([[mu], [0]], size=(2, size))
 
 
 def test_one_distribution_rarely_shows_leakage():

@@ -3,23 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from helpers import job_for, toy
 
 import dpaudit
 from dpaudit.estimators import auc, tail
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.game.blocks import Job
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
-
-
-def toy(records=200):
-    inputs = torch.randn(records, 4, generator=torch.Generator().manual_seed(0))
-    return inputs, (inputs[:, 0] > 0).long()
-
-
-def job_for(settings, **supplied):
-    return Job.of(Experiment.of(loading.load(settings).recipes[0], Supplied(**supplied)))
 
 
 def test_correct_training_is_consistent_and_the_audit_tight(audit):

@@ -2,13 +2,9 @@
 
 import numpy as np
 import torch
+from helpers import toy
 from torch import nn
 from torch.utils.data import TensorDataset
-
-
-def toy(records=200):
-    inputs = torch.randn(records, 4, generator=torch.Generator().manual_seed(0))
-    return inputs, (inputs[:, 0] > 0).long()
 
 
 def test_own_module_and_dataset_in_several_processes(audit):

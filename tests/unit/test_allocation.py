@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import BALLS_IN_BINS, bins_mechanism, bins_settings
 from scipy import special
 
 import dpaudit
@@ -14,30 +14,13 @@ from dpaudit.accountants.allocation import conditional, orders
 from dpaudit.core.mixtures import Mixture
 from dpaudit.mechanisms import factorisations
 from dpaudit.mechanisms.strategies import Buffered, inverse_series
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
-
-RECIPE = ROOT / "attacks/balls-in-bins.toml"
-
-
-def settings(strategy, bands, bins, epochs, noise, **others):
-    values = {"strategy": strategy, "bands": bands, "batches_per_epoch": bins, "epochs": epochs}
-    return {"mechanism": values | {"noise_multiplier": noise} | others, "task.data": "quadratic"}
-
-
-def made(*values, **others):
-    experiment = Experiment.of(
-        loading.load(RECIPE, settings(*values, **others)).recipes[0], Supplied()
-    )
-    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment)
 
 
 @pytest.mark.parametrize(
     ("bins", "bands", "epochs"), list(itertools.product([1, 2, 3, 4, 6], [1, 2, 3], [1, 2]))
 )
 def test_the_renyi_program_equals_brute_force(bins, bands, epochs):
-    gram = made("bsr", bands, bins, epochs, 1.5)[1].gram
+    gram = bins_mechanism("bsr", bands, bins, epochs, 1.5)[1].gram
     for order, ours in enumerate(orders.banded_divergences(gram, bands, 4), 2):
         throws = itertools.product(range(bins), repeat=order)
         logs = [sum(gram[pair] for pair in itertools.combinations(throw, 2)) for throw in throws]
@@ -47,11 +30,11 @@ def test_the_renyi_program_equals_brute_force(bins, bands, epochs):
 
 
 def test_renyi_reference_values():
-    gram = made("identity", 1, 100, 1, 1.0)[1].gram
+    gram = bins_mechanism("identity", 1, 100, 1, 1.0)[1].gram
     assert orders.banded_divergences(gram, 1, 8)[-1] == pytest.approx(
         0.07651002280504267, abs=1e-10
     )
-    gram = made("bisr", 4, 8, 2, 2.0)[1].gram
+    gram = bins_mechanism("bisr", 4, 8, 2, 2.0)[1].gram
     found = [orders.truncated_divergences(gram, bands, 4)[-1] for bands in (1, 2, 3, 5)]
     assert found == pytest.approx(
         [0.7423064961, 0.6426817426, 0.5953613103, 0.5696504317], abs=1e-10
@@ -63,7 +46,9 @@ def test_renyi_reference_values():
     [(True, [0.04472497, 0.21246882, 0.74280621]), (False, [0.0460451, 0.22134829, 0.73260661])],
 )
 def test_a_conditional_step_pair(remove, weights):
-    pair = list(conditional.step_pairs(made("bsr", 2, 3, 2, 2.0)[1].means / 2, 0.01, remove))[3]
+    pair = list(
+        conditional.step_pairs(bins_mechanism("bsr", 2, 3, 2, 2.0)[1].means / 2, 0.01, remove)
+    )[3]
     np.testing.assert_allclose(
         [2 * pair.means, pair.weights], [[0, 0.4472136, 0.8944272], weights], atol=1e-6
     )
@@ -85,7 +70,7 @@ def test_a_mixtures_curve():
     ],
 )
 def test_reference_epsilons(values, renyi, composed, unamplified, best, sampled, final_model):
-    result = dpaudit.account(RECIPE, settings(*values), delta=1e-3)
+    result = dpaudit.account(BALLS_IN_BINS, bins_settings(*values), delta=1e-3)
     bounds = result.upper_bounds
     assert (bounds["renyi"], bounds["unamplified"], result.epsilon_upper) == pytest.approx(
         (renyi, unamplified, best), abs=1e-6
@@ -125,7 +110,7 @@ def test_the_optimised_strategies():
 def test_a_bad_matrix_is_refused(matrix, message):
     np.savetxt("own.csv", matrix, delimiter=",")
     with pytest.raises(AuditError, match=f"^mechanism.strategy: .*{message}"):
-        made("own.csv", 1, 2, 2, 1.0)
+        bins_mechanism("own.csv", 1, 2, 2, 1.0)
 
 
 def test_correlated_noise_needs_bins():

@@ -1,9 +1,8 @@
 """The bounds against closed forms and other libraries."""
 
-import math
-
 import numpy as np
 import pytest
+from helpers import gaussians
 from scipy import integrate, stats
 from sklearn.metrics import roc_auc_score
 from statsmodels.stats.proportion import proportion_confint
@@ -11,24 +10,6 @@ from statsmodels.stats.proportion import proportion_confint
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators import auc, clopper_pearson, tail
 from dpaudit.estimators.ranks import Ranking
-
-KEEP = math.e / (1 + math.e)
-# Each pair: a draw of (members, non-members), the true epsilon at 1e-5, and the least valid mu.
-PAIRS = {
-    "identical": (lambda r, n: r.normal(size=(2, n)), 0.0, 0.0),
-    "gaussian": (lambda r, n: r.normal([[1], [0]], size=(2, n)), 4.3772, 1.0),
-    "laplace": (
-        lambda r, n: r.laplace([[1], [0]], size=(2, n)),
-        1.0,
-        -2 * stats.norm.ppf(math.exp(-0.5) / 2),
-    ),
-    "response": (
-        lambda r, n: r.random((2, n)) < [[KEEP], [1 - KEEP]],
-        1.0,
-        2 * stats.norm.ppf(KEEP),
-    ),
-    "ties": (lambda r, n: r.integers(3, size=(2, n)), 0.0, 0.0),
-}
 
 
 def test_the_auc_bound_nears_the_normal_tail_on_many_scores():
@@ -65,7 +46,7 @@ def test_clopper_pearson_at_a_fixed_threshold(false_positives, false_negatives, 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_reported_counts_are_those_of_the_reported_threshold(seed):
-    members, others = PAIRS["gaussian"][0](np.random.default_rng(seed), 400).round(1)
+    members, others = gaussians(seed, 400).round(1)
     ranking = Ranking.of(members, others)
     bound = clopper_pearson.from_scores(ranking, 1e-5, 0.05)
     guess = np.greater if bound.rule == "score > threshold" else np.greater_equal

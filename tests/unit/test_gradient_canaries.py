@@ -5,20 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-
-from dpaudit.game.blocks import Job
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
-
-
-def toy(records=200):
-    inputs = torch.randn(records, 4, generator=torch.Generator().manual_seed(0))
-    return inputs, (inputs[:, 0] > 0).long()
-
-
-def job_for(settings, **supplied):
-    return Job.of(Experiment.of(loading.load(settings).recipes[0], Supplied(**supplied)))
+from helpers import job_for, toy
 
 
 @pytest.mark.parametrize(

@@ -3,25 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from helpers import CLIPBKD, job_for
 
 import dpaudit
 from dpaudit.canaries import inputs
-from dpaudit.game.blocks import Job
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks.settings import Supplied
-
-# Sixteen full batches at a noise multiplier of 2 allow a mu of 2.
-RECIPE = {
-    "models": 1500,
-    "task": {"model": "linear", "records": 200},
-    "mechanism": {"steps": 16, "sample_rate": 1.0, "noise_multiplier": 2.0, "learning_rate": 4.0},
-    "adversary": {"name": "clipbkd"},
-}
-
-
-def job_for(settings):
-    return Job.of(Experiment.of(loading.load(RECIPE, settings).recipes[0], Supplied()))
 
 
 def test_clipbkd_takes_the_last_singular_vector():
@@ -32,7 +17,7 @@ def test_clipbkd_takes_the_last_singular_vector():
 
 
 def test_optimising_turns_an_ordinary_input_away_from_the_data():
-    problem = job_for({}).problem
+    problem = job_for(CLIPBKD).problem
     data, models = problem.shared.inputs, problem.start[None]
     found = inputs.optimised(data[0], 3, problem.plain.logits, models, data, 0.5, 64.0, 100)
     assert float(found.norm() / data[0].norm()) == pytest.approx(1, rel=1e-4)
@@ -42,23 +27,23 @@ def test_optimising_turns_an_ordinary_input_away_from_the_data():
 def test_a_pretrained_start_has_small_gradients():
     losses = []
     for settings in ({}, {"adversary.pretraining": 400}):
-        problem = job_for(settings).problem
+        problem = job_for(CLIPBKD, settings).problem
         losses.append(problem.shared.losses(problem.start[None], np.arange(200)).mean())
     assert losses[1] < losses[0] / 4
 
 
 def test_records_that_trained_the_start_get_no_bound():
     settings = {"adversary.pretraining": 1}
-    assert dpaudit.account(RECIPE, settings).epsilon_upper_most_used == np.inf
+    assert dpaudit.account(CLIPBKD, settings).epsilon_upper_most_used == np.inf
     assert (
-        dpaudit.account(RECIPE, settings | {"task.public_share": 0.5}).epsilon_upper_most_used < 10
+        dpaudit.account(CLIPBKD, settings | {"task.public_share": 0.5}).epsilon_upper_most_used < 10
     )
 
 
 def test_shadow_runs_are_not_the_audited_ones():
     """More shadows change the attack, and no audited model."""
     few, many = (
-        job_for({"models": 20, "adversary.score": "lira", "adversary.shadows": count})(0)
+        job_for(CLIPBKD, {"models": 20, "adversary.score": "lira", "adversary.shadows": count})(0)
         for count in (8, 16)
     )
     np.testing.assert_array_equal(few["accuracy"], many["accuracy"])

@@ -5,18 +5,14 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, block, final
+from helpers import ROOT, block, final, job_for
 from scipy import special, stats
 
 from dpaudit.accountants import ridge
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core.training import Copies
-from dpaudit.game.blocks import Job
 from dpaudit.mechanisms import DpSgd
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.quadratic import Quadratics
-from dpaudit.tasks.settings import Supplied
 
 RIDGE, RATIO, SHUFFLE = (
     ROOT / "attacks" / f"{name}.toml" for name in ("landscape", "likelihood-ratio", "shuffle")
@@ -42,7 +38,7 @@ def test_a_steeper_ridge_is_clipped(audit):
 
 def recorded(recipe, settings):
     """The final model's scores, and each step's noisy sum [steps, R] in clip norms."""
-    job = Job.of(Experiment.of(loading.load(recipe, settings).recipes[0], Supplied()))
+    job = job_for(recipe, settings)
     member = np.arange(400) % 2
     versions = [member, 1 - member][: len(job.strategy.canary.at(0))]
     made = job.problem.block(
