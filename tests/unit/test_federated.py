@@ -77,16 +77,22 @@ def test_it_matches_a_loop_over_clients(options, member, monkeypatch):
 
 
 def test_it_converges_where_normalised_averaging_stalls():
-    """Two clients with the minima 3 and -3. Between them, their unit gradients cancel."""
-    x = 2.0
-    for _ in range(400):
-        x -= 0.1 * np.mean([np.sign(x - 3), np.sign(x + 3)])
-    assert x == 2
-    clients = Quadratics(torch.ones(1), torch.tensor([3.0, -3.0]))
-    mechanism = NormEc(
-        clients=3, steps=400, noise_multiplier=0.0, alpha=0.1, server_normalization=False
-    )
-    assert abs(final(mechanism, torch.tensor([2.0]), clients).item()) < 1e-3
+    """Two clients with the minima 3 and -3. Between them, their unit gradients cancel.
+
+    With a vanishing beta the memories stay at zero, so each client sends its normalised gradient.
+    """
+    clients = Quadratics(torch.ones(1).double(), torch.tensor([3.0, -3.0]).double())
+
+    def end(start, **settings):
+        mechanism = NormEc(clients=3, noise_multiplier=0.0, server_normalization=False, **settings)
+        return final(mechanism, torch.tensor([start]).double(), clients).item()
+
+    # The server's memory is scaled by beta too, so the learning rate makes up for it.
+    memoryless = {"steps": 400, "alpha": 0.0, "beta": 1e-12, "learning_rate": 1e11}
+    assert end(2.0, **memoryless) == pytest.approx(2)
+    assert end(3.01, **memoryless | {"steps": 1}) == pytest.approx(3.01 - 0.1 * 2 / 3)  # It moves.
+    assert abs(end(2.0, steps=400, alpha=0.0)) < 0.1
+    assert abs(end(2.0, steps=400, alpha=0.1)) < 1e-3
 
 
 @pytest.mark.parametrize("heterogeneity", [0.0, 0.37, 1.0])
