@@ -1,17 +1,22 @@
 """What several test files need: the command line, loaded recipes, and blocks for a mechanism."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 
 import dpaudit
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core import randomness
 from dpaudit.core.training import Block, Canary, Schedule
+from dpaudit.estimators.fixed_threshold import FixedThreshold
+from dpaudit.estimators.samples import sample_of
 from dpaudit.game.blocks import Job
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -19,6 +24,7 @@ from dpaudit.tasks.settings import Supplied
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "dpaudit"]
+SURE = 1 - 1e-4  # A valid bound at this confidence exceeds the truth at one seed in 10,000.
 BOUNDS = ("epsilon_lower", "epsilon_clopper_pearson", "mu_lower", "epsilon_gaussian")
 BALLS_IN_BINS = ROOT / "attacks/balls-in-bins.toml"
 # Sixteen full batches at a noise multiplier of 2 allow a mu of 2.
@@ -79,6 +85,33 @@ def bounds(*args, **options):
     """The four lower bounds of `dpaudit.estimate`."""
     result = dpaudit.estimate(*args, **options)
     return np.array([getattr(result, name) for name in BOUNDS])
+
+
+def sure(result, copies=1):
+    """A result's `mu_lower` and `epsilon_lower` at the confidence `SURE`, from the same scores.
+
+    Compare these with the truth, which a 95% bound may exceed at one seed in twenty. The result's
+    own bounds must be what the same estimators give at its own confidence.
+    """
+    shape = (result.models, result.canaries)
+    sample = sample_of(result.scores.reshape(shape), result.member.reshape(shape), copies)
+    if "mu_at_threshold" in result.estimates:
+        sample = FixedThreshold(sample.ranking, threshold=result.clopper_pearson.threshold)
+
+    def at(confidence):
+        return {
+            "mu_lower": sample.mu_lower(1 - confidence),
+            "epsilon_lower": sample.epsilon_lower(result.delta, 1 - confidence),
+        }
+
+    own = {"mu_lower": result.mu_lower, "epsilon_lower": result.epsilon_lower}
+    assert own == pytest.approx(at(result.confidence))
+    return SimpleNamespace(**at(SURE))
+
+
+def standard_error(mu, models):
+    """About the standard error of mu as estimated from the AUC of Gaussian scores."""
+    return 2.05 * math.sqrt((1 + mu**2 / 8) / models)
 
 
 def rng(seed):

@@ -2,25 +2,61 @@
 
 import numpy as np
 import pytest
+from helpers import BOUNDS
+from scipy import stats
 
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.estimators import alpha_spending, claims
+from dpaudit.estimators import claims
 from dpaudit.estimators.ranks import Ranking
 
 QUICK = {"task.data": "quadratic", "task.smoothness": 0.0, "adversary.name": "random-dimension"}
+# One step with the canary in it: a Gaussian mechanism whose mu is 1 / noise_multiplier.
+TINY = {
+    "anytime": True,
+    "task": {"data": "flat", "dimension": 1},
+    "mechanism": {"steps": 1, "noise_multiplier": 2.0},
+    "adversary.name": "random-dimension",
+}
+LEAKY = {"mechanism.noise_multiplier": 0.6, "claim.noise_multiplier": 2.0}
+WEIGHT = 0.1  # Of each interim analysis. They come at 250 models and at each doubling.
 
 
-def test_stopping_at_the_first_rejection_keeps_the_false_alarm_rate():
-    rng, curve, alarms = np.random.default_rng(0), TradeoffCurve.from_mu(1.0), 0
-    for _ in range(200):
-        scores = rng.normal([[1], [0]], size=(2, 1000))
-        alarms += any(
-            claims.p_value(Ranking.of(*scores[:, : models // 2]), curve) <= 0.2 * share
-            for models, share in alpha_spending.interim_analyses(2000)
-        )
-    assert alarms <= 0.2 * 200
+def estimated(result, models, **levels):
+    """What a fixed-size analysis of the first `models` scores says of `LEAKY`'s claim."""
+    scores, member = result.scores[:models], result.member[:models]
+    claim = {"noise_multiplier": 2.0, "sample_rate": 1.0, "steps": 1}
+    return dpaudit.estimate(scores[member], scores[~member], **claim, **levels)
+
+
+def test_stopping_early_keeps_the_false_alarm_rate(audit):
+    """The claim is true and tight, and each audit has three chances to reject it."""
+    seeds, false_alarm = 60, 0.5
+    settings = {"models": 1000, "false_alarm": false_alarm}
+    verdicts = [audit(settings | {"seed": seed}, TINY).verdict for seed in range(seeds)]
+    assert verdicts.count("violated") <= stats.binom.ppf(0.999, seeds, 3 * WEIGHT * false_alarm)
+
+
+@pytest.mark.parametrize(("models", "false_alarm"), [(250, 0.001), (500, 1e-30)])
+def test_an_analysis_spends_only_its_weight_of_each_significance(audit, models, false_alarm):
+    result = audit(LEAKY | {"models": models, "false_alarm": false_alarm}, TINY)
+    fixed = estimated(result, models, confidence=1 - WEIGHT * 0.05)
+    assert result.models == models and 0 < result.p_value < 1
+    assert result.p_value == pytest.approx(fixed.p_value / WEIGHT, rel=1e-6, abs=0)
+    for name in BOUNDS:
+        assert getattr(result, name) == pytest.approx(getattr(fixed, name))
+    assert result.mu_lower < estimated(result, models).mu_lower
+
+
+@pytest.mark.parametrize(("margin", "models"), [(0.99, 500), (1.01, 250)])
+def test_it_stops_only_at_a_p_value_under_the_weighted_significance(audit, margin, models):
+    """Both false-alarm rates are about ten times the first analysis's uncorrected p-value."""
+    first = audit(LEAKY | {"models": 250}, TINY)
+    false_alarm = margin * estimated(first, 250).p_value / WEIGHT
+    result = audit(LEAKY | {"models": 500, "false_alarm": false_alarm}, TINY)
+    np.testing.assert_array_equal(result.scores[:250], first.scores)
+    assert result.models == models
 
 
 def test_a_refuted_claim_stops_the_audit(audit):
