@@ -25,6 +25,13 @@ def test_a_sweep_pays_for_its_points(audit):
     assert sweep.p_value == min(1, 4 * min(point.p_value for point in sweep.points))
 
 
+def test_a_sweep_multiplies_its_least_p_value(audit):
+    """The claim is false, as under a true one the product is usually capped at 1."""
+    sweep = audit({"sweep.mechanism.noise_multiplier": [0.5, 8.0], "claim.noise_multiplier": 8.0})
+    assert 0 < sweep.p_value == 2 * sweep.points[0].p_value < sweep.false_alarm
+    assert sweep.verdict == "violated"
+
+
 def test_a_model_that_does_not_fit_the_data_is_blamed(audit):
     with pytest.raises(AuditError, match=r"(?s)task\.model.*shapes"):
         audit(model=nn.Linear(3, 10))

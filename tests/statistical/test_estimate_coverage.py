@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import bounds, gaussians
+from helpers import bounds, gaussians, sure
 from scipy import stats
 
 import dpaudit
@@ -19,7 +19,7 @@ def test_one_distribution_rarely_shows_leakage():
 def test_randomized_response_is_not_overstated():
     keep = math.e / (1 + math.e)
     result = dpaudit.estimate(*(np.random.default_rng(0).random((2, 5000)) < [[keep], [1 - keep]]))
-    assert result.epsilon_lower <= 1 < result.epsilon_gaussian
+    assert sure(result).epsilon_lower <= 1 < result.epsilon_gaussian
     assert "only if the privacy curve is Gaussian" in str(result)
 
 
@@ -27,7 +27,7 @@ def test_the_one_run_method_refuses_unfair_coins():
     scores = np.random.default_rng(0).normal(size=5000)
     with pytest.raises(AuditError, match="fair coins"):
         dpaudit.estimate(scores[:4500], scores[4500:], one_run=True)
-    assert dpaudit.estimate(scores[:2480], scores[2480:], one_run=True).epsilon_lower < 0.2
+    assert sure(dpaudit.estimate(scores[:2480], scores[2480:], one_run=True)).epsilon_lower == 0
 
 
 def test_more_scores_are_not_weaker_on_average():

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from helpers import SURE
 from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
 
@@ -57,8 +58,11 @@ def test_bounds_are_tight_on_a_gaussian_pair():
 
 
 def test_ties_cost_little():
-    ranking = Ranking.of(*PAIRS["response"][0](np.random.default_rng(0), 5000))
-    assert 0.85 < tail.epsilon_lower(tail.counts(ranking), 1e-5, 0.05) < 1.05
+    """The true epsilon is 1. One 95% bound has a deviation of 0.023, and their mean of 0.005."""
+    rng = np.random.default_rng(0)
+    counts = [tail.counts(Ranking.of(*PAIRS["response"][0](rng, 5000))) for _ in range(20)]
+    assert 0.85 < np.mean([tail.epsilon_lower(each, 1e-5, 0.05) for each in counts]) < 1
+    assert tail.epsilon_lower(counts[0], 1e-5, 1 - SURE) <= 1
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def test_the_leaky_variants_violate_the_aggregate_claim(audit, name, leak):
     recipe = {"models": 2000, "task": {"data": "flat", "dimension": 1}, "mechanism.clients": 100}
     result = audit(settings, recipe=recipe)
     assert result.verdict == "violated" and result.epsilon_lower < result.epsilon_upper
+    assert result.claim.epsilon < result.epsilon_upper
 
 
 @pytest.mark.parametrize("name", ["normec", "clip21"])

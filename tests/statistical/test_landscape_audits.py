@@ -1,7 +1,7 @@
 """Audits of crafted landscapes, against the leakage that theory predicts."""
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, sure
 
 RIDGE, RATIO, SHUFFLE = (
     ROOT / "attacks" / f"{name}.toml" for name in ("landscape", "likelihood-ratio", "shuffle")
@@ -10,11 +10,13 @@ RIDGE, RATIO, SHUFFLE = (
 
 def test_the_ridge_keeps_mu_but_not_epsilon(audit):
     result = audit(recipe=RIDGE)
-    assert result.estimates["mu_at_threshold"].value == pytest.approx(1, abs=0.06)
+    mu, error = result.estimates["mu_at_threshold"].value, 0.0186  # By the delta method.
+    assert mu == pytest.approx(1, abs=0.06)
     assert result.estimates["mu_by_auc"].value == pytest.approx(0.74, abs=0.05)
-    assert 0.9 < result.mu_lower < 1 and result.verdict == "consistent"
+    assert result.mu_lower > mu - 3.5 * error and sure(result).mu_lower < 1
+    assert result.verdict == "consistent"
     assert result.heuristics["exact_landscape"] == pytest.approx(1.1038, abs=1e-3)
-    assert result.epsilon_lower < 1.1038 < 3.5 < result.epsilon_gaussian
+    assert sure(result).epsilon_lower < 1.1038 < 3.5 < result.epsilon_gaussian
     assert "not a bound" in result.epsilon_gaussian_condition
     assert "not Gaussian" in result.warnings[0]
 

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from helpers import standard_error, sure
 from networks import ResNet, Transformer
 
+from dpaudit.estimators.auc import separation
 from dpaudit.tasks import models
 
 
@@ -21,4 +23,7 @@ def test_real_models_audit_correctly(audit, make, inputs):
     torch.manual_seed(0)
     settings = {"models": 1000, "mechanism.batch_size": 8, "claim.noise_multiplier": 8.0}
     result = audit(settings, model=make(), data=(inputs, torch.arange(64) % 10))
-    assert result.verdict == "violated" and 0.7 < result.mu_lower < 1.0 and not result.warnings
+    assert result.verdict == "violated" and not result.warnings
+    mu, error = separation(result.auc), standard_error(1.0, 1000)
+    assert mu == pytest.approx(1, abs=3.5 * error)
+    assert result.mu_lower > mu - 2.2 * error and sure(result).mu_lower < 1

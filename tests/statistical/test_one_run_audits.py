@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from helpers import sure
 from scipy import stats
 
 from dpaudit.core.curves import TradeoffCurve
@@ -49,9 +50,13 @@ def test_tied_scores_show_no_leakage(shape):
 
 
 def test_many_canaries_give_the_same_bound_from_a_tenth_of_the_models(audit):
-    many = audit({"models": 200, "adversary.canaries": 96})
-    assert many.scores.shape == (200, 96) and many.verdict == "consistent"
-    assert 0.85 < many.mu_lower < 1 and many.epsilon_lower > 1.6  # As 2,000 models give on average.
+    audits = [audit({"models": 200, "adversary.canaries": 96, "seed": seed}) for seed in range(3)]
+    for many in audits:
+        assert many.scores.shape == (200, 96) and many.verdict == "consistent"
+        assert sure(many).mu_lower < 1
+        assert many.epsilon_lower > 1.6  # As 2,000 models give on average.
+    # One bound is 0.90 with a deviation of 0.02, so this is four standard errors below their mean.
+    assert np.mean([many.mu_lower for many in audits]) > 0.85
     assert (
         audit({"adversary.canaries": 96, "claim.noise_multiplier": 2 / 0.75}).verdict == "violated"
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import trainers
-from helpers import cli_json
+from helpers import SURE, cli_json
 from safetensors.torch import save_file
 from scipy import stats
 from torch import nn
@@ -48,7 +48,7 @@ def test_planted_records_expose_training_without_privacy(kind):
         dpaudit.audit_checkpoint("secret.npz", "model.safetensors", network, epsilon=1).verdict
         == "violated"
     )
-    assert dpaudit.audit_checkpoint("secret.npz", network()).epsilon_lower < 0.3
+    assert dpaudit.audit_checkpoint("secret.npz", network(), confidence=SURE).epsilon_lower == 0
 
 
 @pytest.mark.parametrize(("mode", "noise", "status"), [("hooks", 2.0, 3), ("ghost", 0.4, 1)])
