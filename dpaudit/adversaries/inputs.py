@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import Adversary, Setup, Strategy
+from dpaudit.canaries.records import wrong_labels
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
 from dpaudit.core.training import Attack, Canary
@@ -91,7 +92,7 @@ class Mislabelled(_InputCanary):
         classes = setup.problem.classes or 2
         row = int(setup.rng.integers(len(shared)))
         true = int(shared.targets[row])
-        wrong = (true + int(setup.rng.integers(1, classes))) % classes
+        wrong = int(wrong_labels(true, classes, setup.rng))
         return shared.inputs[row], (wrong, true), f"a copy of record {row}, of class {true}"
 
 

@@ -93,7 +93,7 @@ def _claimed(claimed: ClaimSettings, results: list[Arrays]) -> ClaimSettings:
         return claimed
     event = _summary(results)
     return ClaimSettings.of(
-        **dict(claimed)
+        **claimed.model_dump()
         | {k: getattr(event, k) for k in ("noise_multiplier", "sample_rate", "steps")}
     )
 

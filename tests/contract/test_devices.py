@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
+from helpers import job_for, sure
 from networks import ResNet, Transformer
 
 import dpaudit
@@ -14,12 +15,8 @@ from dpaudit.core.training import Clipping
 from dpaudit.engine import gaussian_noise
 from dpaudit.engine.dispatch import stack
 from dpaudit.execution import devices
-from dpaudit.game.blocks import Job
 from dpaudit.mechanisms import MECHANISMS, queries
-from dpaudit.recipes import loading
-from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks import models
-from dpaudit.tasks.settings import Supplied
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 MODELS = {
@@ -52,8 +49,7 @@ def test_no_tensor_is_left_behind_on_the_cpu(name, tmp_path, monkeypatch):
     """The meta device computes nothing, but refuses to mix with the CPU as a GPU does."""
     monkeypatch.setattr(queries, "check_smoothing", lambda *_: None)  # It reads a value.
     (tmp_path / "starter.toml").write_text(dpaudit.init(name))
-    recipe = loading.load("starter.toml", {"mechanism.steps": 2}).recipes[0]
-    job = devices.moved(Job.of(Experiment.of(recipe, Supplied())), "meta")
+    job = devices.moved(job_for("starter.toml", {"mechanism.steps": 2}), "meta")
     block = job.problem.block(
         job.strategy.canary, np.ones((3, 1, 1)), job.schedule, [2], 0, np.random.default_rng(0)
     )
@@ -85,4 +81,4 @@ def test_noise_on_a_gpu_is_fresh_and_of_the_stated_size():
 @needs_a_gpu
 def test_an_audit_on_a_gpu_is_tight(audit):
     result = audit({"models": 5000}, device="cuda")
-    assert result.verdict == "consistent" and 0.85 < result.mu_lower < 1.03
+    assert result.verdict == "consistent" and result.mu_lower > 0.85 and sure(result).mu_lower < 1

@@ -23,7 +23,7 @@ def test_no_bound_falls_below_the_monte_carlo_interval(seed):
     )[1]
     best = allocation.best_per_direction(event, delta)
     for remove, profiles in ((True, best.remove), (False, best.add)):
-        draws = monte_carlo.Sampler.for_tail(event, delta, remove).draw(rng, 40_000)
+        draws = monte_carlo.ImportanceSampler.for_tail(event, delta, remove).draw(rng, 40_000)
         assert min(profile.epsilon(delta) for profile in profiles) >= draws.epsilon(delta, -3.3) > 0
 
 
@@ -62,7 +62,7 @@ def test_audits_reach_the_final_model_value_and_the_transcripts(audit):
     every = audit(values | {"adversary.name": "transcript"}, BALLS_IN_BINS)
     rng, event = np.random.default_rng(0), bins_mechanism("identity", 1, 16, 1, 0.5)[1]
     remove, add = (
-        monte_carlo.Sampler(event, side, ((side, 0),)).draw(rng, 20_000).losses
+        monte_carlo.ImportanceSampler(event, side, ((side, 0),)).draw(rng, 20_000).losses
         for side in (True, False)
     )
     best = stats.mannwhitneyu(remove, -add).statistic / 20_000**2

@@ -40,6 +40,7 @@ def test_a_killed_audit_resumes_to_the_same_scores(audit):
     audit(recipe=settings, out="unbroken")
     assert Path("killed/scores.csv").read_bytes() == Path("unbroken/scores.csv").read_bytes()
     assert all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
+    assert workers
     assert all(not w.is_running() or w.status() == psutil.STATUS_ZOMBIE for w in workers)
 
 
