@@ -1,66 +1,56 @@
-"""A model's saved weights: safetensors, or a state dict read with `weights_only`."""
+"""A model's saved weights, as torch, transformers, peft, Lightning and Opacus write them."""
 
-import pickle
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from dpaudit.core.errors import AuditError
+from dpaudit.readers import huggingface, state_dicts, weight_files
 
-_WRAPPERS = re.compile(r"^(?:_module\.|module\.|_orig_mod\.)+")
-_NESTS = ("state_dict", "model_state_dict", "module_state_dict", "model")
-
-
-def read_state(source: Any) -> dict[str, Tensor]:
-    """From a file, a module or a state dict, without the prefixes that wrappers add."""
-    state = source.state_dict() if isinstance(source, nn.Module) else source
-    if not isinstance(state, Mapping):
-        state = _read(Path(source))
-    for key in _NESTS:
-        if isinstance(state, Mapping) and isinstance(state.get(key), Mapping):
-            state = state[key]
-    if not isinstance(state, Mapping) or not any(isinstance(v, Tensor) for v in state.values()):
-        raise AuditError(f"{source} holds no state dict. Save `model.state_dict()`.")
-    return {
-        _WRAPPERS.sub("", k): v.detach().cpu() for k, v in state.items() if isinstance(v, Tensor)
-    }
+_GAUGE = "dpaudit_gauge"
 
 
-def _read(path: Path) -> Any:
-    from safetensors.torch import load_file
+def read_state(source: Any, only: str = "") -> dict[str, Tensor]:
+    """A checkpoint's tensors, without the parts of their keys that wrappers add.
 
-    if path.is_dir():
-        path = path / "model.safetensors"
-    try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        return load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    except OSError as error:
-        raise AuditError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except pickle.UnpicklingError:
-        raise AuditError(
-            f"{path} is not plain weights, and loading anything else could run code. Save "
-            "`model.state_dict()`, with torch.save or as safetensors."
-        ) from None
-    except Exception as error:  # Each library has its own errors for a damaged file.
-        raise AuditError(f"{path} is not a whole checkpoint ({error}).") from None
+    Args:
+        source: A file, a folder from `save_pretrained`, a module or a state dict.
+        only: Read just the keys that contain this text, of which there may be none.
+    """
+    if file := _file(source):
+        return state_dicts.unwrapped(weight_files.read(file, only))
+    saved = source.state_dict() if isinstance(source, nn.Module) else source
+    return state_dicts.unwrapped(weight_files.tensors_in(saved, only, "The checkpoint"))
 
 
-def load_into(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """Every tensor must be there, except one that is tied to another."""
-    own = {_WRAPPERS.sub("", key): tensor for key, tensor in model.state_dict().items()}
-    loaded = {own[key].data_ptr() for key in own if key in state}
-    for key, tensor in own.items():
-        if key not in state and tensor.data_ptr() not in loaded:
-            raise AuditError(f"model: the checkpoint has no {key!r}. Is it this architecture's?")
-        if key in state:
-            if state[key].shape != tensor.shape:
-                shapes = f"{tuple(state[key].shape)} in the checkpoint, {tuple(tensor.shape)} here"
-                raise AuditError(f"model: {key!r} has the shape {shapes}.")
-            tensor.copy_(state[key])
-    if extra := [key for key in state if key not in own]:
-        raise AuditError(f"model: it has no place for the checkpoint's {extra[0]!r}.")
+def load_into(model: nn.Module, source: Any) -> nn.Module:
+    """Load a checkpoint into `model`, and return the module to score.
+
+    A weight that is missing, mis-shaped or left over is an error. An adapter relies on `model` for
+    its base weights, and may change its layers, so give each checkpoint a fresh model.
+
+    Args:
+        model: The architecture, which is changed in place.
+        source: As for `read_state`.
+    """
+    state, file = read_state(source), _file(source)
+    if not any(_GAUGE in key for key in model.state_dict()):
+        state = {key: tensor for key, tensor in state.items() if _GAUGE not in key}
+    if file and file.name in weight_files.ADAPTERS:
+        return huggingface.with_adapter(model, state, file.parent)
+    model = huggingface.without_adapter(model, state)
+    transformer = huggingface.transformer_in(model)
+    network = model if transformer is None else transformer
+    own = state_dicts.unwrapped(network.state_dict())
+    state = state_dicts.aligned(state, own)
+    # Some of `save_pretrained`'s conversions keep the names, so a fit does not rule them out.
+    pretrained = file and file.name in weight_files.PRETRAINED
+    if transformer is not None and (pretrained or state_dicts.mismatch(state, own)):
+        state = huggingface.converted(transformer, state)
+    state_dicts.load(network, state)
+    return model
+
+
+def _file(source: Any) -> Path | None:
+    return None if isinstance(source, nn.Module | Mapping) else weight_files.locate(Path(source))
