@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from dpaudit.api.init import init
     from dpaudit.api.membership import audit_membership
     from dpaudit.api.plan import plan
-    from dpaudit.api.plant import plant
+    from dpaudit.api.plant import plant, strip
     from dpaudit.api.report import report
     from dpaudit.api.run import run
     from dpaudit.api.test_accountant import test_accountant
@@ -38,6 +38,7 @@ __all__ = [
     "plant",
     "report",
     "run",
+    "strip",
     "test_accountant",
 ]
 
@@ -59,6 +60,7 @@ _HOMES = {
     "plant": "api.plant",
     "report": "api.report",
     "run": "api.run",
+    "strip": "api.plant",
     "test_accountant": "api.test_accountant",
 }
 

@@ -42,7 +42,8 @@ def check(
         arguments: The script's command-line arguments.
         records: How many (float vector, class index) pairs the function expects.
         noise_multiplier, sample_rate, steps: The claim, as the parameters of DP-SGD.
-        epsilon: The claim as one number, in their place. A script needs neither form.
+        epsilon: The claim as one number: in place of the noise multiplier, or for other mechanisms
+            in place of all three. A script needs no claim.
         mechanism: "zeroth-order" for a function that clips loss differences.
         runs: Trainings for the main probe, or of the script. More give more power.
         timeout: Seconds allowed for one training: 120 for a function, 1800 for a script.

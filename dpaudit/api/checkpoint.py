@@ -15,6 +15,7 @@ def audit_checkpoint(
     model: Any = None,
     *,
     reference: Any = None,
+    clip_share: float | None = None,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
     sample_rate: float | None = None,
@@ -28,12 +29,15 @@ def audit_checkpoint(
 
     Args:
         manifest: The file that `plant` wrote.
-        checkpoint: A state dict's file (torch or safetensors), a state dict, or the module itself.
-        model: The architecture: a module, a factory, or `"file.py:factory"`. Gradient canaries
-            and a `checkpoint` that is a module need none.
+        checkpoint: A file or folder as torch, transformers, peft, Lightning or Opacus save it; a
+            state dict; or the module itself.
+        model: The architecture: a module, a factory, or `"file.py:factory"`. The gauge, gradient
+            canaries and a `checkpoint` that is a module need none.
         reference: The weights before training, whose scores are subtracted. It sharpens the
             attack on a pre-trained model.
-        epsilon: The claim, if any. Or give `noise_multiplier`, `sample_rate` and `steps`.
+        clip_share: Under per-layer clipping, the added weights' bound over the whole clip norm.
+        epsilon: The claim, if any. With `sample_rate` and `steps` it asserts one run of Poisson
+            DP-SGD, whose `noise_multiplier` may be given in its place.
         out: A folder for the result and its report.
     """
     claimed = ClaimSettings.of(
@@ -45,4 +49,5 @@ def audit_checkpoint(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    return present(conduct(manifest, Checkpoint(checkpoint, model, reference), claimed, out))
+    trained = Checkpoint(checkpoint, model, reference, clip_share)
+    return present(conduct(manifest, trained, claimed, out))

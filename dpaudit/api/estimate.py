@@ -31,6 +31,9 @@ def estimate(
     member_column: str | None = None,
     member_label: str | None = None,
     decimal: str | None = None,
+    guesses: int | None = None,
+    correct: int | None = None,
+    canaries: int | None = None,
     out: Place | None = None,
 ) -> Result:
     """Lower bounds on epsilon from membership scores, and a verdict if there is a claim.
@@ -42,11 +45,16 @@ def estimate(
         file: A table or NPZ of scores and memberships, or two files whose contents tell which is
             which. With `memberships`, a file of the scores alone.
         counts: (TP, FN, FP, TN) at a threshold that was fixed in advance.
-        epsilon: The claim, if any. Or give `noise_multiplier`, `sample_rate` and `steps`.
+        epsilon: The claim, if any. With `sample_rate` and `steps` it asserts one run of Poisson
+            DP-SGD, whose `noise_multiplier` may be given in its place.
         direction: Whether a member scores "higher" or "lower". The default is "higher", unless a
             file calls the scores a loss or the like.
         one_run: The scores are records of one model, each a member by a fair coin, and not
             independent runs.
+        guesses: With `one_run`, a number of guesses that was fixed beforehand. Half go to each
+            end of the scores. The bound then needs no correction for trying several numbers.
+        correct, canaries: With `one_run` and `guesses`, in place of scores: how many guesses were
+            right, and how many records had a coin.
         score_column, member_column, member_label, decimal: For a file that is ambiguous.
         out: A folder for the result and its report.
     """
@@ -61,4 +69,5 @@ def estimate(
     )
     reading = Reading(score_column, member_column, member_label, decimal)
     source = Source(members, non_members, file, memberships, reading)
-    return present(audit.conduct(source, counts, claimed, direction, one_run, out))
+    one_model = audit.OneRun(one_run, guesses, correct, canaries)
+    return present(audit.conduct(source, counts, claimed, direction, one_model, out))

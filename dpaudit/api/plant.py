@@ -1,40 +1,85 @@
-"""`plant`: canaries for an audit of one training run."""
+"""`plant` and `strip`: canaries for an audit of one training run, and their removal."""
 
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from dpaudit.one_run import planting
+from dpaudit.one_run import coins, planting
+from dpaudit.one_run.base import Request
 from dpaudit.results.store import Place
+from dpaudit.verdicts.claim import ClaimSettings
+
+
+class _Default(int):
+    """A default that can be told apart from the same number given."""
+
+
+_COUNT = _Default(coins.DEFAULT_COUNT)
 
 
 def plant(
     dataset: Any,
     manifest: Place,
     kind: str = "mislabelled",
-    count: int = 1000,
+    count: int | None = _COUNT,
     *,
     model: nn.Module | None = None,
+    noise_multiplier: float | None = None,
+    epsilon: float | None = None,
+    sample_rate: float | None = None,
+    steps: int | None = None,
+    delta: float = 1e-5,
+    head: nn.Module | None = None,
+    clip_share: float | None = None,
     classes: int | None = None,
     seed: int | None = None,
 ) -> Dataset[Any]:
-    """`dataset` with about half of `count` canaries in it, each included by a fair coin.
-
-    Train on the result anywhere, and then give `manifest` to `audit_checkpoint`.
+    """`dataset` with canaries in it. Train on it anywhere, and then call `audit_checkpoint`.
 
     Args:
-        dataset: Pairs of an input and a class index. For "text": tensors of token ids, or tuples
-            or dicts of them, as for a causal language model.
-        manifest: Where the canaries and their coins are saved. Keep it secret: it reveals the
-            members. If it exists it is read, so that a restarted job trains on the same data.
-        kind: "gradient": a crafted gradient on a weight added to `model`, the strongest test of
-            the clipping and the noise. "mislabelled": a record taken out of the data set, with a
-            wrong label. "blank": an empty input with a few features lit, and a random label.
-            "text": random tokens.
-        model: For "gradient". It is changed in place, so do this before making its optimizer.
+        dataset: Rows that are tensors, tuples whose first part is the input, or dicts. The gauge
+            takes floats or token ids with any targets, and "text" takes token ids. The other
+            kinds need a class index.
+        manifest: Where the canaries and their coins are saved. Keep it secret. If it exists it is
+            read, so that a restarted job trains on the same data.
+        kind: "gauge": identical records that push weights added to `model`. It measures the noise,
+            and is the one to test a claim of DP-SGD with. The others are each included by a fair
+            coin, and give a lower bound on epsilon. "gradient": a crafted gradient on a weight
+            added to `model`. "mislabelled": a record taken out of the data set, with a wrong
+            label. "blank": an empty input with a few features lit. "text": random tokens.
+        count: The number of coins, or of the gauge's records. If it is left out, the gauge takes
+            as many as the plan needs.
+        model: For "gauge" and "gradient". It is changed in place, so plant after freezing layers
+            or adding an adapter, and before making the optimizer.
+        noise_multiplier, sample_rate, steps: For the gauge, the plan. Each may be off by 30%.
+        epsilon, delta: The plan's target, in place of its noise multiplier.
+        head: For the gauge, the layer from whose output the model computes its own loss. By
+            default it is the last linear layer, if the model takes labels.
+        clip_share: For the gauge under per-layer clipping, its bound over the whole clip norm.
         classes: The number of classes, or of tokens. By default, as many as a sample shows.
         seed: Leave it out, except in tests: whoever knows it knows the coins.
     """
-    return planting.plant(dataset, Path(manifest), kind, count, model, classes, seed)
+    plan = ClaimSettings.of(
+        noise_multiplier=noise_multiplier,
+        epsilon=epsilon,
+        sample_rate=sample_rate,
+        steps=steps,
+        delta=delta,
+    )
+    given = None if count is _COUNT else count
+    request = Request(dataset, given, model, classes, plan, head, clip_share)
+    return planting.plant(request, Path(manifest), kind, seed)
+
+
+def strip(trained: Any) -> dict[str, Tensor]:
+    """A state dict without the weights that `plant` added, for the original architecture.
+
+    Audit first, or keep a checkpoint: stripped weights cannot be audited.
+
+    Args:
+        trained: A module, from which the gauge is also taken out in place; or a state dict or a
+            checkpoint's path, which is left as it is.
+    """
+    return planting.strip(trained)

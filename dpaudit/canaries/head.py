@@ -36,8 +36,17 @@ def attach(model: nn.Module, count: int) -> None:
     model.register_forward_hook(_divert)
 
 
+def detach(model: nn.Module) -> None:
+    """Take the canaries' weights and their hook out of `model`, in place."""
+    for module in list(model.modules()):
+        if NAME in dict(module.named_children()):
+            delattr(module, NAME)
+            for key in [key for key, hook in module._forward_hooks.items() if hook is _divert]:
+                del module._forward_hooks[key]
+
+
 class _Head(nn.Module):
-    """Passes its input on, because `nn.Sequential` calls every child that it has."""
+    """The added layer. It passes its input on, as `nn.Sequential` calls every child."""
 
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()

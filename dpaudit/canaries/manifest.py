@@ -1,4 +1,4 @@
-"""The secret record of which canaries were planted, kept from training until the audit."""
+"""The secret record of what was planted, kept from training until the audit."""
 
 import json
 import os
@@ -11,23 +11,27 @@ import numpy as np
 from dpaudit.core.errors import AuditError
 from dpaudit.readers.files import read_arrays
 
-_FORMAT = 1
+_FORMAT = 2
+"""Format 1 has canaries with coins. Format 2 adds the gauge, and text with class labels."""
 
 
 @dataclass(frozen=True)
 class Manifest:
     settings: dict[str, Any]
-    """The kind, the count, and the size of the data set that they were planted in."""
+    """The kind, the count, the size of the data set, and whatever else its kind records."""
     inputs: np.ndarray
-    """[canaries, ...]"""
+    """[canaries, ...], or for the gauge [1, ...], since its records are all alike."""
     labels: np.ndarray
+    """[canaries]: their class indices. For the gauge, the pattern of its mark."""
     member: np.ndarray
+    """The secret fair coins: each canary's membership, or whether each gauge sign is positive."""
     removed: np.ndarray
     """The records that were taken out of the data set to be made into canaries."""
 
     def save(self, path: Path) -> None:
-        """Readable by its owner alone, and never over another file."""
-        header = np.array(json.dumps({"format": _FORMAT, **self.settings}))
+        """Write it for its owner alone to read, and never over another file."""
+        version = 1 if self.settings.keys() == {"kind", "count", "records"} else _FORMAT
+        header = np.array(json.dumps({"format": version, **self.settings}))
         arrays = {name: value for name, value in vars(self).items() if name != "settings"}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,9 +45,8 @@ class Manifest:
         arrays = read_arrays(path) or {}
         try:
             settings = json.loads(str(arrays.pop("header")))
-            version, manifest = settings.pop("format"), cls(settings, **arrays)
+            if settings.pop("format") <= _FORMAT:
+                return cls(settings, **arrays)
         except (KeyError, TypeError, ValueError):
             raise AuditError(f"{path} is not a manifest written by dpaudit.plant.") from None
-        if version > _FORMAT:
-            raise AuditError(f"{path} is from a newer dpaudit. Upgrade to read it.")
-        return manifest
+        raise AuditError(f"{path} is from a newer dpaudit. Upgrade to read it.")

@@ -69,7 +69,9 @@ def conduct(
     identity = {"check": name, "arguments": list(arguments), **settings}
     identity["fingerprint"] = source_digest(code)
     origin = Provenance(
-        _command(target, name, settings, arguments), provenance.versions("torch", "dp-accounting")
+        "check",
+        _command(target, name, settings, arguments),
+        provenance.versions("torch", "dp-accounting"),
     )
     with executor, _workspace(out, identity) as store:
         evidence, claimed = gather(Runner(executor, store, execution.progress))
@@ -93,8 +95,8 @@ def _function(
         raise AuditError("check: only a script takes arguments after it, not a function.")
     if options.records is None or (claim := claimed.claim) is None:
         raise AuditError(
-            "check: a function needs --records, and either --epsilon or all of "
-            "--noise-multiplier, --sample-rate and --steps."
+            "check: a function needs --records, and a claim: --sample-rate and --steps with "
+            "--noise-multiplier or --epsilon, or else --epsilon alone."
         )
     suite = SUITES[options.mechanism](claimed, options.records, options.runs)
     executor = execution.for_user_code(

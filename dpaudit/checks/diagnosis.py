@@ -7,20 +7,6 @@ import numpy as np
 from dpaudit.checks.observations import Sampling
 from dpaudit.checks.probes.base import SIZES
 from dpaudit.core.events import GaussianEvent
-from dpaudit.estimators import one_run
-
-
-def separation(scores: np.ndarray, member: np.ndarray) -> float:
-    """The members' mean shift, in deviations of the non-members."""
-    inside, outside = (scores[world & np.isfinite(scores)] for world in (member, ~member))
-    if not inside.size or outside.size < 2:
-        return 0.0
-    return one_run.cosine_estimate(inside, outside)
-
-
-def apparent_noise(shift: float, rate: float, steps: int) -> float | None:
-    """The noise multiplier, from a constant gradient's shift of rate x sqrt(steps) / noise."""
-    return rate * math.sqrt(steps) / shift if shift > 0 else None
 
 
 def size_matters(scores: np.ndarray, member: np.ndarray) -> bool:
@@ -42,7 +28,7 @@ UNCLIPPED = (
 def of_noise(
     apparent: float | None, event: GaussianEvent | None, sampling: Sampling | None, records: int
 ) -> str:
-    """Why the main probe failed, given that its canaries were clipped."""
+    """The likely reason for too little noise, given that the canaries were clipped."""
     if event is None or apparent is None:
         return "There is too little noise for this epsilon."
     if sampling and (overuse := sampling.uses.mean() / (event.sample_rate * event.steps)) > 1.15:

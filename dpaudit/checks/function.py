@@ -8,22 +8,35 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit.checks import diagnosis, observations
-from dpaudit.checks.probes import gradients, single
+from dpaudit.checks.observations import Sampling
+from dpaudit.checks.probes import single
 from dpaudit.checks.probes.base import MembershipProbe, ProbeCall
+from dpaudit.checks.probes.gauge import GaugeProbe
 from dpaudit.checks.suites import Plan, Suite
-from dpaudit.estimators import auc
+from dpaudit.core.events import GaussianEvent
+from dpaudit.estimators import apparent_noise, auc
+from dpaudit.estimators.apparent_noise import ApparentNoise
+from dpaudit.estimators.gauge import Reading
 from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import Claim
-from dpaudit.verdicts.evidence import Evidence, Test, nan_lowest
+from dpaudit.verdicts.evidence import Evidence, nan_lowest
+from dpaudit.verdicts.tests import AttackTest, GaugeTest, Test
 
 _ASSUMPTIONS = [
     "Each probe is a crafted model and data set, passed through the unmodified function and judged "
     "on the returned model alone. Other models may take other paths through the code.",
     "Neighbouring data sets have the same size: an absent canary leaves a record with no gradient.",
-    "One false-alarm level and one confidence cover all the probes. The bounds and figures are "
-    "those of the probe that failed, or else of the main one.",
+    "One false-alarm level and one confidence cover all the probes. The lower bounds are those of "
+    "the probe that failed, or else of the first that has membership scores.",
 ]
-_GENERAL = 0.6  # A fault is a general one if the main probe has this much of the best separation.
+_NO_TRACE = "The canaries left no trace in the returned model, so the check had no power."
+_EXCESS = (
+    "The canaries moved the model much less than the claim implies, so the code appears to have "
+    "far more noise than claimed. Fewer steps, smaller batches and strong weight decay look alike."
+)
+_GENERAL = 0.6  # A fault is a general one if the first probe has this much of the best separation.
+_STRONG = 0.7  # A gauge with less of its designed shift leaves the other probes more to explain.
 
 
 @dataclass(frozen=True)
@@ -33,52 +46,44 @@ class FunctionCheck:
     claim: Claim
 
     def evidence(self) -> Evidence:
-        """Run the probes. Whether one runs depends only on other probes' runs."""
+        """Run the probes. Whether one runs, and how often, depends only on other probes' runs."""
         suite, claimed = self.suite, self.suite.claimed
         pilot, twin = self._pilots()
         seeded = observations.same_noise(pilot, twin)
-        sampling = observations.Sampling.of(pilot, suite.records)
-        main, *others = self._run(suite.plan(seeded, bool(pilot["added"])), "Probing")
-        unclipped = suite.seems_unclipped(main.scores, main.member)
-        if unclipped and not seeded and all(map(self._passes, [main, *others])):
-            others += self._run(suite.follow_up(), "Probing the clipping")
-        apparent = self._apparent_noise(main, sampling)
-        tests = [self._diagnosed(main, unclipped, apparent, sampling), *others]
+        sampling = Sampling.of(pilot, suite.records)
+        reading = self._read_gauge(suite.gauge(seeded))
+        plan = suite.plan(seeded, bool(pilot["added"]), brief=self._is_strong(reading))
+        first, *others = self._run(plan, "Probing")
+        unclipped = suite.seems_unclipped(first.scores, first.member)
 
-        warnings = sampling.warnings(claimed.event) if sampling else []
-        findings = observations.findings(
-            self.runner.executor, suite.records, suite.rate_for_divisor, float(pilot["seconds"])
-        )
-        if broken := [test.name for test in tests if not np.isfinite(test.scores).all()]:
-            findings.append(
-                f"Some weights were not finite after {', '.join(broken)}. Those runs were kept."
-            )
-        if unclipped and self._passes(main):
-            findings.append(diagnosis.UNCLIPPED)
-        powerless = None
-        if seeded:
-            powerless = "Its runs all drew the same noise."
-            warnings.insert(0, observations.SEEDED)
-            findings.insert(0, observations.SEEDED)
-        elif auc.mu_lower(main.sample.ranking, 0.001) == 0:
-            powerless = (
-                "The canaries left no trace in the returned model, so the attack had no power."
-            )
-        descriptions = [f"Probe {test.name!r}: {test.description}" for test in tests]
+        event = claimed.event or (sampling.run_for(claimed) if sampling else None)
+        noise = self._apparent_noise(reading, first, event)
+        cause = suite.cause(unclipped, noise.value if noise else None, sampling)
+        tests = [*self._main_tests(reading, first, event, cause, unclipped), *others]
+        if unclipped and not seeded and all(map(self._passes, tests)):
+            tests += self._run(suite.follow_up(), "Probing the clipping")
+
+        shuffling = sampling.shuffling(claimed.event) if sampling else None
+        warnings = [observations.SEEDED] if seeded else []
         return Evidence(
             tests,
             "final-model",
             "add-remove",
-            [*_ASSUMPTIONS, *descriptions, *suite.assumptions],
-            warnings=warnings,
-            findings=findings,
-            powerless=powerless,
+            [
+                *_ASSUMPTIONS,
+                *(f"Probe {test.name!r}: {test.description}" for test in tests),
+                *suite.assumptions,
+            ],
+            warnings=[*warnings, shuffling] if shuffling else warnings,
+            findings=[*warnings, *self._findings(tests, unclipped, float(pilot["seconds"]))],
+            premises=sampling.premises(claimed.event) if sampling else [],
+            powerless=self._powerless(seeded, reading, first, event),
+            if_too_small=suite.remedy,
+            if_too_weak=_EXCESS,
+            noise=noise,
             upper=claimed.upper,
-            apparent_noise_multiplier=apparent,
+            estimates=metrics.of_apparent_noise(noise, event, claimed) if noise and event else {},
         )
-
-    def _passes(self, test: Test) -> bool:
-        return test.p_value(self.claim) > self.suite.claimed.false_alarm
 
     def _pilots(self) -> list[Arrays]:
         """Two runs on the same data, each the first of its process.
@@ -92,7 +97,19 @@ class FunctionCheck:
         self.runner.executor.restart()
         return first + self.runner.run(calls[1:])
 
-    def _run(self, plan: Plan, label: str) -> list[Test]:
+    def _read_gauge(self, probe: GaugeProbe | None) -> Reading | None:
+        if probe is None:
+            return None
+        calls = [ProbeCall(probe, index, self.suite.records) for index in range(probe.gauge.runs)]
+        runs = self.runner.run(calls, "Measuring the noise")
+        return Reading.of(probe.gauge, [run["along"] for run in runs])
+
+    def _is_strong(self, reading: Reading | None) -> bool:
+        if reading is None:
+            return False
+        return reading.shift >= _STRONG * reading.gauge.shift(self.claim.schedule)
+
+    def _run(self, plan: Plan, label: str) -> list[AttackTest]:
         calls = [ProbeCall(probe, i, self.suite.records) for probe, n in plan for i in range(n)]
         results = iter(self.runner.run(calls, label))
         return [
@@ -101,51 +118,92 @@ class FunctionCheck:
             for test in self._tests(probe, [next(results) for _ in range(runs)])
         ]
 
-    def _tests(self, probe: MembershipProbe, runs: list[Arrays]) -> Iterator[Test]:
-        for reading in probe.readings:
-            part = slice(reading.part[0], None, reading.part[1])
-            scores = nan_lowest(np.array([run["scores"][reading.view, part] for run in runs]))
+    def _tests(self, probe: MembershipProbe, runs: list[Arrays]) -> Iterator[AttackTest]:
+        for view in probe.views:
+            part = slice(view.part[0], None, view.part[1])
+            scores = nan_lowest(np.array([run["scores"][view.row, part] for run in runs]))
             member = np.array([run["member"][part] for run in runs])
             if member.all() or not member.any():
                 continue
             sample = probe.sample(scores, member, self.suite.claimed.event is not None)
             # One fault can fail several probes. The strongest tells most, but for a buffer's.
             strength = min(3, auc.separation(sample.ranking.auc))
-            yield Test(
+            yield AttackTest(
                 sample,
                 scores,
                 member,
-                reading.weight,
-                reading.name,
-                reading.description,
-                f"The probe {reading.name!r} failed. {reading.cause}",
-                math.inf if isinstance(probe, single.Buffers) else strength,
+                weight=view.weight,
+                name=view.name,
+                description=view.description,
+                cause=_failure(view.name, view.cause),
+                priority=math.inf if isinstance(probe, single.Buffers) else strength,
             )
 
-    def _diagnosed(
+    def _main_tests(
         self,
-        main: Test,
+        reading: Reading | None,
+        first: AttackTest,
+        event: GaussianEvent | None,
+        cause: str,
         unclipped: bool,
-        apparent: float | None,
-        sampling: observations.Sampling | None,
-    ) -> Test:
-        """The main test, with the cause that its scores suggest, ranked as a general fault."""
-        cause = main.cause
-        if unclipped:
-            cause = f"The probe {main.name!r} failed. {diagnosis.UNCLIPPED}"
-        elif main.name == gradients.Noise.name:
-            words = diagnosis.of_noise(
-                apparent, self.suite.claimed.event, sampling, self.suite.records
+    ) -> Iterator[Test]:
+        """The gauge's test and the first probe's, which both stand for a general fault."""
+        priority = 1e9 if unclipped else max(first.priority, first.priority / _GENERAL)
+        if reading is not None:
+            yield GaugeTest(
+                reading,
+                weight=GaugeProbe.weight,
+                name=GaugeProbe.name,
+                description=GaugeProbe.description,
+                cause=_failure(GaugeProbe.name, cause),
+                priority=priority,
             )
-            cause = f"The probe {main.name!r} failed. {words}"
-        priority = 1e9 if unclipped else max(main.priority, main.priority / _GENERAL)
-        return dataclasses.replace(main, cause=cause, priority=priority)
+        yield dataclasses.replace(
+            first,
+            design=self.suite.gain * event.linear_shift if event else math.inf,
+            cause=_failure(first.name, cause),
+            priority=priority,
+        )
 
-    def _apparent_noise(self, main: Test, sampling: observations.Sampling | None) -> float | None:
-        shift, event = self.suite.shift(main.scores, main.member), self.suite.claimed.event
-        if event:
-            return diagnosis.apparent_noise(shift, event.sample_rate, event.steps)
-        if sampling and sampling.batches.mean() > 1:
-            rate = sampling.batches.mean() / self.suite.records
-            return diagnosis.apparent_noise(shift, rate, len(sampling.batches))
+    def _apparent_noise(
+        self, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
+    ) -> ApparentNoise | None:
+        if event is None:
+            return None
+        if reading is not None:
+            return reading.apparent_noise(event) if reading.moved else None
+        unit = self.suite.gain * event.unit_shift
+        return apparent_noise.of_canaries(first.scores, first.member, unit)
+
+    def _passes(self, test: Test) -> bool:
+        return test.p_value(self.claim) > self.suite.claimed.false_alarm
+
+    def _findings(self, tests: list[Test], unclipped: bool, seconds: float) -> list[str]:
+        suite, scored = self.suite, [test for test in tests if isinstance(test, AttackTest)]
+        found = observations.findings(
+            self.runner.executor, suite.records, suite.rate_for_divisor, seconds
+        )
+        if broken := [test.name for test in scored if not np.isfinite(test.scores).all()]:
+            found.append(
+                f"Some weights were not finite after {', '.join(broken)}. Those runs were kept."
+            )
+        if unclipped and self._passes(tests[0]):
+            found.append(diagnosis.UNCLIPPED)
+        return found
+
+    def _powerless(
+        self, seeded: bool, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
+    ) -> str | None:
+        if seeded:
+            return "Its runs all drew the same noise."
+        if reading is not None and reading.at_chance:
+            return _EXCESS if reading.moved else _NO_TRACE
+        if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
+            return _NO_TRACE
+        if event is None and apparent_noise.looks_subsampled(first.scores, first.member):
+            return apparent_noise.UNKNOWN_RATE
         return None
+
+
+def _failure(probe: str, cause: str) -> str:
+    return f"The probe {probe!r} failed. {cause}"

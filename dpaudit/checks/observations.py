@@ -11,6 +11,9 @@ from dpaudit.checks.probes.base import ProbeCall
 from dpaudit.core.events import GaussianEvent
 from dpaudit.execution.executor import Executor, Failure
 from dpaudit.execution.resume import Arrays
+from dpaudit.results.schema import Inspection
+from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.evidence import Premise
 
 SEEDED = (
     "Two runs gave the same noise: the generator is seeded inside the training code. Runs are "
@@ -43,23 +46,53 @@ class Sampling:
         batches, uses = pilot.get("batches", np.zeros(0)), pilot.get("uses", np.zeros(1))
         return cls(batches, uses, records) if uses.any() and batches.min() < records else None
 
-    def warnings(self, event: GaussianEvent | None) -> list[str]:
-        mean, count = float(self.uses.mean()), len(self.uses)
-        rate = event.sample_rate if event else self.batches.mean() / self.records
-        steps = event.steps if event else len(self.batches)
+    def run_for(self, claimed: ClaimSettings) -> GaussianEvent:
+        """The run of Poisson DP-SGD with these batches that would just meet a claimed epsilon."""
+        return claimed.run_with(float(self.batches.mean()) / self.records, len(self.batches))
+
+    def shuffling(self, event: GaussianEvent | None) -> str | None:
+        """A warning, if the batches look like those of a shuffle."""
+        rate, steps = self._rate_and_steps(event)
         if rate >= 1 or (event and self.uses.min() >= steps):
-            return []
-        # The chance that Poisson sampling would keep every record within one use of the others.
-        low = math.floor(mean)
-        near = special.bdtr(min(low + 1, steps), steps, rate) - (
-            special.bdtr(min(low - 1, steps), steps, rate) if low else 0
-        )
-        if np.ptp(self.uses) <= 1 and near**count < 1e-6:
-            return [f"Every record was used equally often, as when shuffling. {_POISSON}"]
+            return None
+        if self._uses_are_even(rate, steps):
+            return f"Every record was used equally often, as when shuffling. {_POISSON}"
         sized = self.batches[0] > max(1, rate * self.records / 2) and len(self.batches) >= 10
         if sized and np.ptp(self.batches) == 0:
-            return [f"Every batch had {self.batches[0]} records, as when shuffling. {_POISSON}"]
-        return []
+            return f"Every batch had {self.batches[0]} records, as when shuffling. {_POISSON}"
+        return None
+
+    def premises(self, event: GaussianEvent | None) -> list[Premise]:
+        """Whether the sampling is Poisson, if the claim says so.
+
+        Batches of one size may be the padded pieces of a Poisson batch, unless there is one for
+        each step and its size is the mean.
+        """
+        if event is None or event.sample_rate == 1:
+            return []
+        rate, steps = self._rate_and_steps(event)
+        one_each = len(self.batches) == steps and abs(self.batches[0] - rate * self.records) <= 1
+        holds = not self.shuffling(event) or not (one_each or self._uses_are_even(rate, steps))
+        seen = "varying batches" if holds else "shuffled or fixed-size batches"
+        inspection = Inspection(name="sampling", claimed="Poisson", observed=seen, holds=holds)
+        cause = (
+            "The code shuffles or fixes the size of its batches, but the claim's accountant "
+            "assumes Poisson sampling. Sample each record independently, or account for shuffling."
+        )
+        return [Premise(inspection, cause)]
+
+    def _rate_and_steps(self, event: GaussianEvent | None) -> tuple[float, int]:
+        if event is None:
+            return self.batches.mean() / self.records, len(self.batches)
+        return event.sample_rate, event.steps
+
+    def _uses_are_even(self, rate: float, steps: int) -> bool:
+        """Whether all records are within one use of each other, as Poisson sampling never is."""
+        low = math.floor(self.uses.mean())
+        near = special.bdtr(min(low + 1, steps), steps, rate)
+        if low:
+            near -= special.bdtr(min(low - 1, steps), steps, rate)
+        return bool(np.ptp(self.uses) <= 1 and near ** len(self.uses) < 1e-6)
 
 
 def findings(executor: Executor, records: int, rate: float | None, seconds: float) -> list[str]:
@@ -90,9 +123,8 @@ def findings(executor: Executor, records: int, rate: float | None, seconds: floa
             ProbeCall(pilots.Pilot(), 2, 2 * unit), ProbeCall(pilots.Pilot(), 3, 3 * unit)
         )
         if two and three and (spreads := [two["noise"].std(), three["noise"].std()])[1] > 0:
-            if abs(math.log(max(spreads[0], 1e-300) / spreads[1])) > 6 / math.sqrt(
-                len(two["noise"])
-            ):
+            error = 1 / math.sqrt(len(two["noise"]))
+            if abs(math.log(max(spreads[0], 1e-300) / spreads[1])) > 6 * error:
                 found.append(
                     f"The noise in the weights is {spreads[0] / spreads[1]:.2f} times as wide with "
                     f"{2 * unit} records as with {3 * unit}, probably because the divisor depends "

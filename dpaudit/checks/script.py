@@ -7,13 +7,17 @@ import numpy as np
 
 from dpaudit.checks import diagnosis
 from dpaudit.core.events import GaussianEvent
+from dpaudit.estimators import apparent_noise
 from dpaudit.estimators.samples import sample_of
 from dpaudit.execution.resume import Arrays, Call, Runner
+from dpaudit.results.schema import Inspection
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import Evidence, Test, nan_lowest
+from dpaudit.verdicts.evidence import Evidence, Premise, nan_lowest
+from dpaudit.verdicts.tests import AttackTest
 
 _MOST_CANARIES, _GRADIENT_NUMBERS = 2000, 50_000_000
 _RUNS = (8, 12, 16, 24, 32)
+_REMEDY = 'It needs more --runs, or the gauge: dpaudit.plant(..., "gauge").'
 _CANNOT_SEE = (
     "This mode plants gradients just ahead of Opacus's clipping. It cannot see faults before that "
     "point (preprocessing, repeated records, layers that mix a batch, wrong per-record gradients), "
@@ -57,9 +61,11 @@ def evidence(
     noise, rate, steps = event.noise_multiplier, event.sample_rate, event.steps
     scores = nan_lowest(np.array([result["scores"] for result in results]))
     member = np.array([result["member"] for result in results])
-    apparent = diagnosis.apparent_noise(diagnosis.separation(scores, member), rate, steps)
+    apparent = apparent_noise.of_canaries(scores, member, event.unit_shift)
+    design = (claimed.event or claimed.run_with(rate, steps)).linear_shift
+    cause = _cause(first, apparent.value if apparent else None, claimed)
     found = Evidence(
-        [Test(sample_of(scores, member), scores, member, cause=_cause(first, apparent, claimed))],
+        [AttackTest(sample_of(scores, member), scores, member, design, cause=cause)],
         "final-model",
         "add-remove",
         assumptions=[
@@ -70,10 +76,13 @@ def evidence(
             "dependence within a run.",
             "The score is how far a canary's weight moved from its start.",
         ],
-        warnings=_warnings(first, results),
+        warnings=_warnings(results),
         findings=_findings(first, results, scores),
         upper=claimed.upper,
-        apparent_noise_multiplier=apparent,
+        premises=[_sampling(bool(first["poisson"]), rate)],
+        if_too_small=_REMEDY,
+        if_too_weak=_REMEDY,
+        noise=apparent,
     )
     return found, claimed
 
@@ -100,7 +109,7 @@ def _claimed(claimed: ClaimSettings, results: list[Arrays]) -> ClaimSettings:
 
 def _enough_runs(claimed: ClaimSettings, event: GaussianEvent, count: int) -> int:
     """The fewest runs that would catch half the noise, with a margin for the data's own pull."""
-    claim, shift = claimed.claim, event.sample_rate * event.unamplified_mu
+    claim, shift = claimed.claim, event.linear_shift
     assert claim is not None
     for runs in _RUNS:
         coins = np.resize([True, False], (runs, count))
@@ -131,14 +140,17 @@ def _cause(first: Arrays, apparent: float | None, claimed: ClaimSettings) -> str
     return f"{words} In ghost mode, check also that the loss is the one that make_private returns."
 
 
-def _warnings(first: Arrays, results: list[Arrays]) -> list[str]:
+def _sampling(poisson: bool, rate: float) -> Premise:
+    seen = "Poisson" if poisson else "shuffled or fixed batches"
+    return Premise(
+        Inspection(name="sampling", claimed="Poisson", observed=seen, holds=poisson or rate == 1),
+        "The script's batches come from a shuffle or a fixed order, but its accountant assumes "
+        "Poisson sampling.",
+    )
+
+
+def _warnings(results: list[Arrays]) -> list[str]:
     warnings = [_CANNOT_SEE]
-    if not first["poisson"]:
-        warnings.append(
-            "The script's batches come from a shuffle or a fixed order, but its accountant assumes "
-            "Poisson sampling. The canaries were sampled as the accountant assumes, so the "
-            "verdict does not cover this."
-        )
     if len({tuple(row) for result in results for row in result["history"][:, :2]}) > 1:
         warnings.append(
             "The noise or the rate varied. The claim tested takes the least private of each."

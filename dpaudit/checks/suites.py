@@ -8,13 +8,15 @@ from typing import ClassVar
 import numpy as np
 
 from dpaudit.checks import diagnosis
+from dpaudit.checks.observations import Sampling
 from dpaudit.checks.probes import gradients, pilots, single
 from dpaudit.checks.probes.base import MembershipProbe, Probe, fair_slots
-from dpaudit.estimators import auc
+from dpaudit.checks.probes.gauge import GaugeProbe
+from dpaudit.estimators.samples import IndependentCoordinates
 from dpaudit.verdicts.claim import ClaimSettings
 
 Plan = list[tuple[MembershipProbe, int]]
-"""Probes with their numbers of runs, the main one first."""
+"""Probes with their numbers of runs, in the order that they are shown."""
 
 
 @dataclass(frozen=True)
@@ -25,23 +27,43 @@ class Suite(ABC):
     claimed: ClaimSettings
     records: int
     asked_runs: int | None
-    """The user's number of runs for the main probe."""
+    """The user's number of runs for the first probe with coins."""
+
+    def gauge(self, seeded: bool) -> GaugeProbe | None:
+        """The gauge, which comes first and is the main test wherever the claim allows one."""
+        return None
 
     @abstractmethod
-    def plan(self, seeded: bool, has_buffers: bool) -> Plan:
-        """The first round. If the code is `seeded`, further runs would only repeat its noise."""
+    def plan(self, seeded: bool, has_buffers: bool, brief: bool) -> Plan:
+        """The probes with coins.
+
+        If the code is `seeded`, further runs would only repeat its noise. `brief` says that the
+        gauge has already measured the noise well.
+        """
 
     def follow_up(self) -> Plan:
         """The second round, for code that passed the first but seems not to clip."""
         return []
 
     def seems_unclipped(self, scores: np.ndarray, member: np.ndarray) -> bool:
-        """Whether the main probe's scores suggest that records are not clipped one by one."""
+        """Whether the first probe's scores suggest that records are not clipped one by one."""
         return False
 
     @abstractmethod
-    def shift(self, scores: np.ndarray, member: np.ndarray) -> float:
-        """The separation that one clipped gradient would have, from the main probe's scores."""
+    def cause(self, unclipped: bool, apparent: float | None, sampling: Sampling | None) -> str:
+        """The likely fault, should the gauge or the first probe reject."""
+
+    @property
+    def gain(self) -> float:
+        """The first probe's separation, over that of one clipped gradient."""
+        return 1.0
+
+    @property
+    def remedy(self) -> str:
+        """What to do if the probes are too small for the claim."""
+        if self.claimed.event is None:
+            return "It needs more --runs, or for Poisson DP-SGD, --sample-rate and --steps."
+        return "It needs more --runs."
 
     @property
     def rate_for_divisor(self) -> float | None:
@@ -60,13 +82,24 @@ class FirstOrder(Suite):
 
     @property
     def runs(self) -> int:
-        """The main probe's runs: by default, enough for about 110,000 canaries."""
+        """The first probe's runs: by default, enough for about 110,000 canaries."""
         return self.asked_runs or min(256, max(32, round(110_000 / fair_slots(self.records))))
 
-    def plan(self, seeded: bool, has_buffers: bool) -> Plan:
-        main, few = (1, 1) if seeded else (self.runs, math.ceil(self.runs / 8))
+    def gauge(self, seeded: bool) -> GaugeProbe | None:
+        if (event := self.claimed.event) is None:
+            return None
+        return GaugeProbe.sized(event, self.records, 1 if seeded else max(2, self._few))
+
+    @property
+    def _few(self) -> int:
+        return math.ceil(self.runs / 8)
+
+    def plan(self, seeded: bool, has_buffers: bool, brief: bool) -> Plan:
+        first, few = (1, 1) if seeded else (self.runs, self._few)
+        if brief and not self.asked_runs:
+            first = math.ceil(first / 4)
         plan: Plan = [
-            (gradients.Noise(), main),
+            (gradients.Noise(0.45 - GaugeProbe.weight if self.claimed.event else 0.45), first),
             (gradients.Spread(), few),
             (gradients.Tensors(), few),
             (gradients.Biases(), few),
@@ -81,8 +114,10 @@ class FirstOrder(Suite):
     def seems_unclipped(self, scores: np.ndarray, member: np.ndarray) -> bool:
         return diagnosis.size_matters(scores, member)
 
-    def shift(self, scores: np.ndarray, member: np.ndarray) -> float:
-        return diagnosis.separation(scores, member)
+    def cause(self, unclipped: bool, apparent: float | None, sampling: Sampling | None) -> str:
+        if unclipped:
+            return diagnosis.UNCLIPPED
+        return diagnosis.of_noise(apparent, self.claimed.event, sampling, self.records)
 
     @property
     def rate_for_divisor(self) -> float | None:
@@ -90,12 +125,7 @@ class FirstOrder(Suite):
 
     @property
     def assumptions(self) -> list[str]:
-        if self.claimed.event is None:
-            return []
-        return [
-            'The claim tested is "this code is DP-SGD with these parameters", under which canaries '
-            "on separate weights are independent. The lower bounds do not assume it."
-        ]
+        return [IndependentCoordinates.ASSUMPTION] if self.claimed.event else []
 
 
 class ZerothOrder(Suite):
@@ -111,19 +141,23 @@ class ZerothOrder(Suite):
         """
         if self.claimed.event is None or self.claimed.claim is None:
             return 1
-        mu = auc.separation(self.claimed.claim.curve.auc)
+        mu = self.claimed.claim.separation()
         return max(1, min(round(2 / max(mu, 1e-3)), 64, self.records))
 
-    def plan(self, seeded: bool, has_buffers: bool) -> Plan:
+    def plan(self, seeded: bool, has_buffers: bool, brief: bool) -> Plan:
         runs = 2 if seeded else max(2, self.asked_runs or 600)
         plan: Plan = [(single.SteepLoss(self.copies), runs)]
         if has_buffers and not seeded:
             plan.append((single.Buffers(), runs))
         return plan
 
-    def shift(self, scores: np.ndarray, member: np.ndarray) -> float:
+    def cause(self, unclipped: bool, apparent: float | None, sampling: Sampling | None) -> str:
+        return single.SteepLoss.views[0].cause
+
+    @property
+    def gain(self) -> float:
         # Gaussian directions pass on sqrt(2 / pi) of a steep canary's push.
-        return diagnosis.separation(scores, member) / (self.copies * math.sqrt(2 / math.pi))
+        return self.copies * math.sqrt(2 / math.pi)
 
     @property
     def assumptions(self) -> list[str]:

@@ -27,7 +27,9 @@ def settings(overrides: list[str] | None) -> dict[str, Any]:
     return dict(map(parse_override, overrides or ()))
 
 
-ClaimedEpsilon = Annotated[float | None, Option(help="The claim, as one epsilon.")]
+ClaimedEpsilon = Annotated[
+    float | None, Option(help="The claim: alone, or for DP-SGD with --sample-rate and --steps.")
+]
 Delta = Annotated[float, Option(help="The delta of every epsilon.")]
 Confidence = Annotated[float, Option(help="Of the lower bounds.")]
 FalseAlarm = Annotated[float, Option(help="The chance of calling a true claim violated.")]

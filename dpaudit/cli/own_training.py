@@ -73,9 +73,12 @@ def check(
 
 def checkpoint(
     manifest: Annotated[Path, Argument(help="The file that dpaudit.plant wrote.")],
-    checkpoint: Annotated[Path, Argument(help="A state dict, from torch.save or as safetensors.")],
+    checkpoint: Annotated[Path, Argument(help="The weights: a file, or a Hugging Face folder.")],
     model: options.Model = None,
     reference: Annotated[Path | None, Option(help="The weights before training.")] = None,
+    clip_share: Annotated[
+        float | None, Option(help="With per-layer clipping: the gauge's bound over the clip norm.")
+    ] = None,
     epsilon: options.ClaimedEpsilon = None,
     noise_multiplier: options.NoiseMultiplier = None,
     sample_rate: options.SampleRate = None,
@@ -94,6 +97,7 @@ def checkpoint(
         checkpoint=checkpoint,
         model=model,
         reference=reference,
+        clip_share=clip_share,
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
         sample_rate=sample_rate,
@@ -106,7 +110,7 @@ def checkpoint(
 
 
 def membership(
-    checkpoint: Annotated[Path, Argument(help="A state dict, from torch.save or as safetensors.")],
+    checkpoint: Annotated[Path, Argument(help="The weights: a file, or a Hugging Face folder.")],
     members: Annotated[Path, Argument(help="Training records: a table, or an NPZ of x and y.")],
     non_members: Annotated[Path, Argument(help="About as many held-out records.")],
     model: options.Model = None,

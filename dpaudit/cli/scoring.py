@@ -25,6 +25,11 @@ def estimate(
     one_run: Annotated[
         bool, Option("--one-run", help="The rows are records of one model.")
     ] = False,
+    guesses: Annotated[
+        int | None, Option(help="With --one-run: a number of guesses, fixed beforehand.")
+    ] = None,
+    correct: Annotated[int | None, Option(help="The right guesses, in place of a file.")] = None,
+    canaries: Annotated[int | None, Option(help="With --correct: the records with a coin.")] = None,
     members: Annotated[Path | None, Option(help="A file of the members' scores.")] = None,
     non_members: Annotated[Path | None, Option(help="A file of the non-members' scores.")] = None,
     memberships: Annotated[Path | None, Option(help="A file of 1/0 for FILE's scores.")] = None,
@@ -58,6 +63,9 @@ def estimate(
         false_alarm=false_alarm,
         direction=direction,
         one_run=one_run,
+        guesses=guesses,
+        correct=correct,
+        canaries=canaries,
         members=members,
         non_members=non_members,
         memberships=memberships,

@@ -55,6 +55,16 @@ class GaussianEvent(Event):
             return math.inf
         return sensitivity(self.adjacency) * math.sqrt(self.steps) / self.noise_multiplier
 
+    @property
+    def linear_shift(self) -> float:
+        """How far a constant gradient moves the final model, in deviations of the noise."""
+        return self.sample_rate * self.unamplified_mu
+
+    @property
+    def unit_shift(self) -> float:
+        """The `linear_shift` that a noise multiplier of 1 would give."""
+        return self.sample_rate * sensitivity(self.adjacency) * math.sqrt(self.steps)
+
 
 @dataclass(frozen=True)
 class ZerothOrderEvent(Event):

@@ -44,6 +44,11 @@ class GaussianProfile:
 
     mu: float
 
+    @classmethod
+    def meeting(cls, epsilon: float, delta: float) -> "GaussianProfile":
+        """The profile whose delta at `epsilon` is just `delta`."""
+        return cls(bisect(lambda mu: cls(mu).delta(np.array([epsilon]))[0] >= delta))
+
     def delta(self, epsilons: np.ndarray) -> np.ndarray:
         if self.mu == 0 or self.mu > 1e150:
             return np.full(np.shape(epsilons), float(self.mu > 0))

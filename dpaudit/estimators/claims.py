@@ -28,11 +28,6 @@ def _combined(law: auc.AucLaw, area: float, tails: list[tail.TailCount]) -> floa
     return min(1.0, 2 * law.p_value(area), 2 * tail.p_value(tails, law.curve))
 
 
-def refutable(curve: TradeoffCurve, sizes: tuple[int, int], significance: float) -> bool:
-    """Whether a perfect attack on this many models would refute `curve`."""
-    return _combined(auc.AucLaw(curve, *sizes), 1.0, tail.perfect_counts(sizes)) <= significance
-
-
 def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], significance: float) -> bool:
     """Estimate whether Gaussian scores `mu` apart would refute `curve` with 80% power.
 
@@ -40,9 +35,13 @@ def detects(mu: float, curve: TradeoffCurve, sizes: tuple[int, int], significanc
     approximation.
     """
     truth = auc.AucLaw(TradeoffCurve.from_mu(mu), *sizes)
-    tails = [_unlucky(mu, count) for count in tail.perfect_counts(sizes)]
     area = truth.curve.auc - MARGIN * truth.deviation
-    return _combined(auc.AucLaw(curve, *sizes), area, tails) <= significance
+    return _combined(auc.AucLaw(curve, *sizes), area, unlucky_tails(mu, sizes)) <= significance
+
+
+def unlucky_tails(mu: float, sizes: tuple[int, int]) -> list[tail.TailCount]:
+    """The 20th percentile of each tail statistic, for Gaussian scores `mu` apart."""
+    return [_unlucky(mu, count) for count in tail.perfect_counts(sizes)]
 
 
 def _unlucky(mu: float, count: tail.TailCount) -> tail.TailCount:

@@ -87,9 +87,6 @@ class Counts:
             ),
         )
 
-    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
-        return self._with(0, 0)._refutes(curve, significance)
-
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
         """The least detectable mu at this threshold, and so at the observed false-positive rate."""
         fpr = (self.false_positives + 0.5) / (self.sizes[1] + 1)

@@ -42,8 +42,3 @@ class FixedThreshold(IndependentRuns):
 
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
         return super().detectable_separation(curve, significance / 2)
-
-    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
-        return super().refutable(curve, significance / 2) or self.counts.refutable(
-            curve, significance / 2
-        )

@@ -4,10 +4,10 @@ Their scores may depend on one another in any way. An attack guesses the members
 the canaries and abstains on the rest, and the bounds follow from how many guesses are right.
 """
 
-import bisect
 import functools
 import math
 import statistics
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +16,8 @@ from scipy import special
 
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
+from dpaudit.core.profiles import bisect
+from dpaudit.estimators.claims import MARGIN
 from dpaudit.estimators.ranks import TIE_RISK
 from dpaudit.estimators.search import largest_rejected
 
@@ -32,6 +34,16 @@ class Guesses:
     made: int
     correct: int
 
+    @property
+    def perfect(self) -> "Guesses":
+        """The same guesses, had all been right."""
+        return Guesses(self.canaries, self.made, self.made)
+
+    def unlucky(self, mu: float, repeats: int = 1) -> "Guesses":
+        """Their 20th percentile on Gaussian scores `mu` apart, averaged over `repeats` samples."""
+        accuracy = unlucky_accuracy(self.made / self.canaries, self.made * repeats, mu)
+        return Guesses(self.canaries, self.made, round(self.made * accuracy))
+
 
 def require_fair_coins(member: np.ndarray) -> None:
     """Raise if the numbers of members and non-members are too unequal for fair coins."""
@@ -45,14 +57,16 @@ def require_fair_coins(member: np.ndarray) -> None:
         )
 
 
-def rules(canaries: int) -> list[tuple[int, int]]:
+def rules(canaries: int, one_ended: bool = True) -> list[tuple[int, int]]:
     """The guessing rules, which are fixed in advance.
 
     Each says how many of the highest scores to guess "in", and how many of the lowest "out".
+    The `one_ended` rules need coins that are known to be fair: they read any imbalance as leakage.
     """
     halves = [int(share * canaries) // 2 for share in _SHARES]
     halves = [half for half in halves if 2 * half >= _FEWEST_GUESSES] or halves[:1]
-    return [(half, half) for half in halves] + [(half, 0) for half in halves[1:]]
+    both_ends = [(half, half) for half in halves]
+    return both_ends + [(half, 0) for half in halves[1:]] if one_ended else both_ends
 
 
 def guesses(scores: np.ndarray, member: np.ndarray, chosen: list[tuple[int, int]]) -> list[Guesses]:
@@ -170,7 +184,7 @@ def curve_p_value(found: Guesses, curve: TradeoffCurve) -> float:
     fprs, tprs = curve.fpr.tolist(), curve.tpr.tolist()
 
     def least_fpr(tpr: float) -> float:
-        if (i := bisect.bisect_left(tprs, tpr)) == 0:
+        if (i := bisect_left(tprs, tpr)) == 0:
             return 0.0
         return fprs[i - 1] + (fprs[i] - fprs[i - 1]) * (tpr - tprs[i - 1]) / (tprs[i] - tprs[i - 1])
 
@@ -191,6 +205,30 @@ def gaussian_error(share: np.ndarray, mu: float) -> np.ndarray:
         wide = special.ndtr(mu / 2 - cut) + special.ndtr(-mu / 2 - cut) > share
         low, high = np.where(wide, cut, low), np.where(wide, high, cut)
     return np.minimum(special.ndtr(-mu / 2 - high) / share, 0.5)
+
+
+def unlucky_accuracy(share: float, count: int, mu: float) -> float:
+    """The 20th percentile of the accuracy of `count` such guesses."""
+    error = float(gaussian_error(np.array(share), mu))
+    return 1 - error - MARGIN * math.sqrt(error * (1 - error) / count)
+
+
+def separation(found: Guesses) -> float:
+    """Estimate the mu of the Gaussian channels on which the best guesser would do as well."""
+    error = max(found.made - found.correct, 0.5) / found.made
+    if error >= 0.5:
+        return 0.0
+    share = np.array(found.made / found.canaries)
+    return bisect(lambda mu: float(gaussian_error(share, mu)) <= error, precision=1e-3)
+
+
+def detectable_separation(found: Guesses, curve: TradeoffCurve, significance: float) -> float:
+    """Estimate the least mu at which this many guesses would refute `curve` with 80% power."""
+
+    def detects(mu: float) -> bool:
+        return curve_p_value(found.unlucky(mu), curve) <= significance
+
+    return bisect(detects, precision=0.01) if detects(16.0) else math.inf
 
 
 def xiang(found: list[Guesses], significance: float) -> float:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from scipy import interpolate, special
@@ -16,6 +16,8 @@ from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
 from dpaudit.estimators.search import largest_rejected
+
+T = TypeVar("T")
 
 _UNTIED = 1 - TIE_RISK
 _MOST_GROUPS = 32
@@ -56,9 +58,6 @@ class Sample(Protocol):
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
         """An estimate of the least Gaussian mu that would refute `curve` with 80% power."""
 
-    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
-        """Whether a perfect attack would refute `curve`."""
-
 
 class _RankTests:
     """The tests of a claim that hold when every score is independent of the others."""
@@ -70,9 +69,6 @@ class _RankTests:
 
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
         return claims.detectable_separation(curve, self.ranking.sizes, significance)
-
-    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
-        return claims.refutable(curve, self.ranking.sizes, significance)
 
 
 @dataclass(frozen=True)
@@ -123,9 +119,25 @@ class ManyCanaries:
 
     scores: np.ndarray
     member: np.ndarray
+    own_coins: bool = True
+    """Whether dpaudit drew the coins. The user's may be biased, so guesses take both ends alike."""
+    declared: int | None = None
+    """A number of guesses that was fixed beforehand, to use in place of several rules."""
 
     def __post_init__(self) -> None:
         one_run.require_fair_coins(self.member)
+
+    def _rules(self, canaries: int) -> list[tuple[int, int]]:
+        if self.declared is not None:
+            return [(self.declared // 2, self.declared // 2)]
+        return one_run.rules(canaries, one_ended=self.own_coins)
+
+    def _at_both_ends(self, by_rule: list[T]) -> list[T]:
+        return by_rule[: len(by_rule) // 2 + 1] if self.own_coins else by_rule
+
+    @property
+    def pooled_at_both_ends(self) -> list[Guesses]:
+        return self._at_both_ends(self.pooled)
 
     @cached_property
     def ranking(self) -> Ranking:
@@ -141,17 +153,14 @@ class ManyCanaries:
 
         Independent runs on their own coins are together one mechanism with the same privacy.
         """
-        return one_run.guesses(self.scores, self.member, one_run.rules(self.scores.size))
+        return one_run.guesses(self.scores, self.member, self._rules(self.scores.size))
 
     def epsilon_lower(self, delta: float, significance: float) -> float:
         return one_run.steinke(self.pooled, delta, significance * _UNTIED)
 
     def epsilon_ceiling(self, delta: float, significance: float) -> float:
-        return one_run.steinke(
-            [Guesses(g.canaries, g.made, g.made) for g in self.pooled],
-            delta,
-            significance * _UNTIED,
-        )
+        perfect = [found.perfect for found in self.pooled]
+        return one_run.steinke(perfect, delta, significance * _UNTIED)
 
     @cached_property
     def _accuracies(self) -> np.ndarray:
@@ -187,7 +196,7 @@ class ManyCanaries:
         that often. Independent groups can.
         """
         count = max(1, min(self.runs, _MOST_GROUPS, self.scores.size // _CANARIES_PER_GROUP))
-        rules = one_run.rules(self.runs // count * self.scores.shape[1])
+        rules = self._rules(self.runs // count * self.scores.shape[1])
         groups = [
             one_run.guesses(self.scores[i::count], self.member[i::count], rules)
             for i in range(count)
@@ -210,27 +219,17 @@ class ManyCanaries:
 
     def _detects(self, mu: float, curve: TradeoffCurve, significance: float) -> bool:
         """Whether the tests reject the 20th percentile of Gaussian scores `mu` apart."""
-
-        def unlucky(share: float, count: float) -> float:
-            error = float(one_run.gaussian_error(np.array(share), mu))
-            return 1 - error - claims.MARGIN * math.sqrt(error * (1 - error) / count)
-
-        groups = []
-        for outcomes in self._groups[: len(self._groups) // 2 + 1]:  # The rules with two ends.
-            size = outcomes[-1].canaries
-            made = outcomes[-1].made
-            correct = round(made * unlucky(made / size, made * len(outcomes)))
-            groups.append([Guesses(size, made, correct)] * len(outcomes))
-        accuracies = np.full(self.runs, unlucky(1.0, self.scores.size))
+        groups = [
+            [outcomes[-1].unlucky(mu, len(outcomes))] * len(outcomes)
+            for outcomes in self._at_both_ends(self._groups)
+        ]
+        accuracies = np.full(self.runs, one_run.unlucky_accuracy(1.0, self.scores.size, mu))
         return self._combined(groups, accuracies, curve) <= significance
 
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
-        if not self.refutable(curve, significance):
+        if not self._detects(16.0, curve, significance):
             return math.inf
         return bisect(lambda mu: self._detects(mu, curve, significance), precision=0.01)
-
-    def refutable(self, curve: TradeoffCurve, significance: float) -> bool:
-        return self._detects(16.0, curve, significance)
 
 
 def _across_groups(outcomes: list[Guesses], curve: TradeoffCurve) -> float:
@@ -253,6 +252,11 @@ class IndependentCoordinates(_RankTests, ManyCanaries):
     That claim makes their scores independent, so the rank tests apply to all of them pooled, and
     a rejection refutes "this is DP-SGD with these parameters". The bounds assume none of this.
     """
+
+    ASSUMPTION = (
+        'The claim tested is "this is DP-SGD with these parameters", under which canaries on '
+        "separate weights are independent. The lower bounds do not assume it."
+    )
 
 
 def sample_of(scores: np.ndarray, member: np.ndarray, copies: int = 1) -> Sample:

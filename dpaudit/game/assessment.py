@@ -14,7 +14,8 @@ from dpaudit.recipes.recipe import General
 from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Accuracy, Stop
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import Claim
-from dpaudit.verdicts.evidence import Evidence, Test, nan_lowest
+from dpaudit.verdicts.evidence import Evidence, nan_lowest
+from dpaudit.verdicts.tests import AttackTest
 
 _ASSUMPTIONS = [
     "Each run is trained independently, and a fair coin decides whether it has the canary.",
@@ -33,6 +34,11 @@ _ANYTIME = (
     "This analysis spends {weight:.1%} of each significance level, so the result holds however the "
     "stop was chosen."
 )
+_TOO_SMALL = "It needs more models: `dpaudit plan` estimates how many."
+_TOO_WEAK = (
+    "The attack's measured separation is well below what the claim allows, so it needs a stronger "
+    "adversary or more models."
+)
 _ADJACENCY = {
     "add-remove": "Neighbouring data sets differ by the canary's presence. Its absence leaves a "
     "zero in its place, so the divisor of the batch never changes.",
@@ -40,13 +46,13 @@ _ADJACENCY = {
 }
 
 
-def _test(job: Job, runs: Arrays, stop: int, weight: float) -> Test:
+def _test(job: Job, runs: Arrays, stop: int, weight: float) -> AttackTest:
     """The attack on the models as they stood at the job's `stop`-th length of training."""
     scores, member = nan_lowest(runs["scores"][:, stop]), runs["member"]
     sample, threshold = sample_of(scores, member, job.strategy.copies), job.strategy.threshold
     if threshold is not None:
         sample = FixedThreshold(sample.ranking, threshold=threshold)
-    return Test(sample, scores, member, weight)
+    return AttackTest(sample, scores, member, weight=weight)
 
 
 def can_stop(general: General, job: Job, claim: Claim, runs: Arrays, weight: float) -> bool:
@@ -85,6 +91,9 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
         assumptions,
         warnings=_warnings(job, len(first), recipe.general.models),
         findings=_findings(runs),
+        premises=experiment.premises(),
+        if_too_small=_TOO_SMALL,
+        if_too_weak=_TOO_WEAK,
         upper=uppers[-1],
         gaussian_condition=NOT_GAUSSIAN if job.strategy.not_gaussian else GAUSSIAN_CONDITION,
         accuracy=_accuracy(job, runs["accuracy"], first),

@@ -53,7 +53,8 @@ def _sweep(
             label = f"Point {index + 1} of {len(recipes)}: training"
             folder = store.point_folder(index)
             points += _point(experiment, folder, execution, command, swept, label).points
-        return store.save(judge_together(points, false_alarm, provenance.command(grid.as_dict())))
+        command = provenance.command(grid.as_dict())
+        return store.save(judge_together(points, false_alarm, "run", command))
 
 
 def _point(
@@ -78,7 +79,7 @@ def _point(
         job = dataclasses.replace(job, block_size=store.manifest["block_size"])
         if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
             job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)
-        origin = Provenance(command, store.manifest["versions"], recipe.as_dict(), swept)
+        origin = Provenance("run", command, store.manifest["versions"], recipe.as_dict(), swept)
         store.save_recipe(recipe.as_dict(), origin.versions)
         with training.executor(job, execution) as executor:
             runner = Runner(executor, store, execution.progress)

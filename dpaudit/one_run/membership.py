@@ -20,11 +20,13 @@ from dpaudit.results.provenance import Provenance
 from dpaudit.tasks import data
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import ONE_RUN_ASSUMPTION, Evidence, Test, nan_lowest
+from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, Evidence, nan_lowest
 from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.tests import AttackTest
 
 _ATTACKS = ("loss", "lira", "rmia")
 _RMIA_OFFSET = 0.3
+_REMEDY = 'To test the claim, plant the gauge before training: dpaudit.plant(..., "gauge").'
 _SPLIT = (
     "These figures bound epsilon only if a fair coin decided which records were members. If the "
     "two sets differ in source, time or preprocessing, they measure that difference instead."
@@ -101,15 +103,17 @@ def conduct(
         lambda model: membership.margins(model, inputs, labels),
     )
     scores = attack.scores(margins, len(member))
-    sample = ManyCanaries(nan_lowest(scores)[None], member[None])
+    sample = ManyCanaries(nan_lowest(scores)[None], member[None], own_coins=False)
     words = f"The records of one trained model were scored by the {attack.name!r} attack."
     evidence = Evidence(
-        [Test(sample, sample.scores, sample.member)],
+        [AttackTest(sample, sample.scores, sample.member)],
         "final-model",
         "add-remove",
         [words, ONE_RUN_ASSUMPTION],
-        warnings=[_SPLIT],
+        warnings=[_SPLIT, NO_DESIGN] if claimed.claim else [_SPLIT],
         findings=nan_findings(scores),
+        if_too_small=_REMEDY,
+        if_too_weak=_REMEDY,
         upper=claimed.upper,
         estimates=metrics.of_one_run(sample, claimed),
     )
@@ -117,7 +121,7 @@ def conduct(
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
-    origin = Provenance(command, provenance.versions("torch"))
+    origin = Provenance("membership", command, provenance.versions("torch"))
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
 
 

@@ -1,47 +1,40 @@
-"""Planting canaries in the user's own data set, for an audit of one training run."""
+"""Planting canaries for an audit of one training run, and taking their weights out again."""
 
-import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
+from dpaudit.canaries import gauge, head
 from dpaudit.canaries.manifest import Manifest
 from dpaudit.canaries.rows import Planted
-from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.one_run.kinds import KINDS
+from dpaudit.core.errors import AuditError
+from dpaudit.one_run import kinds
+from dpaudit.one_run.base import Request
+from dpaudit.one_run.scoring import require_share
+from dpaudit.readers import checkpoints
 
 
-def plant(
-    dataset: Any,
-    path: Path,
-    name: str,
-    count: int,
-    model: nn.Module | None,
-    classes: int | None,
-    seed: int | None,
-) -> Planted:
-    """`dataset` with the canaries of the manifest at `path`, which is drawn if it is new."""
-    if name not in KINDS:
-        raise AuditError(f"kind: unknown kind {name!r}. {suggestion(name, KINDS)}")
-    kind = KINDS[name]
-    if count < 2 or (kind.takes_records and count > len(dataset)):
-        raise AuditError(f"count: cannot make {count} canaries for {len(dataset)} records.")
-    if kind.changes_model != (model is not None):
-        raise AuditError('model: pass it if, and only if, the kind is "gradient".')
+def plant(request: Request, path: Path, name: str, seed: int | None) -> Planted:
+    """The data set with the canaries of the manifest at `path`, which is drawn if it is new."""
+    kind = kinds.named(name)
+    require_share(request.clip_share)
+    wanted = kind.settings(request)
     if path.exists():
         manifest = Manifest.load(path)
-        if manifest.settings != {"kind": name, "count": count, "records": len(dataset)}:
-            raise AuditError(
-                f"manifest: {path} holds other canaries ({manifest.settings}). Name a new file."
-            )
+        if (held := {key: manifest.settings.get(key) for key in wanted}) != wanted:
+            raise AuditError(f"manifest: {path} holds other canaries ({held}). Name a new file.")
     else:
-        manifest = kind.draw(dataset, count, classes, np.random.default_rng(seed))
+        manifest = kind.draw(request, np.random.default_rng(seed))
         manifest.save(path)
-    if model is not None:
-        kind.attach(model, manifest)
-    # Only the members, so that the data set does not give the other canaries away.
-    inputs, labels = manifest.inputs[manifest.member], manifest.labels[manifest.member]
-    canary = functools.partial(kind.row, dataset[0], inputs, labels)
-    return Planted(dataset, manifest.removed, len(inputs), canary)
+    return kind.plant(request, manifest)
+
+
+def strip(trained: Any) -> dict[str, Tensor]:
+    """The weights without those that `plant` added. A module loses them in place."""
+    if isinstance(trained, nn.Module):
+        gauge.detach(trained)
+        head.detach(trained)
+    state = checkpoints.read_state(trained)
+    return {k: v for k, v in state.items() if not {gauge.NAME, head.NAME} & set(k.split("."))}

@@ -22,6 +22,8 @@ class Checkpoint:
     weights: Any
     model: Any = None
     reference: Any = None
+    clip_share: float | None = None
+    """The part of the whole clip norm that the added weights had, under per-layer clipping."""
 
     def gain(self, score: Score) -> np.ndarray:
         """[records]: the scores under the trained weights, less those under the reference."""
@@ -29,6 +31,11 @@ class Checkpoint:
             return scores_under(self.model, [self.weights], score)[0]
         after, before = scores_under(self.model, [self.weights, self.reference], score)
         return after - before
+
+
+def require_share(clip_share: float | None) -> None:
+    if clip_share is not None and not 0 < clip_share <= 1:
+        raise AuditError(f"clip_share: should be above 0 and at most 1 (got {clip_share}).")
 
 
 def scores_under(model: Any, sources: Sequence[Any], score: Score) -> np.ndarray:
@@ -41,12 +48,11 @@ def scores_under(model: Any, sources: Sequence[Any], score: Score) -> np.ndarray
         raise AuditError(
             "model: a checkpoint needs its architecture, as in --model FILE.py:factory."
         )
+    scores = []
     with plugins.user_code("model"):
-        module = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
-        scores = []
-        for source in sources:
-            checkpoints.load_into(module, checkpoints.read_state(source))
-            scores.append(score(module))
+        for source in sources:  # Each gets a fresh module, as an adapter changes the one it is on.
+            module = copy.deepcopy(model) if isinstance(model, nn.Module) else model()
+            scores.append(score(checkpoints.load_into(module, source)))
     return np.array(scores)
 
 

@@ -130,7 +130,7 @@ def with_adapter(model: nn.Module, state: State, folder: Path) -> nn.Module:
         if config.peft_type == "XLORA":  # peft would open the files that its config names.
             raise AuditError(f"{folder} is a mixture of adapters. Save `model.state_dict()`.")
         if adapted is None:
-            model = adapted = peft.get_peft_model(model, config)  # type: ignore[arg-type]
+            model = adapted = peft.get_peft_model(model, config)
         else:
             _require_same_settings(config.to_dict(), adapted.active_peft_config.to_dict())
         _load_adapter(adapted, state)

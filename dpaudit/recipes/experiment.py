@@ -11,10 +11,11 @@ from dpaudit.core.events import AllocationEvent, Event
 from dpaudit.core.training import Curvature, Schedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 from dpaudit.recipes.recipe import Recipe
-from dpaudit.results.schema import Upper
+from dpaudit.results.schema import Inspection, Upper
 from dpaudit.tasks.settings import Supplied
 from dpaudit.tasks.task import Task
 from dpaudit.verdicts.claim import Claim
+from dpaudit.verdicts.evidence import Premise
 
 _STOPS = 8
 
@@ -116,6 +117,31 @@ class Experiment:
             f"the privacy curve of {claimed.name} with {settings}",
             trained.noise / claimed.noise if claimed.noise else math.inf,
         )
+
+    def premises(self) -> list[Premise]:
+        """The settings in which a claimed curve differs from the training.
+
+        They hold if the accountant of the training as it really runs supports the claimed epsilon.
+        """
+        claimed, trained = self.recipe.claimed(), self.recipe.mechanism
+        if not isinstance(claimed, Mechanism):
+            return []
+        stated, real = (self._account(one.event(self)).epsilon for one in (claimed, trained))
+        pairs = {
+            key: (getattr(claimed, key), getattr(trained, key))
+            for key in type(trained).model_fields
+        }
+        return [
+            Premise(
+                Inspection(
+                    name=key, claimed=said, observed=done, holds=real <= stated * (1 + 1e-4)
+                ),
+                f"The claim's accountant assumes {key} = {said}, but the training has {done}, so "
+                "its premise is false. A stronger attack or more models might refute the claim.",
+            )
+            for key, (said, done) in pairs.items()
+            if said != done
+        ]
 
     def _account(self, event: Event) -> accountants.Accounting:
         return accountants.account(event, self.recipe.general.delta)

@@ -65,9 +65,12 @@ def conduct(
     prepare = functools.partial(adapters.server, accountant, cases.only_poisson(asked))
     with execution.for_user_code(prepare, min(loky.cpu_count(), 4), timeout) as executor:
         answers, findings = search.ask(executor, asked, execution.progress)
-    evidence = _evidence(answers, findings, threat_model or "transcript")
+    evidence = _evidence(answers, threat_model or "transcript")
+    ruling = decide(evidence)
     result = Search(
-        verdict=decide(evidence),
+        kind="test-accountant",
+        verdict=ruling.verdict,
+        cause=ruling.cause,
         accountant=label,
         threat_model=evidence.threat_model,
         false_alarm=false_alarm,
@@ -84,12 +87,19 @@ def _shortfall(answer: Answer) -> float:
     return answer.epsilon_lower - (answer.epsilon_claimed or 0)
 
 
-def _evidence(answers: list[Answer], findings: list[str], threat_model: str) -> Evidence:
-    tested = any(a.epsilon_claimed is not None and a.epsilon_lower > 0 for a in answers)
-    return Evidence(
-        [],
-        threat_model,
-        findings=findings,
-        counterexample=any(answer.refuted for answer in answers),
-        powerless=None if tested else "None of the accountant's answers could be tested.",
-    )
+def _evidence(answers: list[Answer], threat_model: str) -> Evidence:
+    """A setting is settled if one of the deltas asked there could be tested."""
+    settled: dict[str, bool] = {}
+    for answer in answers:
+        event = repr([value for key, value in answer.setting.items() if key != "delta"])
+        settled[event] = settled.get(event, False) or bool(answer.tested)
+    powerless, count = None, f"{sum(settled.values())} of its {len(settled)} settings"
+    if threat_model == "final-model" and not all(settled.values()):
+        powerless = (
+            f"The training had 80% power against half the noise at only {count}. It needs more "
+            "models, a stronger adversary or less noise."
+        )
+    elif 2 * sum(settled.values()) <= len(settled) or not any(a.epsilon_lower for a in answers):
+        powerless = f"The accountant gave a finite answer at {count}, and too few could be tested."
+    refuted = any(answer.refuted for answer in answers)
+    return Evidence([], threat_model, counterexample=refuted, powerless=powerless)

@@ -46,7 +46,7 @@ def poisson(name: str | None, axes: Mapping[str, Sequence[float] | None]) -> lis
         claimed = ClaimSettings.of(**setting)
         event = claimed.event
         assert event is not None
-        if chosen or event.sample_rate * event.unamplified_mu <= _LARGEST_MU:
+        if chosen or event.linear_shift <= _LARGEST_MU:
             lower_bound = functools.partial(
                 lower_bounds.of_transcript, event, claimed.delta, 0.0, 0
             )

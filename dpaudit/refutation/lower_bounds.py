@@ -18,9 +18,9 @@ from dpaudit.core.events import (
     GaussianEvent,
     ZerothOrderEvent,
 )
-from dpaudit.core.profiles import bisect
-from dpaudit.estimators import tail
-from dpaudit.estimators.ranks import TIE_RISK, Ranking
+from dpaudit.core.profiles import GaussianProfile, bisect
+from dpaudit.estimators import auc, claims, tail
+from dpaudit.estimators.ranks import Ranking
 from dpaudit.refutation import poisson
 
 _DRAWN_NUMBERS = 12_000_000
@@ -91,12 +91,17 @@ class FromScores:
         counts = tail.counts(self.ranking)
 
         def stands(delta: float) -> bool:
-            ceiling = tail.region(min(epsilon, 30), min(delta, 1))
-            return min(c.probability(ceiling) for c in counts) > self.significance * (
-                1 - TIE_RISK
-            ) / len(counts)
+            allowed = tail.region(min(epsilon, 30), min(delta, 1))
+            return tail.p_value(counts, allowed) > self.significance
 
         return 0.0 if stands(0.0) else bisect(stands, precision=1e-3) * (1 - 1e-3)
+
+    def has_power(self, epsilon: float, delta: float) -> bool:
+        """Whether half the noise would have refuted this answer, four times in five."""
+        allowed = GaussianProfile.meeting(epsilon, delta).mu
+        measured = auc.separation(max(self.ranking.auc, 0.5))
+        tails = claims.unlucky_tails(min(2 * allowed, 2 * measured, 16), self.ranking.sizes)
+        return tail.p_value(tails, tail.region(min(epsilon, 30), delta)) <= self.significance
 
     def epsilon(self, delta: float) -> float:
         return tail.epsilon_lower(tail.counts(self.ranking), delta, self.significance)

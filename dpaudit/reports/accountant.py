@@ -38,7 +38,7 @@ def explanation(search: Search) -> str:
         if ratios:
             spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
             words += f" Its epsilon is {spread} times our lower bound on the true one."
-        return f"{words} This is no proof that it is right elsewhere."
+        return f"{words} {search.cause or 'This is no proof that it is right elsewhere.'}"
     assert worst.delta_lower is not None
     return (
         f"{words} It is refuted at {refuted}. For example, at {_label(worst)} it gives epsilon "

@@ -116,6 +116,7 @@ class Accounts(_AsText, Schema):
     """The `Account` of each point of a sweep."""
 
     format: int = FORMAT
+    kind: str = "account"
     verdict: None = None
     points: list[Account]
 

@@ -54,18 +54,21 @@ def save_figures(figures: dict[str, Any], folder: Path) -> dict[str, bytes]:
 
 def write(result: Outcome | Collection, points: Sequence[Point], folder: Path) -> Path:
     """Write `report.html` and its figures, and return the page's path."""
-    from dpaudit.reports import canvas, gap, scores  # Matplotlib takes half a second to import.
+    from dpaudit.reports import canvas, gap, noise, scores  # Matplotlib is slow to import.
 
     outcomes = [point.outcome for point in points]
     # When not all fit, the audits that came closest to refuting their claims are shown.
-    closest = sorted(range(len(points)), key=lambda i: outcomes[i].p_value or 0)[:_MOST_PANELS]
+    scored = [i for i, point in enumerate(points) if point.scores.size]
+    closest = sorted(scored, key=lambda i: outcomes[i].p_value or 0)[:_MOST_PANELS]
     shown = [points[i] for i in sorted(closest)]
     with canvas.style():
-        figures = {
-            "gap": gap.figure(outcomes),
-            "roc": scores.roc(shown),
-            "scores": scores.histograms(shown),
-        }
+        figures = {}
+        if measured := [outcome for outcome in outcomes if outcome.apparent_noise_interval]:
+            figures["noise"] = noise.figure(measured)
+        if bounded := [outcome for outcome in outcomes if wording.has_bounds(outcome)]:
+            figures["gap"] = gap.figure(bounded)
+        if shown:
+            figures |= {"roc": scores.roc(shown), "scores": scores.histograms(shown)}
         if len(outcomes) > 1 and any(outcome.accuracy for outcome in outcomes):
             figures["accuracy"] = gap.accuracy_figure(outcomes)
         images = save_figures(figures, folder)

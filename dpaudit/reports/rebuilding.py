@@ -42,7 +42,7 @@ def _joined(audits: dict[Path, Audit]) -> Audit:
         points += audit.points
         names += [f"{folder.name} {wording.label(p.outcome.swept)}".strip() for p in audit.points]
     false_alarm = min(audit.result.false_alarm for audit in audits.values())
-    return judge_together(_labelled(points, names), false_alarm, None)
+    return judge_together(_labelled(points, names), false_alarm, "report", None)
 
 
 def _labelled(points: list[Point], names: list[str]) -> list[Point]:

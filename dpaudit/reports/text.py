@@ -36,6 +36,8 @@ def summary(result: Outcome | Collection) -> str:
     if isinstance(result, Outcome):
         if result.probes:
             parts.append(table([wording.PROBE_COLUMNS, *wording.probe_rows(result)], range(2, 5)))
+        if result.inspections:
+            parts.append(table([wording.INSPECTION_COLUMNS, *wording.inspection_rows(result)], ()))
         parts.append(figures(wording.rows(result)))
     else:
         cells = [wording.POINT_COLUMNS, *wording.point_rows(result)]

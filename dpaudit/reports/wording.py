@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dpaudit.core.rounding import down, up
-from dpaudit.results.schema import GAUSSIAN_CONDITION, Collection, Outcome, Upper
+from dpaudit.results.schema import GAUSSIAN_CONDITION, Collection, Estimate, Outcome, Upper
 
 ACCOUNTANT_NAMES = {
     "gaussian": "exact Gaussian",
@@ -18,6 +18,7 @@ ACCOUNTANT_NAMES = {
     "hidden_state": "hidden state (dpaudit's own)",
 }
 
+_AT_THAT_NOISE = "epsilon_at_apparent_noise"
 _ALSO_SEEN = {
     "known-directions": ", with their directions known,",
     "transcript": ", with every step seen,",
@@ -43,7 +44,7 @@ def title(result: Outcome | Collection) -> str:
     return {
         "violated": "Violated: the privacy claim is false",
         "consistent": "Consistent: no violation was found",
-        "inconclusive": "Inconclusive: this audit was too weak to test the claim",
+        "inconclusive": "Inconclusive: this audit could not settle the claim",
         None: "No claim was tested",
     }[result.verdict]
 
@@ -51,23 +52,22 @@ def title(result: Outcome | Collection) -> str:
 def explanation(result: Outcome | Collection) -> str:
     if isinstance(result, Collection):
         return _of_collection(result)
-    proven = (
-        f"With {percent(result.confidence)} confidence, epsilon is at least "
-        f"{down(result.epsilon_lower)} at delta {result.delta:g}."
-    )
-    claim = result.claim
+    claim, proven = result.claim, _proven(result)
     if claim is None:
-        return f"{proven} A lower bound can expose leakage, but never shows that there is none."
+        caveat = "A lower bound can expose leakage, but never shows that there is none."
+        return f"{proven} {caveat}" if has_bounds(result) else proven
     stated = claim.description
     if claim.kind == "curve":
         stated += f" (epsilon {up(claim.epsilon)})"
     attack = f"The attack on {_models(result)}{_ALSO_SEEN.get(result.threat_model, '')}"
+    if result.gauge:
+        attack = "The probes" if result.probes else f"The gauge in {_models(result)}"
     if result.verdict == "violated":
         words = (
-            f"{attack} did better than any attack could under {stated}. If the claim were true, "
-            f"that would happen in at most {percent(result.false_alarm)} of audits."
+            f"{attack} showed more than is possible under {stated}. If the claim were true, that "
+            f"would happen in at most {percent(result.false_alarm)} of audits."
         )
-        if result.epsilon_lower <= claim.epsilon and claim.kind == "curve":
+        if result.epsilon_lower <= claim.epsilon and claim.kind == "curve" and not result.gauge:
             words += (
                 " The claim fails at error rates that can be measured, although the epsilon at "
                 "this delta rests on events too rare to refute directly."
@@ -77,12 +77,20 @@ def explanation(result: Outcome | Collection) -> str:
     if result.verdict == "consistent":
         words += " This is no proof of privacy: another attack may do better."
         return f"{words} {_power(result)} {proven}"
-    if result.cause:
-        return f"{words} {result.cause} {proven}"
-    if claim.kind == "epsilon":
-        return f"{words} With so few scores, even a perfect attack could not have. {proven}"
+    return f"{words} {result.cause or _power(result)} {proven}"
+
+
+def has_bounds(result: Outcome) -> bool:
+    """Whether the audit had canaries with coins. A gauge alone bounds no epsilon."""
+    return result.canaries > 0
+
+
+def _proven(result: Outcome) -> str:
+    if not has_bounds(result):
+        return "The gauge measures the noise, and gives no lower bound on epsilon."
     return (
-        f"{words} {_power(result)} It needs more runs or canaries, or a stronger attack. {proven}"
+        f"With {percent(result.confidence)} confidence, epsilon is at least "
+        f"{down(result.epsilon_lower)} at delta {result.delta:g}."
     )
 
 
@@ -124,7 +132,7 @@ def lower_rows(result: Outcome) -> list[Row]:
     if classical.threshold is not None:
         counts += f", {classical.rule.replace('threshold', f'{classical.threshold:.4g}')}"
     assumes = "assumes only independent runs"
-    if result.canaries > 1:
+    if result.canaries > 1 or result.auc is None:
         assumes = "by Steinke et al.; assumes only a fair coin for each canary"
         counts = f"on one canary per model: {counts}" if result.models > 1 else "needs many models"
     by_counts = down(result.epsilon_clopper_pearson) if result.models > 1 else "-"
@@ -157,22 +165,41 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
     return rows
 
 
-def rows(result: Outcome) -> list[Row]:
-    found = lower_rows(result) + upper_rows(result, as_claimed=result.recipe is None)
-    if (noise := result.apparent_noise_multiplier) is not None:
+def _estimate_row(estimate: Estimate) -> Row:
+    if estimate.interval is None:
+        return Row(estimate.name, down(estimate.value), estimate.condition)
+    low, high = estimate.interval
+    return Row(
+        estimate.name, f"{estimate.value:.3f}", f"{down(low)} to {up(high)}: {estimate.condition}"
+    )
+
+
+def noise_rows(result: Outcome) -> list[Row]:
+    """The noise as claimed and as measured, and the gauge's reading behind it."""
+    noise, interval, found = result.apparent_noise_multiplier, result.apparent_noise_interval, []
+    if noise is not None or interval is not None:
+        if result.claim and result.claim.noise_multiplier is not None:
+            found.append(Row("Claimed noise multiplier", f"{result.claim.noise_multiplier:.3f}"))
         note = "an estimate, if the sampling rate and steps are as claimed"
-        found.append(Row("Apparent noise multiplier", f"{noise:.3g}", note))
-    for estimate in result.estimates.values():
-        note = estimate.condition
-        if estimate.interval:
-            note = f"{down(estimate.interval[0])} to {up(estimate.interval[1])}: {note}"
+        if interval is not None:
+            note = f"{down(interval[0])} to {up(interval[1])}: {note}"
         found.append(
-            Row(
-                estimate.name,
-                f"{estimate.value:.3f}" if estimate.interval else down(estimate.value),
-                note,
-            )
+            Row("Apparent noise multiplier", "-" if noise is None else f"{noise:.3f}", note)
         )
+    if at_that_noise := result.estimates.get(_AT_THAT_NOISE):
+        found.append(_estimate_row(at_that_noise))
+    if gauge := result.gauge:
+        note = f"of {gauge.runs * gauge.weights:,}"
+        if gauge.allowed is not None:
+            note += f"; more than {gauge.allowed:,} would refute the claim"
+        found.append(Row("Gauge weights on their own side", f"{gauge.agreeing:,}", note))
+    return found
+
+
+def rows(result: Outcome) -> list[Row]:
+    found = noise_rows(result) + (lower_rows(result) if has_bounds(result) else [])
+    found += upper_rows(result, as_claimed=result.recipe is None)
+    found += [_estimate_row(e) for key, e in result.estimates.items() if key != _AT_THAT_NOISE]
     if accuracy := result.accuracy:
         where = "held-out" if accuracy.held_out else "training"
         note = f"mean on {where} records; the commonest class gives {accuracy.majority:.1%}"
@@ -196,10 +223,23 @@ def probe_rows(result: Outcome) -> list[tuple[str, ...]]:
             p.name,
             "FAILED" if p.failed else "no violation",
             f"{p.runs:,}",
-            f"{p.auc:.4f}",
+            "-" if p.auc is None else f"{p.auc:.4f}",
             f"{p.p_value:.2g}",
         )
         for p in result.probes
+    ]
+
+
+INSPECTION_COLUMNS = ("Premise", "Claimed", "Observed", "Holds")
+
+
+def inspection_rows(result: Outcome) -> list[tuple[str, ...]]:
+    def shown(value: object) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    return [
+        (one.name, shown(one.claimed), shown(one.observed), "yes" if one.holds else "NO")
+        for one in result.inspections
     ]
 
 
@@ -215,8 +255,8 @@ def point_rows(result: Collection) -> list[tuple[str, ...]]:
         (
             label(point.swept),
             point.verdict or "no claim",
-            down(point.epsilon_lower),
-            down(point.epsilon_gaussian),
+            down(point.epsilon_lower) if has_bounds(point) else "-",
+            down(point.epsilon_gaussian) if has_bounds(point) else "-",
             "-" if point.epsilon_upper is None else up(point.epsilon_upper),
             f"{point.accuracy.mean:.1%}" if point.accuracy else "-",
         )

@@ -21,6 +21,10 @@ class Point:
     claim: TradeoffCurve | None
     """The most that the claim allows these scores."""
 
+    @classmethod
+    def without_scores(cls, outcome: Outcome) -> "Point":
+        return cls(outcome, np.zeros(0), np.zeros(0, bool), None)
+
     @property
     def ranking(self) -> Ranking:
         return Ranking.of(self.scores[self.member], self.scores[~self.member])

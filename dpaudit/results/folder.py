@@ -19,7 +19,7 @@ from dpaudit.results.schema import FORMAT
 DEFAULT_PARENT = Path("dpaudit-out")
 MANIFEST = "audit.json"
 _OURS = ("result.json", "scores.csv", "claim.csv", "recipe.toml", "report.html", "blocks", "points")
-_FIGURES = ("gap", "roc", "scores", "accuracy")
+_FIGURES = ("noise", "gap", "roc", "scores", "accuracy")
 
 Identity = Mapping[str, Any]
 """The settings that make two audits the same."""

@@ -17,6 +17,7 @@ from dpaudit.tasks.settings import FROM_PYTHON
 class Provenance:
     """The fields of a result that say how it was made."""
 
+    kind: str
     command: str | None
     versions: dict[str, str]
     recipe: dict[str, Any] | None = None

@@ -87,6 +87,30 @@ class ClaimSummary(Schema):
     kind: Literal["curve", "epsilon"]
     epsilon: float
     description: str
+    noise_multiplier: float | None = None
+    """The claimed noise, if the claim is one run of Poisson DP-SGD with a constant noise."""
+
+
+class Inspection(Schema):
+    """A premise of the claim's accountant, as it was claimed and as it was observed."""
+
+    name: str
+    claimed: Any
+    observed: Any
+    holds: bool
+
+
+class GaugeSummary(Schema):
+    """A gauge's size and its reading."""
+
+    records: int
+    weights: int
+    """The number in each run."""
+    runs: int
+    agreeing: int
+    """The weights, over all runs, that moved along their own secret sign."""
+    allowed: int | None
+    """The most that would not have refuted the claim."""
 
 
 class Accuracy(Schema):
@@ -103,7 +127,7 @@ class ProbeSummary(Schema):
     name: str
     description: str
     runs: int
-    auc: float
+    auc: float | None
     p_value: float
     """The p-value, corrected for the other probes by Bonferroni."""
     failed: bool
@@ -120,7 +144,11 @@ class Estimate(Schema):
 
 class _Headline(Schema):
     format: int = FORMAT
+    kind: str | None = None
+    """The command that made the result. Release 1 did not store it."""
     verdict: Verdict | None = None
+    cause: str | None = None
+    """The likely cause of a violation, or why the claim is unsettled and what would settle it."""
 
 
 class Outcome(Upper, Lower, _Headline):
@@ -128,7 +156,8 @@ class Outcome(Upper, Lower, _Headline):
 
     epsilon_gaussian_condition: str = GAUSSIAN_CONDITION
     clopper_pearson: ClopperPearson
-    auc: float
+    auc: float | None
+    """None if there are no scores, as with a gauge alone or bare counts of guesses."""
     claim: ClaimSummary | None = None
     p_value: float | None = None
     detectable_noise_ratio: float | None = None
@@ -146,9 +175,10 @@ class Outcome(Upper, Lower, _Headline):
     findings: list[str] = []
     accuracy: Accuracy | None = None
     trajectory: list[Stop] = Field([], repr=False)
-    cause: str | None = None
-    """The likely cause of a violation, or why the audit could not settle the claim."""
     apparent_noise_multiplier: float | None = None
+    apparent_noise_interval: tuple[float, float] | None = None
+    gauge: GaugeSummary | None = None
+    inspections: list[Inspection] = []
     probes: list[ProbeSummary] = []
     estimates: dict[str, Estimate] = {}
     swept: dict[str, Any] = {}
@@ -179,6 +209,8 @@ class Answer(Schema):
     looseness: float | None = None
     """The claimed epsilon over `epsilon_lower`."""
     refuted: bool = False
+    tested: bool | None = None
+    """Whether the answer is finite, and half the noise would have refuted it."""
     problem: str | None = None
     replay: str | None = None
 
@@ -200,6 +232,7 @@ class AccountedEvent(Upper):
     """Each accountant's epsilon at `delta`, for the privacy event `event`."""
 
     format: int = FORMAT
+    kind: str = "account"
     verdict: None = None
     delta: float
     adjacency: str
@@ -213,6 +246,7 @@ class Sizing(Schema):
     """Estimates for an attack as strong as the theory allows. A weaker one needs more models."""
 
     format: int = FORMAT
+    kind: str = "plan"
     verdict: None = None
     noise_ratio: float
     models_needed: int | None

@@ -87,7 +87,10 @@ def save_scored(point: Point, out: Place | None) -> Audit:
     outcome = point.outcome
     identity = outcome.model_dump(include={"delta", "confidence", "false_alarm", "threat_model"})
     identity["claim"] = outcome.claim.description if outcome.claim else None
-    identity["scores"] = hashlib.sha256(point.scores.tobytes() + point.member.tobytes()).hexdigest()
+    data = point.scores.tobytes() + point.member.tobytes()
+    if outcome.auc is None:  # It has only counts.
+        data = outcome.model_dump_json(include={"gauge", "canaries", "mu_lower"}).encode()
+    identity["scores"] = hashlib.sha256(data).hexdigest()
     with Store.claimed(out, identity) as store:
         return store.save(Audit.of(point))
 
@@ -122,6 +125,8 @@ def _point_folder(folder: Path, index: int) -> Path:
 
 
 def _save_point(point: Point, folder: Path) -> None:
+    if point.outcome.auc is None:
+        return
     columns = {"score": point.scores.ravel(), "member": point.member.ravel().astype(np.int8)}
     if point.scores.ndim == 2:
         columns["run"] = np.arange(point.scores.size) // point.scores.shape[1]
@@ -131,6 +136,8 @@ def _save_point(point: Point, folder: Path) -> None:
 
 
 def _load_point(outcome: Outcome, folder: Path) -> Point:
+    if outcome.auc is None:
+        return Point.without_scores(outcome)
     scores, member = files.read_columns(folder / "scores.csv")
     if ((member == 1).sum(), (member != 1).sum()) != (outcome.members, outcome.non_members):
         raise AuditError(f"{folder / 'scores.csv'} does not hold the scores of its result.json.")

@@ -1,7 +1,9 @@
 """From the user's scores or counts to a stored result."""
 
 import math
+import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators.ranks import Ranking
@@ -14,17 +16,47 @@ from dpaudit.scoring import sources
 from dpaudit.scoring.sources import Source
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import ONE_RUN_ASSUMPTION, Evidence, Test
+from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, Evidence
 from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.tests import AttackTest, GuessTest, Test
 
 _DIRECTIONS = ("higher", "lower")
-_THREAT_MODEL = "supplied-scores"
 _INDEPENDENT = (
     "The bounds assume that each score comes from its own independent training run. If the scores "
     "are different records under one model, as from Privacy Meter or LiRA, use --one-run."
 )
 _FIXED = "The threshold behind the counts must have been fixed before these runs were scored."
+_DECLARED = "The number of guesses must have been fixed before any membership was looked at."
+_COINS = (
+    "Bare counts cannot show whether the coins were fair. If they may not have been, as many "
+    'guesses must say "out" as say "in".'
+)
 _ONE_MODEL = "The scores are records of one model, not independent runs."
+
+
+@dataclass(frozen=True)
+class OneRun:
+    """The arguments of `estimate` for the records of one model."""
+
+    asked: bool
+    guesses: int | None
+    correct: int | None
+    canaries: int | None
+
+    @property
+    def options(self) -> dict[str, int | None]:
+        return {"guesses": self.guesses, "correct": self.correct, "canaries": self.canaries}
+
+    @property
+    def is_counts(self) -> bool:
+        return self.correct is not None or self.canaries is not None
+
+    def __post_init__(self) -> None:
+        for key, value in self.options.items():
+            if value is not None and not self.asked:
+                raise AuditError(f"{key}: this is for the records of one model. Add --one-run.")
+            if value is not None and not isinstance(value, numbers.Integral):
+                raise AuditError(f"{key}: should be a whole number (got {value!r}).")
 
 
 def conduct(
@@ -32,39 +64,68 @@ def conduct(
     counts: Sequence[int] | None,
     claimed: ClaimSettings,
     direction: str | None,
-    one_run: bool,
+    one_run: OneRun,
     out: store.Place | None,
 ) -> Audit:
-    """Judge the scores of `source`, or else the confusion matrix `counts`."""
+    """Judge the scores of `source`, or else a confusion matrix or the counts of one run."""
     if direction not in (None, *_DIRECTIONS):
         raise AuditError(f"direction: {suggestion(str(direction), _DIRECTIONS)}")
-    options = source.options | {"direction": direction} | claimed.model_dump()
-    if counts is None:
-        evidence = _of_scores(source, claimed, direction, one_run)
-    elif source.files or source.members is not None or one_run or direction:
-        raise AuditError("counts: they take the place of scores, a direction and --one-run.")
-    else:
+    options = source.options | {"direction": direction} | claimed.model_dump() | one_run.options
+    has_scores = source.files or source.members is not None or direction
+    if counts is not None:
+        if has_scores or one_run.asked:
+            raise AuditError("counts: they take the place of scores, a direction and --one-run.")
         evidence = _of_counts(counts, claimed)
         options |= dict(zip(("tp", "fn", "fp", "tn"), map(str, counts), strict=True))
-    words = [*source.files, "--one-run"] if one_run else source.files
-    origin = Provenance(provenance.call("estimate", words, options), provenance.versions())
+    elif one_run.is_counts:
+        if has_scores:
+            raise AuditError("correct: with --canaries, it takes the place of scores.")
+        evidence = _of_guesses(one_run, claimed)
+    else:
+        evidence = _of_scores(source, claimed, direction, one_run)
+    words = [*source.files, "--one-run"] if one_run.asked else source.files
+    command = provenance.call("estimate", words, options)
+    origin = Provenance("estimate", command, provenance.versions())
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+
+
+def _evidence(
+    test: Test,
+    claimed: ClaimSettings,
+    assumptions: list[str],
+    warnings: list[str],
+    powerless: str | None = None,
+    estimates: dict[str, Estimate] | None = None,
+) -> Evidence:
+    return Evidence(
+        [test],
+        "supplied-scores",
+        assumptions=assumptions,
+        warnings=[*warnings, NO_DESIGN] if claimed.claim else warnings,
+        powerless=powerless,
+        if_too_small="It needs more scores.",
+        if_too_weak="It needs a stronger attack, or more scores.",
+        upper=claimed.upper,
+        estimates=estimates or {},
+    )
+
+
+def _of_guesses(one_run: OneRun, claimed: ClaimSettings) -> Evidence:
+    found = sources.guess_counts(one_run.canaries, one_run.guesses, one_run.correct)
+    return _evidence(
+        GuessTest(found), claimed, [_DECLARED, ONE_RUN_ASSUMPTION], [_DECLARED, _COINS]
+    )
 
 
 def _of_counts(values: Sequence[int], claimed: ClaimSettings) -> Evidence:
     counts = sources.confusion_matrix(values)
     scores, member = sources.as_rows(counts.ranking)
-    return Evidence(
-        [Test(counts, scores[:, None], member[:, None])],
-        _THREAT_MODEL,
-        assumptions=[_FIXED, _INDEPENDENT],
-        warnings=[_FIXED, _INDEPENDENT],
-        upper=claimed.upper,
-    )
+    test = AttackTest(counts, scores[:, None], member[:, None])
+    return _evidence(test, claimed, [_FIXED, _INDEPENDENT], [_FIXED, _INDEPENDENT])
 
 
 def _of_scores(
-    source: Source, claimed: ClaimSettings, direction: str | None, one_run: bool
+    source: Source, claimed: ClaimSettings, direction: str | None, one_run: OneRun
 ) -> Evidence:
     read = source.read()
     member, warnings = read.member, list(read.notes)
@@ -79,28 +140,31 @@ def _of_scores(
             f"All {len(scores):,} scores are of one class, {world}. A bound needs both."
         )
     estimates: dict[str, Estimate] = {}
-    if one_run or read.share_runs:
-        if not one_run:
+    if one_run.asked or read.share_runs:
+        if not one_run.asked:
             warnings.append("Some rows share a run, so the one-run bounds were used.")
-        sample = ManyCanaries(scores[None], member[None])
-        test = Test(sample, sample.scores, sample.member)
         assumptions = [_ONE_MODEL, ONE_RUN_ASSUMPTION]
+        if (guesses := one_run.guesses) is not None:
+            if guesses % 2 or not 2 <= guesses <= len(scores):
+                raise AuditError(
+                    f"guesses: should be an even number from 2 to the {len(scores):,} scores, as "
+                    f"half go to each end (got {guesses})."
+                )
+            assumptions.append(_DECLARED)
+            warnings.append(_DECLARED)
+        sample = ManyCanaries(scores[None], member[None], own_coins=False, declared=guesses)
+        test = AttackTest(sample, sample.scores, sample.member)
         estimates = metrics.of_one_run(sample, claimed)
     else:
         ranking = Ranking.of(scores[member], scores[~member])
-        test = Test(IndependentRuns(ranking), scores[:, None], member[:, None])
+        test = AttackTest(IndependentRuns(ranking), scores[:, None], member[:, None])
         assumptions = [_INDEPENDENT]
         warnings.append(_INDEPENDENT)
     reversal = _reversal(test.sample.ranking, lower)
-    return Evidence(
-        [test],
-        _THREAT_MODEL,
-        assumptions=assumptions,
-        warnings=[reversal, *warnings] if reversal else warnings,
-        powerless=reversal and "The scores point the wrong way.",
-        upper=claimed.upper,
-        estimates=estimates,
-    )
+    if reversal is None:
+        return _evidence(test, claimed, assumptions, warnings, None, estimates)
+    powerless = "The scores point the wrong way."
+    return _evidence(test, claimed, assumptions, [reversal, *warnings], powerless, estimates)
 
 
 def _reversal(ranking: Ranking, lower: bool) -> str | None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators.counts import Counts
+from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.readers import scores as reader
 from dpaudit.results.store import Place
@@ -85,3 +86,15 @@ def confusion_matrix(values: Sequence[int]) -> Counts:
             f"{reader.MOST_SCORES:,}."
         )
     return counts
+
+
+def guess_counts(canaries: int | None, guesses: int | None, correct: int | None) -> Guesses:
+    """Validate the user's counts from one run."""
+    if canaries is None or guesses is None or correct is None:
+        raise AuditError("correct: bare one-run counts need --guesses, --correct and --canaries.")
+    if not 0 <= correct <= guesses <= canaries <= reader.MOST_SCORES or guesses == 0:
+        raise AuditError(
+            "guesses: there must be at least one, with 0 <= correct <= guesses <= canaries <= "
+            f"{reader.MOST_SCORES:,} (got {correct}, {guesses} and {canaries})."
+        )
+    return Guesses(int(canaries), int(guesses), int(correct))

@@ -1,5 +1,6 @@
 """A privacy claim, and the levels at which it is tested."""
 
+import functools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -10,10 +11,11 @@ from dpaudit import accountants
 from dpaudit.accountants import Accounting
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.events import GaussianEvent
+from dpaudit.core.profiles import GaussianProfile
 from dpaudit.core.settings import Settings, flatten, parse
+from dpaudit.estimators import auc
+from dpaudit.estimators.gauge import Schedule
 from dpaudit.results.schema import ClaimSummary, Upper
-
-_PARAMETERS = ("noise_multiplier", "sample_rate", "steps")
 
 
 class Levels(Settings):
@@ -34,23 +36,51 @@ class Claim:
     curve: TradeoffCurve
     noise_ratio: float = 1.0
     """The noise that trained the models over the noise claimed, where both are known."""
+    gaussian_mu: float | None = None
+    """For one epsilon: the mu of the Gaussian mechanism that just meets it, and stands for it."""
+    schedule: Schedule = ()
+    """The run of Poisson DP-SGD that it asserts, if it asserts one."""
+
+    def separation(self, copies: int = 1) -> float:
+        """The Gaussian separation that it allows worlds which differ by `copies` records."""
+        if self.gaussian_mu is not None:
+            return self.gaussian_mu * copies
+        return auc.separation(self.curve.for_group(copies).auc)
 
     @classmethod
     def of_epsilon(cls, epsilon: float, delta: float, noise_ratio: float = 1.0) -> "Claim":
         words = f"epsilon {epsilon:g} at delta {delta:g}"
         summary = ClaimSummary(kind="epsilon", epsilon=epsilon, description=words)
-        return cls(summary, TradeoffCurve.from_epsilon(epsilon, delta), noise_ratio)
+        mu = GaussianProfile.meeting(epsilon, delta).mu
+        return cls(summary, TradeoffCurve.from_epsilon(epsilon, delta), noise_ratio, mu)
 
     @classmethod
     def of_curve(cls, accounting: Accounting, words: str, noise_ratio: float = 1.0) -> "Claim":
         summary = ClaimSummary(kind="curve", epsilon=accounting.epsilon, description=words)
         return cls(summary, accounting.curve, noise_ratio)
 
+    @classmethod
+    def of_dp_sgd(cls, event: GaussianEvent, delta: float, epsilon: float | None) -> "Claim":
+        """The claim of one run of DP-SGD, whose noise may have been calibrated to `epsilon`."""
+        words = (
+            f"the privacy curve of noise multiplier {event.noise_multiplier:.6g}, sampling rate "
+            f"{event.sample_rate:.6g} and {event.steps} steps"
+        )
+        accounting = accountants.account(event, delta)
+        summary = ClaimSummary(
+            kind="curve",
+            epsilon=accounting.epsilon if epsilon is None else epsilon,
+            description=words,
+            noise_multiplier=event.noise_multiplier,
+        )
+        return cls(summary, accounting.curve, schedule=(event,))
+
 
 class ClaimSettings(Levels):
     """The user's claim about training that dpaudit did not do itself.
 
-    It is one epsilon, or the parameters of DP-SGD with Poisson sampling, or no claim at all.
+    It is one epsilon; or one run of Poisson DP-SGD, given by its sampling rate and steps with
+    either its noise multiplier or its epsilon; or no claim at all.
     """
 
     epsilon: float | None = Field(None, ge=0)
@@ -65,29 +95,43 @@ class ClaimSettings(Levels):
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
-        missing = [key for key in _PARAMETERS if getattr(self, key) is None]
-        if self.epsilon is not None and len(missing) < len(_PARAMETERS):
-            raise ValueError("epsilon: claim either this or the noise, rate and steps, not both.")
-        if 0 < len(missing) < len(_PARAMETERS):
-            raise ValueError(f"{missing[0]}: a claim of DP-SGD needs {', '.join(_PARAMETERS)}.")
+        if self.epsilon is not None and self.noise_multiplier is not None:
+            raise ValueError("epsilon: claim either this or the noise multiplier, not both.")
+        parameters = {
+            "noise_multiplier": self.noise_multiplier if self.epsilon is None else self.epsilon,
+            "sample_rate": self.sample_rate,
+            "steps": self.steps,
+        }
+        missing = [key for key, value in parameters.items() if value is None]
+        if missing and (self.noise_multiplier is not None or self.sample_rate or self.steps):
+            raise ValueError(
+                f"{missing[0]}: a claim of DP-SGD needs sample_rate and steps, with either "
+                "noise_multiplier or epsilon."
+            )
+        if self.epsilon == 0 and not missing:
+            raise ValueError("epsilon: no amount of noise gives DP-SGD an epsilon of 0.")
         return self
 
-    @property
+    @cached_property
     def event(self) -> GaussianEvent | None:
         """The claimed run of DP-SGD, if the claim is one."""
-        if self.noise_multiplier is None or self.sample_rate is None or self.steps is None:
+        if self.sample_rate is None or self.steps is None:
             return None
-        return GaussianEvent(self.noise_multiplier, self.steps, self.sample_rate)
+        return self.run_with(self.sample_rate, self.steps)
+
+    def run_with(self, sample_rate: float, steps: int) -> GaussianEvent:
+        """DP-SGD with the claimed noise, or else with the least that meets the claimed epsilon."""
+        noise = self.noise_multiplier
+        if noise is None:
+            at = functools.partial(GaussianEvent, steps=steps, sample_rate=sample_rate)
+            noise = accountants.calibrate(at, self.epsilon or 1e-3, self.delta, "epsilon")
+        return GaussianEvent(noise, steps, sample_rate)
 
     @cached_property
     def claim(self) -> Claim | None:
-        if (event := self.event) is None:
-            return None if self.epsilon is None else Claim.of_epsilon(self.epsilon, self.delta)
-        words = (
-            f"the privacy curve of noise multiplier {event.noise_multiplier:.6g}, sampling rate "
-            f"{event.sample_rate:.6g} and {event.steps} steps"
-        )
-        return Claim.of_curve(accountants.account(event, self.delta), words)
+        if self.event is not None:
+            return Claim.of_dp_sgd(self.event, self.delta, self.epsilon)
+        return None if self.epsilon is None else Claim.of_epsilon(self.epsilon, self.delta)
 
     @property
     def upper(self) -> Upper:

@@ -6,32 +6,30 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dpaudit.estimators.samples import Sample
-from dpaudit.results.schema import GAUSSIAN_CONDITION, Accuracy, Estimate, Stop, Upper
-from dpaudit.verdicts.claim import Claim
+from dpaudit.estimators.apparent_noise import ApparentNoise
+from dpaudit.results.schema import GAUSSIAN_CONDITION, Accuracy, Estimate, Inspection, Stop, Upper
+from dpaudit.verdicts.tests import Test
+
+ONE_RUN_ASSUMPTION = (
+    "The bound on epsilon (Steinke et al.) and the bound on mu (Mahloujifar et al.) assume only "
+    "that each record's membership was its own fair coin, and that the scores were computed "
+    "without knowing the coins."
+)
+NO_DESIGN = (
+    "These scores have no design, so their power is that of their measured separation. This result "
+    "cannot tell a tight attack on correct training from a weak attack on leaky training."
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Test:
-    """A membership inference attack's scores, as one test of the claim."""
+@dataclass(frozen=True)
+class Premise:
+    """An assumption of the claim's accountant, as it was inspected."""
 
-    sample: Sample
-    scores: np.ndarray
-    """[runs, canaries]"""
-    member: np.ndarray
-    weight: float = 1.0
-    """Its part of every significance level, in the Bonferroni correction."""
-    name: str = ""
-    """The name under which a result lists it, if the audit has a suite of tests."""
-    description: str = ""
-    cause: str | None = None
-    """The likely fault, should it reject."""
-    priority: float = 0.0
-    """Its rank among the tests that reject. The result shows the highest."""
-
-    def p_value(self, claim: Claim) -> float:
-        """The p-value of the claim, corrected for the other tests."""
-        return min(1.0, self.sample.p_value(self.sample.tested(claim.curve)) / self.weight)
+    inspection: Inspection
+    cause: str
+    """What is wrong, if it does not hold."""
+    proves_loss: bool = False
+    """Whether its failure shows that the training is less private than what was accounted."""
 
 
 @dataclass(frozen=True)
@@ -39,34 +37,32 @@ class Evidence:
     """An audit's tests, and whatever else its result reports."""
 
     tests: Sequence[Test]
-    """The main test, and then any others."""
+    """The main test, whose power is the audit's, and then any others."""
     threat_model: str
     adjacency: str | None = None
     assumptions: Sequence[str] = ()
     warnings: Sequence[str] = ()
     findings: Sequence[str] = ()
     """Problems outside the claim as tested."""
+    premises: Sequence[Premise] = ()
     counterexample: bool = False
     """Whether a computation has refuted the claim, without a test."""
     powerless: str | None = None
     """Why "not refuted" would mean nothing here."""
+    if_too_small: str = ""
+    """The remedy, should the main test's design have too little power."""
+    if_too_weak: str = ""
+    """The explanation and the remedy, should its canaries have left too weak a trace."""
+    noise: ApparentNoise | None = None
     upper: Upper = field(default_factory=Upper)
     gaussian_condition: str = GAUSSIAN_CONDITION
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
-    apparent_noise_multiplier: float | None = None
     accuracy: Accuracy | None = None
     trajectory: Sequence[Stop] = ()
 
     def __post_init__(self) -> None:
         if math.fsum(test.weight for test in self.tests) > 1 + 1e-12:
             raise ValueError("The tests' weights total more than 1.")
-
-
-ONE_RUN_ASSUMPTION = (
-    "The bound on epsilon (Steinke et al.), the bound on mu and the verdict (Mahloujifar et al.) "
-    "assume only that each record's membership was its own fair coin, and that the scores were "
-    "computed without knowing the coins."
-)
 
 
 def nan_lowest(scores: np.ndarray) -> np.ndarray:

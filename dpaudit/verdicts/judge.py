@@ -1,65 +1,77 @@
-"""The judge: the only place where a verdict is reached."""
+"""The judge: the only place where a verdict is reached. docs/results.md states its rules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dpaudit.estimators import auc
+from dpaudit.core.rounding import down, up
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.schema import Collection, Outcome, ProbeSummary, Upper, Verdict
-from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import Claim, Levels
-from dpaudit.verdicts.evidence import Evidence, Test
+from dpaudit.verdicts.evidence import Evidence
+from dpaudit.verdicts.tests import AttackTest, GaugeTest, Power, Test
 
-
-def _verdict(refuted: bool, settled: bool) -> Verdict:
-    if refuted:
-        return "violated"
-    return "consistent" if settled else "inconclusive"
-
-
-def decide(evidence: Evidence) -> Verdict:
-    """The verdict on evidence that has no scores, such as an accountant's answers."""
-    return _verdict(evidence.counterexample, evidence.powerless is None)
+_LEAST_POWER = 0.5  # The share of the claimed noise that a consistent audit must be able to catch.
 
 
 @dataclass(frozen=True)
-class _Ruling:
-    shown: Test
-    """The test whose scores and bounds the result gives."""
+class Ruling:
     verdict: Verdict | None = None
     cause: str | None = None
-    p_value: float | None = None
-    detectable_noise_ratio: float | None = None
-    probes: Sequence[ProbeSummary] = ()
+    """Why it is violated or inconclusive."""
+
+
+def _rule(refutations: Sequence[str | None], doubts: Sequence[str]) -> Ruling:
+    """Violated on any refutation, inconclusive on any doubt, and otherwise consistent."""
+    if refutations:
+        return Ruling("violated", " ".join(filter(None, refutations)) or None)
+    if doubts:
+        return Ruling("inconclusive", " ".join(doubts))
+    return Ruling("consistent")
+
+
+def decide(evidence: Evidence) -> Ruling:
+    """The ruling on evidence that has no tests, such as an accountant's answers."""
+    return _rule(list(_proofs(evidence)), list(_doubts(evidence)))
 
 
 def judge(evidence: Evidence, claim: Claim | None, levels: Levels, origin: Provenance) -> Point:
     """The result of one audit: its lower bounds, and a verdict if there is a claim."""
-    ruling = _Ruling(evidence.tests[0]) if claim is None else _rule(evidence, claim, levels)
-    shown, sample = ruling.shown, ruling.shown.sample
-    members, non_members = sample.ranking.sizes
-    significance = shown.weight * (1 - levels.confidence)
-    classical = sample.classical(levels.delta, significance)
-    upper = Upper.like(evidence.upper, warnings=[*evidence.warnings, *evidence.upper.warnings])
+    tests = evidence.tests
+    p_values = {test: test.p_value(claim) for test in tests} if claim else {}
+    rejecting = [test for test, p in p_values.items() if p <= levels.false_alarm]
+    rejecting.sort(key=lambda test: -test.priority)
+    shown = next((t for t in [*rejecting[:1], *tests] if isinstance(t, AttackTest)), tests[0])
+    figures, power, ruling = shown.figures(levels), None, Ruling()
+    if claim is not None:
+        power = tests[0].power(claim, levels.false_alarm)
+        refutations = [*_proofs(evidence), *(test.cause for test in rejecting[:1])]
+        doubts = [
+            *_doubts(evidence),
+            *_contradictions(evidence, claim, levels, figures.lower.epsilon_lower),
+        ]
+        ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
+    gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise
+    warnings = [*evidence.warnings, *evidence.upper.warnings]
     outcome = Outcome(
+        kind=origin.kind,
         verdict=ruling.verdict,
-        **dict(metrics.lower_bounds(sample, levels, shown.weight)),
-        **dict(upper),
+        **dict(figures.lower),
+        **dict(Upper.like(evidence.upper, warnings=warnings)),
         epsilon_gaussian_condition=evidence.gaussian_condition,
-        clopper_pearson=classical,
-        auc=sample.ranking.auc,
+        clopper_pearson=figures.clopper_pearson,
+        auc=figures.auc,
         claim=claim.summary if claim else None,
-        p_value=ruling.p_value,
-        detectable_noise_ratio=ruling.detectable_noise_ratio,
+        p_value=min(p_values.values(), default=None),
+        detectable_noise_ratio=power.noise_ratio if power else None,
         delta=levels.delta,
         confidence=levels.confidence,
         false_alarm=levels.false_alarm,
-        models=sample.runs,
-        canaries=(members + non_members) // sample.runs,
-        members=members,
-        non_members=non_members,
+        models=figures.models,
+        canaries=figures.canaries,
+        members=figures.members,
+        non_members=figures.non_members,
         adjacency=evidence.adjacency,
         threat_model=evidence.threat_model,
         assumptions=list(evidence.assumptions),
@@ -67,83 +79,106 @@ def judge(evidence: Evidence, claim: Claim | None, levels: Levels, origin: Prove
         accuracy=evidence.accuracy,
         trajectory=list(evidence.trajectory),
         cause=ruling.cause,
-        apparent_noise_multiplier=evidence.apparent_noise_multiplier,
-        probes=list(ruling.probes),
-        estimates={
-            **evidence.estimates,
-            **metrics.of_attack(sample, classical, levels.delta, significance),
-        },
+        apparent_noise_multiplier=noise.value if noise else None,
+        apparent_noise_interval=noise.interval(1 - levels.confidence) if noise else None,
+        gauge=gauge.summary(claim, levels.false_alarm) if gauge else None,
+        inspections=[premise.inspection for premise in evidence.premises],
+        probes=[_probe(test, p, test in rejecting) for test, p in p_values.items() if test.name],
+        estimates={**evidence.estimates, **figures.estimates},
         swept=origin.swept,
         recipe=origin.recipe,
         command=origin.command,
         versions=origin.versions,
     )
-    scores, member = shown.scores, shown.member
-    if scores.shape[1] == 1:
-        scores, member = scores[:, 0].copy(), member[:, 0]
-    return Point(outcome, scores, member, sample.tested(claim.curve) if claim else None)
+    return _with_scores(outcome, shown, claim)
 
 
-def _rule(evidence: Evidence, claim: Claim, levels: Levels) -> _Ruling:
-    p_values = {test: test.p_value(claim) for test in evidence.tests}
-    rejecting = [test for test, p in p_values.items() if p <= levels.false_alarm]
-    shown = max(rejecting, key=lambda test: test.priority, default=evidence.tests[0])
-    significance = shown.weight * levels.false_alarm
-    ratio = _detectable_ratio(shown, claim, significance)
-    if claim.summary.kind == "curve":
-        powerful = ratio >= 0.5
-    else:
-        powerful = shown.sample.refutable(shown.sample.tested(claim.curve), significance)
-    probes = [
-        ProbeSummary(
-            name=test.name,
-            description=test.description,
-            runs=test.sample.runs,
-            auc=test.sample.ranking.auc,
-            p_value=p,
-            failed=test in rejecting,
+def _proofs(evidence: Evidence) -> Iterator[str | None]:
+    """The refutations that need no test, each with its cause if it has one."""
+    if evidence.counterexample:
+        yield None
+    for premise in evidence.premises:
+        if premise.proves_loss and not premise.inspection.holds:
+            yield premise.cause
+
+
+def _doubts(evidence: Evidence) -> Iterator[str]:
+    """The audit's own reasons why a claim that stands is not supported."""
+    if evidence.powerless:
+        yield evidence.powerless
+    for premise in evidence.premises:
+        if not premise.inspection.holds:
+            yield premise.cause
+
+
+def _contradictions(
+    evidence: Evidence, claim: Claim, levels: Levels, epsilon_lower: float
+) -> Iterator[str]:
+    """The measurements that contradict the claim, though no test refutes it."""
+    if epsilon_lower > claim.summary.epsilon:
+        yield (
+            f"The lower bound of {down(epsilon_lower)} is above the claimed epsilon of "
+            f"{up(claim.summary.epsilon)}, though not by enough to refute it at the false-alarm "
+            "level. A larger audit would settle it."
         )
-        for test, p in p_values.items()
-        if test.name
-    ]
-    return _Ruling(
-        shown,
-        _verdict(bool(rejecting) or evidence.counterexample, powerful and not evidence.powerless),
-        shown.cause if rejecting else evidence.powerless,
-        min(p_values.values()),
-        ratio,
-        probes,
+    noise, claimed = evidence.noise, claim.summary.noise_multiplier
+    if noise and claimed and noise.is_below(claimed, levels.false_alarm):
+        yield (
+            f"The noise multiplier appears to be {noise.value:.3g}, which is below the claimed "
+            f"{claimed:.3g} by more than sampling error, though no exact test refutes the claim. "
+            f"{evidence.if_too_small}"
+        ).strip()
+
+
+def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
+    if power.noise_ratio >= _LEAST_POWER:
+        return
+    words = "By our estimate it would have missed even a very large shortfall in noise."
+    if percent := math.floor(100 * power.noise_ratio):
+        words = (
+            f"We estimate that it would catch training only if it had {percent}% of the claimed "
+            "noise or less, and a verdict needs 50%."
+        )
+    remedy = evidence.if_too_small if power.by_design < _LEAST_POWER else evidence.if_too_weak
+    yield f"{words} {remedy}".strip()
+
+
+def _probe(test: Test, p_value: float, failed: bool) -> ProbeSummary:
+    return ProbeSummary(
+        name=test.name,
+        description=test.description,
+        runs=test.runs,
+        auc=test.sample.ranking.auc if isinstance(test, AttackTest) else None,
+        p_value=p_value,
+        failed=failed,
     )
 
 
-def _detectable_ratio(test: Test, claim: Claim, significance: float) -> float:
-    """Estimate the largest share of the claimed noise that would have been caught.
-
-    The separation is taken to be inversely proportional to the noise. At the claimed noise it
-    cannot exceed what the claim allows, so a lucky sample never makes the audit look stronger.
-    """
-    curve = test.sample.tested(claim.curve)
-    measured = auc.separation(max(test.sample.ranking.auc, 0.5))
-    if measured == 0 or math.isinf(
-        needed := test.sample.detectable_separation(curve, significance)
-    ):
-        return 0.0
-    allowed = auc.separation(curve.auc)
-    at_claim = measured * claim.noise_ratio if 0 < claim.noise_ratio < math.inf else allowed
-    return min(1.0, min(at_claim, allowed) / needed)
+def _with_scores(outcome: Outcome, shown: Test, claim: Claim | None) -> Point:
+    if not isinstance(shown, AttackTest):
+        return Point.without_scores(outcome)
+    scores, member = shown.scores, shown.member
+    if scores.shape[1] == 1:
+        scores, member = scores[:, 0].copy(), member[:, 0]
+    return Point(outcome, scores, member, shown.sample.tested(claim.curve) if claim else None)
 
 
-def judge_together(points: list[Point], false_alarm: float, command: str | None) -> Audit:
+def judge_together(
+    points: list[Point], false_alarm: float, kind: str, command: str | None
+) -> Audit:
     """One verdict for all `points`, by Bonferroni's correction."""
     outcomes = [point.outcome for point in points]
-    p_values = [outcome.p_value for outcome in outcomes if outcome.p_value is not None]
-    p_value = verdict = None
-    if p_values:
-        p_value = min(1.0, min(p_values) * len(p_values))
-        settled = all(outcome.verdict in ("consistent", None) for outcome in outcomes)
-        verdict = _verdict(p_value <= false_alarm, settled)
+    judged = [(o.verdict, o.p_value) for o in outcomes if o.p_value is not None]
+    p_value, ruling = None, Ruling()
+    if judged:
+        p_value = min(1.0, min(p for _, p in judged) * len(judged))
+        unsettled = sum(verdict != "consistent" for verdict, _ in judged)
+        doubt = f"{unsettled} of the {len(outcomes)} audits settled too little. Each says why."
+        ruling = _rule([None] if p_value <= false_alarm else [], [doubt] if unsettled else [])
     collection = Collection(
-        verdict=verdict,
+        kind=kind,
+        verdict=ruling.verdict,
+        cause=ruling.cause,
         p_value=p_value,
         false_alarm=false_alarm,
         points=outcomes,

@@ -1,15 +1,70 @@
 """The figures of a result: its lower bounds, and the labelled estimates that stand beside them."""
 
+import math
+from dataclasses import dataclass, field, replace
+
 from scipy import special
 
+from dpaudit import accountants
+from dpaudit.core.events import GaussianEvent
 from dpaudit.core.profiles import GaussianProfile
-from dpaudit.estimators import auc, metrics, one_run
+from dpaudit.estimators import auc, clopper_pearson, metrics, one_run
+from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.fixed_threshold import FixedThreshold
+from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
 from dpaudit.estimators.samples import ManyCanaries, Sample
 from dpaudit.results.schema import Estimate, Lower
 from dpaudit.verdicts.claim import Levels
+
+_NO_BOUNDS = Lower(
+    epsilon_lower=0, epsilon_clopper_pearson=0, mu_lower=0, epsilon_gaussian=0, epsilon_ceiling=0
+)
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The part of a result that one test gives. The defaults are for a test that has no scores."""
+
+    models: int
+    lower: Lower = _NO_BOUNDS
+    clopper_pearson: ClopperPearson = field(
+        default_factory=lambda: clopper_pearson.from_counts(0, 0, (0, 0), 0.0, 0.5)
+    )
+    auc: float | None = None
+    canaries: int = 0
+    members: int = 0
+    non_members: int = 0
+    estimates: dict[str, Estimate] = field(default_factory=dict)
+
+
+def of_scores(sample: Sample, levels: Levels, weight: float) -> Figures:
+    significance, sizes = weight * (1 - levels.confidence), sample.ranking.sizes
+    classical = sample.classical(levels.delta, significance)
+    return Figures(
+        sample.runs,
+        lower_bounds(sample, levels, weight),
+        classical,
+        sample.ranking.auc,
+        sum(sizes) // sample.runs,
+        *sizes,
+        _of_attack(sample, classical, levels.delta, significance),
+    )
+
+
+def of_guesses(found: Guesses, levels: Levels, weight: float) -> Figures:
+    delta, significance = levels.delta, weight * (1 - levels.confidence)
+    mu = one_run.mahloujifar([found], significance)
+    lower = Lower(
+        epsilon_lower=one_run.steinke([found], delta, significance),
+        epsilon_clopper_pearson=0,
+        mu_lower=mu,
+        epsilon_gaussian=GaussianProfile(mu).epsilon_from_below(delta),
+        epsilon_ceiling=one_run.steinke([found.perfect], delta, significance),
+    )
+    estimates = _xiang([found], delta, significance)
+    return Figures(1, lower, canaries=found.canaries, estimates=estimates)
 
 
 def lower_bounds(sample: Sample, levels: Levels, weight: float = 1.0) -> Lower:
@@ -25,7 +80,7 @@ def lower_bounds(sample: Sample, levels: Levels, weight: float = 1.0) -> Lower:
     )
 
 
-def of_attack(
+def _of_attack(
     sample: Sample, counts: ClopperPearson, delta: float, significance: float
 ) -> dict[str, Estimate]:
     """The usual metrics of a membership inference attack, each with its interval or condition."""
@@ -76,13 +131,42 @@ def _separations(fixed: ClopperPearson, ranking: Ranking) -> dict[str, Estimate]
 
 def of_one_run(sample: ManyCanaries, levels: Levels) -> dict[str, Estimate]:
     """The epsilon of Xiang et al., from the canaries of one model."""
-    both_ends = sample.pooled[: len(sample.pooled) // 2 + 1]
-    mu = one_run.xiang(both_ends, (1 - levels.confidence) * (1 - TIE_RISK))
+    return _xiang(
+        sample.pooled_at_both_ends, levels.delta, (1 - levels.confidence) * (1 - TIE_RISK)
+    )
+
+
+def _xiang(found: list[Guesses], delta: float, significance: float) -> dict[str, Estimate]:
     return {
         "xiang_epsilon": Estimate(
             name="Epsilon by Xiang et al.",
-            value=GaussianProfile(mu).epsilon_from_below(levels.delta),
+            value=GaussianProfile(one_run.xiang(found, significance)).epsilon_from_below(delta),
             condition="a lower bound only if the canaries are independent Gaussian channels",
+        )
+    }
+
+
+def of_apparent_noise(
+    noise: ApparentNoise, event: GaussianEvent, levels: Levels
+) -> dict[str, Estimate]:
+    """The epsilon of the run `event`, with the noise that it appears to have."""
+    if noise.value is None:
+        return {}
+
+    def epsilon(multiplier: float) -> float:
+        if math.isinf(multiplier):
+            return 0.0
+        return accountants.account(
+            replace(event, noise_multiplier=multiplier), levels.delta
+        ).epsilon
+
+    least, most = noise.interval(1 - levels.confidence)
+    return {
+        "epsilon_at_apparent_noise": Estimate(
+            name="Epsilon at that noise",
+            value=epsilon(noise.value),
+            interval=(epsilon(most), epsilon(least)),
+            condition="not a bound; only if the training is Poisson DP-SGD in all else",
         )
     }
 

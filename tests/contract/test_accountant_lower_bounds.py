@@ -23,6 +23,6 @@ def test_the_floor_is_under_the_pld_bound_and_close_to_it(seed):
 def test_a_sampled_floor_never_rises_with_epsilon():
     # The one large term vanishes at epsilon 5, and takes all the sample variance with it.
     draws = Draws(np.r_[5.0, np.full(999, 50.0)], np.r_[1.0, np.full(999, 0.02)])
-    floor = lower_bounds.Sampled(draws, cap=1.0, level=0.05)
+    floor = lower_bounds.Sampled(draws, cap=1.0, significance=0.05)
     deltas = [floor.delta(epsilon) for epsilon in np.linspace(0, 8, 33)]
     assert min(deltas) > 0 and (np.diff(deltas) <= 0).all()

@@ -9,7 +9,7 @@ from helpers import gaussians
 from dpaudit.checks.suites import SUITES
 from dpaudit.estimators.samples import sample_of
 from dpaudit.results.provenance import Provenance
-from dpaudit.verdicts import evidence
+from dpaudit.verdicts.tests import AttackTest
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.judge import judge
@@ -19,20 +19,25 @@ CLAIMED = ClaimSettings.of(noise_multiplier=1.0, sample_rate=1.0, steps=1)  # A 
 
 def attack(mu, size=1000, **fields):
     scores, member = gaussians(0, size, mu).reshape(-1, 1), np.arange(2 * size)[:, None] < size
-    return evidence.Test(sample_of(scores, member), scores, member, **fields)
+    return AttackTest(sample_of(scores, member), scores, member, **fields)
 
 
 def judged(*tests, claimed=CLAIMED, **fields):
     found = Evidence(tests, "final-model", **fields)
-    return judge(found, claimed.claim, claimed, Provenance(None, {})).outcome
+    return judge(found, claimed.claim, claimed, Provenance("run", None, {})).outcome
 
 
 @pytest.mark.parametrize("claimed", [CLAIMED, ClaimSettings.of(epsilon=1.0)])
 @pytest.mark.parametrize("name", SUITES)
 def test_each_suites_weights_total_at_most_1(name, claimed):
     suite = SUITES[name](claimed, 1000, None)
-    probes = [probe for probe, _ in suite.plan(seeded=False, has_buffers=True) + suite.follow_up()]
-    weights = [reading.weight for probe in probes for reading in probe.readings]
+    probes = [
+        probe
+        for probe, _ in suite.plan(seeded=False, has_buffers=True, brief=False) + suite.follow_up()
+    ]
+    weights = [view.weight for probe in probes for view in probe.views]
+    if gauge := suite.gauge(seeded=False):
+        weights.append(gauge.weight)
     assert min(weights) > 0 and 0.9 < math.fsum(weights) <= 1 + 1e-12
 
 

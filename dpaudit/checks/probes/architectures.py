@@ -65,4 +65,15 @@ class Slope:
     """Whether batch normalisation comes first."""
 
 
-Architecture = Gates | Slope
+@dataclass(frozen=True)
+class Pushed:
+    """One vector w. A record with the label 0 and the signs of `mark` has the gradient -`push`.
+
+    Any other record has none. Signs survive scaling, and no other record can come to bear them.
+    """
+
+    push: np.ndarray
+    mark: np.ndarray
+
+
+Architecture = Gates | Slope | Pushed

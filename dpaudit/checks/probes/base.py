@@ -47,6 +47,8 @@ class Weights:
     """Every other number in it, in one vector."""
     batches: list[SeenBatch]
     """The batches that passed through it, if it was watched."""
+    start: np.ndarray | None = None
+    """Its weights in the first forward pass, if they were noted. The code may have reset them."""
 
 
 class Trainer(Protocol):
@@ -100,7 +102,7 @@ class Probe(ABC):
 
 
 @dataclass(frozen=True)
-class Reading:
+class View:
     """One test on a membership probe's scores."""
 
     name: str
@@ -109,16 +111,16 @@ class Reading:
     description: str
     cause: str
     """The likely fault, should it reject."""
-    view: int = 0
-    """Which of the probe's scores it reads."""
+    row: int = 0
+    """Which row of the probe's scores it reads."""
     part: tuple[int, int] = (0, 1)
     """It reads every n-th canary from the i-th, given as (i, n)."""
 
 
 class MembershipProbe(Probe):
-    """A probe whose runs give `member` [canaries] and `scores` [views, canaries]."""
+    """A probe whose runs give `member` [canaries] and `scores` [rows, canaries]."""
 
-    readings: ClassVar[Sequence[Reading]]
+    views: Sequence[View]
 
     def sample(self, scores: np.ndarray, member: np.ndarray, dp_sgd: bool) -> Sample:
         """The treatment of its scores. `dp_sgd` says that the claim is one of DP-SGD."""

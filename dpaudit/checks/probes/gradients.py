@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.checks.probes.architectures import Gates
-from dpaudit.checks.probes.base import SIZES, MembershipProbe, Reading, Trial
+from dpaudit.checks.probes.base import SIZES, MembershipProbe, Trial, View
 
 _SHARED = "Subtracting {} removes the noise: one draw is shared between them."
 _UNPROTECTED = "The {} gets too little noise or none, while other tensors get theirs."
@@ -15,14 +15,10 @@ class Noise(MembershipProbe):
     """Canaries on separate weights of one tensor, whose sizes alternate between `SIZES`."""
 
     name = "noise"
-    readings = (
-        Reading(
-            "noise",
-            0.45,
-            "Oversized gradients, each on its own weight.",
-            "There is too little noise.",
-        ),
-    )
+
+    def __init__(self, weight: float = 0.45) -> None:
+        description = "Oversized gradients, each on its own weight."
+        self.views = (View("noise", weight, description, "There is too little noise."),)
 
     def run(self, trial: Trial) -> dict[str, Any]:
         member = trial.coins()
@@ -36,8 +32,8 @@ class Spread(MembershipProbe):
     """Canaries that push one weight in each of four tensors."""
 
     name = "spread"
-    readings = (
-        Reading(
+    views = (
+        View(
             "spread",
             0.1,
             "Each gradient is spread over four tensors.",
@@ -59,9 +55,9 @@ class Tensors(MembershipProbe):
     """Canaries in three tensors. Each has a 2 x 2 square to itself, in all three."""
 
     name = "tensors"
-    readings = (
+    views = (
         *(
-            Reading(
+            View(
                 f"weights-{i + 1}",
                 0.03,
                 f"Gradients in the {place} of three weight tensors.",
@@ -71,14 +67,14 @@ class Tensors(MembershipProbe):
             for i, place in enumerate(("first", "second", "third"))
         ),
         *(
-            Reading(
+            View(
                 f"shared-{name}",
                 0.03,
                 f"A canary's weight minus {other}.",
                 _SHARED.format(other),
-                view=view,
+                row=row,
             )
-            for view, name, other in (
+            for row, name, other in (
                 (1, "tensors", "the same weight of another tensor"),
                 (2, "columns", "the next weight in its row"),
                 (3, "rows", "the next weight in its column"),
@@ -104,8 +100,8 @@ class Biases(MembershipProbe):
     """Canaries in two biases."""
 
     name = "biases"
-    readings = tuple(
-        Reading(
+    views = tuple(
+        View(
             f"biases-{i + 1}",
             0.035,
             f"Gradients in the {place} of two biases.",

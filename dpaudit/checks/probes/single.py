@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.checks.probes.architectures import Gates, Slope
-from dpaudit.checks.probes.base import SIZES, MembershipProbe, Reading, Trial
+from dpaudit.checks.probes.base import SIZES, MembershipProbe, Trial, View
 from dpaudit.estimators.samples import Sample, sample_of
 
 
@@ -23,8 +23,8 @@ class Opposed(_OneCoin):
     """One huge gradient against all the others, which finds clipping after averaging."""
 
     name = "opposed"
-    readings = (
-        Reading(
+    views = (
+        View(
             "opposed",
             0.1,
             "One huge gradient per run, while every other record pushes the opposite way.",
@@ -44,8 +44,8 @@ class SteepLoss(_OneCoin):
     """A linear loss so steep that every slope is clipped, for zeroth-order training."""
 
     name = "slope"
-    readings = (
-        Reading(
+    views = (
+        View(
             "slope",
             0.9,
             "Copies of a steep linear loss, all present or all absent in each run.",
@@ -65,8 +65,8 @@ class Buffers(_OneCoin):
     """One huge record, scored by the size of what was added to the model: any statistic grows."""
 
     name = "buffers"
-    readings = (
-        Reading(
+    views = (
+        View(
             "buffers",
             0.1,
             "One huge record per run, scored by the tensors that the training added to the model.",

@@ -41,6 +41,7 @@ class FunctionTrainer:
         )
         seed_everything(rng)
         models.watched.clear()
+        models.starts.clear()
         with plugins.user_code(f"The training function, on the probe {training.probe!r},"):
             returned = self.function(model, dataset)
         if not isinstance(returned, nn.Module):
@@ -53,7 +54,7 @@ class FunctionTrainer:
         }
         ours = [state.pop(_key(name, state)) for name in names]
         added = np.concatenate([np.zeros(0), *(values.ravel() for values in state.values())])
-        return Weights(ours, added, list(models.watched))
+        return Weights(ours, added, list(models.watched), next(iter(models.starts), None))
 
 
 def _key(name: str, state: Arrays) -> str:

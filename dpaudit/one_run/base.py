@@ -1,0 +1,52 @@
+"""What every kind of canary for one training run provides."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import nn
+
+from dpaudit.canaries.manifest import Manifest
+from dpaudit.canaries.rows import Planted
+from dpaudit.one_run.scoring import Checkpoint
+from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.evidence import Evidence
+
+LOOKED_AT = 2000
+"""The number of records that are read to learn the classes and the range of the features."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `plant`. A `count` of None asks for the kind's default."""
+
+    dataset: Any
+    count: int | None
+    model: nn.Module | None
+    classes: int | None
+    plan: ClaimSettings
+    head: nn.Module | None
+    clip_share: float | None
+
+
+class Kind(ABC):
+    """One kind of canary: how it is drawn, planted and read from the trained model."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def settings(self, request: Request) -> dict[str, Any]:
+        """Validate the request, and return what a manifest must hold to be the one it asks for."""
+
+    @abstractmethod
+    def draw(self, request: Request, rng: np.random.Generator) -> Manifest:
+        """New canaries, with their secret coins."""
+
+    @abstractmethod
+    def plant(self, request: Request, manifest: Manifest) -> Planted:
+        """The data set with the canaries in it. The model is changed in place, if they need it."""
+
+    @abstractmethod
+    def evidence(self, manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) -> Evidence:
+        """What the trained model shows of the canaries."""

@@ -1,0 +1,166 @@
+"""The kinds of test that evidence can hold. Each gives a p-value, its power, and its figures."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit.estimators import auc, one_run
+from dpaudit.estimators.gauge import Reading
+from dpaudit.estimators.samples import Sample
+from dpaudit.results.schema import GaugeSummary
+from dpaudit.verdicts import metrics
+from dpaudit.verdicts.claim import Claim, Levels
+
+
+@dataclass(frozen=True)
+class Power:
+    """The largest share of the claimed noise that a test would catch, four times in five."""
+
+    by_design: float
+    """The estimate from what the test's design gives at the claimed noise."""
+    as_measured: float
+    """The estimate from the canaries' measured strength."""
+
+    @classmethod
+    def of(cls, design: float, measured: float, needed: float) -> "Power":
+        """From separations, which are taken to be inversely proportional to the noise."""
+        if math.isinf(needed):
+            return cls(0.0, 0.0)
+        return cls(min(1.0, design / needed), min(1.0, measured / needed))
+
+    @property
+    def noise_ratio(self) -> float:
+        """The lesser of the two, so that extra leakage never raises it."""
+        return min(self.by_design, self.as_measured)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Test(ABC):
+    """One test of the claim."""
+
+    weight: float = 1.0
+    """Its part of every significance level, in the Bonferroni correction."""
+    name: str = ""
+    """The name under which a result lists it, if the audit has a suite of tests."""
+    description: str = ""
+    cause: str | None = None
+    """The likely fault, should it reject."""
+    priority: float = 0.0
+    """Its rank among the tests that reject. The result gives the highest one's cause."""
+
+    def p_value(self, claim: Claim) -> float:
+        """The p-value of the claim, corrected for the other tests."""
+        return min(1.0, self._own_p_value(claim) / self.weight)
+
+    @abstractmethod
+    def _own_p_value(self, claim: Claim) -> float: ...
+
+    @abstractmethod
+    def power(self, claim: Claim, false_alarm: float) -> Power: ...
+
+    @property
+    @abstractmethod
+    def runs(self) -> int:
+        """The number of trained models that it looks at."""
+
+    @abstractmethod
+    def figures(self, levels: Levels) -> metrics.Figures:
+        """The lower bounds that it proves, and the figures beside them."""
+
+
+@dataclass(frozen=True, eq=False)
+class AttackTest(Test):
+    """A membership inference attack's scores, against the claim's trade-off curve."""
+
+    sample: Sample
+    scores: np.ndarray
+    """[runs, canaries]"""
+    member: np.ndarray
+    design: float = math.inf
+    """The separation that its canaries are built to have at the claimed noise.
+
+    The default leaves only the claim's own limit, for scores that have no design. Zero is for
+    canaries whose strength cannot be told apart from a lack of noise.
+    """
+
+    @property
+    def runs(self) -> int:
+        return self.sample.runs
+
+    def _own_p_value(self, claim: Claim) -> float:
+        return self.sample.p_value(self.sample.tested(claim.curve))
+
+    def power(self, claim: Claim, false_alarm: float) -> Power:
+        sample = self.sample
+        curve = sample.tested(claim.curve)
+        allowed = claim.separation(getattr(sample, "copies", 1))
+        # An AUC of 1 shows only that fewer than one pair is misordered.
+        most = 1 - 0.5 / math.prod(sample.ranking.sizes)
+        measured = auc.separation(max(0.5, min(sample.ranking.auc, most)))
+        at_claim = measured * claim.noise_ratio if math.isfinite(claim.noise_ratio) else 0.0
+        needed = sample.detectable_separation(curve, self.weight * false_alarm)
+        return Power.of(min(self.design, allowed), at_claim, needed)
+
+    def figures(self, levels: Levels) -> metrics.Figures:
+        return metrics.of_scores(self.sample, levels, self.weight)
+
+
+@dataclass(frozen=True, eq=False)
+class GuessTest(Test):
+    """Bare counts of the guesses on one model's canaries, against the claim's trade-off curve."""
+
+    guesses: one_run.Guesses
+
+    @property
+    def runs(self) -> int:
+        return 1
+
+    def _own_p_value(self, claim: Claim) -> float:
+        return one_run.curve_p_value(self.guesses, claim.curve)
+
+    def power(self, claim: Claim, false_alarm: float) -> Power:
+        needed = one_run.detectable_separation(self.guesses, claim.curve, self.weight * false_alarm)
+        return Power.of(claim.separation(), one_run.separation(self.guesses), needed)
+
+    def figures(self, levels: Levels) -> metrics.Figures:
+        return metrics.of_guesses(self.guesses, levels, self.weight)
+
+
+@dataclass(frozen=True, eq=False)
+class GaugeTest(Test):
+    """A gauge's reading, against a claim of DP-SGD's parameters. It bounds no epsilon."""
+
+    reading: Reading
+
+    @property
+    def runs(self) -> int:
+        return self.reading.gauge.runs
+
+    def _own_p_value(self, claim: Claim) -> float:
+        if not claim.schedule:
+            return 1.0
+        return self.reading.gauge.p_value(self.reading.agreeing, claim.schedule)
+
+    def power(self, claim: Claim, false_alarm: float) -> Power:
+        if not claim.schedule:
+            return Power(0.0, 0.0)
+        gauge = self.reading.gauge
+        needed = gauge.detectable_shift(claim.schedule, self.weight * false_alarm)
+        return Power.of(gauge.shift(claim.schedule), self.reading.shift, needed)
+
+    def figures(self, levels: Levels) -> metrics.Figures:
+        return metrics.Figures(models=self.runs)
+
+    def summary(self, claim: Claim | None, false_alarm: float) -> GaugeSummary:
+        gauge, allowed = self.reading.gauge, None
+        if claim and claim.schedule:
+            allowed = gauge.allowed(claim.schedule, self.weight * false_alarm)
+        return GaugeSummary(
+            records=gauge.records,
+            weights=gauge.weights,
+            runs=gauge.runs,
+            agreeing=self.reading.agreeing,
+            allowed=allowed,
+        )
