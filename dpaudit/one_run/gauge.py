@@ -135,10 +135,7 @@ class GaugeKind(Kind):
             f"push {gauge.weights:,} added weights along secret signs.",
             'The claim tested is "this is Poisson DP-SGD with these parameters". The test is exact '
             "for any optimizer or post-processing that does not read the signs.",
-            _ONE_TENSOR,
         ]
-        if trained.clip_share is None:
-            assumptions.append(_FLAT)
         warnings = [_ONE_TENSOR, _FLAT] if trained.clip_share is None else [_ONE_TENSOR]
         if claimed.event is None:
             warnings.append(

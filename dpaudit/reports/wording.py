@@ -62,6 +62,7 @@ def explanation(result: Outcome | Collection) -> str:
     attack = f"The attack on {_models(result)}{_ALSO_SEEN.get(result.threat_model, '')}"
     if result.gauge:
         attack = "The probes" if result.probes else f"The gauge in {_models(result)}"
+        stated = stated.replace("the privacy curve of", "Poisson DP-SGD with")
     if result.verdict == "violated":
         words = (
             f"{attack} showed more than is possible under {stated}. If the claim were true, that "
