@@ -1,9 +1,10 @@
-"""Fine-tune distilgpt2 with Opacus, and audit it from that one run. Needs `dpaudit[transformers]`.
+"""Fine-tune distilgpt2 privately with LoRA and Opacus, and test its claim from that one run.
 
-    python canaries/language_model.py               # with DP-SGD
-    python canaries/language_model.py --noise 0     # without noise, while claiming the same epsilon
+    python canaries/language_model.py                # consistent
+    python canaries/language_model.py --noise 0.6    # violated: 75% of the claimed noise
 
-The text is the documentation of Python's own keywords. Only the last block is trained.
+It needs `dpaudit[opacus,transformers]`, and takes a few minutes on a CPU. The text is the
+documentation of Python's own keywords.
 """
 
 import argparse
@@ -14,42 +15,47 @@ from pydoc_data.topics import topics
 
 import torch
 from opacus import PrivacyEngine
-from safetensors.torch import save_model
-from torch.nn import functional as F
+from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import dpaudit
 
-NAME, LENGTH, CLAIMED_NOISE = "distilbert/distilgpt2", 12, 0.8
+NAME, LENGTH, RECORDS, HELD_OUT = "distilbert/distilgpt2", 8, 1200, 1000
+CLAIMED_NOISE, BATCHES = 0.8, 50  # Opacus samples at one over the number of batches.
 
 
 def load(tiny):
-    """A model, and the text as its tokens."""
-    text = " ".join(topics.values())[:30_000]
+    """A model with LoRA on its last two blocks, and rows to train on and to hold out."""
+    text = " ".join(" ".join(topics.values()).split())
     if tiny:
-        torch.manual_seed(0)
-        config = GPT2Config(vocab_size=256, n_positions=LENGTH, n_embd=32, n_layer=1, n_head=2)
-        return GPT2LMHeadModel(config), list(text.encode())
-    tokens = AutoTokenizer.from_pretrained(NAME)(text, verbose=False)["input_ids"]
-    return AutoModelForCausalLM.from_pretrained(NAME), tokens
+        config = GPT2Config(vocab_size=256, n_positions=LENGTH, n_embd=16, n_layer=2, n_head=2)
+        model, tokens = GPT2LMHeadModel(config), list(text.encode())
+    else:
+        model = AutoModelForCausalLM.from_pretrained(NAME)
+        tokens = AutoTokenizer.from_pretrained(NAME)(text, verbose=False)["input_ids"]
+    texts = torch.tensor(tokens[: len(tokens) // LENGTH * LENGTH]).view(-1, LENGTH)
+    texts = texts[torch.randperm(len(texts), generator=torch.Generator().manual_seed(0))]
+    rows = [{"input_ids": ids, "labels": ids} for ids in texts[: RECORDS + HELD_OUT]]
+    blocks = [model.config.n_layer - 2, model.config.n_layer - 1]
+    lora = LoraConfig(task_type="CAUSAL_LM", r=4, fan_in_fan_out=True, layers_to_transform=blocks)
+    return get_peft_model(model, lora), rows[:RECORDS], rows[RECORDS:]
 
 
 def fine_tune(model, dataset, noise, epochs):
-    model.requires_grad_(False).train()
-    block = model.transformer.h[-1].requires_grad_(True)
+    """Ordinary Opacus training, with nothing in it for dpaudit. Returns its rate and steps."""
     engine = PrivacyEngine()
-    _, optimizer, loader = engine.make_private(
-        module=block,
-        optimizer=torch.optim.Adam(block.parameters(), lr=1e-3),
-        data_loader=DataLoader(dataset, batch_size=32),
+    private, optimizer, loader = engine.make_private(
+        module=model.train(),
+        optimizer=torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=5e-3),
+        data_loader=DataLoader(dataset, batch_size=len(dataset) // BATCHES),
         noise_multiplier=noise,
         max_grad_norm=1.0,
     )
     for _ in range(epochs):
-        for tokens in loader:
+        for batch in loader:
             optimizer.zero_grad()
-            F.cross_entropy(model(tokens).logits[:, :-1].mT, tokens[:, 1:]).backward()
+            private(**batch).loss.backward()
             optimizer.step()
     return engine.accountant.history[0][1:]
 
@@ -61,18 +67,25 @@ def main(arguments=None):
     parser.add_argument("--tiny", action="store_true", help="a small random model, for a quick try")
     options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
-    model, tokens = load(options.tiny)
-    texts = torch.tensor(tokens[: 300 * LENGTH]).view(-1, LENGTH)
+    model, rows, _ = load(options.tiny)
     with tempfile.TemporaryDirectory() as folder:
-        manifest, weights = Path(folder, "secret.npz"), Path(folder, "model.safetensors")
-        dataset = dpaudit.plant(texts, manifest, "text", 500, classes=model.config.vocab_size)
+        manifest, adapter = Path(folder, "secret.npz"), Path(folder, "adapter")
+        dataset = dpaudit.plant(
+            rows,
+            manifest,
+            "gauge",
+            model=model,
+            noise_multiplier=CLAIMED_NOISE,
+            sample_rate=1 / BATCHES,
+            steps=BATCHES * options.epochs,
+        )
         rate, steps = fine_tune(model, dataset, options.noise, options.epochs)
-        save_model(model, weights)
+        model.save_pretrained(adapter)
 
-        # From here on only the two files are needed, so this could be another day and machine.
-        before, _ = load(options.tiny)
-        claim = {"noise_multiplier": CLAIMED_NOISE, "sample_rate": rate, "steps": steps}
-        return dpaudit.audit_checkpoint(manifest, weights, before, reference=before, **claim)
+        # From here on only those files are needed, so this could be another day and machine.
+        return dpaudit.audit_checkpoint(
+            manifest, adapter, noise_multiplier=CLAIMED_NOISE, sample_rate=rate, steps=steps
+        )
 
 
 if __name__ == "__main__":

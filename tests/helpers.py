@@ -12,11 +12,13 @@ import pytest
 import torch
 
 import dpaudit
+from dpaudit import AuditError
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core import randomness
 from dpaudit.core.training import Block, Canary, Schedule
 from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.samples import sample_of
+from dpaudit.execution.executor import Executor, Failure
 from dpaudit.game.blocks import Job
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -34,6 +36,25 @@ CLIPBKD = {
     "mechanism": {"steps": 16, "sample_rate": 1.0, "noise_multiplier": 2.0, "learning_rate": 4.0},
     "adversary": {"name": "clipbkd"},
 }
+
+
+class InProcess(Executor):
+    """A sandbox that is none, which saves starting two processes for every check."""
+
+    side_by_side = True
+
+    def __init__(self, prepare, size, timeout):
+        self.serve, self.timeout = prepare(), timeout
+
+    def restart(self):
+        pass
+
+    def map(self, calls, timeout=None):
+        for call in calls:
+            try:
+                yield call, self.serve(call)
+            except AuditError as error:
+                yield call, Failure(str(error))
 
 
 def cli(*words, **options):

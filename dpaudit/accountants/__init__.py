@@ -4,6 +4,7 @@ An accountant is a function `(event, delta) -> Profile`. `delta` says where the 
 tightest; it must be valid everywhere.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -96,22 +97,57 @@ def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, 
     probe = event_at(1.0)
     if isinstance(probe, GaussianEvent) and probe.sample_rate == 1 and probe.steps:
         return gaussian.noise_for(probe, epsilon, delta)
+    return _least(lambda noise: account(event_at(noise), delta).epsilon, epsilon, key)
+
+
+def _least(
+    epsilon_at: Callable[[float], float],
+    epsilon: float,
+    key: str,
+    start: float = 1.0,
+    factor: float = 4.0,
+) -> float:
+    """The least noise that reaches `epsilon`, bracketed by steps of `factor` from `start`."""
     known: dict[float, float] = {}
 
     def spent(noise: float) -> float:
         if noise not in known:
-            known[noise] = account(event_at(noise), delta).epsilon
+            known[noise] = epsilon_at(noise)
         return known[noise]
 
-    high = 1.0
+    high = start
     while spent(high) > epsilon:
-        if (high := high * 4) > 1e12:
+        if (high := high * factor) > 1e12:
             raise AuditError(f"{key}: no amount of noise reaches {epsilon:g}.")
-    low = high / 4
+    low = high / factor
     while spent(low) <= epsilon:
-        low, high = low / 4, low
+        low, high = low / factor, low
         if low < 1e-12:
             raise AuditError(f"{key}: the bound stays under {epsilon:g} however small the noise.")
     # Brent's method needs few of the costly evaluations; the answer is the least one that held.
     optimize.brentq(lambda noise: min(spent(noise) / epsilon, 10) - 1, low, high, rtol=5e-5)
     return min(noise for noise, value in known.items() if value <= epsilon)
+
+
+def quick_epsilon(event: GaussianEvent, delta: float) -> float:
+    """An upper bound on epsilon that is a little looser than `account`'s, and much quicker."""
+    if event.sample_rate < 1:
+        with contextlib.suppress(Refusal):
+            return pld.account(event, delta, coarse=True).epsilon(delta)
+    return account(event, delta).epsilon
+
+
+def least_noise(
+    sample_rate: float, steps: int, epsilon: float, delta: float, quick: bool = False
+) -> float:
+    """The least noise multiplier at which Poisson DP-SGD is (epsilon, delta)-DP.
+
+    It is found on a coarse grid first. Unless it may be `quick`, the fine one then corrects that.
+    """
+    at = functools.partial(GaussianEvent, steps=steps, sample_rate=sample_rate)
+    if sample_rate == 1:
+        return calibrate(at, epsilon, delta, "epsilon")
+    noise = _least(lambda noise: quick_epsilon(at(noise), delta), epsilon, "epsilon")
+    if quick:
+        return noise
+    return _least(lambda noise: account(at(noise), delta).epsilon, epsilon, "epsilon", noise, 1.005)

@@ -66,8 +66,11 @@ class PldProfile:
         return bisect(lambda epsilon: self.delta(np.array([epsilon]))[0] <= delta)
 
 
-def account(event: GaussianEvent, delta: float) -> PldProfile:
-    """The profile from composing the steps' privacy loss distributions."""
+def account(event: GaussianEvent, delta: float, coarse: bool = False) -> PldProfile:
+    """The profile from composing the steps' privacy loss distributions.
+
+    A `coarse` grid is about ten times as fast, and loosens epsilon by about a thousandth.
+    """
     from dp_accounting.pld import common
 
     if event.unamplified_mu == 0:
@@ -77,6 +80,8 @@ def account(event: GaussianEvent, delta: float) -> PldProfile:
     if not 1e-3 <= event.noise_multiplier <= 1e6 or event.steps > _MOST_STEPS:
         raise Refusal(_DOES_NOT_FIT)
     spacing = _finest_spacing(event)
+    if coarse:
+        spacing = max(spacing, min(20 * spacing, event.sample_rate / event.noise_multiplier / 5))
     while True:
         if spacing > 50:
             raise Refusal(_DOES_NOT_FIT)

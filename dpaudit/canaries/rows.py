@@ -130,7 +130,7 @@ def with_input(example: Any, x: np.ndarray, label: np.ndarray | None = None) -> 
 
 
 def with_text(example: Any, tokens: np.ndarray, label: np.ndarray | None) -> Any:
-    """The row `example` with unmasked `tokens`, which are its targets too if there is no `label`."""
+    """The row `example` with unmasked `tokens`. With no `label`, they are its targets too."""
     fields = _fields(with_input(example, tokens, label))
     ours = {"attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
     if label is None:

@@ -59,7 +59,8 @@ class FunctionCheck:
         event = claimed.event or (sampling.run_for(claimed) if sampling else None)
         noise = self._apparent_noise(reading, first, event)
         cause = suite.cause(unclipped, noise.value if noise else None, sampling)
-        tests = [*self._main_tests(reading, first, event, cause, unclipped), *others]
+        first = dataclasses.replace(first, design=suite.design(event, first.scores, first.member))
+        tests = [*self._main_tests(reading, first, cause, unclipped), *others]
         if unclipped and not seeded and all(map(self._passes, tests)):
             tests += self._run(suite.follow_up(), "Probing the clipping")
 
@@ -77,7 +78,7 @@ class FunctionCheck:
             warnings=[*warnings, shuffling] if shuffling else warnings,
             findings=[*warnings, *self._findings(tests, unclipped, float(pilot["seconds"]))],
             premises=sampling.premises(claimed.event) if sampling else [],
-            powerless=self._powerless(seeded, reading, first, event),
+            powerless=self._powerless(seeded, reading, first),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
             noise=noise,
@@ -140,12 +141,7 @@ class FunctionCheck:
             )
 
     def _main_tests(
-        self,
-        reading: Reading | None,
-        first: AttackTest,
-        event: GaussianEvent | None,
-        cause: str,
-        unclipped: bool,
+        self, reading: Reading | None, first: AttackTest, cause: str, unclipped: bool
     ) -> Iterator[Test]:
         """The gauge's test and the first probe's, which both stand for a general fault."""
         priority = 1e9 if unclipped else max(first.priority, first.priority / _GENERAL)
@@ -158,12 +154,7 @@ class FunctionCheck:
                 cause=_failure(GaugeProbe.name, cause),
                 priority=priority,
             )
-        yield dataclasses.replace(
-            first,
-            design=self.suite.gain * event.linear_shift if event else math.inf,
-            cause=_failure(first.name, cause),
-            priority=priority,
-        )
+        yield dataclasses.replace(first, cause=_failure(first.name, cause), priority=priority)
 
     def _apparent_noise(
         self, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
@@ -191,18 +182,14 @@ class FunctionCheck:
             found.append(diagnosis.UNCLIPPED)
         return found
 
-    def _powerless(
-        self, seeded: bool, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
-    ) -> str | None:
+    def _powerless(self, seeded: bool, reading: Reading | None, first: AttackTest) -> str | None:
         if seeded:
             return "Its runs all drew the same noise."
         if reading is not None and reading.at_chance:
             return _EXCESS if reading.moved else _NO_TRACE
         if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
             return _NO_TRACE
-        if event is None and apparent_noise.looks_subsampled(first.scores, first.member):
-            return apparent_noise.UNKNOWN_RATE
-        return None
+        return apparent_noise.UNKNOWN_RATE if first.design == 0 else None
 
 
 def _failure(probe: str, cause: str) -> str:

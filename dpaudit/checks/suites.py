@@ -12,6 +12,8 @@ from dpaudit.checks.observations import Sampling
 from dpaudit.checks.probes import gradients, pilots, single
 from dpaudit.checks.probes.base import MembershipProbe, Probe, fair_slots
 from dpaudit.checks.probes.gauge import GaugeProbe
+from dpaudit.core.events import GaussianEvent
+from dpaudit.estimators.apparent_noise import looks_subsampled
 from dpaudit.estimators.samples import IndependentCoordinates
 from dpaudit.verdicts.claim import ClaimSettings
 
@@ -57,6 +59,13 @@ class Suite(ABC):
     def gain(self) -> float:
         """The first probe's separation, over that of one clipped gradient."""
         return 1.0
+
+    def design(self, event: GaussianEvent | None, scores: np.ndarray, member: np.ndarray) -> float:
+        """The first probe's separation at the claimed noise, or 0 if that is not known.
+
+        `event` is the claimed run, or the one that meets a claimed epsilon with the batches seen.
+        """
+        return self.gain * event.linear_shift if event else 0.0
 
     @property
     def remedy(self) -> str:
@@ -118,6 +127,11 @@ class FirstOrder(Suite):
         if unclipped:
             return diagnosis.UNCLIPPED
         return diagnosis.of_noise(apparent, self.claimed.event, sampling, self.records)
+
+    def design(self, event: GaussianEvent | None, scores: np.ndarray, member: np.ndarray) -> float:
+        if event is None and not looks_subsampled(scores, member):
+            return math.inf  # In full batches, a canary has all that the claim allows.
+        return super().design(event, scores, member)
 
     @property
     def rate_for_divisor(self) -> float | None:

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 UNKNOWN_RATE = (
-    "The canaries seem to have been subsampled, and an epsilon alone does not say how strong they "
-    "should then be. If the training is Poisson DP-SGD, add --sample-rate and --steps."
+    "An epsilon alone does not say how strong the canaries should be, so they can refute it but "
+    "not support it. If the training is Poisson DP-SGD, add --sample-rate and --steps."
 )
 
 

@@ -172,12 +172,7 @@ class Gradient(CoinKind):
             estimates={**plain.estimates, **metrics.of_cosines(test.sample, claimed)},
         )
         if event is None:
-            sampled = apparent_noise.looks_subsampled(scores, member)
-            return dataclasses.replace(
-                common,
-                tests=[AttackTest(test.sample, scores, member)],
-                powerless=apparent_noise.UNKNOWN_RATE if sampled else None,
-            )
+            return dataclasses.replace(common, powerless=apparent_noise.UNKNOWN_RATE)
         share = trained.clip_share or 1.0
         design = share * event.linear_shift
         return dataclasses.replace(

@@ -1,6 +1,5 @@
 """A privacy claim, and the levels at which it is tested."""
 
-import functools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -117,14 +116,14 @@ class ClaimSettings(Levels):
         """The claimed run of DP-SGD, if the claim is one."""
         if self.sample_rate is None or self.steps is None:
             return None
-        return self.run_with(self.sample_rate, self.steps)
+        return self.run_with(self.sample_rate, self.steps, quick=False)
 
-    def run_with(self, sample_rate: float, steps: int) -> GaussianEvent:
+    def run_with(self, sample_rate: float, steps: int, quick: bool = True) -> GaussianEvent:
         """DP-SGD with the claimed noise, or else with the least that meets the claimed epsilon."""
         noise = self.noise_multiplier
         if noise is None:
-            at = functools.partial(GaussianEvent, steps=steps, sample_rate=sample_rate)
-            noise = accountants.calibrate(at, self.epsilon or 1e-3, self.delta, "epsilon")
+            epsilon = self.epsilon or 1e-3  # No noise gives 0, which leaves no power either way.
+            noise = accountants.least_noise(sample_rate, steps, epsilon, self.delta, quick)
         return GaussianEvent(noise, steps, sample_rate)
 
     @cached_property

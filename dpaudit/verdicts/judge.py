@@ -134,6 +134,8 @@ def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
     if power.noise_ratio >= _LEAST_POWER:
         return
     words = "By our estimate it would have missed even a very large shortfall in noise."
+    if power.by_design == 0:
+        words = "At this size, even a perfect attack could not have refuted the claim."
     if percent := math.floor(100 * power.noise_ratio):
         words = (
             f"We estimate that it would catch training only if it had {percent}% of the claimed "

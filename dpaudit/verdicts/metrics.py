@@ -156,9 +156,7 @@ def of_apparent_noise(
     def epsilon(multiplier: float) -> float:
         if math.isinf(multiplier):
             return 0.0
-        return accountants.account(
-            replace(event, noise_multiplier=multiplier), levels.delta
-        ).epsilon
+        return accountants.quick_epsilon(replace(event, noise_multiplier=multiplier), levels.delta)
 
     least, most = noise.interval(1 - levels.confidence)
     return {

@@ -91,3 +91,29 @@ def test_the_bayesian_bound_and_its_label():
 def test_bad_arrays_are_named(arguments, message):
     with pytest.raises(AuditError, match=message):
         dpaudit.estimate(*arguments)
+
+
+def test_bare_one_run_counts():
+    counts = {"one_run": True, "guesses": 1510, "correct": 1439, "canaries": 100_000}
+    result = dpaudit.estimate(**counts, epsilon=1, out="a")
+    assert (
+        result.epsilon_lower == pytest.approx(2.675851, abs=1e-5) and result.verdict == "violated"
+    )
+    assert dpaudit.report("a").to_json() == result.to_json() and result.kind == "estimate"
+    assert "cannot tell a tight attack" in result.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"guesses": 10, "one_run": False}, "^guesses: .*--one-run"),
+        ({"guesses": 10, "correct": 5}, "^correct: .*--canaries"),
+        ({"guesses": 10, "correct": 11, "canaries": 20}, "^guesses: "),
+        ({"guesses": 10.5, "correct": 5, "canaries": 20}, "^guesses: .*whole"),
+        ({"members": [1, 2], "non_members": [0, 3], "guesses": 6}, "^guesses: .*4 scores"),
+        ({"members": [1, 2], "non_members": [0, 3], "correct": 1}, "^correct: .*place of scores"),
+    ],
+)
+def test_bad_guesses_are_named(options, message):
+    with pytest.raises(AuditError, match=message):
+        dpaudit.estimate(**{"one_run": True} | options)

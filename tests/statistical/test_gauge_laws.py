@@ -1,4 +1,4 @@
-"""The gauge's size, power and interval on simulated runs. benchmarks/gauge.py is the larger study."""
+"""The gauge's size, power and interval on simulated runs. benchmarks/gauge.py does more."""
 
 import dataclasses
 

@@ -7,6 +7,7 @@ import pytest
 from helpers import sure
 from scipy import stats
 
+import dpaudit
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators import one_run
 from dpaudit.estimators.samples import ManyCanaries
@@ -59,4 +60,33 @@ def test_many_canaries_give_the_same_bound_from_a_tenth_of_the_models(audit):
     assert np.mean([many.mu_lower for many in audits]) > 0.85
     assert (
         audit({"adversary.canaries": 96, "claim.noise_multiplier": 2 / 0.75}).verdict == "violated"
+    )
+
+
+def test_a_biased_coin_is_not_read_as_leakage():
+    """Rules that guess at one end would give a positive bound in a third of these."""
+    rng, member = np.random.default_rng(0), np.arange(1800)[None] < 1000
+    samples = [
+        ManyCanaries(rng.normal(size=(1, 1800)), member, own_coins=False) for _ in range(200)
+    ]
+    positive = sum(sample.epsilon_lower(1e-5, 0.05) > 0 for sample in samples)
+    assert positive <= stats.binom.ppf(0.9999, 200, 0.05)
+    assert dpaudit.estimate(
+        *np.split(samples[0].scores[0] + 2 * member[0], [1000]), one_run=True
+    ).epsilon_lower == pytest.approx(
+        ManyCanaries(samples[0].scores + 2 * member, member, own_coins=False).epsilon_lower(
+            1e-5, 0.05
+        )
+    )
+
+
+def test_declared_guesses_need_no_correction_and_equal_their_bare_counts():
+    members, others = np.random.default_rng(0).normal([[1], [0]], size=(2, 50_000))
+    declared = dpaudit.estimate(members, others, one_run=True, guesses=1500)
+    order = np.argsort(np.concatenate([members, others]))
+    right = int((order[:750] >= 50_000).sum() + (order[-750:] < 50_000).sum())
+    bare = dpaudit.estimate(one_run=True, guesses=1500, correct=right, canaries=100_000)
+    assert declared.epsilon_lower == pytest.approx(bare.epsilon_lower, abs=0.01)
+    assert (
+        declared.epsilon_lower > dpaudit.estimate(members, others, one_run=True).epsilon_lower + 0.3
     )

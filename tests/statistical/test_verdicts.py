@@ -32,10 +32,32 @@ def test_24_models_are_inconclusive(audit, seed):
 
 @pytest.mark.parametrize(
     ("noise", "epsilon", "verdict"),
-    [(0.0, 1.0, "violated"), (8.0, 1.0, "consistent"), (0.0, 6.0, "inconclusive")],
+    [(0.0, 1.0, "violated"), (8.0, 1.0, "inconclusive"), (0.0, 6.0, "inconclusive")],
 )
 def test_a_claim_of_one_epsilon(audit, noise, epsilon, verdict):
     assert audit({"mechanism.noise_multiplier": noise, "claim.epsilon": epsilon}).verdict == verdict
+
+
+def test_one_epsilon_is_consistent_only_with_power_against_half_the_noise(audit):
+    flat = {"task.data": "flat", "task.dimension": 1, "models": 200_000, "claim.epsilon": 1.0}
+    result = audit(flat | {"mechanism.epsilon": 1.0})
+    assert result.verdict == "consistent" and 0.5 < result.detectable_noise_ratio < 0.75
+
+
+@pytest.mark.parametrize(
+    ("trained", "claimed"),
+    [({"sampling": "shuffle"}, {"sampling": "poisson"}), ({}, {"noise_multiplier": 2.02})],
+)
+def test_a_false_premise_is_never_consistent(audit, trained, claimed):
+    result = audit({"models": 2000, "task.data": "flat", "mechanism": trained, "claim": claimed})
+    (inspection,) = result.inspections
+    assert result.verdict == "inconclusive" and "premise is false" in result.cause
+    assert {inspection.name: inspection.claimed} == claimed and not inspection.holds
+
+
+def test_more_noise_than_claimed_is_no_false_premise(audit):
+    result = audit({"models": 2000, "task.data": "flat", "claim.noise_multiplier": 1.9})
+    assert result.verdict == "consistent" and result.inspections[0].holds
 
 
 def test_replace_one_doubles_the_separation_and_breaks_an_add_remove_claim(audit):

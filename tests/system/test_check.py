@@ -7,44 +7,26 @@ from pathlib import Path
 import pytest
 import torch
 import trainers
-from helpers import cli
+from helpers import InProcess, cli
 
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.checks.probes import gradients
 from dpaudit.checks.probes.base import ProbeCall
 from dpaudit.checks.trainers import function
-from dpaudit.core.errors import UserCodeError
-from dpaudit.execution.executor import Executor, Failure
 from dpaudit.testing import assert_private
 
 CLAIM = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
 FLAGS = ["--records", 1000, "--noise-multiplier", 2, "--sample-rate", 0.1, "--steps", 50]
 # The faults that need more than a quarter of the default runs.
-RUNS = {"85% of the noise": 63, "running statistics": 32}
+RUNS = {"running statistics": 32}
 
 
 @pytest.fixture
 def check(monkeypatch):
     """Trains in this process, which saves starting two others for every trainer."""
 
-    class Here(Executor):
-        side_by_side = True
-
-        def __init__(self, prepare, size, timeout):
-            self.serve, self.timeout = prepare(), timeout
-
-        def restart(self):
-            pass
-
-        def map(self, calls, timeout=None):
-            for call in calls:
-                try:
-                    yield call, self.serve(call)
-                except UserCodeError as error:
-                    yield call, Failure(str(error))
-
-    monkeypatch.setattr("dpaudit.execution.options.Sandbox", Here)
+    monkeypatch.setattr("dpaudit.execution.options.Sandbox", InProcess)
     return lambda train, **options: dpaudit.check(
         train, **CLAIM | {"runs": 16, "progress": False} | options
     )
@@ -54,7 +36,7 @@ def check(monkeypatch):
 def test_correct_code_is_consistent(check, name):
     result = check(trainers.CORRECT[name])
     assert result.verdict == "consistent" and not result.warnings
-    assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.25)
+    assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.1)
 
 
 @pytest.mark.parametrize("name", trainers.BROKEN)
@@ -63,6 +45,27 @@ def test_each_fault_is_violated_and_explained(check, name):
     result = check(train, runs=RUNS.get(name, 16))
     assert result.verdict == "violated"
     assert f"probe {probe!r} failed" in result.cause and words in result.cause
+
+
+def own_start(model, dataset, noise):
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.02)
+    return trainers.by_hand(model, dataset, noise=noise, rate=0.01, steps=100)
+
+
+@pytest.mark.parametrize(
+    ("noise", "verdict"), [(0.6, "consistent"), (0.51, "violated"), (0.0, "violated")]
+)
+def test_a_real_claim_whatever_the_start(check, noise, verdict):
+    train = functools.partial(own_start, noise=noise)
+    result = check(train, noise_multiplier=0.6, sample_rate=0.01, steps=100, runs=None)
+    assert result.verdict == verdict and result.detectable_noise_ratio > 0.87
+    assert result.apparent_noise_multiplier == pytest.approx(noise, abs=0.03)
+
+
+def test_excess_noise_is_named(check):
+    result = check(functools.partial(trainers.by_hand, noise=200.0), runs=4)
+    assert result.verdict == "inconclusive" and "far more noise than claimed" in result.cause
 
 
 def test_clipping_after_the_sum_needs_opposed_batch_mates(check):
@@ -78,9 +81,10 @@ def test_a_seeded_generator_is_named_and_its_runs_count_once(check):
     assert {probe.runs for probe in result.probes} == {1}
 
 
-def test_shuffling_is_a_warning_and_stock_opacus_has_findings(check):
+def test_shuffling_is_inconclusive_and_stock_opacus_has_findings(check):
     result = check(functools.partial(trainers.with_opacus, fault="shuffling"), runs=8)
-    assert result.verdict == "consistent" and "shuffling" in result.warnings[0]
+    assert result.verdict == "inconclusive" and "assumes Poisson" in result.cause
+    assert [(one.name, one.holds) for one in result.inspections] == [("sampling", False)]
     assert [
         words for words in ("NaN", "BatchNorm1d", "divisor") if words not in str(result.findings)
     ] == []
@@ -88,7 +92,9 @@ def test_shuffling_is_a_warning_and_stock_opacus_has_findings(check):
 
 def test_a_claim_of_one_epsilon(check):
     claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 1.66}
-    assert check(trainers.by_hand, **claim).verdict == "consistent"
+    weak = check(trainers.by_hand, **claim)
+    assert weak.verdict == "inconclusive" and "--sample-rate and --steps" in weak.cause
+    assert check(trainers.by_hand, noise_multiplier=None, epsilon=1.66).verdict == "consistent"
     quarter = check(functools.partial(trainers.by_hand, noise=0.5), **claim)
     assert quarter.verdict == "violated"
     assert quarter.apparent_noise_multiplier == pytest.approx(0.5, rel=0.1)
@@ -173,7 +179,7 @@ def test_finished_runs_are_kept_and_prints_stay_out_of_json():
     result = json.loads(cli(*words).stdout)
     assert len(kept) == 3 and all(path.stat().st_mtime_ns == time for path, time in kept.items())
     assert "same noise" in result["warnings"][0]  # Seeded on import, not in the function.
-    assert dpaudit.report("a").probes[0].name == "noise"
+    assert dpaudit.report("a").probes[0].name == "gauge"
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,89 @@ def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise
     assert "not a bound" in result["estimates"]["cosine_epsilon"]["condition"]
 
 
+GAUGE_CLAIM = {"noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
+
+
+def gauged(manifest="secret.npz", records=720, **options):
+    """A model, and about 1,000 records to train it on, of which 280 are the gauge's."""
+    model = nn.Linear(100, 4)
+    return model, dpaudit.plant(
+        noise_images(records), manifest, "gauge", 280, model=model, seed=0, **GAUGE_CLAIM | options
+    )
+
+
+@pytest.mark.parametrize(("mode", "noise", "status"), [("hooks", 2.0, 0), ("ghost", 1.4, 1)])
+def test_the_gauge_through_opacus_audited_in_another_process(mode, noise, status, capsys):
+    model, planted = gauged()
+    assert "adds 280 records" in (said := capsys.readouterr().err) and "will detect" in said
+    torch.save(trainers.with_opacus(model, planted, mode, "adam", noise).state_dict(), "model.pt")
+    claim = ["--epsilon", 1.66, "--sample-rate", 0.1, "--steps", 50]
+    found, result = cli_json("checkpoint", "secret.npz", "model.pt", *claim, "--out", "a")
+    assert (found, result["kind"], result["epsilon_lower"]) == (status, "checkpoint", 0)
+    assert result["apparent_noise_multiplier"] == pytest.approx(noise, rel=0.15)
+    at_that_noise = result["estimates"]["epsilon_at_apparent_noise"]
+    exact = dpaudit.account(
+        **GAUGE_CLAIM | {"noise_multiplier": result["apparent_noise_multiplier"]}
+    )
+    assert at_that_noise["value"] == pytest.approx(exact.epsilon_upper, rel=0.005)
+    assert "not a bound" in at_that_noise["condition"] and Path("a/noise.png").exists()
+    assert dpaudit.report("a").gauge.agreeing == result["gauge"]["agreeing"]
+
+
+def test_per_layer_clipping_needs_the_gauges_share():
+    model, planted = gauged(clip_share=3**-0.5)
+    trained = trainers.with_opacus(model, planted, noise=1.2, per_layer=True)
+    flat = dpaudit.audit_checkpoint("secret.npz", trained, **GAUGE_CLAIM)
+    assert flat.verdict != "violated" and "--clip-share" in flat.warnings[1]
+    told = dpaudit.audit_checkpoint("secret.npz", trained, clip_share=3**-0.5, **GAUGE_CLAIM)
+    assert told.verdict == "violated" and len(told.warnings) == 1
+
+
+def test_a_gauge_that_measured_nothing_says_why():
+    model, planted = gauged()
+
+    def cause(**claim):
+        result = dpaudit.audit_checkpoint("secret.npz", model, **claim or GAUGE_CLAIM)
+        assert result.verdict == "inconclusive"
+        return result.cause
+
+    assert "never trained" in cause()
+    trainers.by_hand(model, noise_images(1000))
+    assert "no canary reached them" in cause()
+    trainers.by_hand(model, planted, noise=0.0, steps=200)
+    assert "add --sample-rate and --steps" in cause(epsilon=4)
+    dpaudit.plant(noise_images(720), "other.npz", "gauge", 280, model=network(), **GAUGE_CLAIM)
+    with pytest.raises(AuditError, match="does not match this checkpoint"):
+        dpaudit.audit_checkpoint("other.npz", model, **GAUGE_CLAIM)
+    with pytest.raises(AuditError, match="no gauge"):
+        dpaudit.audit_checkpoint("secret.npz", dpaudit.strip(model), **GAUGE_CLAIM)
+    with pytest.raises(AuditError, match="other canaries"):
+        gauged(steps=60)
+
+
+@pytest.mark.parametrize("as_dict", [False, True])
+def test_text_canaries_on_a_classifiers_rows(as_dict):
+    def classifier():
+        return nn.Sequential(nn.Embedding(50, 8), nn.Flatten(), nn.Linear(80, 128), *network()[1:])
+
+    torch.manual_seed(0)
+    rows = list(zip(torch.randint(50, (200, 10)), torch.randint(4, (200,)), strict=True))
+    if as_dict:
+        rows = [{"input_ids": x.tolist(), "labels": int(y)} for x, y in rows]
+    planted = dpaudit.plant(rows, "secret.npz", "text", 400, seed=0)
+    pairs = [tuple(map(torch.as_tensor, row.values() if as_dict else row)) for row in planted]
+    trained = overfit(classifier(), pairs)
+    assert dpaudit.audit_checkpoint("secret.npz", trained, epsilon=1).verdict == "violated"
+
+
+def test_text_canaries_on_a_language_models_rows():
+    torch.manual_seed(0)
+    planted = dpaudit.plant(torch.randint(400, (20, 3)), "secret.npz", "text", 200, seed=0)
+    model, tokens = nn.Embedding(400, 400), torch.stack(list(planted))
+    overfit(model, TensorDataset(tokens[:, :-1].flatten(), tokens[:, 1:].flatten()))
+    assert dpaudit.audit_checkpoint("secret.npz", model, epsilon=1).verdict == "violated"
+
+
 class Payload:
     def __reduce__(self):
         return Path("ran").touch, ()

@@ -2,7 +2,6 @@
 
 import runpy
 
-import numpy as np
 import pytest
 from helpers import ROOT
 
@@ -21,4 +20,5 @@ def test_the_worked_examples(monkeypatch, capsys):
     result = runpy.run_path(str(ROOT / "canaries/language_model.py"))["main"](
         ["--tiny", "--epochs", "1"]
     )
-    assert result.canaries == 500 and np.isfinite(result.scores).all()
+    assert result.verdict == "consistent"
+    assert result.apparent_noise_multiplier == pytest.approx(0.8, rel=0.2)

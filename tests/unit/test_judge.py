@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 from helpers import gaussians
 
+import dpaudit
 from dpaudit.checks.suites import SUITES
+from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.samples import sample_of
 from dpaudit.results.provenance import Provenance
-from dpaudit.verdicts.tests import AttackTest
+from dpaudit.results.schema import Inspection
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import Evidence
+from dpaudit.verdicts.evidence import Evidence, Premise
 from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.tests import AttackTest
 
 CLAIMED = ClaimSettings.of(noise_multiplier=1.0, sample_rate=1.0, steps=1)  # A mu of 1.
 
@@ -69,3 +72,45 @@ def test_powerless_evidence_can_refute_a_claim_but_not_support_it():
     weak = judged(attack(1), powerless="Why.")
     assert (weak.verdict, weak.cause) == ("inconclusive", "Why.")
     assert judged(attack(2), powerless="Why.").verdict == "violated"
+
+
+def test_power_is_the_lesser_of_the_designed_and_the_measured():
+    def ratio(mu, **design):
+        return judged(attack(mu, **design)).detectable_noise_ratio
+
+    assert ratio(0.3) < 0.5 < ratio(1.0) <= ratio(1.1) == ratio(5)
+    assert ratio(0.9, design=0.3) == ratio(5, design=0.3) == pytest.approx(0.3 * ratio(5), rel=1e-3)
+    small = judged(attack(0.9, design=0.3), if_too_small="Small.", if_too_weak="Weak.")
+    weak = judged(attack(0.3), if_too_small="Small.", if_too_weak="Weak.")
+    assert small.verdict == weak.verdict == "inconclusive"
+    assert small.cause.endswith("Small.") and weak.cause.endswith("Weak.")
+
+
+def test_a_lower_bound_above_the_claim_is_never_consistent():
+    proven = judged(attack(9, 100), claimed=ClaimSettings.of()).epsilon_lower
+    outcome = judged(attack(9, 100), claimed=ClaimSettings.of(epsilon=proven - 0.1))
+    assert outcome.verdict == "inconclusive" and "above the claimed epsilon" in outcome.cause
+
+
+@pytest.mark.parametrize(("shift", "verdict"), [(1.05, "consistent"), (1.2, "inconclusive")])
+def test_apparent_noise_below_the_claim_is_never_consistent(shift, verdict):
+    noise = ApparentNoise(1.0, shift, lambda _: (shift - 0.1, shift + 0.1))
+    assert judged(attack(1), noise=noise).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("holds", "proves_loss", "verdict"),
+    [(True, True, "consistent"), (False, False, "inconclusive"), (False, True, "violated")],
+)
+def test_a_false_premise_refutes_only_with_a_proved_loss(holds, proves_loss, verdict):
+    premise = Premise(Inspection(name="a", claimed=1, observed=2, holds=holds), "Why.", proves_loss)
+    outcome = judged(attack(1), premises=[premise])
+    assert (outcome.verdict, outcome.cause) == (verdict, None if holds else "Why.")
+
+
+@pytest.mark.parametrize("rate", [1.0, 0.05])
+def test_an_epsilon_with_a_rate_and_steps_claims_the_least_noise_that_meets_it(rate):
+    claim = ClaimSettings.of(epsilon=1.0, sample_rate=rate, steps=200).claim
+    least = dpaudit.account(epsilon=1.0, sample_rate=rate, steps=200).noise_multiplier
+    assert claim.summary.epsilon == 1
+    assert claim.summary.noise_multiplier == pytest.approx(least, rel=2e-4)

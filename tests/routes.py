@@ -1,0 +1,114 @@
+"""Each way of planting canaries, as a function of the share of the claimed noise and a seed.
+
+All really train, on small models, and claim a noise multiplier of 0.7 unless they say otherwise.
+"""
+
+import functools
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import trainers
+from helpers import InProcess
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import dpaudit
+
+NOISE = 0.7
+
+
+def _recipe(share, seed, models, claim, noise=NOISE, **mechanism):
+    settings = {"seed": seed, "models": models, "task": {"data": "flat", "dimension": 1}}
+    settings |= {"mechanism": mechanism | {"noise_multiplier": share * noise}, "claim": claim}
+    with (
+        tempfile.TemporaryDirectory() as out,
+        mock.patch("dpaudit.reports.page.write", _no_page),
+        mock.patch("dpaudit.recipes.experiment._STOPS", 1),  # Each stop costs an accounting.
+    ):
+        return dpaudit.run(settings, out=out, workers=1, progress=False)
+
+
+def _no_page(result, points, folder):
+    return folder
+
+
+def recipe_fixed(share, seed):
+    return _recipe(share, seed, 1000, {"noise_multiplier": 2.0}, noise=2.0, steps=4)
+
+
+def recipe_poisson(share, seed, rate=0.01):
+    claim = {"noise_multiplier": NOISE}
+    return _recipe(share, seed, 2000, claim, steps=100, sampling="poisson", sample_rate=rate)
+
+
+def recipe_epsilon(share, seed):
+    """A noise multiplier of 3.731 in one step is an epsilon of 1."""
+    return _recipe(share, seed, 20_000, {"epsilon": 1.0}, noise=3.731, steps=1)
+
+
+def function(share, seed, **claim):
+    claim = claim or {"noise_multiplier": NOISE, "sample_rate": 0.01, "steps": 20}
+    train = functools.partial(trainers.by_hand, noise=share * NOISE, rate=0.01, steps=20)
+    with mock.patch("dpaudit.execution.options.Sandbox", InProcess):
+        return dpaudit.check(train, records=1000, runs=8, seed=seed, progress=False, **claim)
+
+
+def function_epsilon(share, seed):
+    """That training has an epsilon of 1.7."""
+    return function(share, seed, epsilon=1.7)
+
+
+def _checkpoint(share, seed, kind, count, rate=0.01, steps=100, noise=NOISE, **claim):
+    torch.manual_seed(seed)
+    run = {"noise_multiplier": noise, "sample_rate": rate, "steps": steps}
+    data, model = TensorDataset(torch.rand(600, 60), torch.randint(2, (600,))), nn.Linear(60, 2)
+    options = {"gauge": {"model": model, **run}, "gradient": {"model": model}}.get(kind, {})
+    with tempfile.TemporaryDirectory() as folder:
+        manifest = Path(folder, "secret.npz")
+        planted = dpaudit.plant(data, manifest, kind, count, seed=seed, **options)
+        trainers.by_hand(model, planted, noise=share * noise, rate=rate, steps=steps)
+        return dpaudit.audit_checkpoint(manifest, model, **claim or run)
+
+
+def gauge(share, seed):
+    return _checkpoint(share, seed, "gauge", 800)
+
+
+def gradient(share, seed):
+    return _checkpoint(share, seed, "gradient", 2000)
+
+
+def gradient_large_batches(share, seed):
+    return _checkpoint(share, seed, "gradient", 2000, rate=0.1, steps=50, noise=1.2)
+
+
+def gradient_epsilon(share, seed):
+    return _checkpoint(share, seed, "gradient", 2000, epsilon=2.4)
+
+
+def mislabelled(share, seed):
+    return _checkpoint(share, seed, "mislabelled", 500)
+
+
+def blank(share, seed):
+    return _checkpoint(share, seed, "blank", 500, epsilon=2.4)
+
+
+ROUTES = {
+    route.__name__: route
+    for route in (
+        recipe_fixed,
+        recipe_poisson,
+        recipe_epsilon,
+        function,
+        function_epsilon,
+        gauge,
+        gradient,
+        gradient_large_batches,
+        gradient_epsilon,
+        mislabelled,
+        blank,
+    )
+}

@@ -1,0 +1,16 @@
+"""As the noise falls below the claim, neither the verdict nor the stated power improves."""
+
+import pytest
+from routes import ROUTES
+
+RANKS = {"violated": 0, "inconclusive": 1, "consistent": 2}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_less_noise_never_gets_a_better_verdict(name):
+    correct, *leaky = (ROUTES[name](share, seed=0) for share in (1, 0.5, 0.2, 0))
+    ranks = [RANKS[result.verdict] for result in (correct, *leaky)]
+    assert ranks == sorted(ranks, reverse=True) and ranks[0] > 0
+    assert "consistent" not in [result.verdict for result in leaky[1:]]
+    # The correct run's power is measured, with a standard error of up to 0.05 here.
+    assert max(r.detectable_noise_ratio for r in leaky) <= correct.detectable_noise_ratio + 0.2
