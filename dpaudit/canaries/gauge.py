@@ -33,7 +33,9 @@ _TARGETS = {"labels", "targets", "target", "start_positions"}
 class GaugeModule(nn.Module):
     """One bias-free linear layer at zero, whose key holds the `tag` of its manifest."""
 
-    def __init__(self, tag: str, signs: np.ndarray, mark: Mark, like: Tensor) -> None:
+    def __init__(
+        self, tag: str, signs: np.ndarray, mark: Mark, input_shape: tuple[int, ...], like: Tensor
+    ) -> None:
         super().__init__()
         # Never half precision, whose rounding would read as noise.
         dtype = torch.promote_types(like.dtype, torch.float32)
@@ -43,7 +45,7 @@ class GaugeModule(nn.Module):
         nn.init.zeros_(layer.weight)
         self.add_module(tag, layer)
         self.direction = torch.tensor(signs / math.sqrt(len(signs)), dtype=dtype)
-        self.mark = mark
+        self.mark, self.input_shape, self.started = mark, input_shape, False
         self.marked: Tensor | None = None
         """[B]: the canaries in the forward pass that is under way."""
         self.value: Tensor | None = None
@@ -60,15 +62,21 @@ class GaugeModule(nn.Module):
     def recognising(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Make the model's forward pass `call`, knowing which of its rows are canaries."""
         inputs, structure = tree_flatten((args, kwargs))
-        batches = [x for x in inputs if isinstance(x, Tensor) and x.dim() > 0]
-        if not batches:
+        tensors = [x for x in inputs if isinstance(x, Tensor) and x.dim() > 0]
+        if not tensors:
             return call(*args, **kwargs)
-        size = len(max(batches, key=lambda x: x.dim() > 1))
-        marked = torch.zeros(size, dtype=torch.bool, device=batches[0].device)
+        widest = max(tensors, key=Tensor.dim)
+        alone = widest.shape == self.input_shape  # One record, with no batch dimension.
+        size = 1 if alone else len(widest)
+        marked = torch.zeros(size, dtype=torch.bool, device=widest.device)
         for index, x in enumerate(inputs):
-            if isinstance(x, Tensor) and x.dim() > 1 and len(x) == size and self.mark.fits(x):
-                found = self.mark.find(x)
-                inputs[index], marked = self.mark.hide(x, found), marked | found.to(marked.device)
+            if not isinstance(x, Tensor) or x.dim() == 0 or not (alone or len(x) == size):
+                continue
+            rows = x.reshape(size, x.numel() if alone else math.prod(x.shape[1:]))
+            if self.mark.fits(rows.shape[1]):
+                found = self.mark.find(rows)
+                inputs[index] = self.mark.hide(rows, found).view(x.shape)
+                marked = marked | found.to(marked.device)
         args, kwargs = tree_unflatten(inputs, structure)
         self.marked = marked
         try:
@@ -107,27 +115,33 @@ class GaugeModule(nn.Module):
 
     def _value(self) -> Tensor:
         assert self.marked is not None
-        weight = self.layer.weight
         if self.value is None:
-            if not weight.requires_grad and self.training:
-                warnings.warn(
-                    "dpaudit's gauge is frozen, so it will measure nothing. Plant it after "
-                    "freezing layers or adding an adapter.",
-                    stacklevel=1,
-                )
+            weight = getattr(self.layer.weight, "orig_weight", self.layer.weight)  # Opacus's "ew".
+            self.direction = self.direction.to(weight.device)
+            if not self.started and isinstance(weight, nn.Parameter) and self.training:
+                self._start(weight)
             # If the model is one bare layer, Opacus's ghost mode has counted our weight as that
             # layer's own, and would refuse it as tied.
-            owners = [
-                getattr(hook, "__self__", None) for hook in self.layer._forward_hooks.values()
-            ]
+            owners = [getattr(h, "__self__", None) for h in self.layer._forward_hooks.values()]
             if any(hasattr(owner, "get_clipping_coef") for owner in owners):
                 weight._forward_counter = 0
-            self.direction = self.direction.to(weight.device)
             with torch.autocast(weight.device.type, enabled=False):
-                self.value = self.layer(
-                    self.direction.to(weight.dtype).expand(len(self.marked), -1)
-                )
+                signs = self.direction.to(weight.dtype).expand(len(self.marked), -1)
+                self.value = self.layer(signs)
         return self.value
+
+    def _start(self, weight: Tensor) -> None:
+        """Undo a random initialisation, which would read as noise. A resumed gauge is kept."""
+        self.started = True
+        if not weight.requires_grad:
+            warnings.warn(
+                "dpaudit's gauge is frozen, so it will measure nothing. Plant it after freezing "
+                "layers or adding an adapter.",
+                stacklevel=1,
+            )
+        values = weight.data[0].to(self.direction.dtype)
+        if values @ self.direction < 5 * values.square().mean().sqrt():
+            weight.data.zero_()
 
     def saving(
         self, call: Callable[..., Any], save_directory: Any, *args: Any, **kwargs: Any
@@ -166,11 +180,16 @@ class _Divert(torch.autograd.Function):
 
 
 def attach(
-    model: nn.Module, tag: str, signs: np.ndarray, mark: Mark, head: nn.Module | None
+    model: nn.Module,
+    tag: str,
+    signs: np.ndarray,
+    mark: Mark,
+    input_shape: tuple[int, ...],
+    head: nn.Module | None,
 ) -> None:
     """Add a gauge to `model`, in place. `head` is the layer that its own loss is computed from."""
     head = head or _own_head(model)
-    gauge = GaugeModule(tag, signs, mark, trainable(model)[0]).train(model.training)
+    gauge = GaugeModule(tag, signs, mark, input_shape, trainable(model)[0]).train(model.training)
     if head is None or head is model:
         interception.around_call(model, gauge.recognising_and_diverting)
     else:
@@ -178,7 +197,15 @@ def attach(
         interception.around_call(head, gauge.diverting, outside_hooks=True)
     if hasattr(model, "peft_config") and hasattr(model, "save_pretrained"):
         interception.around_method(model, "save_pretrained", gauge.saving)
-    model.add_module(NAME, gauge)
+    _host(model).add_module(NAME, gauge)
+
+
+def _host(model: nn.Module) -> nn.Module:
+    """The module to hold the gauge: if possible no `nn.Sequential`, whose indices would move."""
+    if not isinstance(model, nn.Sequential):
+        return model
+    layers = [module for module in model.modules() if not list(module.parameters())]
+    return next((m for m in layers[::-1] if not isinstance(m, nn.Sequential)), model)
 
 
 def detach(model: nn.Module) -> None:

@@ -22,7 +22,7 @@ class Manifest:
     inputs: np.ndarray
     """[canaries, ...], or for the gauge [1, ...], since its records are all alike."""
     labels: np.ndarray
-    """[canaries]: their class indices. For the gauge, the pattern of its mark."""
+    """[canaries]: their class indices. The gauge has none."""
     member: np.ndarray
     """The secret fair coins: each canary's membership, or whether each gauge sign is positive."""
     removed: np.ndarray

@@ -1,12 +1,14 @@
 """The mark by which a model recognises the gauge's records among its inputs.
 
 A real record that bore the mark would push the gauge too, and correct training could be accused.
-So marks are drawn in secret, and are long enough that no real record has one.
+So a mark is one that no real record has: too large, or drawn in secret and too long for chance.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,59 +17,93 @@ from torch import Tensor
 from dpaudit.core.errors import AuditError
 
 _WIDE, _LONGEST = 48, 64  # Features whose signs alone make a mark, and the most that are used.
+_HUGE, _IMPOSSIBLE = 1e30, 1e18
 _SPARE_BITS = 30  # A mark of tokens is this much rarer than one place in the whole data set.
 
 
+class Mark(ABC):
+    """A mark's fields are plain values, which its manifest holds."""
+
+    @abstractmethod
+    def fits(self, width: int) -> bool:
+        """Whether an input of this many numbers could bear it."""
+
+    @abstractmethod
+    def find(self, rows: Tensor) -> Tensor:
+        """[B]: which of `rows` [B, width] bear it."""
+
+    def hide(self, rows: Tensor, marked: Tensor) -> Tensor:
+        """The rows as the real layers are to see them: zeros, where marked."""
+        return rows.masked_fill(marked[:, None], 0)
+
+    def described(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, **vars(self)}
+
+
 @dataclass(frozen=True)
-class SignMark:
-    """The signs of an input's first features. They survive scaling and half precision."""
+class SignMark(Mark):
+    """The signs of an input's first features. They survive scaling and half precision.
 
-    pattern: np.ndarray
-    threshold: float = 0.0
-    """The least size of those features. It is huge if there are too few signs to rely on."""
-    centred: bool = False
-    """Whether the signs are taken about the features' own mean, as for pixels of 0 to 255."""
+    A few may be lost, as to dropout. By Hoeffding's inequality, a real row agrees with that many
+    of them less than once in 10^9 patterns.
+    """
 
-    def fits(self, batch: Tensor) -> bool:
-        return math.prod(batch.shape[1:]) >= len(self.pattern)
+    pattern: list[int]
+    centred: bool
+    """Whether the signs are taken about the features' own mean, as for pixels."""
 
-    def find(self, batch: Tensor) -> Tensor:
-        """[B]: which rows bear the mark."""
-        first = batch.flatten(1)[:, : len(self.pattern)].float()
+    def fits(self, width: int) -> bool:
+        return width >= len(self.pattern)
+
+    def find(self, rows: Tensor) -> Tensor:
+        first = rows[:, : len(self.pattern)].float()
         if self.centred:
             first = first - first.mean(1, keepdim=True)
-        return (first * torch.from_numpy(self.pattern).to(first.device) > self.threshold).all(1)
-
-    def hide(self, batch: Tensor, marked: Tensor) -> Tensor:
-        """The batch with zeros in those rows, so that no huge number enters the real layers."""
-        return batch.masked_fill(marked.view(-1, *[1] * (batch.dim() - 1)), 0)
+        agreement = (first.sign() * torch.tensor(self.pattern, device=rows.device)).sum(1)
+        return agreement >= math.sqrt(2 * len(self.pattern) * math.log(1e9))
 
 
 @dataclass(frozen=True)
-class TokenMark:
+class SizeMark(Mark):
+    """Features of an impossible size, for inputs with too few of them for a pattern."""
+
+    def fits(self, width: int) -> bool:
+        return True
+
+    def find(self, rows: Tensor) -> Tensor:
+        values = rows.float()  # Attention masks hold the least number, which is no mark.
+        return ((values.abs() > _IMPOSSIBLE) & (values > -1e37)).any(1) & rows.is_floating_point()
+
+
+@dataclass(frozen=True)
+class TokenMark(Mark):
     """A run of valid token ids, anywhere in the input. It survives padding and shifting."""
 
-    pattern: np.ndarray
+    pattern: list[int]
+    widths: list[int] = field(default_factory=list)
+    """If the run is short, the only widths of input in which it is looked for."""
 
-    def fits(self, batch: Tensor) -> bool:
-        return math.prod(batch.shape[1:]) >= len(self.pattern)
+    def fits(self, width: int) -> bool:
+        return width >= len(self.pattern) and (not self.widths or width in self.widths)
 
-    def find(self, batch: Tensor) -> Tensor:
-        """[B]: which rows bear the mark."""
-        windows = batch.flatten(1).unfold(1, len(self.pattern), 1)
-        return (windows == torch.from_numpy(self.pattern).to(batch.device)).all(2).any(1)
+    def find(self, rows: Tensor) -> Tensor:
+        windows = rows.unfold(1, len(self.pattern), 1)
+        return (windows == torch.tensor(self.pattern, device=rows.device)).all(2).any(1)
 
-    def hide(self, batch: Tensor, marked: Tensor) -> Tensor:
-        return batch
+    def hide(self, rows: Tensor, marked: Tensor) -> Tensor:
+        return rows
 
 
-Mark = SignMark | TokenMark
+def from_description(description: dict[str, Any]) -> Mark:
+    fields = dict(description)
+    kinds = {kind.__name__: kind for kind in (SignMark, SizeMark, TokenMark)}
+    return kinds[fields.pop("type")](**fields)
 
 
 def draw(
     template: np.ndarray,
     seen: Sequence[np.ndarray],
-    everything: Sequence[np.ndarray],
+    records: Collection[list[np.ndarray]],
     embeds: bool,
     rng: np.random.Generator,
 ) -> tuple[Mark, np.ndarray]:
@@ -76,36 +112,33 @@ def draw(
     Args:
         template: One real input.
         seen: A random sample of the real inputs.
-        everything: All of them. They are read only if a mark of tokens has to be short.
+        records: Every record's arrays. They are read only if a mark of tokens has to be short.
         embeds: Whether the model looks integers up, which must then be valid ids.
     """
     floating = template.dtype.kind == "f"
     if not floating and (embeds or template.size < _WIDE):
-        return _tokens(template, seen, everything, rng)
-    values = np.concatenate([x.ravel() for x in seen])
-    values = values[np.isfinite(values)]
-    pattern = rng.permutation(
-        np.resize(np.array([1, -1], np.float32), min(template.size, _LONGEST))
-    )
-    canary, largest = np.zeros(template.size, template.dtype), float(np.abs(values).max(initial=1))
-    if not floating:
-        canary[: len(pattern)] = np.where(pattern > 0, values.max(), values.min())
-        return SignMark(pattern, centred=True), canary.reshape(template.shape)
-    # A few times the largest feature keeps its sign when a mean is subtracted.
-    size, threshold = min(4 * largest, float(np.finfo(template.dtype).max)), 0.0
+        return _tokens(template, seen, records, rng)
+    low, high = min(x.min(initial=0) for x in seen), max(x.max(initial=0) for x in seen)
+    if not (largest := max(-float(low), float(high), 1.0)) < 1e9:
+        raise AuditError(f"dataset: the gauge needs finite features under 1e9, not {largest:.3g}.")
     if template.size < _WIDE:
-        if largest > 1e9:
-            raise AuditError(f"dataset: the gauge needs features under 1e9, not {largest:.3g}.")
-        size, threshold = 1e30, 1e18
-    with np.errstate(over="ignore"):  # Half precision holds it as infinity, which is as good.
-        canary[: len(pattern)] = size * pattern
-    return SignMark(pattern, threshold), canary.reshape(template.shape)
+        with np.errstate(over="ignore"):  # Half precision holds it as infinity, which is as good.
+            return SizeMark(), np.full(template.shape, _HUGE).astype(template.dtype)
+    pattern = rng.permutation(np.resize([1, -1], min(template.size, _LONGEST)))
+    canary = np.zeros(template.size, template.dtype)
+    # Pixels stay in their range, since a loss may take them as targets.
+    centred = not floating or (template.ndim > 1 and 0 <= low < high <= 1)
+    if centred:
+        canary[: len(pattern)] = np.where(pattern > 0, high, low)
+    else:  # A few times the largest feature keeps its sign when a mean is subtracted.
+        canary[: len(pattern)] = min(4 * largest, float(np.finfo(template.dtype).max)) * pattern
+    return SignMark(pattern.tolist(), bool(centred)), canary.reshape(template.shape)
 
 
 def _tokens(
     template: np.ndarray,
     seen: Sequence[np.ndarray],
-    everything: Sequence[np.ndarray],
+    records: Collection[list[np.ndarray]],
     rng: np.random.Generator,
 ) -> tuple[TokenMark, np.ndarray]:
     """Each id is drawn from those seen in its place, so it is valid in a column of categories too.
@@ -113,7 +146,7 @@ def _tokens(
     The mark leaves out both ends if it can, since a language model's loop cuts one of them off.
     """
     flat, size = [x.ravel() for x in seen], template.size
-    wanted = math.log2(len(everything) * size) + _SPARE_BITS
+    wanted = math.log2(len(records) * size) + _SPARE_BITS
     first, last = (1, size - 1) if size > 5 else (0, size)
     choices: list[np.ndarray] = []
     bits = 0.0
@@ -122,10 +155,11 @@ def _tokens(
         choices.append(np.unique([template.ravel()[place], *ids]))
         bits += math.log2(len(choices[-1]))
     for _ in range(8):
-        mark = TokenMark(np.array([rng.choice(ids) for ids in choices], np.int64))
-        if bits >= wanted or not any(_bears(x, mark) for x in everything):
+        pattern = [int(rng.choice(ids)) for ids in choices]
+        mark = TokenMark(pattern, [] if bits >= wanted else [size - 1, size])
+        if not mark.widths or _is_unused(mark, records):
             canary = template.ravel().copy()
-            canary[first : first + len(choices)] = mark.pattern
+            canary[first : first + len(pattern)] = pattern
             return mark, canary.reshape(template.shape)
     raise AuditError(
         "dataset: its inputs are too short or too alike to hide a mark in: every run of ids that "
@@ -133,6 +167,9 @@ def _tokens(
     )
 
 
-def _bears(x: np.ndarray, mark: TokenMark) -> bool:
-    batch = torch.from_numpy(x.astype(np.int64))[None]
-    return mark.fits(batch) and bool(mark.find(batch))
+def _is_unused(mark: TokenMark, records: Collection[list[np.ndarray]]) -> bool:
+    """Whether the run is in no array of any record, and is not like a mask or like positions."""
+    if len(set(np.diff(mark.pattern))) <= 1:
+        return False
+    arrays = (x for record in records for x in record if x.size >= len(mark.pattern))
+    return not any(mark.find(torch.tensor(x.reshape(1, -1).astype(float))) for x in arrays)

@@ -5,7 +5,7 @@ dict, whose input is under a usual key or else is its first array that is not a 
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -139,8 +139,13 @@ def with_text(example: Any, tokens: np.ndarray, label: np.ndarray | None) -> Any
     return _rebuilt(example, fields)
 
 
-class Inputs(Sequence[np.ndarray]):
-    """The inputs of a data set, read on demand."""
+def arrays_of(row: Any) -> list[np.ndarray]:
+    """All the row's parts that are numbers."""
+    return [as_array(value) for value in _fields(row).values() if _is_numbers(value)]
+
+
+class Arrays(Sequence[list[np.ndarray]]):
+    """The arrays of each record of a data set, read on demand."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -149,10 +154,7 @@ class Inputs(Sequence[np.ndarray]):
         return len(self.dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        return input_of(self.dataset[index])
-
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return map(self.__getitem__, range(len(self)))
+        return arrays_of(self.dataset[range(len(self))[index]])
 
 
 class Planted(Dataset[Any]):

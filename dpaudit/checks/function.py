@@ -16,7 +16,7 @@ from dpaudit.checks.suites import Plan, Suite
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators import apparent_noise, auc
 from dpaudit.estimators.apparent_noise import ApparentNoise
-from dpaudit.estimators.gauge import Reading
+from dpaudit.estimators.gauge import PRUNED, Reading
 from dpaudit.execution.resume import Arrays, Runner
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import Claim
@@ -64,8 +64,12 @@ class FunctionCheck:
         if unclipped and not seeded and all(map(self._passes, tests)):
             tests += self._run(suite.follow_up(), "Probing the clipping")
 
-        shuffling = sampling.shuffling(claimed.event) if sampling else None
-        warnings = [observations.SEEDED] if seeded else []
+        seeding = [observations.SEEDED] if seeded else []
+        warnings = list(seeding)
+        if sampling and (shuffling := sampling.shuffling(claimed.event)):
+            warnings.append(shuffling)
+        if noise and noise.value and claimed.event:
+            warnings += noise.warnings(claimed.event.noise_multiplier)
         return Evidence(
             tests,
             "final-model",
@@ -75,8 +79,8 @@ class FunctionCheck:
                 *(f"Probe {test.name!r}: {test.description}" for test in tests),
                 *suite.assumptions,
             ],
-            warnings=[*warnings, shuffling] if shuffling else warnings,
-            findings=[*warnings, *self._findings(tests, unclipped, float(pilot["seconds"]))],
+            warnings=warnings,
+            findings=[*seeding, *self._findings(tests, unclipped, float(pilot["seconds"]))],
             premises=sampling.premises(claimed.event) if sampling else [],
             powerless=self._powerless(seeded, reading, first),
             if_too_small=suite.remedy,
@@ -161,8 +165,8 @@ class FunctionCheck:
     ) -> ApparentNoise | None:
         if event is None:
             return None
-        if reading is not None:
-            return reading.apparent_noise(event) if reading.moved else None
+        if reading is not None and not reading.is_pruned:
+            return reading.apparent_noise(event)
         unit = self.suite.gain * event.unit_shift
         return apparent_noise.of_canaries(first.scores, first.member, unit)
 
@@ -185,8 +189,10 @@ class FunctionCheck:
     def _powerless(self, seeded: bool, reading: Reading | None, first: AttackTest) -> str | None:
         if seeded:
             return "Its runs all drew the same noise."
+        if reading is not None and reading.is_pruned:
+            return PRUNED if reading.moved else _NO_TRACE
         if reading is not None and reading.at_chance:
-            return _EXCESS if reading.moved else _NO_TRACE
+            return _EXCESS
         if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
             return _NO_TRACE
         return apparent_noise.UNKNOWN_RATE if first.design == 0 else None

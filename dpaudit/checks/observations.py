@@ -39,16 +39,20 @@ class Sampling:
     uses: np.ndarray
     """How often each of some records was in one."""
     records: int
+    steps: int
+    """The number of times that the weights changed between them."""
 
     @classmethod
     def of(cls, pilot: Arrays, records: int) -> "Sampling | None":
         """The pilot's batches, or None if no sampling was seen: code may mask its batches later."""
         batches, uses = pilot.get("batches", np.zeros(0)), pilot.get("uses", np.zeros(1))
-        return cls(batches, uses, records) if uses.any() and batches.min() < records else None
+        if not uses.any() or batches.min() >= records:
+            return None
+        return cls(batches, uses, records, int(pilot.get("steps", len(batches))))
 
     def run_for(self, claimed: ClaimSettings) -> GaussianEvent:
         """The run of Poisson DP-SGD with these batches that would just meet a claimed epsilon."""
-        return claimed.run_with(float(self.batches.mean()) / self.records, len(self.batches))
+        return claimed.run_with(*self._rate_and_steps(None))
 
     def shuffling(self, event: GaussianEvent | None) -> str | None:
         """A warning, if the batches look like those of a shuffle."""
@@ -83,7 +87,7 @@ class Sampling:
 
     def _rate_and_steps(self, event: GaussianEvent | None) -> tuple[float, int]:
         if event is None:
-            return self.batches.mean() / self.records, len(self.batches)
+            return min(1.0, float(self.uses.mean()) / self.steps), self.steps
         return event.sample_rate, event.steps
 
     def _uses_are_even(self, rate: float, steps: int) -> bool:

@@ -38,6 +38,16 @@ class ApparentNoise:
         low, high = self.limits(significance / 2)
         return self.unit / high, self.unit / low if low > 0 else math.inf
 
+    def warnings(self, noise_multiplier: float) -> list[str]:
+        """A warning if it reads so far above the claimed noise that a shortfall could hide."""
+        if self.interval(0.05)[0] < 1.25 * noise_multiplier:
+            return []
+        return [
+            "The apparent noise is well above the claim. If the real noise is not, something "
+            "weakens the canaries, such as weight decay or unequal steps, and could hide a "
+            "shortfall of that size."
+        ]
+
     def is_below(self, noise_multiplier: float, significance: float) -> bool:
         return self.limits(significance)[0] * noise_multiplier > self.unit
 

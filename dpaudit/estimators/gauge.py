@@ -24,6 +24,10 @@ from dpaudit.estimators.sums import Law
 
 SHARPEST_SHIFT = 1.5
 """The shift of each weight, in deviations of its noise, at which counting signs is sharpest."""
+PRUNED = (
+    "Many of the gauge's weights are exactly zero or not finite, as after pruning or quantising, "
+    "which hides how far they moved. Audit the weights from before that."
+)
 _CELLS = 4096
 _FEWEST_ERRORS = 30  # With fewer weights on the wrong side, their number says little of the shift.
 
@@ -61,10 +65,13 @@ class Gauge:
         law = _null_law(self, schedule)
         return int(min(law.values[law.tails() > significance][-1], self.runs * self.weights))
 
-    def detectable_shift(self, schedule: Schedule, significance: float) -> float:
-        """Estimate the least shift that would refute `schedule` with 80% power."""
+    def detectable_shift(self, schedule: Schedule, significance: float, lost: int = 0) -> float:
+        """Estimate the least shift that would refute `schedule` with 80% power.
+
+        `lost` weights are set to zero afterwards, and so disagree however far they moved.
+        """
         total = self.runs * self.weights
-        if (allowed := self.allowed(schedule, significance)) + 1 >= total:
+        if (allowed := self.allowed(schedule, significance) + lost) + 1 >= total:
             return math.inf
         shift = critical = float(special.ndtri((allowed + 0.5) / total))
         for _ in range(3):
@@ -128,6 +135,11 @@ class Reading:
         return max(0.0, float(special.ndtri(self.agreeing / self.total)))
 
     @property
+    def is_pruned(self) -> bool:
+        """Whether so many weights are zero that the count says little of the noise."""
+        return self.moved < 0.995 * self.total
+
+    @property
     def at_chance(self) -> bool:
         """Whether fair coins could have given this many agreeing weights."""
         return bool(special.bdtrc(self.agreeing - 1, self.total, 0.5) > 1e-4)
@@ -135,7 +147,7 @@ class Reading:
     def apparent_noise(self, event: GaussianEvent) -> ApparentNoise:
         """The noise multiplier, if the sampling rate and the steps are those of `event`."""
         unit = self.gauge.shift((GaussianEvent(1.0, event.steps, event.sample_rate),))
-        shift = 0.0 if self.at_chance else self.shift
+        shift = 0.0 if self.at_chance or self.is_pruned else self.shift
         return ApparentNoise(unit, shift, functools.partial(self._limits, (event,)))
 
     def _limits(self, schedule: Schedule, significance: float) -> tuple[float, float]:

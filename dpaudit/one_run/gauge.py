@@ -16,7 +16,7 @@ from dpaudit.canaries import marks, rows
 from dpaudit.canaries.manifest import Manifest
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import GaussianEvent
-from dpaudit.estimators.gauge import Gauge, Reading
+from dpaudit.estimators.gauge import PRUNED, Gauge, Reading
 from dpaudit.one_run import sizing
 from dpaudit.one_run.base import LOOKED_AT, Kind, Request
 from dpaudit.one_run.scoring import Checkpoint
@@ -36,8 +36,8 @@ _UNMOVED = (
 )
 _UNREACHED = (
     "The gauge's weights moved at random: no canary reached them, or the training has far more "
-    "noise than claimed. Train on the data set that plant returned, and do not crop, flip or mask "
-    "its batches before the model."
+    "noise than claimed. Train on the data set that plant returned, call the model that it was "
+    "given, and do not crop or flip the batches before that."
 )
 _WEAK = (
     "The gauge moved much less than the claim implies, so the training appears to have far more "
@@ -79,6 +79,7 @@ class GaugeKind(Kind):
         if request.head is not None and request.head not in request.model.modules():
             raise AuditError("head: it must be one of the model's own layers.")
         wanted = {"kind": self.name, "records": len(request.dataset), "plan": plan.described()}
+        wanted["clip_share"] = request.clip_share
         return wanted if request.count is None else wanted | {"count": int(request.count)}
 
     def draw(self, request: Request, rng: np.random.Generator) -> Manifest:
@@ -95,7 +96,7 @@ class GaugeKind(Kind):
             ) from error
         chosen = max(range(len(seen)), key=lambda i: (strengths[i], inputs[i].size))
         embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in model.modules())
-        mark, canary = marks.draw(inputs[chosen], inputs, rows.Inputs(dataset), embeds, rng)
+        mark, canary = marks.draw(inputs[chosen], inputs, rows.Arrays(dataset), embeds, rng)
         trainable = sum(parameter.numel() for parameter in module.trainable(model))
         share, alarm = request.clip_share or 1.0, request.plan.false_alarm
         size = sizing.for_plan(plan, len(dataset), trainable, request.count, share, alarm)
@@ -103,18 +104,16 @@ class GaugeKind(Kind):
             "count": size.records,
             "tag": f"m{rng.bytes(6).hex()}",
             "template": indices[chosen],
-            "mark": {key: value for key, value in vars(mark).items() if key != "pattern"},
+            "mark": mark.described(),
         }
-        signs = rng.random(size.weights) < 0.5
-        return Manifest(settings, canary[None], mark.pattern, signs, np.zeros(0, np.int64))
+        signs, none = rng.random(size.weights) < 0.5, np.zeros(0, np.int64)
+        return Manifest(settings, canary[None], none, signs, none)
 
     def plant(self, request: Request, manifest: Manifest) -> rows.Planted:
         assert request.model is not None
         settings, dataset = manifest.settings, request.dataset
-        mark: marks.Mark = marks.TokenMark(manifest.labels)
-        if settings["mark"]:
-            mark = marks.SignMark(manifest.labels, **settings["mark"])
-        module.attach(request.model, settings["tag"], _signs(manifest), mark, request.head)
+        mark, shape = marks.from_description(settings["mark"]), manifest.inputs.shape[1:]
+        module.attach(request.model, settings["tag"], _signs(manifest), mark, shape, request.head)
         print(_announcement(request, manifest), file=sys.stderr)
         canary = functools.partial(_row, dataset[settings["template"]], manifest.inputs[0])
         return rows.Planted(dataset, manifest.removed, settings["count"], canary)
@@ -123,7 +122,8 @@ class GaugeKind(Kind):
         if trained.reference is not None:
             raise AuditError("reference: the gauge starts at zero, and needs none.")
         weights, signs = _weights(manifest, trained.weights), _signs(manifest)
-        share = trained.clip_share or 1.0
+        told = trained.clip_share or manifest.settings["clip_share"]
+        share = told or 1.0
         if weights.element_size() < 4:  # Its clipping may then have rounded upwards.
             share *= 1 + torch.finfo(weights.dtype).eps
         gauge = Gauge(manifest.settings["count"], len(signs), share=share)
@@ -136,7 +136,9 @@ class GaugeKind(Kind):
             'The claim tested is "this is Poisson DP-SGD with these parameters". The test is exact '
             "for any optimizer or post-processing that does not read the signs.",
         ]
-        warnings = [_ONE_TENSOR, _FLAT] if trained.clip_share is None else [_ONE_TENSOR]
+        warnings = [_ONE_TENSOR, _FLAT] if told is None else [_ONE_TENSOR]
+        if claimed.event and noise.value:
+            warnings += noise.warnings(event.noise_multiplier)
         if claimed.event is None:
             warnings.append(
                 f"The apparent noise rests on the planned sampling rate of {event.sample_rate:.4g} "
@@ -151,7 +153,7 @@ class GaugeKind(Kind):
             powerless=_powerless(reading, claimed),
             if_too_small=_SMALL,
             if_too_weak=_WEAK,
-            noise=noise if reading.moved else None,
+            noise=None if reading.is_pruned else noise,
             upper=claimed.upper,
             estimates=metrics.of_apparent_noise(noise, event, claimed),
         )
@@ -210,6 +212,8 @@ def _weights(manifest: Manifest, source: Any) -> Tensor:
 def _powerless(reading: Reading, claimed: ClaimSettings) -> str | None:
     if not reading.moved:
         return _UNMOVED
+    if reading.is_pruned:
+        return PRUNED
     if reading.at_chance:
         return _UNREACHED
     return _NEEDS_PARAMETERS if claimed.event is None else None

@@ -147,7 +147,8 @@ class GaugeTest(Test):
         if not claim.schedule:
             return Power(0.0, 0.0)
         gauge = self.reading.gauge
-        needed = gauge.detectable_shift(claim.schedule, self.weight * false_alarm)
+        lost = self.reading.total - self.reading.moved
+        needed = gauge.detectable_shift(claim.schedule, self.weight * false_alarm, lost)
         return Power.of(gauge.shift(claim.schedule), self.reading.shift, needed)
 
     def figures(self, levels: Levels) -> metrics.Figures:

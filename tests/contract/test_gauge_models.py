@@ -90,9 +90,9 @@ class Scaled(nn.Module):
 
 
 class TwoInputs(nn.Module):
-    def __init__(self):
+    def __init__(self, features=50):
         super().__init__()
-        self.first, self.second = nn.Linear(50, 3), nn.Linear(2, 3)
+        self.first, self.second = nn.Linear(features, 3), nn.Linear(2, 3)
 
     def forward(self, x, extra):
         return {"logits": self.first(x) + self.second(extra)}
@@ -119,6 +119,20 @@ CASES = {
         nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), mlp(72)),
         pairs(255 * torch.rand(60, 1, 8, 8)),
         lambda b, m: (m((b[0] / 255 - 0.5) / 0.3), b[1]),
+    ),
+    "pictures as their own targets": lambda: Case(
+        nn.Sequential(mlp(64, 64), nn.Sigmoid()),
+        list(torch.rand(60, 8, 8)),
+        lambda b, m: F.binary_cross_entropy(m(b), b.flatten(1)),
+        ghost=False,
+    ),
+    "some features dropped": lambda: Case(
+        mlp(64), pairs(torch.randn(60, 64)), lambda b, m: (m(b[0] * (torch.arange(64) > 8)), b[1])
+    ),
+    "few features, split": lambda: Case(
+        TwoInputs(3),
+        pairs(torch.randn(60, 5)),
+        lambda b, m: (m(b[0][:, :3], b[0][:, 3:])["logits"], b[1]),
     ),
     "bytes in NumPy": lambda: Case(
         mlp(64),
@@ -209,7 +223,7 @@ def clipped_sums(case, model, rows, mode):
     ("name", "mode"),
     [(name, "hooks") for name in CASES]
     + [(name, "ghost") for name in CASES if made(name).ghost]
-    + [("pictures, normalised", "functorch")],
+    + [("pictures, normalised", "functorch"), ("pictures, normalised", "ew")],
 )
 def test_canaries_push_only_the_gauge_with_the_whole_clip_norm(name, mode):
     case = made(name)
@@ -247,6 +261,42 @@ def test_it_survives_vmap_copying_pickling_and_an_empty_batch():
             touched = gradients.flatten(1).any(1)
             assert not touched[:60].any() if "gauge" in name else not touched[60:].any()
             assert touched[60:].all() or "gauge" not in name
+
+
+def test_a_short_mark_is_not_looked_for_in_another_input():
+    class Histories(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(6, 3)
+
+        def forward(self, categories, history):
+            return self.embedding(categories).sum(1) + self.embedding(history).sum(1)
+
+    torch.manual_seed(0)
+    model, categories = Histories(), torch.randint(6, (400, 1)).expand(-1, 3)
+    data = TensorDataset(categories, torch.randint(6, (400, 4)), torch.randint(3, (400,)))
+    data.tensors[1][:, ::2] = data.tensors[1][:, 1::2]
+    planted = dpaudit.plant(data, "secret.npz", "gauge", 4, model=model, **PLAN)
+    outputs = model(planted.tensors[0], torch.randint(6, (404, 200)))
+    assert (outputs == 0.5).all(1).tolist() == [False] * 400 + [True] * 4
+
+
+def test_a_record_needs_no_batch_and_the_last_layer_stays_last():
+    model = nn.Sequential(nn.Linear(64, 8), nn.ReLU(), last := nn.Linear(8, 3))
+    planted = dpaudit.plant(pairs(torch.randn(60, 64)), "secret.npz", "gauge", model=model, **PLAN)
+    assert (model(planted[-1][0]) == 0.5).all() and (model(planted[0][0]) != 0.5).all()
+    assert model[-1] is last
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_later_initialisation_is_undone_but_a_resumed_gauge_is_kept(resumed):
+    model = mlp(64)
+    dpaudit.plant(pairs(torch.randn(60, 64)), "secret.npz", "gauge", model=model, **PLAN)
+    (weight,) = (p for name, p in model.named_parameters() if "dpaudit_gauge" in name)
+    nn.init.normal_(weight)
+    weight.data += resumed * torch.from_numpy(Manifest.load(Path("secret.npz")).member - 0.5)
+    model(torch.randn(2, 64))
+    assert weight.any() == resumed
 
 
 def test_a_left_padded_canary_is_recognised():

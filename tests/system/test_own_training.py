@@ -101,13 +101,25 @@ def test_the_gauge_through_opacus_audited_in_another_process(mode, noise, status
     assert dpaudit.report("a").gauge.agreeing == result["gauge"]["agreeing"]
 
 
-def test_per_layer_clipping_needs_the_gauges_share():
-    model, planted = gauged(clip_share=3**-0.5)
+@pytest.mark.parametrize("told_when", ["planting", "auditing"])
+def test_per_layer_clipping_needs_the_gauges_share(told_when):
+    share = {told_when: {"clip_share": 3**-0.5}}
+    model, planted = gauged(**share.get("planting", {}))
     trained = trainers.with_opacus(model, planted, noise=1.2, per_layer=True)
-    flat = dpaudit.audit_checkpoint("secret.npz", trained, **GAUGE_CLAIM)
-    assert flat.verdict != "violated" and "--clip-share" in flat.warnings[1]
-    told = dpaudit.audit_checkpoint("secret.npz", trained, clip_share=3**-0.5, **GAUGE_CLAIM)
+    audit = functools.partial(dpaudit.audit_checkpoint, "secret.npz", trained, **GAUGE_CLAIM)
+    told = audit(**share.get("auditing", {}))
     assert told.verdict == "violated" and len(told.warnings) == 1
+    if told_when == "auditing":
+        assert audit().verdict != "violated" and "--clip-share" in audit().warnings[1]
+
+
+def test_a_pruned_gauge_is_never_consistent():
+    model, planted = gauged()
+    weights = trainers.by_hand(model, planted, noise=1.0).dpaudit_gauge.layer.weight.data
+    weights[weights.abs() < weights.abs().quantile(0.1)] = 0
+    result = dpaudit.audit_checkpoint("secret.npz", model, **GAUGE_CLAIM)
+    assert result.verdict == "inconclusive" and "pruning" in result.cause
+    assert result.detectable_noise_ratio == 0 and result.apparent_noise_multiplier is None
 
 
 def test_a_gauge_that_measured_nothing_says_why():

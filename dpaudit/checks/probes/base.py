@@ -35,6 +35,8 @@ class SeenBatch(NamedTuple):
     size: int
     cells: np.ndarray
     """The weights that its canaries push."""
+    state: float
+    """A digest of the model's weights. Batches that share one are pieces of one step."""
 
 
 @dataclass(frozen=True)

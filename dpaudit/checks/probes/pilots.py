@@ -24,6 +24,7 @@ class Pilot(Probe):
             "noise": trained.ours[0].ravel()[_CELLS:],
             "added": trained.added.size,
             "batches": np.array([batch.size for batch in trained.batches], int),
+            "steps": len({batch.state for batch in trained.batches}),
             "uses": np.bincount(cells, minlength=count)[:count],
         }
 

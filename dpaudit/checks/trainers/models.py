@@ -61,7 +61,8 @@ class GatesModule(nn.Module):
         if self.gates.watched:
             with contextlib.suppress(Exception):  # Code that hides its batches is just not watched.
                 batch = _observed(x).reshape(-1, self.gates.features)
-                watched.append(SeenBatch(len(batch), self.gates.cells(batch)))
+                state = float(_observed(next(self.parameters())).sum())
+                watched.append(SeenBatch(len(batch), self.gates.cells(batch), state))
         pieces = x.split([self.gates.columns, self.gates.rows] * len(self.probe), dim=-1)
         parts = zip(self.probe, pieces[::2], pieces[1::2], strict=True)
         value = torch.stack([(layer(u) * v).sum(-1) for layer, u, v in parts]).sum(0)
