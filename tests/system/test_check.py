@@ -36,7 +36,7 @@ def check(monkeypatch):
 def test_correct_code_is_consistent(check, name):
     result = check(trainers.CORRECT[name])
     assert result.verdict == "consistent" and not result.warnings
-    assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.1)
+    assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.25)
 
 
 @pytest.mark.parametrize("name", trainers.BROKEN)

@@ -102,7 +102,8 @@ def test_a_hidden_state_accountant_is_tested_by_training():
         {"sweep.mechanism.steps": [40], "models": 4000},
     )
     options = {"threat_model": "final-model", "workers": 1, "progress": False}
-    assert dpaudit.test_accountant("dpaudit", recipe, one, **options).verdict == "consistent"
+    loose = dpaudit.test_accountant("dpaudit", recipe, one, **options)
+    assert loose.verdict == "inconclusive" and "half" in loose.cause
     assert dpaudit.test_accountant(last_step_only, recipe, one, **options).verdict == "violated"
     with pytest.raises(AuditError, match="--threat-model"):
         dpaudit.test_accountant("dpaudit", recipe)
