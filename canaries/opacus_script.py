@@ -2,7 +2,7 @@
 
     dpaudit check canaries/opacus_script.py -- --epochs 3
 
-Its `train` function can be checked by itself too, which also covers the per-record gradients:
+Its `train` function can be checked by itself too, on crafted models:
 
     dpaudit check canaries/opacus_script.py:train --records 1000 \
         --noise-multiplier 1.2 --sample-rate 0.1 --steps 50

@@ -10,13 +10,14 @@ from unittest import mock
 
 import torch
 import trainers
-from helpers import InProcess
+from helpers import ROOT, Forked, InProcess
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import dpaudit
 
 NOISE = 0.7
+SCRIPTS = ROOT / "tests/scripts"
 
 
 def _recipe(share, seed, models, claim, noise=NOISE, **mechanism):
@@ -58,6 +59,16 @@ def function(share, seed, **claim):
 def function_epsilon(share, seed):
     """That training has an epsilon of 1.7."""
     return function(share, seed, epsilon=1.7)
+
+
+def check_script(name, switches="", **options):
+    options = {"progress": False} | options
+    with mock.patch("dpaudit.execution.options.Sandbox", Forked):
+        return dpaudit.check(f"{SCRIPTS / name}.py", switches.split(), **options)
+
+
+def script(share, seed):
+    return check_script("training", f"multiplier={NOISE} noise={share} epochs=1", seed=seed)
 
 
 def _checkpoint(share, seed, kind, count, rate=0.01, steps=100, noise=NOISE, **claim):
@@ -104,6 +115,7 @@ ROUTES = {
         recipe_epsilon,
         function,
         function_epsilon,
+        script,
         gauge,
         gradient,
         gradient_large_batches,

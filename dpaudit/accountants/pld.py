@@ -1,5 +1,6 @@
 """Privacy loss distributions through dp-accounting, on a grid that fits time and memory."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core.errors import Refusal
-from dpaudit.core.events import GaussianEvent, sensitivity
+from dpaudit.core.events import GaussianEvent, Schedule, sensitivity
 from dpaudit.core.profiles import bisect
 
 _SMALLEST_DELTA = 1e-12
@@ -71,32 +72,49 @@ def account(event: GaussianEvent, delta: float, coarse: bool = False) -> PldProf
 
     A `coarse` grid is about ten times as fast, and loosens epsilon by about a thousandth.
     """
-    from dp_accounting.pld import common
+    return composed((event,), coarse)
 
-    if event.unamplified_mu == 0:
+
+def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
+    """The profile of stretches of steps that differ in noise or rate."""
+    from dp_accounting.pld import common, pld_pmf
+
+    events = [
+        event if event.sample_rate < 1 else GaussianEvent(1 / event.unamplified_mu, 1)
+        for event in schedule
+        if event.unamplified_mu > 0
+    ]
+    if not events:
         raise Refusal("the record is never used, so there is no privacy loss to compose")
-    if event.sample_rate == 1:
-        event = GaussianEvent(1 / event.unamplified_mu, 1)
-    if not 1e-3 <= event.noise_multiplier <= 1e6 or event.steps > _MOST_STEPS:
+    steps = sum(event.steps for event in events)
+    if steps > _MOST_STEPS or not all(1e-3 <= event.noise_multiplier <= 1e6 for event in events):
         raise Refusal(_DOES_NOT_FIT)
-    spacing = _finest_spacing(event)
+    spacing = max(map(_finest_spacing, events))
     if coarse:
-        spacing = max(spacing, min(20 * spacing, event.sample_rate / event.noise_multiplier / 5))
+        typical = max(event.sample_rate / event.noise_multiplier for event in events)
+        spacing = max(spacing, min(20 * spacing, typical / 5))
     while True:
         if spacing > 50:
             raise Refusal(_DOES_NOT_FIT)
-        step = _one_step(event, spacing)
+        stretches = [(_one_step(event, spacing), event.steps) for event in events]
         ends = [
-            common.compute_self_convolve_bounds(pmf._probs, event.steps, _TRUNCATED_MASS)
-            for pmf in step
+            [common.compute_self_convolve_bounds(pmf._probs, n, _TRUNCATED_MASS) for pmf in step]
+            for step, n in stretches
         ]
-        points = max(high - low for low, high in ends)
+        points = sum(max(high - low for low, high in both) for both in ends)
         if points <= _COMPOSED_POINTS:
             break
         spacing *= 1.1 * points / _COMPOSED_POINTS
-    if event.steps > 1:
-        step = [pmf.self_compose(event.steps, _TRUNCATED_MASS) for pmf in step]
-    return PldProfile([LossDistribution(pmf) for pmf in step], slack=1e-15 + 1e-16 * event.steps)
+    wholes = [
+        [pmf.self_compose(n, _TRUNCATED_MASS) if n > 1 else pmf for pmf in step]
+        for step, n in stretches
+    ]
+    join = functools.partial(pld_pmf.compose_pmfs, tail_mass_truncation=_TRUNCATED_MASS)
+    directions = [
+        functools.reduce(join, (whole[side % len(whole)] for whole in wholes))
+        for side in range(max(map(len, wholes)))
+    ]
+    return PldProfile([*map(LossDistribution, directions)], slack=1e-15 + 1e-16 * steps)
 
 
 def _finest_spacing(event: GaussianEvent) -> float:

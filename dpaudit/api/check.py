@@ -33,6 +33,8 @@ def check(
     workers: int | None = None,
     scheduler: str | None = None,
     progress: bool = True,
+    stop_after: int | None = None,
+    strict: bool = False,
 ) -> Result:
     """Test whether training code has the privacy that is claimed for it.
 
@@ -45,13 +47,16 @@ def check(
         epsilon: The claim as one number: in place of the noise multiplier, or for other mechanisms
             in place of all three. A script needs no claim.
         mechanism: "zeroth-order" for a function that clips loss differences.
-        runs: Trainings for the main probe, or of the script. More give more power.
+        runs: Trainings for the main probe, of which more give more power. A script runs once
+            unless this is given, and each run is then tested by itself.
         timeout: Seconds allowed for one training: 120 for a function, 1800 for a script.
         out: A folder for the runs and the report. Without it nothing is written.
         workers: Processes: by default one per core for a function, and one for a script, whose
             runs might write to the same files.
         scheduler: The address of a Dask scheduler, whose workers then do the runs. They must see
             the code's file at the same path.
+        stop_after: End a script after this many noised steps.
+        strict: Make the verdict inconclusive, and not consistent, if there is a finding.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -63,7 +68,13 @@ def check(
         false_alarm=false_alarm,
     )
     options = audit.Options.of(
-        records=records, mechanism=mechanism, runs=runs, seed=seed, timeout=timeout
+        records=records,
+        mechanism=mechanism,
+        runs=runs,
+        seed=seed,
+        timeout=timeout,
+        stop_after=stop_after,
+        strict=strict,
     )
     execution = Execution(workers, progress, scheduler=scheduler)
     return present(audit.conduct(train, arguments, claimed, options, out, execution))

@@ -1,7 +1,7 @@
-"""Running our code around a module's calls, without changing its class or its state dict.
+"""Running our code around an object's methods, without changing its class or its state dict.
 
-Torch's forward hooks cannot do this. Opacus takes a layer's per-record gradients from what reaches
-its backward hook, which lies outside every forward hook.
+For a module's call, torch's forward hooks cannot do this. Opacus takes a layer's per-record
+gradients from what reaches its backward hook, which lies outside every forward hook.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ Around = Callable[..., Any]
 class _Interceptor:
     """A method's replacement on one module. It is copied and pickled with that module."""
 
-    def __init__(self, module: nn.Module, name: str, around: Around) -> None:
+    def __init__(self, module: Any, name: str, around: Around) -> None:
         self.module, self.name, self.previous = module, name, vars(module).get(name)
         self.around: Around | None = around
 
@@ -31,7 +31,7 @@ class _Interceptor:
         return self.around(self.__wrapped__, *args, **kwargs)
 
 
-def around_method(module: nn.Module, name: str, around: Around) -> None:
+def around_method(module: Any, name: str, around: Around) -> None:
     interceptor = vars(module)[name] = _Interceptor(module, name, around)
     vars(module).setdefault("_dpaudit_interceptors", []).append(interceptor)
 

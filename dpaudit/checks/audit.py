@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,9 +11,9 @@ from typing import Any, Literal
 import loky
 from pydantic import Field
 
-from dpaudit.checks import script
 from dpaudit.checks.function import FunctionCheck
 from dpaudit.checks.identity import source_digest
+from dpaudit.checks.scripts import evidence as script
 from dpaudit.checks.suites import SUITES
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, UserCodeError
@@ -24,13 +25,13 @@ from dpaudit.results import provenance
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.store import Place, Store
-from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.judge import judge
 
 _FUNCTION_SECONDS, _SCRIPT_SECONDS = 120.0, 1800.0
 
-Gather = Callable[[Runner], tuple[Evidence, ClaimSettings]]
+Gather = Callable[[Runner], tuple[Evidence, Claim]]
 """A check's runs. They give its evidence and its claim, which a script states for itself."""
 
 
@@ -42,6 +43,8 @@ class Options(Settings):
     runs: int | None = Field(None, ge=1, le=10**6)
     seed: int = Field(0, ge=0)
     timeout: float | None = Field(None, gt=0)
+    stop_after: int | None = Field(None, ge=1)
+    strict: bool = False
 
     @classmethod
     def of(cls, **values: Any) -> "Options":
@@ -64,18 +67,20 @@ def conduct(
     else:
         code = _file(target.rpartition(":")[0]) if isinstance(target, str) else target
         executor, gather = _function(target, arguments, claimed, options, execution)
-    settings = dict(flatten(claimed.model_dump() | options.model_dump(exclude={"timeout"})))
+    settings = dict(
+        flatten(claimed.model_dump() | options.model_dump(exclude={"timeout", "strict"}))
+    )
     name = target if isinstance(target, str) else getattr(target, "__name__", "train")
     identity = {"check": name, "arguments": list(arguments), **settings}
     identity["fingerprint"] = source_digest(code)
     origin = Provenance(
         "check",
-        _command(target, name, settings, arguments),
+        _command(target, name, settings | ({"strict": True} if options.strict else {}), arguments),
         provenance.versions("torch", "dp-accounting"),
     )
     with executor, _workspace(out, identity) as store:
-        evidence, claimed = gather(Runner(executor, store, execution.progress))
-        return store.save(Audit.of(judge(evidence, claimed.claim, claimed, origin)))
+        evidence, claim = gather(Runner(executor, store, execution.progress))
+        return store.save(Audit.of(judge(evidence, claim, claimed, origin, options.strict)))
 
 
 def _file(name: str) -> Path:
@@ -93,6 +98,8 @@ def _function(
 ) -> tuple[Executor, Gather]:
     if arguments:
         raise AuditError("check: only a script takes arguments after it, not a function.")
+    if options.stop_after:
+        raise AuditError("check: --stop-after is for a script. A function is checked whole.")
     if options.records is None or (claim := claimed.claim) is None:
         raise AuditError(
             "check: a function needs --records, and a claim: --sample-rate and --steps with "
@@ -104,7 +111,7 @@ def _function(
         min(loky.cpu_count(), 8),
         options.timeout or _FUNCTION_SECONDS,
     )
-    return executor, lambda runner: (FunctionCheck(runner, suite, claim).evidence(), claimed)
+    return executor, lambda runner: (FunctionCheck(runner, suite, claim).evidence(), claim)
 
 
 def _script(
@@ -120,7 +127,9 @@ def _script(
         )
     prepare = functools.partial(_script_server, path, list(arguments), options.seed)
     executor = execution.for_user_code(prepare, 1, options.timeout or _SCRIPT_SECONDS)
-    return executor, lambda runner: script.evidence(runner, claimed, options.runs)
+    return executor, lambda runner: script.gather(
+        runner, claimed, options.runs or 1, options.stop_after
+    )
 
 
 def _function_server(target: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]:
@@ -130,9 +139,11 @@ def _function_server(target: str | Callable[..., Any], seed: int) -> Callable[[A
 
 
 def _script_server(path: Path, arguments: list[str], seed: int) -> Callable[[Any], Any]:
-    from dpaudit.checks.trainers import script
+    if importlib.util.find_spec("opacus") is None:
+        raise AuditError("check: auditing a script needs Opacus: pip install opacus.")
+    from dpaudit.checks.trainers.script import run
 
-    return script.server(path, arguments, seed)
+    return functools.partial(run.run, path, arguments, seed)
 
 
 @contextlib.contextmanager

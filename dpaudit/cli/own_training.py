@@ -37,6 +37,10 @@ def check(
     timeout: Annotated[
         float | None, Option(help="Seconds for one training: 120, or 1800 for a script.")
     ] = None,
+    stop_after: Annotated[
+        int | None, Option(metavar="STEPS", help="End a script after this many steps.")
+    ] = None,
+    strict: Annotated[bool, Option("--strict", help="Let a finding fail the check.")] = False,
     out: options.Out = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -44,7 +48,7 @@ def check(
 ) -> None:
     """Audit your own training function or Opacus script.
 
-    A script runs several times with canaries planted, and writes its usual files each time.
+    A script runs once, with canaries among its records, and writes its usual files.
     """
     from dpaudit.results.folder import fresh_for
 
@@ -66,6 +70,8 @@ def check(
         false_alarm=false_alarm,
         seed=seed,
         timeout=timeout,
+        stop_after=stop_after,
+        strict=strict,
         workers=workers,
         scheduler=scheduler,
     )

@@ -66,6 +66,10 @@ class GaussianEvent(Event):
         return self.sample_rate * sensitivity(self.adjacency) * math.sqrt(self.steps)
 
 
+Schedule = tuple[GaussianEvent, ...]
+"""One run of Poisson DP-SGD, as stretches of steps that each have one noise and one rate."""
+
+
 @dataclass(frozen=True)
 class ZerothOrderEvent(Event):
     """The final model of Noisy-ZOGD. The fields are the mechanism's settings, and the task's."""

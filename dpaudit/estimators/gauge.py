@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.core.events import GaussianEvent
+from dpaudit.core.events import GaussianEvent, Schedule
 from dpaudit.estimators import sums
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.claims import MARGIN
@@ -30,9 +30,6 @@ PRUNED = (
 )
 _CELLS = 4096
 _FEWEST_ERRORS = 30  # With fewer weights on the wrong side, their number says little of the shift.
-
-Schedule = tuple[GaussianEvent, ...]
-"""One run of Poisson DP-SGD, as stretches of steps that each have one noise and one rate."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dpaudit.accountants import federated, zeroth_order
+from dpaudit.accountants import federated, poisson_lower, zeroth_order
 from dpaudit.accountants.allocation.monte_carlo import Draws, ImportanceSampler
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
@@ -21,7 +21,6 @@ from dpaudit.core.events import (
 from dpaudit.core.profiles import GaussianProfile, bisect
 from dpaudit.estimators import auc, claims, tail
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.refutation import poisson
 
 _DRAWN_NUMBERS = 12_000_000
 
@@ -122,7 +121,7 @@ def of_transcript(event: Event, delta: float, significance: float, seed: int) ->
     if getattr(event, "noise_multiplier", 0) == 0:
         raise AuditError("mechanism: an accountant cannot be tested on training without noise.")
     if isinstance(event, GaussianEvent):
-        return Best(poisson.tails(event, delta))
+        return Best(poisson_lower.tails((event,), delta))
     assert isinstance(event, AllocationEvent)
     rng = randomness.generator(np.random.SeedSequence(seed))
     count = int(np.clip(_DRAWN_NUMBERS / len(event.gram), 20_000, 400_000))

@@ -63,12 +63,18 @@ def explanation(result: Outcome | Collection) -> str:
     if result.gauge:
         attack = "The probes" if result.probes else f"The gauge in {_models(result)}"
         stated = stated.replace("the privacy curve of", "Poisson DP-SGD with")
+    if is_inspection(result):
+        attack = "The inspections of " + (
+            "one run" if result.models == 1 else f"{result.models} runs"
+        )
+    if result.verdict == "violated" and (result.p_value or 0) > result.false_alarm:
+        return " ".join(filter(None, [f"{attack} refuted {stated}.", result.cause, proven]))
     if result.verdict == "violated":
         words = (
             f"{attack} showed more than is possible under {stated}. If the claim were true, that "
             f"would happen in at most {percent(result.false_alarm)} of audits."
         )
-        if result.epsilon_lower <= claim.epsilon and claim.kind == "curve" and not result.gauge:
+        if result.epsilon_lower <= claim.epsilon and claim.kind == "curve" and _by_attack(result):
             words += (
                 " The claim fails at error rates that can be measured, although the epsilon at "
                 "this delta rests on events too rare to refute directly."
@@ -77,8 +83,8 @@ def explanation(result: Outcome | Collection) -> str:
     words = f"{attack} did not refute {stated}."
     if result.verdict == "consistent":
         words += " This is no proof of privacy: another attack may do better."
-        return f"{words} {_power(result)} {proven}"
-    return f"{words} {result.cause or _power(result)} {proven}"
+        return f"{words} {_power(result)} {proven}".strip()
+    return f"{words} {result.cause or _power(result)} {proven}".strip()
 
 
 def has_bounds(result: Outcome) -> bool:
@@ -86,7 +92,18 @@ def has_bounds(result: Outcome) -> bool:
     return result.canaries > 0
 
 
+def is_inspection(result: Outcome) -> bool:
+    """Whether the audit watched a script from the inside."""
+    return not has_bounds(result) and result.gauge is None
+
+
+def _by_attack(result: Outcome) -> bool:
+    return has_bounds(result) and result.gauge is None
+
+
 def _proven(result: Outcome) -> str:
+    if is_inspection(result):
+        return ""
     if not has_bounds(result):
         return "The gauge measures the noise, and gives no lower bound on epsilon."
     return (
@@ -182,6 +199,8 @@ def noise_rows(result: Outcome) -> list[Row]:
         if result.claim and result.claim.noise_multiplier is not None:
             found.append(Row("Claimed noise multiplier", f"{result.claim.noise_multiplier:.3f}"))
         note = "an estimate, if the sampling rate and steps are as claimed"
+        if is_inspection(result):
+            note = "an estimate, from the noise that was added to the clipped sums"
         if interval is not None:
             note = f"{down(interval[0])} to {up(interval[1])}: {note}"
         found.append(

@@ -47,7 +47,12 @@ def command(values: Mapping[str, Any]) -> str:
 
 def flags(settings: Mapping[str, Any]) -> list[str]:
     """Keyword arguments as the words of a command line."""
-    return [word for k, v in settings.items() for word in (f"--{k.replace('_', '-')}", str(v))]
+    words = []
+    for key, value in settings.items():
+        words.append(f"--{key.replace('_', '-')}")
+        if value is not True:
+            words.append(str(value))
+    return words
 
 
 def call(name: str, arguments: list[Any], options: Mapping[str, Any]) -> str | None:

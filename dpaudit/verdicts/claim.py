@@ -9,11 +9,10 @@ from pydantic import Field, model_validator
 from dpaudit import accountants
 from dpaudit.accountants import Accounting
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.core.events import GaussianEvent
+from dpaudit.core.events import GaussianEvent, Schedule
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.estimators import auc
-from dpaudit.estimators.gauge import Schedule
 from dpaudit.results.schema import ClaimSummary, Upper
 
 

@@ -36,8 +36,17 @@ def decide(evidence: Evidence) -> Ruling:
     return _rule(list(_proofs(evidence)), list(_doubts(evidence)))
 
 
-def judge(evidence: Evidence, claim: Claim | None, levels: Levels, origin: Provenance) -> Point:
-    """The result of one audit: its lower bounds, and a verdict if there is a claim."""
+def judge(
+    evidence: Evidence,
+    claim: Claim | None,
+    levels: Levels,
+    origin: Provenance,
+    strict: bool = False,
+) -> Point:
+    """The result of one audit: its lower bounds, and a verdict if there is a claim.
+
+    If it is `strict`, a finding is a doubt.
+    """
     tests = evidence.tests
     p_values = {test: test.p_value(claim) for test in tests} if claim else {}
     rejecting = [test for test, p in p_values.items() if p <= levels.false_alarm]
@@ -50,6 +59,7 @@ def judge(evidence: Evidence, claim: Claim | None, levels: Levels, origin: Prove
         doubts = [
             *_doubts(evidence),
             *_contradictions(evidence, claim, levels, figures.lower.epsilon_lower),
+            *(f"--strict counts this finding: {words}" for words in evidence.findings if strict),
         ]
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
     gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise

@@ -1,0 +1,1 @@
+"""The check of an unchanged Opacus script: from the log of one run to its evidence."""
