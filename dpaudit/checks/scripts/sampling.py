@@ -139,7 +139,7 @@ class Batches:
     def _has_copies(self) -> bool:
         """Whether nearly every step has more gradients than a loader gave records for it."""
         more = sum(step.live_rows > (step.delivered or math.inf) for step in self.steps)
-        return more > 0.9 * np.count_nonzero(self.rows)
+        return more > 0.9 * int(np.count_nonzero(self.rows))
 
     @property
     def _repeats_batches(self) -> bool:
