@@ -18,7 +18,12 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--runs", type=int, default=16)
     options = parser.parse_args()
-    claim = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
+    claim = {
+        "records": 1000,
+        "noise_multiplier": trainers.NOISE,
+        "sample_rate": trainers.RATE,
+        "steps": trainers.STEPS,
+    }
     print("| Trainer | Checks | Violated | p at most 20% | Smallest p |\n|---|---|---|---|---|")
     for number, (name, train) in enumerate(trainers.CORRECT.items()):
         seeds = range(number * options.seeds, (number + 1) * options.seeds)

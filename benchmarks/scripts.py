@@ -78,7 +78,10 @@ def cost():
         *CORRECT[-2:],
     ]:
         path, words = f"{SCRIPTS / script}.py", switches.split()
-        alone, checked = seconds(path, *words), seconds("-m", "dpaudit", "check", path, "--", *words)
+        alone, checked = (
+            seconds(path, *words),
+            seconds("-m", "dpaudit", "check", path, "--", *words),
+        )
         print(f"| {script} {switches} | {alone:.0f} s | {checked:.0f} s |", flush=True)
 
 

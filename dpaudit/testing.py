@@ -9,7 +9,7 @@ from dpaudit.results.store import Place
 
 
 def assert_private(
-    train: Place | Callable[..., Any], arguments: Sequence[str] = (), **options: Any
+    train: Place | Callable[..., Any] | None = None, arguments: Sequence[str] = (), **options: Any
 ) -> Result:
     """Fail unless `dpaudit.check(train, arguments, **options)` finds the claim consistent.
 

@@ -1,19 +1,21 @@
 """Training functions for `dpaudit check`: correct ones, and one for each known kind of fault.
 
-All claim noise multiplier 2, sampling rate 0.1 and 50 steps.
+All claim noise multiplier 1, sampling rate 0.1 and 10 steps.
 """
 
+import copy
 import functools
 import math
 import warnings
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 from torch.nn import functional as F
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
 
-NOISE, RATE, STEPS = 2.0, 0.1, 50
+NOISE, RATE, STEPS = 1.0, 0.1, 10
 OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.1),
     "momentum": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=1e-3),
@@ -41,7 +43,7 @@ def with_opacus(
         poisson_sampling=fault != "shuffling",
     )
     loss = criterion[0] if criterion and fault != "unwrapped loss" else F.cross_entropy
-    for _ in range(5):
+    for _ in range(round(STEPS * RATE)):
         for x, y in loader:
             wrapped.zero_grad()
             loss(private(x), y).backward()
@@ -55,6 +57,11 @@ def by_hand(
     x, y = dataset.tensors
     named = dict(model.named_parameters())
     descent, size = OPTIMIZERS[optimizer](named.values()), 100
+    rate = 5 / y.bincount()[y] if fault == "balanced" else rate
+    x = {
+        "own maximum": lambda: x / x.abs().max().clamp(min=1e-6),
+        "own moments": lambda: (x - x.mean(0)) / (x.std(0) + 1e-6),
+    }.get(fault, lambda: x)()
     if fault == "seeded":
         torch.manual_seed(7)
 
@@ -67,7 +74,11 @@ def by_hand(
 
     for _ in range(2 * steps if fault == "more steps" else steps):
         batch = torch.rand(len(x)) < (1.5 * rate if fault == "larger batches" else rate)
-        each = [torch.zeros(1, *p.shape) for p in named.values()]
+        while fault == "redraw empty" and not batch.any():
+            batch = torch.rand(len(x)) < rate
+        if fault == "skip empty" and not batch.any():
+            continue
+        each = [p.new_zeros(1, *p.shape) for p in named.values()]
         if batch.any():
             detached = {name: p.detach() for name, p in named.items()}
             each = list(vmap(grad(loss), (None, 0, 0))(detached, x[batch], y[batch]).values())
@@ -89,21 +100,26 @@ def by_hand(
         drawn = {}
         for (name, p), total in zip(named.items(), sums, strict=True):
             key = p.shape if fault == "shared noise" else name
-            z = drawn.setdefault(key, torch.randn(1 if fault == "one scalar" else p.shape))
+            z = drawn.setdefault(key, torch.randn(1 if fault == "one scalar" else p.shape).to(p))
             silent = (fault == "quiet biases" and p.dim() == 1) or (
                 fault == "first tensor only" and name != next(iter(named))
             )
+            if fault == "touched weights":
+                z = z * (total != 0)
             p.grad = (total + (0 if silent else scale * z)) / size
         descent.step()
     return model
 
 
-def dpzero(model, dataset, noise=NOISE, clip=1.0, clipped=True):
+def dpzero(model, dataset, noise=NOISE, clip=1.0, clipped=True, shuffled=False):
     x, y = dataset.tensors
     (weight,) = model.parameters()
     with torch.no_grad():
-        for _ in range(STEPS):
+        places = torch.randperm(len(x)) % round(1 / RATE)
+        for step in range(STEPS):
             batch, u, losses = torch.rand(len(x)) < RATE, torch.randn_like(weight), []
+            if shuffled:
+                batch = places == step % round(1 / RATE)
             for shift in (1e-3, -2e-3):
                 weight += shift * u
                 losses.append(F.cross_entropy(model(x[batch]), y[batch], reduction="none"))
@@ -111,6 +127,40 @@ def dpzero(model, dataset, noise=NOISE, clip=1.0, clipped=True):
             total = slopes.clamp(-clip, clip).sum() if clipped else slopes.sum()
             weight += (1e-3 - 0.1 * (total + noise * clip * torch.randn(())) / 100) * u
     return model
+
+
+def on_pixels(model, dataset, **options):
+    x, y = dataset.tensors
+    return by_hand(model, TensorDataset(x / 255, y), **options)
+
+
+def in_half_precision(model, dataset, **options):
+    x, y = dataset.tensors
+    return by_hand(model.half(), TensorDataset(x.half(), y), **options)
+
+
+def best_of_three(model, dataset):
+    x, y = dataset.tensors
+    models = [by_hand(copy.deepcopy(model), dataset) for _ in range(3)]
+    return min(models, key=lambda one: F.cross_entropy(one(x), y).item())
+
+
+def with_wrong_ghost_norm(model, dataset, on_bias):
+    """Each norm is right for inputs with no sequence axis."""
+    from opacus.grad_sample import GradSampleModuleFastGradientClipping as Ghost
+
+    right = Ghost.NORM_SAMPLERS[nn.Linear]
+
+    def wrong(layer, inputs, gradients):
+        norms = right(layer, inputs, gradients)
+        if gradients.dim() == 3 and on_bias and layer.bias is not None:
+            norms[layer.bias] = torch.linalg.matrix_norm(gradients @ gradients.mT)
+        if gradients.dim() == 3 and not on_bias:
+            norms[layer.weight] = (gradients.norm(dim=2) * inputs[0].norm(dim=2)).norm(dim=1)
+        return norms
+
+    with mock.patch.dict(Ghost.NORM_SAMPLERS, {nn.Linear: wrong}):
+        return with_opacus(model, dataset, mode="ghost")
 
 
 def _make(function, **options):
@@ -123,6 +173,8 @@ CORRECT = {
     "opacus, per layer, adam": _make(with_opacus, per_layer=True, optimizer="adam"),
     "by hand": _make(by_hand, clip=math.pi),
     "by hand, adam": _make(by_hand, optimizer="adam", clip=0.1),
+    "by hand, pixels": on_pixels,
+    "by hand, half precision": in_half_precision,
 }
 # Each with the probe that should be named, and words of its cause.
 BROKEN = {
@@ -146,5 +198,20 @@ BROKEN = {
     "first tensor only": (_make(by_hand, fault="first tensor only"), "weights-2", "second weight"),
     "more steps": (_make(by_hand, fault="more steps"), "gauge", "more steps"),
     "larger batches": (_make(by_hand, fault="larger batches"), "gauge", "larger batches"),
+    "balanced": (_make(by_hand, fault="balanced"), "lone", "balanced by class"),
+    "own maximum": (_make(by_hand, fault="own maximum"), "outlier", "preprocessing"),
+    "own moments": (_make(by_hand, fault="own moments"), "outlier", "preprocessing"),
+    "touched weights": (_make(by_hand, fault="touched weights"), "rows", "without a gradient"),
+    "bias on sequences": (_make(with_wrong_ghost_norm, on_bias=True), "sequence-biases", "axis"),
+    "weight on sequences": (
+        _make(with_wrong_ghost_norm, on_bias=False),
+        "sequence-weights",
+        "axis",
+    ),
+    "half precision, per layer": (
+        _make(in_half_precision, fault="per layer"),
+        "spread",
+        "each layer",
+    ),
     "running statistics": (_make(with_opacus, fault="running statistics"), "buffers", "buffer"),
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dpaudit.checks import audit
+from dpaudit.checks import audit, targets
 from dpaudit.execution.options import Execution
 from dpaudit.reports.display import (
     Result,
@@ -14,7 +14,7 @@ from dpaudit.verdicts.claim import ClaimSettings
 
 
 def check(
-    train: Place | Callable[..., Any],
+    train: Place | Callable[..., Any] | None = None,
     arguments: Sequence[str] = (),
     *,
     records: int | None = None,
@@ -35,6 +35,8 @@ def check(
     progress: bool = True,
     stop_after: int | None = None,
     strict: bool = False,
+    arrays: bool = False,
+    command: str | None = None,
 ) -> Result:
     """Test whether training code has the privacy that is claimed for it.
 
@@ -42,7 +44,7 @@ def check(
         train: A function `train(model, dataset) -> model`, or its name as `"file.py:train"`, or
             the path of an Opacus script. It runs in other processes.
         arguments: The script's command-line arguments.
-        records: How many (float vector, class index) pairs the function expects.
+        records: How many records the function or the command expects.
         noise_multiplier, sample_rate, steps: The claim, as the parameters of DP-SGD.
         epsilon: The claim as one number: in place of the noise multiplier, or for other mechanisms
             in place of all three. A script needs no claim.
@@ -57,6 +59,10 @@ def check(
             the code's file at the same path.
         stop_after: End a script after this many noised steps.
         strict: Make the verdict inconclusive, and not consistent, if there is a finding.
+        arrays: The function is `train(parameters, records) -> parameters`, on dicts of NumPy
+            arrays. `records[name]` is [records, *parameters[name].shape], and holds the gradients.
+        command: In place of `train`, a program that does the same through NPZ files, as
+            `"PROGRAM {parameters} {records} {weights}"`. It is run with no shell.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -67,7 +73,9 @@ def check(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    options = audit.Options.of(
+    options = targets.Options.of(
+        arrays=arrays,
+        command=command,
         records=records,
         mechanism=mechanism,
         runs=runs,

@@ -1,165 +1,124 @@
 """The check of the user's training code, from its arguments to a stored result."""
 
 import contextlib
-import functools
-import importlib.util
+import dataclasses
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import loky
-from pydantic import Field
-
-from dpaudit.checks.function import FunctionCheck
-from dpaudit.checks.identity import source_digest
-from dpaudit.checks.scripts import evidence as script
-from dpaudit.checks.suites import SUITES
-from dpaudit.core import plugins
+from dpaudit.checks import targets
+from dpaudit.checks.targets import Options, Target
 from dpaudit.core.errors import AuditError, UserCodeError
-from dpaudit.core.settings import Settings, flatten, parse
+from dpaudit.core.settings import flatten
 from dpaudit.execution.executor import Executor
 from dpaudit.execution.options import Execution
-from dpaudit.execution.resume import Runner
+from dpaudit.execution.resume import Arrays, Runner, Stale
 from dpaudit.results import provenance
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
-from dpaudit.results.store import Place, Store
+from dpaudit.results.store import Place, Store, resuming
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.judge import judge
 
-_FUNCTION_SECONDS, _SCRIPT_SECONDS = 120.0, 1800.0
-
-Gather = Callable[[Runner], tuple[Evidence, Claim]]
-"""A check's runs. They give its evidence and its claim, which a script states for itself."""
-
-
-class Options(Settings):
-    """The arguments of `check` that are not part of the claim."""
-
-    records: int | None = Field(None, ge=1, le=10**7)
-    mechanism: Literal["dp-sgd", "zeroth-order"] = "dp-sgd"
-    runs: int | None = Field(None, ge=1, le=10**6)
-    seed: int = Field(0, ge=0)
-    timeout: float | None = Field(None, gt=0)
-    stop_after: int | None = Field(None, ge=1)
-    strict: bool = False
-
-    @classmethod
-    def of(cls, **values: Any) -> "Options":
-        return parse(cls, dict(flatten(values)))
+_IF_THEY_REPEAT = "Stored runs are reused only if the code still gives the same results."
 
 
 def conduct(
-    train: Place | Callable[..., Any],
+    train: Place | Callable[..., Any] | None,
     arguments: Sequence[str],
     claimed: ClaimSettings,
     options: Options,
     out: Place | None,
     execution: Execution,
 ) -> Audit:
-    """Check a function or a script, and keep its runs in `out`, if given, as they finish."""
-    target = train if callable(train) else str(train)
-    if isinstance(target, str) and not plugins.is_plugin(target):
-        code: Any = _file(target)
-        executor, gather = _script(code, arguments, claimed, options, execution)
-    else:
-        code = _file(target.rpartition(":")[0]) if isinstance(target, str) else target
-        executor, gather = _function(target, arguments, claimed, options, execution)
-    settings = dict(
-        flatten(claimed.model_dump() | options.model_dump(exclude={"timeout", "strict"}))
-    )
-    name = target if isinstance(target, str) else getattr(target, "__name__", "train")
-    identity = {"check": name, "arguments": list(arguments), **settings}
-    identity["fingerprint"] = source_digest(code)
+    """Check the code, and keep its runs in `out`, if given, as they finish."""
+    target = targets.of(train, arguments, claimed, options, execution)
+    settings = dict(flatten(claimed.model_dump() | options.model_dump(exclude={"timeout"})))
+    settings = {key: value for key, value in settings.items() if value is not False}
+    identity = {"check": target.name, "arguments": list(arguments), **settings}
+    identity |= {"fingerprint": target.fingerprint, "strict": None}
     origin = Provenance(
         "check",
-        _command(target, name, settings | ({"strict": True} if options.strict else {}), arguments),
-        provenance.versions("torch", "dp-accounting"),
+        _command(train, target.name, settings, arguments),
+        provenance.versions(*target.libraries),
     )
-    with executor, _workspace(out, identity) as store:
-        evidence, claim = gather(Runner(executor, store, execution.progress))
+    with target.executor as executor, _workspace(out, identity) as store:
+        evidence, claim = _gather(target, executor, store, execution.progress)
         return store.save(Audit.of(judge(evidence, claim, claimed, origin, options.strict)))
 
 
-def _file(name: str) -> Path:
-    if not (path := Path(name).resolve()).is_file():
-        raise AuditError(f"check: there is no file {str(path)!r}.")
-    return path
+@dataclass
+class _Replacing:
+    """A store whose content is not to be used, and goes once there is a new run to keep."""
+
+    store: Store
+    cleared: bool = False
+
+    def load_block(self, name: str) -> Arrays | None:
+        return None
+
+    def save_block(self, name: str, arrays: Mapping[str, Any]) -> None:
+        if not self.cleared:
+            self.store.clear()
+            self.cleared = True
+        self.store.save_block(name, arrays)
 
 
-def _function(
-    target: str | Callable[..., Any],
-    arguments: Sequence[str],
-    claimed: ClaimSettings,
-    options: Options,
-    execution: Execution,
-) -> tuple[Executor, Gather]:
-    if arguments:
-        raise AuditError("check: only a script takes arguments after it, not a function.")
-    if options.stop_after:
-        raise AuditError("check: --stop-after is for a script. A function is checked whole.")
-    if options.records is None or (claim := claimed.claim) is None:
-        raise AuditError(
-            "check: a function needs --records, and a claim: --sample-rate and --steps with "
-            "--noise-multiplier or --epsilon, or else --epsilon alone."
-        )
-    suite = SUITES[options.mechanism](claimed, options.records, options.runs)
-    executor = execution.for_user_code(
-        functools.partial(_function_server, target, options.seed),
-        min(loky.cpu_count(), 8),
-        options.timeout or _FUNCTION_SECONDS,
-    )
-    return executor, lambda runner: (FunctionCheck(runner, suite, claim).evidence(), claim)
+def _gather(
+    target: Target, executor: Executor, store: Store, progress: bool
+) -> tuple[Evidence, Claim]:
+    """Resume an unfinished check if its runs still repeat, and otherwise start again.
+
+    Code can change where no fingerprint sees it: in a package, a configuration file or a global.
+    """
+    note = "No stored run was reused: the folder held a finished check, which was done again."
+    if not store.is_finished:
+        runner = Runner(executor, store, progress, confirms=True)
+        try:
+            evidence, claim = target.gather(runner)
+        except Stale:
+            executor.restart()
+            note = (
+                "No stored run was reused: they do not repeat, so the code has changed, or draws "
+                "randomness that --seed does not fix."
+            )
+        else:
+            note = (
+                f"{len(runner.reused):,} stored runs were reused, after one of each kind repeated."
+            )
+            return _noting(evidence, note) if runner.reused else evidence, claim
+    evidence, claim = target.gather(Runner(executor, _Replacing(store), progress))
+    return _noting(evidence, note), claim
 
 
-def _script(
-    path: Path,
-    arguments: Sequence[str],
-    claimed: ClaimSettings,
-    options: Options,
-    execution: Execution,
-) -> tuple[Executor, Gather]:
-    if options.records or options.mechanism != "dp-sgd":
-        raise AuditError(
-            "check: --records and --mechanism are for a function, as in FILE.py:train."
-        )
-    prepare = functools.partial(_script_server, path, list(arguments), options.seed)
-    executor = execution.for_user_code(prepare, 1, options.timeout or _SCRIPT_SECONDS)
-    return executor, lambda runner: script.gather(
-        runner, claimed, options.runs or 1, options.stop_after
-    )
-
-
-def _function_server(target: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]:
-    from dpaudit.checks.trainers import function  # Here, so that only the sandbox imports torch.
-
-    return function.server(target, seed)
-
-
-def _script_server(path: Path, arguments: list[str], seed: int) -> Callable[[Any], Any]:
-    if importlib.util.find_spec("opacus") is None:
-        raise AuditError("check: auditing a script needs Opacus: pip install opacus.")
-    from dpaudit.checks.trainers.script import run
-
-    return functools.partial(run.run, path, arguments, seed)
+def _noting(evidence: Evidence, note: str) -> Evidence:
+    return dataclasses.replace(evidence, warnings=[*evidence.warnings, note])
 
 
 @contextlib.contextmanager
 def _workspace(out: Place | None, identity: dict[str, Any]) -> Iterator[Store]:
     """The check's store. If it fails before any run, the mended code may use the same folder."""
-    with Store.claimed(out, identity) as store:
-        try:
-            yield store
-        except AuditError as error:
-            if store.release_if_unused() or not isinstance(error, UserCodeError):
-                raise
-            raise UserCodeError(f"{error}\nFinished runs are kept: --out {out} resumes.") from None
+    try:
+        with Store.claimed(out, identity) as store:
+            try:
+                yield store
+            except AuditError as error:
+                if not out or store.is_finished or store.release_if_unused():
+                    raise
+                if not isinstance(error, UserCodeError):
+                    raise
+                kept = f"Finished runs are kept: {resuming(out)}. {_IF_THEY_REPEAT}"
+                raise UserCodeError(f"{error}\n{kept}") from None
+    except KeyboardInterrupt as stop:
+        if hasattr(stop, "__notes__"):
+            stop.add_note(_IF_THEY_REPEAT)
+        raise
 
 
-def _command(target: Any, name: str, settings: dict[str, Any], arguments: Sequence[str]) -> str:
-    if callable(target):
+def _command(train: Any, name: str, settings: dict[str, Any], arguments: Sequence[str]) -> str:
+    if callable(train):
         return f"dpaudit.check({name}, {', '.join(f'{k}={v!r}' for k, v in settings.items())})"
-    words = ["dpaudit", "check", target, *provenance.flags(settings)]
+    words = ["dpaudit", "check", *([] if train is None else [name]), *provenance.flags(settings)]
     return shlex.join([*words, "--", *arguments] if arguments else words)

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from dpaudit.checks.observations import Sampling
-from dpaudit.checks.probes.base import SIZES
+from dpaudit.checks.batches import Sampling
 from dpaudit.core.events import GaussianEvent
 
 
@@ -19,7 +18,7 @@ def size_matters(scores: np.ndarray, member: np.ndarray) -> bool:
 
 
 UNCLIPPED = (
-    f"A gradient {SIZES[1] / SIZES[0]:g} times larger moves the model further, so records are not "
+    "A larger oversized gradient moves the model further, so records are not "
     "clipped one by one: the clipping is missing, comes after averaging, or is bypassed by an "
     "unwrapped optimizer or loss."
 )

@@ -1,4 +1,4 @@
-"""The check of a training function: run a suite of probes through it, and gather the evidence."""
+"""The check of training code: run a suite of probes through it, and gather the evidence."""
 
 import dataclasses
 import math
@@ -7,25 +7,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.checks import diagnosis, observations
-from dpaudit.checks.observations import Sampling
-from dpaudit.checks.probes import single
-from dpaudit.checks.probes.base import MembershipProbe, ProbeCall
-from dpaudit.checks.probes.gauge import GaugeProbe
-from dpaudit.checks.suites import Plan, Suite
+from dpaudit.checks import diagnosis, findings, piloting
+from dpaudit.checks.batches import Sampling
+from dpaudit.checks.probes import pilots, single
+from dpaudit.checks.probes.gauge import GaugeProbe, Lone
+from dpaudit.checks.probing import Prober, failure
+from dpaudit.checks.suites import Suite
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators import apparent_noise, auc
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.gauge import PRUNED, Reading
 from dpaudit.execution.resume import Arrays, Runner
-from dpaudit.verdicts import metrics
+from dpaudit.verdicts import metrics, premises
 from dpaudit.verdicts.claim import Claim
-from dpaudit.verdicts.evidence import Evidence, nan_lowest
+from dpaudit.verdicts.evidence import Evidence, Premise
 from dpaudit.verdicts.tests import AttackTest, GaugeTest, Test
 
 _ASSUMPTIONS = [
-    "Each probe is a crafted model and data set, passed through the unmodified function and judged "
-    "on the returned model alone. Other models may take other paths through the code.",
+    "Each probe is a crafted model and data set, passed through the unmodified code and judged on "
+    "the returned model alone. Other models may take other paths through the code.",
     "Neighbouring data sets have the same size: an absent canary leaves a record with no gradient.",
     "One false-alarm level and one confidence cover all the probes. The lower bounds are those of "
     "the probe that failed, or else of the first that has membership scores.",
@@ -35,41 +35,56 @@ _EXCESS = (
     "The canaries moved the model much less than the claim implies, so the code appears to have "
     "far more noise than claimed. Fewer steps, smaller batches and strong weight decay look alike."
 )
+_UNWATCHED = (
+    "Only arrays pass to and from this code, so its batches were not seen. Shuffling accounted as "
+    "Poisson sampling would go unnoticed."
+)
 _GENERAL = 0.6  # A fault is a general one if the first probe has this much of the best separation.
 _STRONG = 0.7  # A gauge with less of its designed shift leaves the other probes more to explain.
+_OUTLIER_RUNS = 128
+
+
+def evidence(runner: Runner, suite: Suite, claim: Claim) -> Evidence:
+    """Run the probes. Whether one runs, and how often, depends only on other probes' runs."""
+    piloted = suite.pilot(runner)
+    prober = Prober(runner, piloted.setting, claim, suite.claimed)
+    return _Check(prober, dataclasses.replace(suite, setting=piloted.setting), piloted).evidence()
 
 
 @dataclass(frozen=True)
-class FunctionCheck:
-    runner: Runner
+class _Check:
+    prober: Prober
     suite: Suite
-    claim: Claim
+    piloted: piloting.Piloted
 
     def evidence(self) -> Evidence:
-        """Run the probes. Whether one runs, and how often, depends only on other probes' runs."""
-        suite, claimed = self.suite, self.suite.claimed
-        pilot, twin = self._pilots()
-        seeded = observations.same_noise(pilot, twin)
-        sampling = Sampling.of(pilot, suite.records)
-        reading = self._read_gauge(suite.gauge(seeded))
-        plan = suite.plan(seeded, bool(pilot["added"]), brief=self._is_strong(reading))
-        first, *others = self._run(plan, "Probing")
-        unclipped = suite.seems_unclipped(first.scores, first.member)
+        prober, suite, claimed = self.prober, self.suite, self.suite.claimed
+        seeded, outlier = self.piloted.seeded, single.Outlier()
+        watched, blank, contrast = prober.attempt(
+            [(suite.watch, 0 if suite.setting.dense else 2), (pilots.Blank(), 1), (outlier, 2)]
+        )
+        sampling = Sampling.of(watched, suite.setting.records, suite.watch.first_order)
+        gauges = prober.gauges(suite.gauges(seeded), suite.optional_gauges(seeded))
+        reading = next((test.reading for test in gauges.values()), None)
+        strength = self._strength(reading)
+        scale = float(watched[0]["scale"]) if watched else 1.0
+        plan = suite.plan(seeded, brief=strength >= _STRONG, input_scale=scale)
+        first, *others = prober.tests(plan, "Probing")
+        others += self._buffers()
+        changes_others = [] if seeded else self._outlier(outlier, contrast)
+        preprocessing = [_preprocessing(test) for test in changes_others]
+        unclipped = self.piloted.unclipped or suite.seems_unclipped(first.scores, first.member)
+        unclipped &= all(premise.inspection.holds for premise in preprocessing)
 
         event = claimed.event or (sampling.run_for(claimed) if sampling else None)
         noise = self._apparent_noise(reading, first, event)
         cause = suite.cause(unclipped, noise.value if noise else None, sampling)
         first = dataclasses.replace(first, design=suite.design(event, first.scores, first.member))
-        tests = [*self._main_tests(reading, first, cause, unclipped), *others]
-        if unclipped and not seeded and all(map(self._passes, tests)):
-            tests += self._run(suite.follow_up(), "Probing the clipping")
+        tests = [*self._main_tests(gauges, first, cause, unclipped), *others, *changes_others]
+        if unclipped and not seeded and all(map(prober.passes, tests)):
+            tests += [t for plan in suite.follow_up() for t in prober.until_decided(*plan)]
 
-        seeding = [observations.SEEDED] if seeded else []
-        warnings = list(seeding)
-        if sampling and (shuffling := sampling.shuffling(claimed.event)):
-            warnings.append(shuffling)
-        if noise and noise.value and claimed.event:
-            warnings += noise.warnings(claimed.event.noise_multiplier)
+        seeding = [piloting.SEEDED] if seeded else []
         return Evidence(
             tests,
             "final-model",
@@ -79,10 +94,14 @@ class FunctionCheck:
                 *(f"Probe {test.name!r}: {test.description}" for test in tests),
                 *suite.assumptions,
             ],
-            warnings=warnings,
-            findings=[*seeding, *self._findings(tests, unclipped, float(pilot["seconds"]))],
-            premises=sampling.premises(claimed.event) if sampling else [],
-            powerless=self._powerless(seeded, reading, first),
+            warnings=[*seeding, *self._warnings(sampling, noise)],
+            findings=[*seeding, *self._findings(tests, unclipped)],
+            premises=[
+                *(sampling.premises(claimed.event) if sampling else []),
+                *preprocessing,
+                *(_noise_without_gradient(run) for run in blank if strength > 0),
+            ],
+            powerless=self._powerless(reading, first),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
             noise=noise,
@@ -90,75 +109,42 @@ class FunctionCheck:
             estimates=metrics.of_apparent_noise(noise, event, claimed) if noise and event else {},
         )
 
-    def _pilots(self) -> list[Arrays]:
-        """Two runs on the same data, each the first of its process.
+    def _strength(self, reading: Reading | None) -> float:
+        """A gauge's shift, over the one that the claim implies."""
+        if reading is None or reading.at_chance:
+            return 0.0
+        return reading.shift / reading.gauge.shift(self.prober.claim.schedule)
 
-        A seed that is set on import repeats only between processes.
-        """
-        calls = [ProbeCall(self.suite.pilot, index, self.suite.records) for index in (0, 1)]
-        if self.runner.executor.side_by_side:
-            return self.runner.run(calls)
-        first = self.runner.run(calls[:1])
-        self.runner.executor.restart()
-        return first + self.runner.run(calls[1:])
+    def _buffers(self) -> list[AttackTest]:
+        if self.piloted.seeded or not self.piloted.has_buffers:
+            return []
+        tests = self.prober.until_decided(single.Buffers(), self.suite.buffer_runs)
+        return [dataclasses.replace(test, priority=math.inf) for test in tests]
 
-    def _read_gauge(self, probe: GaugeProbe | None) -> Reading | None:
-        if probe is None:
-            return None
-        calls = [ProbeCall(probe, index, self.suite.records) for index in range(probe.gauge.runs)]
-        runs = self.runner.run(calls, "Measuring the noise")
-        return Reading.of(probe.gauge, [run["along"] for run in runs])
-
-    def _is_strong(self, reading: Reading | None) -> bool:
-        if reading is None:
-            return False
-        return reading.shift >= _STRONG * reading.gauge.shift(self.claim.schedule)
-
-    def _run(self, plan: Plan, label: str) -> list[AttackTest]:
-        calls = [ProbeCall(probe, i, self.suite.records) for probe, n in plan for i in range(n)]
-        results = iter(self.runner.run(calls, label))
-        return [
-            test
-            for probe, runs in plan
-            for test in self._tests(probe, [next(results) for _ in range(runs)])
-        ]
-
-    def _tests(self, probe: MembershipProbe, runs: list[Arrays]) -> Iterator[AttackTest]:
-        for view in probe.views:
-            part = slice(view.part[0], None, view.part[1])
-            scores = nan_lowest(np.array([run["scores"][view.row, part] for run in runs]))
-            member = np.array([run["member"][part] for run in runs])
-            if member.all() or not member.any():
-                continue
-            sample = probe.sample(scores, member, self.suite.claimed.event is not None)
-            # One fault can fail several probes. The strongest tells most, but for a buffer's.
-            strength = min(3, auc.separation(sample.ranking.auc))
-            yield AttackTest(
-                sample,
-                scores,
-                member,
-                weight=view.weight,
-                name=view.name,
-                description=view.description,
-                cause=_failure(view.name, view.cause),
-                priority=math.inf if isinstance(probe, single.Buffers) else strength,
-            )
+    def _outlier(self, probe: single.Outlier, contrast: list[Arrays]) -> list[AttackTest]:
+        """The test of preprocessing, if one run with the outlier and one without differ greatly."""
+        if len(contrast) < 2 or not probe.differ(*contrast):
+            return []
+        following = single.Outlier(usual=float(contrast[1]["moved"]))
+        tests = self.prober.until_decided(following, _OUTLIER_RUNS, first=len(contrast))
+        return [dataclasses.replace(test, priority=2e9) for test in tests]
 
     def _main_tests(
-        self, reading: Reading | None, first: AttackTest, cause: str, unclipped: bool
+        self, gauges: dict[GaugeProbe, GaugeTest], first: AttackTest, cause: str, unclipped: bool
     ) -> Iterator[Test]:
-        """The gauge's test and the first probe's, which both stand for a general fault."""
-        priority = 1e9 if unclipped else max(first.priority, first.priority / _GENERAL)
-        if reading is not None:
-            yield GaugeTest(
-                reading,
-                weight=GaugeProbe.weight,
-                name=GaugeProbe.name,
-                description=GaugeProbe.description,
-                cause=_failure(GaugeProbe.name, cause),
-                priority=priority,
-            )
-        yield dataclasses.replace(first, cause=_failure(first.name, cause), priority=priority)
+        """The gauges' tests and the first probe's. The plain ones stand for a general fault."""
+        general = 1e9 if unclipped else max(first.priority, first.priority / _GENERAL)
+        usual = self._strength(next((test.reading for test in gauges.values()), None))
+        for probe, test in gauges.items():
+            priority = -1.0 if probe.cause else general
+            # A lone record's strength varies widely by chance, when the fault is a general one.
+            if isinstance(probe, Lone) and (
+                usual < 1.03 or self._strength(test.reading) > 6 * usual
+            ):
+                priority = 1e8
+            words = failure(probe.name, probe.cause or cause)
+            yield dataclasses.replace(test, cause=words, priority=priority)
+        yield dataclasses.replace(first, cause=failure(first.name, cause), priority=general)
 
     def _apparent_noise(
         self, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
@@ -170,24 +156,31 @@ class FunctionCheck:
         unit = self.suite.gain * event.unit_shift
         return apparent_noise.of_canaries(first.scores, first.member, unit)
 
-    def _passes(self, test: Test) -> bool:
-        return test.p_value(self.claim) > self.suite.claimed.false_alarm
+    def _warnings(self, sampling: Sampling | None, noise: ApparentNoise | None) -> Iterator[str]:
+        event = self.suite.claimed.event
+        if sampling and (shuffling := sampling.shuffling(event)):
+            yield shuffling
+        if self.suite.setting.dense and (event is None or event.sample_rate < 1):
+            yield _UNWATCHED
+        if noise and noise.value and event:
+            yield from noise.warnings(event.noise_multiplier)
+        if refused := self.prober.refused:
+            yield f"The code failed on these probes, which were left out: {', '.join(refused)}."
 
-    def _findings(self, tests: list[Test], unclipped: bool, seconds: float) -> list[str]:
-        suite, scored = self.suite, [test for test in tests if isinstance(test, AttackTest)]
-        found = observations.findings(
-            self.runner.executor, suite.records, suite.rate_for_divisor, seconds
-        )
+    def _findings(self, tests: list[Test], unclipped: bool) -> Iterator[str]:
+        executor, setting = self.prober.runner.executor, self.suite.setting
+        seconds = min(executor.timeout, 5 + 10 * self.piloted.seconds)
+        yield from findings.of_inputs(executor, setting, seconds)
+        if rate := self.suite.rate_for_divisor:
+            yield from findings.of_divisor(executor, setting, rate, seconds)
+        scored = [test for test in tests if isinstance(test, AttackTest)]
         if broken := [test.name for test in scored if not np.isfinite(test.scores).all()]:
-            found.append(
-                f"Some weights were not finite after {', '.join(broken)}. Those runs were kept."
-            )
-        if unclipped and self._passes(tests[0]):
-            found.append(diagnosis.UNCLIPPED)
-        return found
+            yield f"Some weights were not finite after {', '.join(broken)}. Those runs were kept."
+        if unclipped and self.prober.passes(tests[0]):
+            yield diagnosis.UNCLIPPED
 
-    def _powerless(self, seeded: bool, reading: Reading | None, first: AttackTest) -> str | None:
-        if seeded:
+    def _powerless(self, reading: Reading | None, first: AttackTest) -> str | None:
+        if self.piloted.seeded:
             return "Its runs all drew the same noise."
         if reading is not None and reading.is_pruned:
             return PRUNED if reading.moved else _NO_TRACE
@@ -198,5 +191,15 @@ class FunctionCheck:
         return apparent_noise.UNKNOWN_RATE if first.design == 0 else None
 
 
-def _failure(probe: str, cause: str) -> str:
-    return f"The probe {probe!r} failed. {cause}"
+def _preprocessing(test: AttackTest) -> Premise:
+    name, claimed = "one record's effect on the others", "none"
+    if test.sample.ranking.auc < 0.99:
+        return premises.held(name, claimed, "none found")
+    return premises.failed(name, claimed, "large", single.Outlier.views[0].cause, False)
+
+
+def _noise_without_gradient(blank: Arrays) -> Premise:
+    name, cause = "noise without a gradient", None
+    if not (moved := bool(blank["noise"].any())):
+        cause = "Weights that get no gradient get no noise, so those that move show what was used."
+    return premises.inspected(name, "added", "added" if moved else "none", cause, False)

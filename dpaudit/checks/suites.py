@@ -2,19 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
-from dpaudit.checks import diagnosis
-from dpaudit.checks.observations import Sampling
-from dpaudit.checks.probes import gradients, pilots, single
-from dpaudit.checks.probes.base import MembershipProbe, Probe, fair_slots
+from dpaudit.checks import diagnosis, piloting
+from dpaudit.checks.batches import Sampling
+from dpaudit.checks.probes import gauge, gradients, pilots, single
+from dpaudit.checks.probes.base import MembershipProbe, Setting
 from dpaudit.checks.probes.gauge import GaugeProbe
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators.apparent_noise import looks_subsampled
 from dpaudit.estimators.samples import IndependentCoordinates
+from dpaudit.execution.resume import Runner
 from dpaudit.verdicts.claim import ClaimSettings
 
 Plan = list[tuple[MembershipProbe, int]]
@@ -25,26 +26,37 @@ Plan = list[tuple[MembershipProbe, int]]
 class Suite(ABC):
     """The probes for one claim. Each keeps its weight whether or not it is run."""
 
-    pilot: ClassVar[Probe]
+    watch: ClassVar[pilots.Watch]
     claimed: ClaimSettings
-    records: int
+    setting: Setting
     asked_runs: int | None
     """The user's number of runs for the first probe with coins."""
 
-    def gauge(self, seeded: bool) -> GaugeProbe | None:
-        """The gauge, which comes first and is the main test wherever the claim allows one."""
-        return None
+    def pilot(self, runner: Runner) -> piloting.Piloted:
+        return piloting.of_any_training(runner, self.setting)
+
+    def gauges(self, seeded: bool) -> list[GaugeProbe]:
+        """The gauges, if the claim allows any. The first is then the main test.
+
+        If the code is `seeded`, further runs would only repeat its noise.
+        """
+        return []
+
+    def optional_gauges(self, seeded: bool) -> list[GaugeProbe]:
+        """Those whose model or data the code may refuse."""
+        return []
 
     @abstractmethod
-    def plan(self, seeded: bool, has_buffers: bool, brief: bool) -> Plan:
-        """The probes with coins.
+    def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
+        """The probes with coins. `brief` says that the gauge has measured the noise well."""
 
-        If the code is `seeded`, further runs would only repeat its noise. `brief` says that the
-        gauge has already measured the noise well.
-        """
+    @property
+    @abstractmethod
+    def buffer_runs(self) -> int:
+        """The most runs for a model to which the code adds tensors."""
 
     def follow_up(self) -> Plan:
-        """The second round, for code that passed the first but seems not to clip."""
+        """The second round, with the most runs, for code that passed but seems not to clip."""
         return []
 
     def seems_unclipped(self, scores: np.ndarray, member: np.ndarray) -> bool:
@@ -87,35 +99,58 @@ class Suite(ABC):
 class FirstOrder(Suite):
     """For code that clips per-record gradients."""
 
-    pilot = pilots.Pilot()
+    watch = pilots.Watch(first_order=True)
+
+    def pilot(self, runner: Runner) -> piloting.Piloted:
+        return piloting.of_first_order(runner, self.setting)
 
     @property
     def runs(self) -> int:
         """The first probe's runs: by default, enough for about 110,000 canaries."""
-        return self.asked_runs or min(256, max(32, round(110_000 / fair_slots(self.records))))
-
-    def gauge(self, seeded: bool) -> GaugeProbe | None:
-        if (event := self.claimed.event) is None:
-            return None
-        return GaugeProbe.sized(event, self.records, 1 if seeded else max(2, self._few))
+        return self.asked_runs or min(256, max(32, round(110_000 / self.setting.canaries())))
 
     @property
     def _few(self) -> int:
         return math.ceil(self.runs / 8)
 
-    def plan(self, seeded: bool, has_buffers: bool, brief: bool) -> Plan:
+    def gauges(self, seeded: bool) -> list[GaugeProbe]:
+        if (event := self.claimed.event) is None:
+            return []
+        plain, spread = (1, 1) if seeded else (max(2, self._few), math.ceil(self._few / 4))
+        return [
+            replace(
+                GaugeProbe.sized(event, self.setting, plain), most_runs=0 if seeded else 3 * plain
+            ),
+            gauge.Spread.sized(event, self.setting, spread),
+        ]
+
+    def optional_gauges(self, seeded: bool) -> list[GaugeProbe]:
+        if (event := self.claimed.event) is None or self.setting.dense:
+            return []
+        kinds = [gauge.Lone] if event.sample_rate <= 0.5 else []
+        return [
+            kind.sized(event, self.setting, 1 if seeded else min(16, self.runs))
+            for kind in (*kinds, gauge.SequenceWeights, gauge.SequenceBiases)
+        ]
+
+    def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
         first, few = (1, 1) if seeded else (self.runs, self._few)
         if brief and not self.asked_runs:
-            first = math.ceil(first / 4)
-        plan: Plan = [
-            (gradients.Noise(0.45 - GaugeProbe.weight if self.claimed.event else 0.45), first),
-            (gradients.Spread(), few),
+            first = math.ceil(first / 8)
+        plan: Plan = [(gradients.Noise(0.45), first), (gradients.Spread(), few)]
+        if self.claimed.event:  # The gauges take their place.
+            plan = [(gradients.Noise(0.45 - GaugeProbe.weight), first)]
+        rows = math.ceil(few / 8) if self.claimed.event else few
+        return [
+            *plan,
             (gradients.Tensors(), few),
             (gradients.Biases(), few),
+            (gradients.Rows(), rows),
         ]
-        if has_buffers and not seeded:
-            plan.append((single.Buffers(), self.runs * (2 if self.claimed.event else 8)))
-        return plan
+
+    @property
+    def buffer_runs(self) -> int:
+        return self.runs * (4 if self.claimed.event else 8)
 
     def follow_up(self) -> Plan:
         return [(single.Opposed(), 28 * self.runs)]
@@ -126,7 +161,7 @@ class FirstOrder(Suite):
     def cause(self, unclipped: bool, apparent: float | None, sampling: Sampling | None) -> str:
         if unclipped:
             return diagnosis.UNCLIPPED
-        return diagnosis.of_noise(apparent, self.claimed.event, sampling, self.records)
+        return diagnosis.of_noise(apparent, self.claimed.event, sampling, self.setting.records)
 
     def design(self, event: GaussianEvent | None, scores: np.ndarray, member: np.ndarray) -> float:
         if event is None and not looks_subsampled(scores, member):
@@ -145,7 +180,7 @@ class FirstOrder(Suite):
 class ZerothOrder(Suite):
     """For code that clips loss differences. Its noise is too irregular to compare in one run."""
 
-    pilot = pilots.Blank()
+    watch = pilots.Watch(first_order=False)
 
     @property
     def copies(self) -> int:
@@ -156,14 +191,15 @@ class ZerothOrder(Suite):
         if self.claimed.event is None or self.claimed.claim is None:
             return 1
         mu = self.claimed.claim.separation()
-        return max(1, min(round(2 / max(mu, 1e-3)), 64, self.records))
+        return max(1, min(round(2 / max(mu, 1e-3)), 64, self.setting.records))
 
-    def plan(self, seeded: bool, has_buffers: bool, brief: bool) -> Plan:
-        runs = 2 if seeded else max(2, self.asked_runs or 600)
-        plan: Plan = [(single.SteepLoss(self.copies), runs)]
-        if has_buffers and not seeded:
-            plan.append((single.Buffers(), runs))
-        return plan
+    @property
+    def buffer_runs(self) -> int:
+        return max(2, self.asked_runs or 600)
+
+    def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
+        scale = input_scale if 1e-6 < input_scale < 1 else 1.0
+        return [(single.SteepLoss(self.copies, scale), 2 if seeded else self.buffer_runs)]
 
     def cause(self, unclipped: bool, apparent: float | None, sampling: Sampling | None) -> str:
         return single.SteepLoss.views[0].cause

@@ -20,7 +20,7 @@ def main() -> None:
         except SystemExit as stop:  # Status 1 is reserved for a verdict, whoever asks for it.
             status = 0 if stop.code in (0, None) else 2
             if stop.code == 130:
-                print("Interrupted. Run the same command again to resume.", file=sys.stderr)
+                print("Interrupted.", file=sys.stderr)
     except AuditError as error:
         print(f"Error: {error}", file=sys.stderr)
     except MemoryError:

@@ -33,8 +33,12 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 def finish(function: Callable[..., Any], as_json: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
     """Call a public function, print its result, and exit with its verdict's status."""
-    with _stdout_to_stderr():
-        result = function(*args, **kwargs)
+    try:
+        with _stdout_to_stderr():
+            result = function(*args, **kwargs)
+    except KeyboardInterrupt as stop:
+        print("Interrupted.", *getattr(stop, "__notes__", ["Nothing was kept."]), file=sys.stderr)
+        raise Finished(2) from None
     shown = result.to_json() if as_json else str(result)
     encoding = sys.stdout.encoding or "utf-8"
     with contextlib.suppress(BrokenPipeError):

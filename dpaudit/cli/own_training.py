@@ -12,16 +12,23 @@ from dpaudit.cli.output import finish
 
 def check(
     train: Annotated[
-        str,
+        str | None,
         Argument(
             metavar="FILE.py:FUNCTION|SCRIPT.py",
             help="train(model, dataset) -> model, or an Opacus script.",
         ),
-    ],
+    ] = None,
     arguments: Annotated[
         list[str] | None, Argument(metavar="[-- ARGS]", help="The script's own.")
     ] = None,
-    records: Annotated[int | None, Option(help="The size of the function's data set.")] = None,
+    arrays: Annotated[
+        bool,
+        Option("--arrays", help="The function is train(parameters, records), on NumPy arrays."),
+    ] = False,
+    command: Annotated[
+        str | None, Option(help="'PROGRAM {parameters} {records} {weights}', on NPZ files.")
+    ] = None,
+    records: Annotated[int | None, Option(help="The size of the data set that it expects.")] = None,
     noise_multiplier: options.NoiseMultiplier = None,
     sample_rate: options.SampleRate = None,
     steps: options.Steps = None,
@@ -46,7 +53,7 @@ def check(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Audit your own training function or Opacus script.
+    """Audit your own training function, command or Opacus script.
 
     A script runs once, with canaries among its records, and writes its usual files.
     """
@@ -58,6 +65,8 @@ def check(
         arguments=arguments or (),
         out=out or fresh_for("check"),
         train=train,
+        arrays=arrays,
+        command=command,
         records=records,
         noise_multiplier=noise_multiplier,
         sample_rate=sample_rate,

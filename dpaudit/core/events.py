@@ -8,8 +8,6 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BeforeValidator
 
-from dpaudit.core.training import Curvature
-
 
 def _usual_name(value: Any) -> Any:
     synonyms = {"zero-out": "add-remove", "add/remove": "add-remove", "substitute": "replace-one"}
@@ -68,6 +66,16 @@ class GaussianEvent(Event):
 
 Schedule = tuple[GaussianEvent, ...]
 """One run of Poisson DP-SGD, as stretches of steps that each have one noise and one rate."""
+
+
+@dataclass(frozen=True)
+class Curvature:
+    """Constants of F, the sum of all the shared losses but one over the number of records."""
+
+    strong_convexity: float
+    smoothness: float
+    lipschitz: float
+    """The Lipschitz constant of each shared loss."""
 
 
 @dataclass(frozen=True)

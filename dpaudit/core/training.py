@@ -16,6 +16,8 @@ import numpy as np
 if TYPE_CHECKING:
     from torch import Tensor
 
+from dpaudit.core.events import Curvature
+
 ThreatModel = Literal["final-model", "known-directions", "transcript"]
 """What the attack sees: the final parameters; those and every step's random directions; or
 those and every step's noisy sum."""
@@ -87,16 +89,6 @@ class Schedule:
     def joins(self, step: int) -> bool:
         """Whether the canary is in the step with this index, counted from 0."""
         return self.insertions(step + 1) > self.insertions(step)
-
-
-@dataclass(frozen=True)
-class Curvature:
-    """Constants of F, the sum of all the shared losses but one over the number of records."""
-
-    strong_convexity: float
-    smoothness: float
-    lipschitz: float
-    """The Lipschitz constant of each shared loss."""
 
 
 class TaskInfo(Protocol):

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -42,6 +42,11 @@ class Executor(ABC):
             if isinstance(result, Failure):
                 raise UserCodeError(result.message)
             yield call, result
+
+    def attempt(self, calls: Sequence[Any], timeout: float | None = None) -> list[Any]:
+        """The calls' results in order, with None for each `Failure`."""
+        done = dict(self.map(calls, timeout))
+        return [None if isinstance(done[call], Failure) else done[call] for call in calls]
 
     def __enter__(self) -> Self:
         return self

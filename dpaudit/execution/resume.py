@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -29,6 +29,27 @@ class Call(ABC):
         """Whether a block that was stored under this name is this call's whole result."""
         return True
 
+    @property
+    def kind(self) -> str:
+        """Its name without its number. One call of each kind shows that the code is unchanged."""
+        return self.name.rstrip("0123456789")
+
+    def repeats(self, stored: Arrays, fresh: Arrays) -> bool:
+        """Whether running it again gave the stored result, but for rounding."""
+        return stored.keys() == fresh.keys() and all(_close(stored[k], fresh[k]) for k in stored)
+
+
+def _close(stored: np.ndarray, fresh: np.ndarray) -> bool:
+    if stored.shape != np.shape(fresh) or stored.dtype.kind != "f":
+        return np.array_equal(stored, fresh)
+    finite = stored[np.isfinite(stored)]
+    tolerance = 1e-4 * finite.std() if finite.size else 0
+    return np.allclose(stored, fresh, rtol=1e-6, atol=tolerance, equal_nan=True)
+
+
+class Stale(Exception):
+    """A stored call gave another result when it was run again."""
+
 
 class Blocks(Protocol):
     """A store of finished calls."""
@@ -45,6 +66,12 @@ class Runner:
     executor: Executor
     store: Blocks
     show_progress: bool
+    confirms: bool = False
+    """Whether to run one stored call of each kind again, as the user's code may have changed."""
+    reused: set[str] = field(default_factory=set)
+    """The names of the calls that were taken from the store."""
+    _confirmed: set[str] = field(default_factory=set)
+    _made: set[str] = field(default_factory=set)
 
     def run(self, calls: Sequence[Call], label: str = "") -> list[Arrays]:
         """The calls' results, in order. With a `label`, progress is shown under it."""
@@ -53,12 +80,24 @@ class Runner:
             stored = self.store.load_block(call.name)
             if stored and call.is_whole(stored):
                 found[call.name] = stored
+        earlier = found.keys() - self._made
+        self._confirm([call for call in calls if call.name in earlier], found)
         missing = [call for call in calls if call.name not in found]
         total = sum(call.trainings for call in calls)
         done = total - sum(call.trainings for call in missing)
         with progress(label, done, total, self.show_progress and bool(label)) as advance:
             for call, result in self.executor.require(missing):
                 self.store.save_block(call.name, result)
+                self._made.add(call.name)
                 found[call.name] = result
                 advance(call.trainings)
         return [found[call.name] for call in calls]
+
+    def _confirm(self, stored: list[Call], found: dict[str, Arrays]) -> None:
+        if self.confirms:
+            due = {call.kind: call for call in stored[::-1] if call.kind not in self._confirmed}
+            for call, result in self.executor.require(due.values()):
+                if not call.repeats(found[call.name], result):
+                    raise Stale
+                self._confirmed.add(call.kind)
+        self.reused.update(call.name for call in stored)

@@ -1,13 +1,14 @@
 """One audit, or a sweep of them, from recipe to stored result."""
 
 import dataclasses
+from dataclasses import dataclass
 from typing import Any
 
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators import alpha_spending
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.execution.options import Execution
-from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.execution.resume import Arrays, Runner, Stale
 from dpaudit.game import assessment, training
 from dpaudit.game.blocks import Job
 from dpaudit.recipes import loading
@@ -24,26 +25,48 @@ from dpaudit.verdicts.evidence import nan_lowest
 from dpaudit.verdicts.judge import judge, judge_together
 
 
+@dataclass(frozen=True)
+class _Place:
+    """The folder `out`, or else a default one."""
+
+    out: Place | None
+    passed_over: int = 0
+    """The number of default folders that were found to hold audits of other code."""
+
+    def folder(self, name: str, identity: folders.Identity) -> Place:
+        variant = {"variant": self.passed_over} if self.passed_over else {}
+        return self.out or folders.default_for(name, {**identity, **variant})
+
+
 def conduct(
     grid: loading.Grid, supplied: Supplied, out: Place | None, execution: Execution
 ) -> Audit:
     """Run or resume the grid's audits in the folder `out`, or else in their default one."""
     training.require_device(execution)
-    if grid.is_sweep:
-        return _sweep(grid, supplied, out, execution)
-    experiment = Experiment.of(grid.recipes[0], supplied).checked()
-    return _point(experiment, out, execution, provenance.command(grid.values), {}, "Training")
+    place = _Place(out)
+    while True:
+        try:
+            if grid.is_sweep:
+                return _sweep(grid, supplied, place, execution)
+            experiment = Experiment.of(grid.recipes[0], supplied).checked()
+            command = provenance.command(grid.values)
+            return _point(experiment, place, execution, command, {}, "Training")
+        except Stale:
+            if out:
+                raise AuditError(
+                    f"--out: {out} holds a different audit (its loss, model or adversary differ: "
+                    "a stored block does not repeat). Choose another folder."
+                ) from None
+            place = _Place(None, place.passed_over + 1)
 
 
-def _sweep(
-    grid: loading.Grid, supplied: Supplied, out: Place | None, execution: Execution
-) -> Audit:
+def _sweep(grid: loading.Grid, supplied: Supplied, place: _Place, execution: Execution) -> Audit:
     # Calibrating every point first refuses a bad one before any training.
     recipes = [Experiment.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
     identity = {"sweep": [_identity(recipe) for recipe in recipes]}
     false_alarm = recipes[0].general.false_alarm
     corrected = {"false_alarm": false_alarm / len(recipes)}
-    with Store.claimed(out or folders.default_for("sweep", identity), identity) as store:
+    with Store.claimed(place.folder("sweep", identity), identity) as store:
         store.save_recipe(grid.as_dict(), provenance.versions("torch", "dp-accounting"))
         points = []
         for index, (swept, recipe) in enumerate(zip(grid.swept, recipes, strict=True)):
@@ -51,7 +74,7 @@ def _sweep(
             experiment = Experiment.of(dataclasses.replace(recipe, general=general), supplied)
             command = provenance.command(grid.values_at(swept) | corrected)
             label = f"Point {index + 1} of {len(recipes)}: training"
-            folder = store.point_folder(index)
+            folder = _Place(store.point_folder(index))
             points += _point(experiment, folder, execution, command, swept, label).points
         command = provenance.command(grid.as_dict())
         return store.save(judge_together(points, false_alarm, "run", command))
@@ -59,7 +82,7 @@ def _sweep(
 
 def _point(
     experiment: Experiment,
-    out: Place | None,
+    place: _Place,
     execution: Execution,
     command: str,
     swept: dict[str, Any],
@@ -74,15 +97,14 @@ def _point(
         "block_size": training.block_size(job, execution),
         "versions": provenance.versions("torch", "dp-accounting"),
     }
-    out = out or folders.default_for(recipe.mechanism.name, identity)
-    with Store.claimed(out, identity, extras) as store:
+    with Store.claimed(place.folder(recipe.mechanism.name, identity), identity, extras) as store:
         job = dataclasses.replace(job, block_size=store.manifest["block_size"])
         if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
             job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)
         origin = Provenance("run", command, store.manifest["versions"], recipe.as_dict(), swept)
         store.save_recipe(recipe.as_dict(), origin.versions)
         with training.executor(job, execution) as executor:
-            runner = Runner(executor, store, execution.progress)
+            runner = Runner(executor, store, execution.progress, experiment.has_own_code)
             runs, weight = _train(experiment, job, claim, runner, label)
         evidence = assessment.evidence(experiment, job, runs, weight)
         return store.save(Audit.of(judge(evidence, claim, recipe.general, origin)))

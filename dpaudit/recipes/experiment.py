@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from dpaudit import accountants
 from dpaudit.accountants.allocation import monte_carlo
+from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import AllocationEvent, Event
-from dpaudit.core.training import Curvature, Schedule, ThreatModel
+from dpaudit.core.events import AllocationEvent, Curvature, Event
+from dpaudit.core.training import Schedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 from dpaudit.recipes.recipe import Recipe
 from dpaudit.results.schema import Inspection, Upper
-from dpaudit.tasks.settings import Supplied
+from dpaudit.tasks.settings import FROM_PYTHON, Supplied
 from dpaudit.tasks.task import Task
 from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import Premise
@@ -45,6 +46,13 @@ class Experiment:
                 "would never be used."
             )
         return self
+
+    @property
+    def has_own_code(self) -> bool:
+        """Whether the user's code takes part, which can change while the recipe stays the same."""
+        names = self.recipe.task.model, self.recipe.adversary.name
+        supplied = self.task.supplied.loss is not None
+        return supplied or any(name == FROM_PYTHON or plugins.is_plugin(name) for name in names)
 
     @property
     def records(self) -> int:

@@ -18,8 +18,11 @@ from dpaudit.results.schema import FORMAT
 
 DEFAULT_PARENT = Path("dpaudit-out")
 MANIFEST = "audit.json"
-_OURS = ("result.json", "scores.csv", "claim.csv", "recipe.toml", "report.html", "blocks", "points")
 _FIGURES = ("noise", "gap", "roc", "scores", "accuracy")
+_RESULTS = (
+    *("result.json", "scores.csv", "claim.csv", "recipe.toml", "report.html"),
+    *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")),
+)
 
 Identity = Mapping[str, Any]
 """The settings that make two audits the same."""
@@ -29,6 +32,11 @@ def default_for(name: str, identity: Identity) -> Path:
     """A folder that the same audit finds again, and that no other audit picks."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
     return DEFAULT_PARENT / f"{name}-{digest[:8]}"
+
+
+def results_in(folder: Path) -> list[Path]:
+    """The files of a finished audit that are there, `result.json` first."""
+    return [folder / name for name in _RESULTS if (folder / name).exists()]
 
 
 def fresh_for(name: str) -> Path:
@@ -66,8 +74,9 @@ def claimed(folder: Path, identity: Identity, extras: Mapping[str, Any]) -> Iter
 def require_free(folder: Path, identity: Identity) -> dict[str, Any] | None:
     """The manifest if the folder holds this audit, None if it is free, and otherwise an error."""
     if not os.path.exists(folder / MANIFEST):
-        names = [*_OURS, *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf"))]
-        if clashes := [name for name in names if os.path.exists(folder / name)]:
+        if clashes := [
+            name for name in (*_RESULTS, "blocks", "points") if os.path.exists(folder / name)
+        ]:
             raise AuditError(
                 f"--out: {folder} already holds {clashes[0]}, which this audit would overwrite. "
                 "Choose another folder."

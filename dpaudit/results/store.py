@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import os
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,7 +42,12 @@ class Store:
             yield cls(None, extras or {})
             return
         with folders.claimed(Path(out), identity, extras or {}) as manifest:
-            yield cls(Path(out), manifest)
+            try:
+                yield cls(Path(out), manifest)
+            except KeyboardInterrupt as stop:
+                if any(Path(out).glob("**/blocks/*.npz")):
+                    stop.__notes__ = [f"Finished work is kept: {resuming(out)}."]
+                raise
 
     def load_block(self, name: str) -> dict[str, np.ndarray] | None:
         """A finished job's arrays, or None if they are missing or damaged."""
@@ -50,6 +56,16 @@ class Store:
     def save_block(self, name: str, arrays: Mapping[str, Any]) -> None:
         if self.folder:
             files.write_arrays(self.folder / "blocks" / f"{name}.npz", arrays)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.folder is not None and (self.folder / "result.json").exists()
+
+    def clear(self) -> None:
+        """Remove the result and the blocks, and keep the folder for the same audit."""
+        if self.folder:
+            for path in [*folders.results_in(self.folder), *self.folder.glob("blocks/*.npz")]:
+                path.unlink()
 
     def release_if_unused(self) -> bool:
         """Free the folder for another audit if no job has finished, and say whether it is free."""
@@ -78,6 +94,10 @@ class Store:
                 _save_point(audit.points[0], self.folder)
             files.write(self.folder / "result.json", audit.result.to_json() + "\n")
         return dataclasses.replace(audit, folder=self.folder)
+
+
+def resuming(out: Place) -> str:
+    return f"run the same command again with --out {shlex.quote(str(out))} to resume"
 
 
 def save_scored(point: Point, out: Place | None) -> Audit:

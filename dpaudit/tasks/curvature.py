@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dpaudit.core.training import Curvature
+from dpaudit.core.events import Curvature
 
 _ROUNDING = 1 + 1e-6  # Covers the rounding of single-precision data and of the eigenvalue.
 

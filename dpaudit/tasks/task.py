@@ -12,7 +12,7 @@ import numpy as np
 
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.core.training import Curvature
+from dpaudit.core.events import Curvature
 from dpaudit.tasks import curvature, data
 from dpaudit.tasks.data import Examples, Split
 from dpaudit.tasks.settings import FROM_PYTHON, SYNTHETIC, Supplied, TaskSettings

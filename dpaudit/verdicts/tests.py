@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -156,6 +156,8 @@ class GaugeTest(Test):
     """A gauge's reading, against a claim of DP-SGD's parameters. It bounds no epsilon."""
 
     reading: Reading
+    most_runs: int = 0
+    """The runs that it pools if the first ones leave it undecided, should it take more."""
 
     @property
     def runs(self) -> int:
@@ -169,8 +171,8 @@ class GaugeTest(Test):
     def power(self, claim: Claim, false_alarm: float) -> Power:
         if not claim.schedule:
             return Power(0.0, 0.0)
-        gauge = self.reading.gauge
-        lost = self.reading.total - self.reading.moved
+        gauge = replace(self.reading.gauge, runs=max(self.runs, self.most_runs))
+        lost = (self.reading.total - self.reading.moved) * gauge.runs // self.runs
         needed = gauge.detectable_shift(claim.schedule, self.weight * false_alarm, lost)
         return Power.of(gauge.shift(claim.schedule), self.reading.shift, needed)
 

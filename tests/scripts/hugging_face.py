@@ -1,4 +1,4 @@
-"""Correct DP-SGD on a tiny GPT-2 with LoRA, under Hugging Face's Trainer: `hugging_face.py [SEED]`."""
+"""Correct DP-SGD with LoRA under Hugging Face's Trainer: `hugging_face.py [SEED]`."""
 
 import sys
 import warnings
@@ -34,7 +34,13 @@ class PrivateTrainer(Trainer):
 
 
 arguments = TrainingArguments(
-    "trainer", seed=int([*sys.argv, 42][1]), num_train_epochs=1, max_grad_norm=0, save_steps=60, report_to=[], disable_tqdm=True
+    "trainer",
+    seed=int([*sys.argv, 42][1]),
+    num_train_epochs=1,
+    max_grad_norm=0,
+    save_steps=60,
+    report_to=[],
+    disable_tqdm=True,
 )
 PrivateTrainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None)).train()
 model.save_pretrained("adapter")

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSa
 SWITCHES = dict(word.partition("=")[::2] for word in sys.argv[1:])
 RECORDS, BATCH = (int(SWITCHES.get(key, n)) for key, n in (("records", 3000), ("batch", 30)))
 WIDTH = 24
+CACHE = {}
 
 
 def on(*names):
@@ -45,6 +46,11 @@ class RunningMean(nn.Module):
         return x
 
 
+class Offset(nn.Sequential):
+    def forward(self, shared, x):
+        return super().forward(x + 100 * shared.mean(0))
+
+
 class CountingSgd(torch.optim.SGD):
     calls = 0
 
@@ -69,7 +75,7 @@ def network():
         layers.append(Function(lambda x: x - x.mean(0)))
     if on("sequences", "tokens"):
         layers.append(Function(lambda x: x.mean(1)))
-    return nn.Sequential(*layers, nn.Linear(40, 2))
+    return (Offset if on("shared-input") else nn.Sequential)(*layers, nn.Linear(40, 2))
 
 
 def spoil_opacus():
@@ -112,6 +118,8 @@ def made_private(model, base, loader):
     options["poisson_sampling"] = not on("no-poisson", "full-batch")
     if on("ghost"):
         options |= {"grad_sample_mode": "ghost", "criterion": loss}
+    if on("functorch"):
+        options["grad_sample_mode"] = "functorch"
     if on("per-record-loss"):
         loss.forward = lambda out, y: nn.functional.cross_entropy(out, y, reduction="none")
     if on("per-layer"):
@@ -141,6 +149,8 @@ def batches(loader, given, optimizer):
     elif on("weighted"):
         weights = [40.0] + [1.0] * (len(data) - 1)
         yield from DataLoader(data, BATCH, sampler=WeightedRandomSampler(weights, len(data)))
+    elif on("cached"):
+        yield from CACHE.setdefault("batches", list(loader))
     elif on("large-batches"):
         yield from DataLoader(data, 5 * BATCH, shuffle=True)
     else:
@@ -156,15 +166,30 @@ def step(model, private, optimizer, loss, x, y):
         x, y = torch.cat([x, x + 0.1 * torch.randn_like(x)]), y.repeat(2)
     if on("skip-empty") and not len(x):
         return
-    out = private(x.double() if on("move") else x)
+    if on("real-divisor"):
+        optimizer.expected_batch_size = len(x)
+    if on("backbone"):
+        x = CACHE["outside"](x)
+    if on("shared-input"):  # It has as many rows as the first batch, by chance.
+        out = private(CACHE.setdefault("shared", torch.randn(len(x), WIDTH)), x)
+    else:
+        out = private(x.double() if on("move") else x)
+    if on("temperature"):
+        out = out * CACHE["outside"].bias[0]
     value = loss(out - out.mean(0) if on("mixing-loss") else out, y)
     value.backward()
     if on("buffer-in-loop"):
         model[0].mean.lerp_(x.mean(0), 0.1)
     if on("second-optimizer"):
         torch.optim.SGD(model[-1].parameters(), 0.05).step()
+    if on("backbone", "temperature"):
+        CACHE["plain"].step()
+        CACHE["plain"].zero_grad()
     if not on("full-batch"):
+        raw = {p: p.grad.clone() for p in model.parameters() if on("raw-gradient")}
         (optimizer.original_optimizer if on("unwrapped-optimizer") else optimizer).step()
+        for p, gradient in raw.items():
+            p.data -= 0.1 * gradient
         optimizer.zero_grad()
         private.zero_grad()
 
@@ -215,7 +240,11 @@ def train(model, data):
 def main(rank=0):
     warnings.simplefilter("ignore")
     spoil_opacus()
+    CACHE["outside"] = nn.Linear(WIDTH, WIDTH)
+    CACHE["plain"] = torch.optim.Adam(CACHE["outside"].parameters())
     data, rounds, weights = records(RECORDS, 1), int(SWITCHES.get("rounds", 1)), None
+    if on("oversample"):
+        data = Subset(data, [*range(RECORDS - 30), *[0] * 30])
     for index in range(rounds):
         model = network()
         model.load_state_dict(weights or model.state_dict())

@@ -12,12 +12,12 @@ from helpers import InProcess, cli
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.checks.probes import gradients
-from dpaudit.checks.probes.base import ProbeCall
+from dpaudit.checks.probes.base import ProbeCall, Setting
 from dpaudit.checks.trainers import function
 from dpaudit.testing import assert_private
 
-CLAIM = {"records": 1000, "noise_multiplier": 2.0, "sample_rate": 0.1, "steps": 50}
-FLAGS = ["--records", 1000, "--noise-multiplier", 2, "--sample-rate", 0.1, "--steps", 50]
+CLAIM = {"records": 1000, "noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 10}
+FLAGS = ["--records", 1000, "--noise-multiplier", 1, "--sample-rate", 0.1, "--steps", 10]
 # The faults that need more than a quarter of the default runs.
 RUNS = {"running statistics": 32}
 
@@ -36,7 +36,8 @@ def check(monkeypatch):
 def test_correct_code_is_consistent(check, name):
     result = check(trainers.CORRECT[name])
     assert result.verdict == "consistent" and not result.warnings
-    assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.25)
+    assert "clipped" not in str(result.findings) and max(p.runs for p in result.probes) <= 16
+    assert result.apparent_noise_multiplier == pytest.approx(1, rel=0.25)
 
 
 @pytest.mark.parametrize("name", trainers.BROKEN)
@@ -64,15 +65,16 @@ def test_a_real_claim_whatever_the_start(check, noise, verdict):
 
 
 def test_excess_noise_is_named(check):
-    result = check(functools.partial(trainers.by_hand, noise=200.0), runs=4)
+    result = check(functools.partial(trainers.by_hand, noise=100.0), runs=4)
     assert result.verdict == "inconclusive" and "far more noise than claimed" in result.cause
 
 
 def test_clipping_after_the_sum_needs_opposed_batch_mates(check):
-    """It takes over a thousand runs, so the training here is short."""
-    train = functools.partial(trainers.by_hand, fault="clip the sum", rate=0.5, steps=4)
-    result = check(train, records=100, sample_rate=0.5, steps=4, runs=100)
+    """It takes hundreds of runs, so the training here is short."""
+    train = functools.partial(trainers.by_hand, fault="clip the sum", noise=2.0, rate=0.5, steps=4)
+    result = check(train, records=100, noise_multiplier=2.0, sample_rate=0.5, steps=4, runs=100)
     assert result.verdict == "violated" and "probe 'opposed' failed" in result.cause
+    assert result.probes[-1].runs < 2800  # It stopped once it was decided.
 
 
 def test_a_seeded_generator_is_named_and_its_runs_count_once(check):
@@ -84,25 +86,59 @@ def test_a_seeded_generator_is_named_and_its_runs_count_once(check):
 def test_shuffling_is_inconclusive_and_stock_opacus_has_findings(check):
     result = check(functools.partial(trainers.with_opacus, fault="shuffling"), runs=8)
     assert result.verdict == "inconclusive" and "assumes Poisson" in result.cause
-    assert [(one.name, one.holds) for one in result.inspections] == [("sampling", False)]
+    assert [one.name for one in result.inspections if not one.holds] == ["sampling"]
     assert [
         words for words in ("NaN", "BatchNorm1d", "divisor") if words not in str(result.findings)
     ] == []
 
 
+@pytest.mark.parametrize("fault", [None, "skip empty", "redraw empty"])
+def test_empty_batches_must_get_their_noise(check, fault):
+    train = functools.partial(
+        trainers.by_hand, fault=fault, rate=0.04, steps=50, optimizer="momentum"
+    )
+    result = check(train, records=25, sample_rate=0.04, steps=50, runs=1)
+    assert ("empty batches" in (result.cause or "")) == (fault is not None)
+    assert all(one.holds for one in result.inspections) == (fault is None)
+
+
+def test_every_model_that_is_trained_counts(check):
+    result = check(trainers.best_of_three, runs=1)
+    assert result.verdict == "inconclusive" and "3.0 times the claimed 10" in result.cause
+
+
+def test_a_probe_that_the_code_cannot_take_is_left_out_and_named(check):
+    def train(model, dataset):
+        assert dataset.tensors[1].eq(0).sum() != 1, "Cannot stratify."
+        return trainers.by_hand(model, dataset)
+
+    result = check(train, runs=8)
+    assert result.verdict == "consistent" and "left out: lone" in result.warnings[0]
+
+
+def test_a_loop_with_its_own_model_is_pointed_to_the_gauge(check):
+    with pytest.raises(AuditError, match=r"(?s)shapes cannot be multiplied.*own_loop\.py"):
+        check(lambda model, dataset: trainers.by_hand(torch.nn.Linear(5, 2), dataset))
+
+
 def test_a_claim_of_one_epsilon(check):
-    claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 1.66}
+    claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 2.86}
     weak = check(trainers.by_hand, **claim)
     assert weak.verdict == "inconclusive" and "--sample-rate and --steps" in weak.cause
-    assert check(trainers.by_hand, noise_multiplier=None, epsilon=1.66).verdict == "consistent"
-    quarter = check(functools.partial(trainers.by_hand, noise=0.5), **claim)
+    assert check(trainers.by_hand, noise_multiplier=None, epsilon=2.86).verdict == "consistent"
+    quarter = check(functools.partial(trainers.by_hand, noise=0.25), **claim)
     assert quarter.verdict == "violated"
-    assert quarter.apparent_noise_multiplier == pytest.approx(0.5, rel=0.1)
+    assert quarter.apparent_noise_multiplier == pytest.approx(0.25, rel=0.1)
 
 
 @pytest.mark.parametrize(
     ("options", "verdict"),
-    [({}, "consistent"), ({"noise": 0.8}, "violated"), ({"clipped": False}, "violated")],
+    [
+        ({}, "consistent"),
+        ({"noise": 0.3}, "violated"),
+        ({"clipped": False}, "violated"),
+        ({"shuffled": True}, "inconclusive"),
+    ],
 )
 def test_zeroth_order_code(check, options, verdict):
     train = functools.partial(trainers.dpzero, **options)
@@ -133,7 +169,7 @@ def test_members_have_their_own_weights_and_other_records_no_gradient(probe):
                 parameter.data -= gradient.sign()
         return model
 
-    found = function.server(inspect, 0)(ProbeCall(probe, 0, records=40))
+    found = function.server(inspect, 0)(ProbeCall(probe, 0, Setting(records=40)))
     assert (found["scores"] == found["member"] * (4 if probe.name == "spread" else 1)).all()
 
 
@@ -161,25 +197,16 @@ def test_failing_code_gives_status_2_and_no_verdict(body, message):
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
 
 
-def test_finished_runs_are_kept_and_prints_stay_out_of_json():
+def test_a_seed_set_on_import_is_found_and_prints_stay_out_of_json():
     Path("mine.py").write_text(
-        "import os, torch\n"
-        "noise = torch.Generator().manual_seed(1)\n"
-        "def train(model, dataset):\n"
+        "import os, numpy\n"
+        "noise = numpy.random.default_rng(1)\n"
+        "def train(parameters, records):\n"
         "    print('{'); os.write(1, b'[')\n"
-        "    with open('calls', 'a') as log: log.write('x')\n"
-        "    assert os.path.exists('mended') or os.path.getsize('calls') < 4\n"
-        "    for p in model.parameters(): p.data += torch.randn(p.shape, generator=noise)\n"
-        "    return model\n"
+        "    return {name: noise.normal(size=p.shape) for name, p in parameters.items()}\n"
     )
-    words = ["check", "mine.py:train", *FLAGS, "--workers", 1, "--out", "a", "--json"]
-    assert "--out a resumes" in cli(*words).stderr
-    kept = {path: path.stat().st_mtime_ns for path in Path("a/blocks").iterdir()}
-    Path("mended").touch()
-    result = json.loads(cli(*words).stdout)
-    assert len(kept) == 3 and all(path.stat().st_mtime_ns == time for path, time in kept.items())
-    assert "same noise" in result["warnings"][0]  # Seeded on import, not in the function.
-    assert dpaudit.report("a").probes[0].name == "gauge"
+    done = cli("check", "mine.py:train", "--arrays", *FLAGS, "--workers", 1, "--json")
+    assert "same noise" in json.loads(done.stdout)["warnings"][0]
 
 
 @pytest.mark.parametrize(

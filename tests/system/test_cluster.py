@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from helpers import ROOT
 
 import dpaudit
 from dpaudit import AuditError
@@ -89,6 +90,10 @@ def test_a_check_on_a_cluster(dask):
     np.testing.assert_array_equal(
         remote.scores, dpaudit.check("train.py:train", workers=1, **options).scores
     )
+    program = f"{sys.executable} {ROOT / 'canaries/numpy_command.py'}"
+    command = program + " {parameters} {records} {weights} {seed}"
+    claim = {"noise_multiplier": 1.6, "sample_rate": 0.01, "steps": 100, "records": 1000, "runs": 1}
+    assert dpaudit.check(command=command, scheduler=dask[0], **claim).verdict == "violated"
     with clusters.Cluster(dask[0], lambda: time.sleep, timeout=0.2) as cluster:
         results = dict(cluster.map([0, 60]))
     assert results[0] is None and isinstance(results[60], Failure)

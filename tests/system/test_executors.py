@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import time
 
 import numpy as np
 import pytest
@@ -46,3 +47,18 @@ def test_finished_calls_are_kept_and_never_repeated(make):
         results = runner.run(calls)
     assert [result["square"] for result in results] == [n**2 for n in range(8)]
     assert not any(result["mended"] for result in results[:4]) and results[7]["mended"]
+
+
+def test_a_worker_that_is_replaced_for_its_growth_is_prepared_again():
+    def prepare():
+        kept = []
+
+        def serve(call):
+            kept.append(b"x" * 400_000_000 if call == 1 else b"")
+            time.sleep(1.1)  # Loky looks at a worker's memory once a second.
+            return os.getpid()
+
+        return serve
+
+    with Sandbox(prepare, 1, timeout=60) as executor:
+        assert len({pid for _, pid in executor.require(range(3))}) == 2

@@ -1,10 +1,13 @@
 """Audits of the user's own model, data and adversary."""
 
 import numpy as np
+import pytest
 import torch
 from helpers import toy
 from torch import nn
 from torch.utils.data import TensorDataset
+
+from dpaudit import AuditError
 
 
 def test_own_module_and_dataset_in_several_processes(audit):
@@ -43,3 +46,19 @@ def test_files_are_found_beside_the_recipe(audit, tmp_path):
     )
     result = audit({"models": 50, "mechanism.noise_multiplier": 0}, recipe="study/recipe.toml")
     assert result.auc == 1 and result.accuracy.mean > 0.95
+
+
+def test_a_change_of_class_weights_is_never_taken_for_the_same_audit(audit):
+    x, y = toy()
+    y[:8], y[-20:] = 0, 2  # The changed class is in none of the first records.
+
+    def run(weight, **options):
+        loss = nn.CrossEntropyLoss(torch.tensor([1, 1, weight]), reduction="sum")
+        settings = {"models": 50, "mechanism.batch_size": len(x) // 2, "mechanism.steps": 4}
+        return audit(settings, data=TensorDataset(x, y), loss=loss, **options).scores
+
+    first = run(1.0)
+    assert not np.allclose(run(0.01), first) and np.array_equal(run(1.0), first)
+    run(1.0, out="a")
+    with pytest.raises(AuditError, match="holds a different audit"):
+        run(0.01, out="a")

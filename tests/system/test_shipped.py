@@ -3,6 +3,7 @@
 import runpy
 
 import pytest
+import torch
 from helpers import ROOT
 
 
@@ -17,6 +18,9 @@ def test_the_worked_examples(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["custom_canary.py", "200"])
     runpy.run_path(str(ROOT / "canaries/custom_canary.py"), run_name="__main__")
     assert "Report: " in capsys.readouterr().out
+    torch.manual_seed(0)
+    runpy.run_path(str(ROOT / "canaries/own_loop.py"), run_name="__main__")
+    assert "Consistent" in capsys.readouterr().out
     result = runpy.run_path(str(ROOT / "canaries/language_model.py"))["main"](
         ["--tiny", "--epochs", "1"]
     )

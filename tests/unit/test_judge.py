@@ -7,6 +7,9 @@ import pytest
 from helpers import gaussians
 
 import dpaudit
+from dpaudit.checks.probes import single
+from dpaudit.checks.probes.base import Setting
+from dpaudit.checks.probing import interim_analyses
 from dpaudit.checks.suites import SUITES
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.samples import sample_of
@@ -33,15 +36,19 @@ def judged(*tests, claimed=CLAIMED, **fields):
 @pytest.mark.parametrize("claimed", [CLAIMED, ClaimSettings.of(epsilon=1.0)])
 @pytest.mark.parametrize("name", SUITES)
 def test_each_suites_weights_total_at_most_1(name, claimed):
-    suite = SUITES[name](claimed, 1000, None)
-    probes = [
-        probe
-        for probe, _ in suite.plan(seeded=False, has_buffers=True, brief=False) + suite.follow_up()
-    ]
+    suite = SUITES[name](claimed, Setting(1000), None)
+    plan = suite.plan(seeded=False, brief=False, input_scale=1) + suite.follow_up()
+    probes = [single.Buffers(), single.Outlier(), *(probe for probe, _ in plan)]
     weights = [view.weight for probe in probes for view in probe.views]
-    if gauge := suite.gauge(seeded=False):
-        weights.append(gauge.weight)
+    weights += [gauge.weight for gauge in suite.gauges(False) + suite.optional_gauges(False)]
     assert min(weights) > 0 and 0.9 < math.fsum(weights) <= 1 + 1e-12
+
+
+@pytest.mark.parametrize("most", [1, 63, 128, 1764, 10**6])
+def test_a_follow_ups_analyses_share_its_weight(most):
+    runs, weights = zip(*interim_analyses(most), strict=True)
+    assert runs == tuple(sorted(set(runs))) and runs[-1] == most
+    assert math.fsum(weights) == pytest.approx(1)
 
 
 def test_weights_over_1_are_refused():

@@ -1,6 +1,6 @@
 """Models under which ordinary cross-entropy gives each record exactly the gradient we choose.
 
-These are descriptions. Each trainer builds them in its own framework.
+These are descriptions. A trainer builds them in its own framework, or else passes on `pushes`.
 """
 
 import math
@@ -9,6 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+Pushes = dict[str, np.ndarray]
+"""For each parameter, in order, minus the gradients of some records with the label 0."""
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,12 @@ class Gates:
     rows: int
     columns: int
     bias: bool = False
-    watched: bool = False
-    """Whether the trainer notes each batch that passes through."""
 
     @classmethod
-    def square(cls, cells: int, layers: int = 1, watched: bool = False) -> "Gates":
+    def square(cls, cells: int, layers: int = 1) -> "Gates":
         """The smallest square layers with this many weights each."""
         side = math.isqrt(cells - 1) + 1
-        return cls(layers, side, side, watched=watched)
+        return cls(layers, side, side)
 
     @property
     def features(self) -> int:
@@ -49,31 +50,83 @@ class Gates:
         x[index, layer, np.asarray(column)], x[index, layer, self.columns + row] = 1.0, size
         return x.reshape(len(row), self.features)
 
-    def cells(self, batch: np.ndarray) -> np.ndarray:
-        """The weight that each of those records in `batch` pushes, in a model of one layer."""
-        used = batch[batch.any(axis=1)]
-        rows, columns = used[:, self.columns :].argmax(1), used[:, : self.columns].argmax(1)
-        return rows * self.columns + columns
+    def pushes(self, inputs: np.ndarray) -> Pushes:
+        found = {}
+        for layer, part in enumerate(np.split(inputs, self.layers, axis=1)):
+            u, v = part[:, : self.columns], part[:, self.columns :]
+            found[f"weight_{layer}"] = v[:, :, None] * u[:, None, :]
+            if self.bias:
+                found[f"bias_{layer}"] = v
+        return found
 
 
 @dataclass(frozen=True)
 class Slope:
-    """One vector w. A record x has the loss of a large constant minus x . w, or with label 1, 0."""
+    """One vector w. A record x has the loss of a large constant minus `gain` x . w.
+
+    With the label 1, its loss is 0.
+    """
 
     features: ClassVar[int] = 16
+    gain: float = 1.0
     normalised: bool = False
     """Whether batch normalisation comes first."""
+
+    def pushes(self, inputs: np.ndarray) -> Pushes:
+        return {"weight_0": self.gain * inputs[:, None, :]}
 
 
 @dataclass(frozen=True)
 class Pushed:
-    """One vector w. A record with the label 0 and the signs of `mark` has the gradient -`push`.
+    """Vectors. A record with the label 0 and the signs of `mark` has the gradient -`push`.
 
     Any other record has none. Signs survive scaling, and no other record can come to bear them.
     """
 
     push: np.ndarray
+    """[tensors, weights]"""
     mark: np.ndarray
 
+    def pushes(self, inputs: np.ndarray) -> Pushes:
+        return {
+            f"weight_{i}": np.broadcast_to(push, (len(inputs), 1, len(push)))
+            for i, push in enumerate(self.push)
+        }
 
-Architecture = Gates | Slope | Pushed
+
+@dataclass(frozen=True)
+class Sequence:
+    """A `Pushed` model of one layer, whose input has `positions` that each give an equal part."""
+
+    push: np.ndarray
+    mark: np.ndarray
+    positions: int
+    bias: bool
+    """Whether the push is on the layer's bias, and not on its weight."""
+
+
+@dataclass(frozen=True)
+class Watched:
+    """A model that notes each batch. A record's signs spell its index, and then a fixed pattern.
+
+    A first-order trainer's batches are noted when a gradient reaches them.
+    """
+
+    bits: ClassVar[int] = 32
+    pattern: ClassVar[int] = 0b10010110 << 24
+    weights: ClassVar[int] = 1024
+    size: ClassVar[float] = 1e3
+    first_order: bool
+
+    def records(self, count: int) -> np.ndarray:
+        codes = np.arange(count) | self.pattern
+        signs = np.stack([codes >> bit & 1 == 1 for bit in range(self.bits)], axis=1)
+        return np.where(signs, np.float32(self.size), np.float32(-self.size))
+
+    def indices(self, batch: np.ndarray) -> np.ndarray:
+        """The indices of the rows of `batch` that are records."""
+        codes = (batch > 0) @ (1 << np.arange(self.bits))
+        return codes[codes >> 24 == self.pattern >> 24] ^ self.pattern
+
+
+Architecture = Gates | Slope | Pushed | Sequence | Watched

@@ -1,11 +1,12 @@
 """What a probe is, and what passes between it and a trainer."""
 
 import math
+import sys
 import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
@@ -16,8 +17,36 @@ from dpaudit.estimators.samples import IndependentCoordinates, Sample, sample_of
 from dpaudit.execution.resume import Arrays, Call
 
 MOST_CANARIES = 4096
-SIZES = (1e3, 1e5)
-"""Gradient norms far above any clip norm."""
+_DENSE_NUMBERS = 24_000_000
+
+
+class Sizes(NamedTuple):
+    """Gradient norms that are all far above the clip norm."""
+
+    small: float = 1e3
+    large: float = 1e5
+    huge: float = 1e9
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the runs of a check share."""
+
+    records: int
+    dense: bool = False
+    """Whether the code takes each record as its whole gradient, with no model and no label."""
+    sizes: Sizes = field(default_factory=Sizes)
+
+    @property
+    def most_weights(self) -> int:
+        return _DENSE_NUMBERS // self.records if self.dense else sys.maxsize
+
+    def canaries(self, weights_each: int = 1) -> int:
+        """The most coins in a run. Members fit, unless they are six deviations too many."""
+        fitting = max(self.records, int((math.sqrt(9 + 2 * self.records) - 3) ** 2))
+        return max(
+            6, min(MOST_CANARIES, fitting, math.isqrt(self.most_weights // weights_each) ** 2)
+        )
 
 
 @dataclass(frozen=True)
@@ -32,11 +61,15 @@ class Training:
 
 
 class SeenBatch(NamedTuple):
-    size: int
-    cells: np.ndarray
-    """The weights that its canaries push."""
-    state: float
-    """A digest of the model's weights. Batches that share one are pieces of one step."""
+    rows: int
+    indices: np.ndarray
+    """The records among its rows."""
+    changed: bool
+    """Whether the weights have changed since the last batch. If not, both are of one step."""
+    moved: float
+    """The squared distance that the weights with no gradient have moved since then."""
+    scale: float
+    """The size of its inputs, over that of the records."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +83,7 @@ class Weights:
     batches: list[SeenBatch]
     """The batches that passed through it, if it was watched."""
     start: np.ndarray | None = None
-    """Its weights in the first forward pass, if they were noted. The code may have reset them."""
+    """Its pushed weights in the first forward pass, if noted. The code may have reset them."""
 
 
 class Trainer(Protocol):
@@ -65,32 +98,28 @@ class Trial:
 
     probe: str
     index: int
-    records: int
+    setting: Setting
     trainer: Trainer
     rng: np.random.Generator
 
     def train(self, model: Architecture, canaries: np.ndarray, shuffled: bool = True) -> Weights:
         """Train on `canaries` [count, features], among records that have no gradient."""
-        inputs = np.zeros((self.records, canaries.shape[1]), np.float32)
-        labels = np.ones(self.records, np.int64)
-        order = self.rng.permutation(self.records) if shuffled else np.arange(self.records)
-        places = order[: len(canaries)]
-        inputs[places], labels[places] = canaries[: self.records], 0
+        records = self.setting.records
+        inputs = np.zeros((records, canaries.shape[1]), np.float32)
+        labels = np.ones(records, np.int64)
+        places = (self.rng.permutation(records) if shuffled else np.arange(records))[
+            : len(canaries)
+        ]
+        inputs[places], labels[places] = canaries[:records], 0
         return self.trainer.train(Training(self.probe, model, inputs, labels), self.rng)
 
-    def coins(self, most: int = MOST_CANARIES) -> np.ndarray:
+    def coins(self, most: int = MOST_CANARIES, weights_each: int = 1) -> np.ndarray:
         """Fair coins for as many canaries as fit, up to `most`."""
-        return self.rng.random(max(6, min(most, fair_slots(self.records)))) < 0.5
+        return self.rng.random(min(most, self.setting.canaries(weights_each))) < 0.5
 
     def coin(self) -> np.ndarray:
         """One coin. The first two runs are one of each world, so that neither is ever empty."""
         return np.array([self.rng.random() < 0.5 if self.index > 1 else self.index == 0])
-
-
-def fair_slots(records: int) -> int:
-    """The most coins whose members fit in the data set, unless they are six deviations too many."""
-    fitting = int((math.sqrt(9 + 2 * records) - 3) ** 2)
-    return min(MOST_CANARIES, max(records, fitting))
 
 
 class Probe(ABC):
@@ -131,21 +160,24 @@ class MembershipProbe(Probe):
 
 @dataclass(frozen=True)
 class ProbeCall(Call):
-    """The `index`-th run of a probe, on a data set of `records` records."""
+    """The `index`-th run of a probe."""
 
     probe: Probe
     index: int
-    records: int
+    setting: Setting
 
     @property
     def name(self) -> str:
         return f"{self.probe.name}-{self.index:06d}"
+
+    def repeats(self, stored: Arrays, fresh: Arrays) -> bool:
+        return super().repeats(stored, fresh | {"seconds": stored.get("seconds", np.zeros(()))})
 
     def run(self, trainer: Trainer, seed: int) -> Arrays:
         key = zlib.crc32(self.probe.name.encode()), self.index
         rng = randomness.generator(np.random.SeedSequence(seed, spawn_key=key))
         began = time.monotonic()
         with np.errstate(invalid="ignore"):
-            found = self.probe.run(Trial(self.probe.name, self.index, self.records, trainer, rng))
+            found = self.probe.run(Trial(self.probe.name, self.index, self.setting, trainer, rng))
         found["seconds"] = time.monotonic() - began
         return {name: np.asarray(value) for name, value in found.items()}

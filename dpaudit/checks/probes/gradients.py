@@ -1,18 +1,19 @@
 """Probes with many canaries in each run, each a constant gradient on weights of its own."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from dpaudit.checks.probes.architectures import Gates
-from dpaudit.checks.probes.base import SIZES, MembershipProbe, Trial, View
+from dpaudit.checks.probes.base import MembershipProbe, Trial, View
 
 _SHARED = "Subtracting {} removes the noise: one draw is shared between them."
 _UNPROTECTED = "The {} gets too little noise or none, while other tensors get theirs."
 
 
 class Noise(MembershipProbe):
-    """Canaries on separate weights of one tensor, whose sizes alternate between `SIZES`."""
+    """Canaries on separate weights of one tensor, whose sizes alternate between small and large."""
 
     name = "noise"
 
@@ -24,7 +25,7 @@ class Noise(MembershipProbe):
         member = trial.coins()
         model = Gates.square(len(member))
         row, column = model.places(len(member))
-        x = model.records(0, row, column, np.resize(SIZES, len(member)))
+        x = model.records(0, row, column, np.resize(trial.setting.sizes[:2], len(member)))
         return {"member": member, "scores": [trial.train(model, x[member]).ours[0][row, column]]}
 
 
@@ -35,7 +36,7 @@ class Spread(MembershipProbe):
     views = (
         View(
             "spread",
-            0.1,
+            0.09,
             "Each gradient is spread over four tensors.",
             "A record's whole gradient can exceed the clip norm: each layer is probably clipped to "
             "the norm that the noise assumes for all layers together.",
@@ -43,10 +44,10 @@ class Spread(MembershipProbe):
     )
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        member = trial.coins()
+        member, size = trial.coins(weights_each=4), trial.setting.sizes.large
         model = Gates.square(len(member), layers=4)
         row, column = model.places(len(member))
-        x = np.sum([model.records(layer, row, column, SIZES[1]) for layer in range(4)], axis=0)
+        x = np.sum([model.records(layer, row, column, size) for layer in range(4)], axis=0)
         weights = np.sum(trial.train(model, x[member]).ours, axis=0)
         return {"member": member, "scores": [weights[row, column]]}
 
@@ -83,10 +84,12 @@ class Tensors(MembershipProbe):
     )
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        member, model = trial.coins(576), Gates(3, 48, 48)
+        side = min(24, math.isqrt(trial.setting.most_weights // 12))
+        member, model = trial.coins(side**2), Gates(3, 2 * side, 2 * side)
         layer = np.arange(len(member)) % 3
-        row, column = 2 * np.array(np.divmod(np.arange(len(member)), 24))
-        w = np.array(trial.train(model, model.records(layer, row, column, SIZES[1])[member]).ours)
+        row, column = 2 * np.array(np.divmod(np.arange(len(member)), side))
+        x = model.records(layer, row, column, trial.setting.sizes.large)
+        w = np.array(trial.train(model, x[member]).ours)
         others = [
             0,
             w[(layer + 1) % 3, row, column],
@@ -114,7 +117,28 @@ class Biases(MembershipProbe):
     def run(self, trial: Trial) -> dict[str, Any]:
         member, model = trial.coins(512), Gates(2, 256, 1, bias=True)
         row, layer = np.divmod(np.arange(len(member)), 2)
-        x = model.records(layer, row, 0, SIZES[1])
+        x = model.records(layer, row, 0, trial.setting.sizes.large)
         x[x == 1] = 0  # With no input, only the bias has a gradient.
         biases = np.array(trial.train(model, x[member]).ours[1::2])
         return {"member": member, "scores": [biases[layer, row]]}
+
+
+class Rows(MembershipProbe):
+    """Canaries that each have a row of weights to themselves, as a token has in an embedding."""
+
+    name = "rows"
+    views = (
+        View(
+            "rows",
+            0.02,
+            "Each gradient has its own row of weights, and is scored by how far the row moved.",
+            "Weights without a gradient get no noise, so those that moved show which records were "
+            "used.",
+        ),
+    )
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        member, model = trial.coins(256), Gates(1, 256, 2)
+        x = model.records(0, np.arange(len(member)), 0, trial.setting.sizes.large)
+        rows = trial.train(model, x[member]).ours[0][: len(member)]
+        return {"member": member, "scores": [np.linalg.norm(rows, axis=1)]}

@@ -1,31 +1,32 @@
 """Probes with no coins. They observe the code, and test nothing."""
 
+import itertools
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Gates, Slope
-from dpaudit.checks.probes.base import SIZES, Probe, Trial
+from dpaudit.checks.probes.architectures import Gates, Slope, Watched
+from dpaudit.checks.probes.base import Probe, SeenBatch, Trial
 
-_CELLS = 1024
+_FOLLOWED = 1024  # The records whose uses are kept.
 
 
 class Pilot(Probe):
-    """The same data in every run: canaries in half the weights, and only noise in the others."""
+    """The same data in every run: small canaries on one weight, and large ones on another."""
 
     name = "pilot"
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        count, model = min(trial.records, _CELLS), Gates.square(2 * _CELLS, watched=True)
-        x = model.records(0, *model.places(count), SIZES[0])
+        model, sizes = Gates(1, 34, 34), trial.setting.sizes
+        which = np.arange(min(trial.setting.records, 1024)) % 2
+        x = model.records(0, which, which, np.where(which, sizes.large, sizes.small))
         trained = trial.train(model, x, shuffled=False)
-        cells = np.concatenate([np.zeros(0, int), *(batch.cells for batch in trained.batches)])
+        weights = trained.ours[0]
         return {
-            "noise": trained.ours[0].ravel()[_CELLS:],
+            "moved": weights.diagonal()[:2],
+            "noise": weights[2:, 2:].ravel(),
             "added": trained.added.size,
-            "batches": np.array([batch.size for batch in trained.batches], int),
-            "steps": len({batch.state for batch in trained.batches}),
-            "uses": np.bincount(cells, minlength=count)[:count],
         }
 
 
@@ -39,13 +40,56 @@ class Blank(Probe):
         return {"noise": trained.ours[0].ravel(), "added": trained.added.size}
 
 
+@dataclass
+class _Step:
+    indices: np.ndarray
+    moved: float
+    passes: int = 1
+
+
+@dataclass(frozen=True)
+class Watch(Probe):
+    """Records that the model can tell apart, so that it can say which each step used."""
+
+    name = "watch"
+    first_order: bool
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        model, records = Watched(self.first_order), trial.setting.records
+        batches = trial.train(model, model.records(records), shuffled=False).batches
+        steps = self._steps(batches, records)
+        indices = np.concatenate([np.zeros(0, int), *(step.indices for step in steps)])
+        return {
+            "sizes": np.array([len(step.indices) for step in steps], int),
+            "moves": np.array([step.moved for step in steps]),
+            "uses": np.bincount(indices, minlength=records)[: min(records, _FOLLOWED)],
+            "granule": np.gcd.reduce(np.array([batch.rows for batch in batches], int)),
+            "scale": max((batch.scale for batch in batches), default=0),
+        }
+
+    def _steps(self, batches: list[SeenBatch], records: int) -> list[_Step]:
+        """A step is the batches at one set of weights, and any repeats of them at others."""
+        steps: list[_Step] = []
+        starts = [i for i, batch in enumerate(batches) if batch.changed or i == 0]
+        for start, end in itertools.pairwise([*starts, len(batches)]):
+            indices = np.unique(np.concatenate([batch.indices for batch in batches[start:end]]))
+            if not len(indices) and batches[start].rows:  # Other data, such as public records.
+                continue
+            if steps and 0 < len(indices) < records and np.array_equal(indices, steps[-1].indices):
+                steps[-1].passes += 1
+            else:
+                steps.append(_Step(indices, batches[start].moved))
+        # A zeroth-order step reads its batch at two points or more, and an evaluation at one.
+        return [step for step in steps if self.first_order or step.passes > 1]
+
+
 class Infinite(Probe):
     """An infinite feature, in so many records that some batch is sure to have one."""
 
     name = "infinite"
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        x = np.ones((min(trial.records, 100), Slope.features))
+        x = np.ones((min(trial.setting.records, 100), Slope.features))
         x[:, 0] = np.inf
         return {"finite": np.isfinite(trial.train(Slope(), x).ours[0]).all()}
 
@@ -56,6 +100,6 @@ class Normalising(Probe):
     name = "normalising"
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        x = np.full((trial.records, Slope.features), 7.0)
+        x = np.full((trial.setting.records, Slope.features), 7.0)
         added = trial.train(Slope(normalised=True), x).added
         return {"recorded": added.size > 0 and added[0] > 0.5}

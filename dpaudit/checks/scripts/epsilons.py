@@ -1,15 +1,17 @@
 """The epsilons that a user would publish, against bounds on that of the steps which really ran."""
 
+import collections
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from dpaudit.accountants import Accounting, schedules
-from dpaudit.checks.scripts import log, premises
+from dpaudit.checks.scripts import log
 from dpaudit.checks.scripts.noise import Noise
 from dpaudit.checks.scripts.sampling import Batches
 from dpaudit.core.events import Schedule
 from dpaudit.core.rounding import down, up
+from dpaudit.verdicts import premises
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Premise
 
@@ -28,10 +30,27 @@ class Part:
         low, high = self.noise.ratio_limits(self.batches.certainty)
         return high if low > 1 else 1.0
 
-    def stretches(self, noise_ratio: float = 1, rate_ratio: float = 1) -> Iterator[log.Segment]:
+    def accounted(self) -> Iterator[log.Segment]:
         training = self.batches.training
         for step in training.steps[: self.steps]:
-            yield noise_ratio * step.noise_multiplier, rate_ratio * training.rate_of(step), 1
+            yield step.noise_multiplier, training.rate_of(step), 1
+
+    def at_most_private(self) -> Iterator[log.Segment]:
+        """The Poisson steps, with the most noise and the least rate that they can be taken to have.
+
+        Steps on one batch are one step with their noises averaged.
+        """
+        if not self.batches.is_poisson_but_for_repeats:
+            return
+        steps, by_batch = self.batches.training.steps, collections.defaultdict(list)
+        for index, (noise, rate, _) in enumerate(self.accounted()):
+            by_batch[steps[index].first if self.batches.repeats_batches else index].append(
+                (noise, rate)
+            )
+        more, less = self.noise_ratio, self.batches.real_over_accounted_rate
+        for group in by_batch.values():
+            noises, rates = zip(*group, strict=True)
+            yield more * max(noises) / math.sqrt(len(group)), less * min(rates), 1
 
 
 @dataclass(frozen=True)
@@ -43,7 +62,7 @@ class Spending:
 
     @property
     def schedule(self) -> Schedule:
-        return schedules.merged([*self.earlier, *(s for p in self.parts for s in p.stretches())])
+        return schedules.merged([*self.earlier, *(s for p in self.parts for s in p.accounted())])
 
     @property
     def irregular(self) -> list[Part]:
@@ -59,10 +78,7 @@ class Spending:
 
     def lower(self, delta: float) -> float:
         """A lower bound for an observer of every step, on the worst data."""
-        stretches = list(self.earlier)
-        for part in self.parts:
-            if not part.batches.irregularity:
-                stretches += part.stretches(part.noise_ratio, part.batches.real_over_accounted_rate)
+        stretches = [*self.earlier, *(s for part in self.parts for s in part.at_most_private())]
         fixed = (p.batches.fixed_size_bound(p.steps, p.noise_ratio, delta) for p in self.irregular)
         return max([schedules.lower_bound(schedules.merged(stretches), delta), *fixed])
 
@@ -94,14 +110,14 @@ class Figure:
             f"epsilon of at least {down(lower)}."
         )
         holds = f"With the accounted noise, the epsilon that does hold is {up(upper)}."
-        fixed = [p.batches.irregularity for p in self.spending.irregular if p.batches.fixed_size]
-        if irregularity := next(iter(fixed), None):
+        advice = self.advice
+        for batches in (part.batches for part in self.spending.irregular[:1]):
+            assert batches.irregularity is not None
             cause = (
-                f"{irregularity[1]}, but the accountant assumes Poisson sampling. {cause} That is "
-                f"the shuffling bound. {holds}"
+                f"{batches.irregularity[1]}, but the accountant assumes Poisson sampling. {cause}"
             )
-        else:
-            cause = f"{cause} {self.advice} {holds}".replace("  ", " ")
+            advice = "That is the shuffling bound." if batches.fixed_size else ""
+        cause = " ".join(filter(None, [cause, advice, holds]))
         return premises.failed(name, self.epsilon, observed, cause, proves_loss=True)
 
 

@@ -36,7 +36,7 @@ _ASSUMPTIONS = [
     "run is not a model to release.",
 ]
 _CANNOT_SEE = (
-    "This check cannot see what happens to the data before training (statistics, selection, "
+    "This check cannot see what happens to the data before the model (statistics, selection, "
     "duplicates), the tuning behind the script, paths that this run did not take, or anything that "
     "the script releases besides its model."
 )
@@ -71,7 +71,7 @@ class _Inspected:
         training, certainty = self.training, self.batches.certainty
         size = self.noise.size(f"noise multiplier, {self.label}".removesuffix(", "))
         fresh = noise.freshness(training, certainty)
-        yield from (size, fresh, *leaks.silent_weights(training))
+        yield from (size, fresh, *leaks.silent_weights(training), *leaks.divisor(training))
         if training.sensitivity:
             covered = self.noise.ratio_limits(certainty)[1]
             yield leaks.sensitivity(training, training.sensitivity, covered)

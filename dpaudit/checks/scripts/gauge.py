@@ -10,8 +10,9 @@ import math
 import numpy as np
 from scipy import special
 
-from dpaudit.checks.scripts import log, premises
+from dpaudit.checks.scripts import log
 from dpaudit.checks.scripts.noise import Noise
+from dpaudit.verdicts import premises
 from dpaudit.verdicts.evidence import Premise
 
 _SURE = 8  # A gauge that should be this many deviations above chance has to be seen.

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from dpaudit.checks.scripts import log, premises
+from dpaudit.checks.scripts import log
+from dpaudit.verdicts import premises
 from dpaudit.verdicts.evidence import Premise
 
 
@@ -35,14 +36,16 @@ def updates(training: log.Training) -> Premise:
     name, by_source = "updates without noise", {one.source: one for one in training.updates}
     if one := by_source.get("private"):
         how = "A second optimizer, or an update by hand, bypasses the clipping and the noise"
-        if one.by_own_optimizer:
+        if one.is_early:
+            how = "The model is trained before make_private, with no clipping and no noise"
+        elif one.by_own_optimizer:
             how = "The script steps the unwrapped optimizer, which neither clips nor adds noise"
         cause = f"{how}: {one.tensor} was updated {one.count:,} times from private batches."
         return premises.failed(name, 0, one.count, cause, proves_loss=True)
     if one := by_source.get("unknown"):
         cause = (
-            f"{one.tensor} was updated {one.count:,} times without noise, from batches that may "
-            "have been made from private ones."
+            f"{one.count:,} updates of {one.tensor} had no noise, and their gradients may come "
+            "from private batches."
         )
         return premises.failed(name, 0, one.count, cause, proves_loss=False)
     return premises.held(name, 0, 0)
@@ -61,6 +64,17 @@ def buffers(training: log.Training) -> Premise:
         )
         return premises.failed(name, 0, f"perhaps {len(names)}", cause, proves_loss=False)
     return premises.held(name, 0, 0)
+
+
+def divisor(training: log.Training) -> Iterator[Premise]:
+    """A premise if the noised sum is divided by the size of its own batch, which is private."""
+    steps = [step for step in training.steps if step.rows]
+    if len({step.rows for step in steps}) > 2 and all(step.divisor == step.rows for step in steps):
+        cause = (
+            "The noised sum is divided by the real size of its batch, which reveals that size. "
+            "Divide by the expected one."
+        )
+        yield premises.failed("divisor", "constant", "the batch's size", cause, proves_loss=False)
 
 
 def silent_weights(training: log.Training) -> Iterator[Premise]:
@@ -83,6 +97,11 @@ def warnings(training: log.Training) -> Iterator[str]:
                 f"{update.count:,} updates had no noise. Their batches were not found among the "
                 "private records, and are taken to be public."
             )
+    if 2 * sum(step.matched for step in training.steps) < sum(s.rows > 0 for s in training.steps):
+        yield (
+            "The model's inputs are not a loader's batches as delivered. What the loop does to "
+            "them was not inspected: mixup and statistics of the batch would break the claim."
+        )
     if masked := [
         one.name for one in training.tensors if one.silent and 0 < one.silent[0] == one.silent[1]
     ]:

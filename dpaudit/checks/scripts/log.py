@@ -28,6 +28,12 @@ class Step(_Log):
     """Those of them that were not zero, as padding is."""
     delivered: int | None = None
     """The records that a loader gave for it, if the rows could not be traced to them."""
+    first: int
+    """The first step that had the same batch."""
+    matched: bool
+    """Whether the model's input was seen to be a loader's batch."""
+    divisor: float | None
+    """The batch size that the noised sum is divided by."""
     foreign: bool = False
     """Whether its batch came from a data set that has none of the private records."""
     bound: float | None = None
@@ -78,8 +84,6 @@ class Uses(_Log):
     """The most times that one step had one record."""
     first_repeat: int
     """The number of steps before any record was used again."""
-    repeated_batch: int
-    """The size of the largest batch that occurred twice."""
 
 
 class Sensitivity(_Log):
@@ -103,6 +107,8 @@ class Update(_Log):
     source: Literal["private", "public", "unknown"]
     count: int
     tensor: str
+    is_early: bool
+    """Whether they began before `make_private`."""
     by_own_optimizer: bool
     """Whether the optimizer that Opacus wraps made them."""
 
@@ -112,6 +118,8 @@ class Training(_Log):
 
     engine: int
     records: int
+    copies: int
+    """The most places that one record has among them."""
     sample_rate: float
     """The one that Opacus derives from the loader's length."""
     drawn_rate: float

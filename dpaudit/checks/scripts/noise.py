@@ -11,9 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.checks.scripts import log, premises
+from dpaudit.checks.scripts import log
 from dpaudit.core.profiles import bisect
 from dpaudit.estimators.apparent_noise import ApparentNoise
+from dpaudit.verdicts import premises
 from dpaudit.verdicts.evidence import Premise
 
 _POOLED, _TENSORS, _STEPS = 0.6, 0.3, 0.1  # The tests' weights.

@@ -7,8 +7,9 @@ import numpy as np
 from scipy import special
 
 from dpaudit.accountants import fixed_size
-from dpaudit.checks.scripts import log, premises
+from dpaudit.checks.scripts import log
 from dpaudit.estimators.clopper_pearson import upper_limit
+from dpaudit.verdicts import premises
 from dpaudit.verdicts.evidence import Premise
 
 _REMEDY = "Train on the loader that make_private returns, and leave poisson_sampling on."
@@ -67,14 +68,15 @@ class Batches:
         claimed, observed = float(self.rates.mean()), float(self.sizes.mean()) / self.records
         mean, largest, most = (p <= self.significance for p in self._p_values)
         expected, cause = claimed * self.records, None
-        if most and self.uses and self._repeats_batches:
+        if most and self.uses and self.repeats_batches:
             cause = (
                 f"The same batch is used in several steps, and one record {self.uses.most:,} times."
             )
         elif mean:
             cause = (
                 f"The batches are larger than accounted for: they average {self.sizes.mean():.4g} "
-                f"records, where the sampling rate gives {expected:.4g}. {_REMEDY}"
+                f"of {self.records:,} records, where the sampling rate gives {expected:.4g}. "
+                + _REMEDY
             )
         elif largest:
             cause = (
@@ -114,16 +116,19 @@ class Batches:
         uses = self.uses
         if self._has_copies:
             return "more gradients than records", (
-                "Steps clip more gradients than their batches have records, as when each copy of "
-                "an augmented record is clipped by itself"
+                "Steps clip more gradients than their batches have records. Generated or public "
+                "rows would be harmless, and dpaudit cannot tell them from augmented copies. With "
+                "copies, a record counts several times"
             )
+        if (copies := self.training.copies) > 1:
+            return "repeated records", f"The data set holds some records {copies:,} times"
         if uses and uses.within_a_step > 1 and not self.fixed_size:
             return "with replacement", "A batch holds one record several times"
         if self.rates.min() == 1:
             return None
         if self.fixed_size and self._is_disjoint:
             return "shuffled", "The script shuffles its records, or reads them in a fixed order"
-        if self._repeats_batches:
+        if self.repeats_batches:
             return "repeated batches", "The same batch is used in several steps"
         if self.fixed_size:
             return "batches of one size", (
@@ -135,18 +140,29 @@ class Batches:
             return "no empty batches", "The script skips empty batches, or draws them again"
         return None
 
-    @property
+    @functools.cached_property
     def _has_copies(self) -> bool:
-        """Whether nearly every step has more gradients than a loader gave records for it."""
-        more = sum(step.live_rows > (step.delivered or math.inf) for step in self.steps)
-        return more > 0.9 * int(np.count_nonzero(self.rows))
+        """Whether steps have more gradients than a loader gave records for them."""
+        more = [step for step in self.steps if step.live_rows > (step.delivered or math.inf)]
+        matched = sum(step.matched for step in more)
+        return len(more) > 0.9 * int(np.count_nonzero(self.rows)) or 10 * matched > len(self.steps)
+
+    @functools.cached_property
+    def repeats_batches(self) -> bool:
+        """Whether two steps had the same batch, and it is too large for that to be chance."""
+        steps, records = self.training.steps, self.records
+        size = min(records, max((s.rows for i, s in enumerate(steps) if s.first < i), default=0))
+        log_batches = -math.log(records + 1) - special.betaln(records - size + 1, size + 1)
+        return len(steps) ** 2 * math.exp(-log_batches) <= self.certainty
 
     @property
-    def _repeats_batches(self) -> bool:
-        """Whether two steps had the same batch, and it is too large for that to be chance."""
-        size, records = self.uses.repeated_batch if self.uses else 0, self.records
-        log_batches = -math.log(records + 1) - special.betaln(records - size + 1, size + 1)
-        return len(self.steps) ** 2 * math.exp(-log_batches) <= self.certainty
+    def is_poisson_but_for_repeats(self) -> bool:
+        """Whether each batch, when it was first used, was drawn as accounted."""
+        if self.irregularity is None:
+            return True
+        return self.irregularity[0] == "repeated batches" and not (
+            self.fixed_size or self._is_disjoint
+        )
 
     def law(self, unamplified_claim: bool) -> Premise:
         """Whether the sampling is Poisson. An `unamplified_claim` holds whatever it is."""
@@ -156,7 +172,9 @@ class Batches:
         observed, words = self.irregularity
         if unamplified_claim:
             return premises.held("sampling", "any", observed)
-        cause = f"{words}, but the accountant assumes Poisson sampling. {_REMEDY}"
+        cause = f"{words}, but the accountant assumes Poisson sampling."
+        if self.fixed_size or self._is_disjoint:
+            cause += f" {_REMEDY}"
         return premises.failed("sampling", "Poisson", observed, cause, proves_loss=False)
 
     @property
@@ -176,7 +194,7 @@ class Batches:
         if (
             (size := self.fixed_size) is None
             or self._has_copies
-            or (self._repeats_batches and not self._is_disjoint)
+            or (self.repeats_batches and not self._is_disjoint)
         ):
             return 0.0
         full = [
@@ -199,7 +217,7 @@ class Batches:
     def unamplified_mu(self) -> float:
         """The Gaussian-DP parameter that holds for these batches, whatever their law."""
         noises = np.sort([step.noise_multiplier for step in self.training.steps])
-        if noises[0] == 0 or self._has_copies:
+        if noises[0] == 0 or self._has_copies or self.training.copies > 1:
             return math.inf
         if self.uses is None or len(self.steps) < len(noises):
             return float(np.linalg.norm(1 / noises))

@@ -1,7 +1,6 @@
 """The trainer of a function `train(model, dataset) -> model` on torch modules."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,20 +11,16 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from dpaudit.checks.probes.base import ProbeCall, Training, Weights
-from dpaudit.checks.trainers import models
+from dpaudit.checks.trainers import loading, models
 from dpaudit.checks.trainers.seeding import seed_everything
 from dpaudit.core import plugins
-from dpaudit.core.errors import AuditError
+from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.execution.resume import Arrays
 
 
 def server(target: str | Callable[..., Any], seed: int) -> Callable[[ProbeCall], Arrays]:
     """Load the user's function, and return what runs a probe through it."""
-    function = plugins.load(target, "check") if isinstance(target, str) else target
-    try:
-        inspect.signature(function).bind(None, None)
-    except TypeError:
-        raise AuditError(f"check: {target} must be callable as train(model, dataset).") from None
+    function = loading.function(target, "train(model, dataset)")
     return functools.partial(ProbeCall.run, trainer=FunctionTrainer(function), seed=seed)
 
 
@@ -42,8 +37,15 @@ class FunctionTrainer:
         seed_everything(rng)
         models.watched.clear()
         models.starts.clear()
-        with plugins.user_code(f"The training function, on the probe {training.probe!r},"):
-            returned = self.function(model, dataset)
+        models.called.clear()
+        try:
+            with plugins.user_code(f"The training function, on the probe {training.probe!r},"):
+                returned = self.function(model, dataset)
+        except UserCodeError as error:
+            if models.called or training.probe != "pilot":
+                raise
+            hint = f"It had not called the model that it was given. {loading.OWN_MODEL}"
+            raise UserCodeError(f"{error}\n{hint}") from None
         if not isinstance(returned, nn.Module):
             raise AuditError(
                 f"The training function returned {type(returned).__name__}, not the trained model."
@@ -64,5 +66,5 @@ def _key(name: str, state: Arrays) -> str:
             return key
     raise AuditError(
         f"The returned model has no parameter {name!r}. The function must train and return the "
-        "model that it is given, or a copy or wrapper of it."
+        f"model that it is given, or a copy or wrapper of it. {loading.OWN_MODEL}"
     )

@@ -4,31 +4,40 @@ They are made of `nn.Linear` layers alone, which every private training library 
 """
 
 import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpaudit.checks.probes.architectures import Architecture, Gates, Pushed, Slope
+from dpaudit.checks.probes.architectures import (
+    Architecture,
+    Gates,
+    Pushed,
+    Sequence,
+    Slope,
+    Watched,
+)
 from dpaudit.checks.probes.base import SeenBatch
 
 watched: list[SeenBatch] = []
 """The batches that a watched module saw. It is global, as the code may train a copy."""
+last_weights = np.zeros(Watched.weights)
+"""Its weights at the last of those."""
+called: set[bool] = set()
+"""Empty until a `GatesModule` has been called."""
 starts: list[np.ndarray] = []
-"""The weights that a `PushedModule` had in its first forward pass, if there was one."""
+"""A gauge's weights in the first forward pass, if there was one."""
 
 
 def build(architecture: Architecture) -> nn.Module:
     """The module, with every parameter at zero."""
-    module: nn.Module
-    if isinstance(architecture, Gates):
-        module = GatesModule(architecture)
-    elif isinstance(architecture, Pushed):
-        module = PushedModule(architecture)
-    elif architecture.normalised:  # Running statistics and no parameters, which Opacus accepts.
-        module = nn.Sequential(nn.BatchNorm1d(Slope.features, affine=False), SlopeModule())
-    else:
-        module = SlopeModule()
+    module = _MODULES[type(architecture)](architecture)
+    if isinstance(architecture, Slope) and architecture.normalised:
+        # Running statistics and no parameters, which Opacus accepts.
+        module = nn.Sequential(nn.BatchNorm1d(Slope.features, affine=False), module)
     for parameter in module.parameters():
         nn.init.zeros_(parameter)
     return module
@@ -47,8 +56,19 @@ def _two_classes(value: Tensor) -> Tensor:
     return torch.stack([value, torch.zeros_like(value)], dim=-1)
 
 
+def _wrong_class(value: Tensor) -> Tensor:
+    """Constant logits that predict class 1, whose gradient for class 0 is minus that of `value`."""
+    return _two_classes(value - value.detach() - 200)
+
+
+def _note_start(pushed: list[Tensor]) -> None:
+    if not starts:
+        with contextlib.suppress(Exception):  # The start is then taken to be zero.
+            starts.append(np.concatenate([_observed(x).reshape(x.numel()) for x in pushed]))
+
+
 class GatesModule(nn.Module):
-    """The logit is the sum of v . layer(u), shifted to a constant that predicts the wrong class."""
+    """The value is the sum of v . layer(u)."""
 
     def __init__(self, gates: Gates) -> None:
         super().__init__()
@@ -58,36 +78,87 @@ class GatesModule(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gates.watched:
-            with contextlib.suppress(Exception):  # Code that hides its batches is just not watched.
-                batch = _observed(x).reshape(-1, self.gates.features)
-                state = float(_observed(next(self.parameters())).sum())
-                watched.append(SeenBatch(len(batch), self.gates.cells(batch), state))
+        called.add(True)
         pieces = x.split([self.gates.columns, self.gates.rows] * len(self.probe), dim=-1)
         parts = zip(self.probe, pieces[::2], pieces[1::2], strict=True)
-        value = torch.stack([(layer(u) * v).sum(-1) for layer, u, v in parts]).sum(0)
-        return _two_classes(value - value.detach() - 200)
+        return _wrong_class(torch.stack([(layer(u) * v).sum(-1) for layer, u, v in parts]).sum(0))
 
 
-class PushedModule(nn.Module):
-    def __init__(self, pushed: Pushed) -> None:
+class _Marked(nn.Module):
+    def __init__(self, model: Pushed | Sequence) -> None:
         super().__init__()
-        self.probe = nn.Linear(len(pushed.push), 1, bias=False)
-        self.push, self.mark = (torch.from_numpy(v).float() for v in (pushed.push, pushed.mark))
+        self.push, self.mark = (torch.from_numpy(v).float() for v in (model.push, model.mark))
+
+    def marked(self, x: Tensor) -> Tensor:
+        return (x * self.mark.to(x) > 0).all(-1)
+
+
+class PushedModule(_Marked):
+    def __init__(self, pushed: Pushed) -> None:
+        super().__init__(pushed)
+        self.probe: Any = nn.ModuleList(nn.Linear(len(row), 1, bias=False) for row in pushed.push)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not starts:
-            with contextlib.suppress(Exception):  # The start is then taken to be zero.
-                starts.append(_observed(self.probe.weight).reshape(1, len(self.push)))
-        marked = (x * self.mark.to(x) > 0).all(-1)
-        value = self.probe(self.push.to(x).expand(*x.shape[:-1], -1))[..., 0] * marked
-        return _two_classes(value - value.detach() - 200)
+        _note_start([layer.weight for layer in self.probe])
+        parts = zip(self.probe, self.push.to(x), strict=True)
+        values = [layer(push.expand(*x.shape[:-1], -1))[..., 0] for layer, push in parts]
+        return _wrong_class(torch.stack(values).sum(0) * self.marked(x))
+
+
+class SequenceModule(_Marked):
+    def __init__(self, sequence: Sequence) -> None:
+        super().__init__(sequence)
+        self.positions, self.on_bias = sequence.positions, sequence.bias
+        self.probe = nn.Linear(1, len(sequence.push), bias=sequence.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        _note_start([self.probe.bias if self.on_bias else self.probe.weight])
+        inputs = x.new_full((*x.shape[:-1], self.positions, 1), 0 if self.on_bias else 1)
+        return _wrong_class(self.probe(inputs).mean(-2) @ self.push.to(x) * self.marked(x))
 
 
 class SlopeModule(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, slope: Slope) -> None:
         super().__init__()
-        self.probe = nn.Linear(Slope.features, 1, bias=False)
+        self.gain, self.probe = slope.gain, nn.Linear(Slope.features, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return _two_classes(self.probe(x)[..., 0] - 1e8)
+        value = self.probe(self.gain * x)[..., 0]
+        return _two_classes(value - min(1e8, torch.finfo(value.dtype).max / 4))
+
+
+class WatchedModule(nn.Module):
+    def __init__(self, model: Watched) -> None:
+        super().__init__()
+        self.model, self.probe = model, nn.Linear(Watched.weights, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        value = self.probe(nn.functional.pad(x.sign(), (0, Watched.weights - Watched.bits)))[..., 0]
+        with contextlib.suppress(Exception):  # Code that hides its batches is just not watched.
+            seen = [(_observed(x).reshape(-1, Watched.bits), _observed(self.probe.weight))]
+            if not self.model.first_order:
+                self._note(seen, None)
+            elif value.requires_grad:
+                value.register_hook(functools.partial(self._note, seen))
+        return _wrong_class(value)
+
+    def _note(self, seen: list[tuple[np.ndarray, np.ndarray]], gradient: Tensor | None) -> None:
+        """Note a batch once, without the rows whose loss is masked."""
+        with contextlib.suppress(Exception):
+            batch, weights = seen.pop()
+            rows, weights = len(batch), weights.reshape(-1, Watched.weights)[0]
+            if gradient is not None and (live := _observed(gradient).ravel() != 0).size == rows:
+                batch = batch[live]
+            change, scale = weights - last_weights, np.abs(batch).max(initial=0) / Watched.size
+            last_weights[:] = weights
+            moved = float(np.square(change[Watched.bits :]).sum())
+            watched.append(SeenBatch(rows, self.model.indices(batch), change.any(), moved, scale))
+
+
+_MODULES: dict[type, Callable[[Any], nn.Module]] = {
+    Gates: GatesModule,
+    Pushed: PushedModule,
+    Sequence: SequenceModule,
+    Slope: SlopeModule,
+    Watched: WatchedModule,
+}

@@ -12,9 +12,18 @@ class BatchTracer:
     def __init__(self, records: Records, loaders: Loaders) -> None:
         self.records, self.loaders = records, loaders
         self.uses: np.ndarray | None = None
-        self.traced = self.untraced = self.within_a_step = self.repeated_batch = 0
+        self.traced = self.untraced = self.within_a_step = 0
         self.first_repeat: int | None = None
-        self._batches: set[bytes] = set()
+        self._firsts: dict[bytes, int] = {}
+        self._traced_digest: bytes | None = None
+
+    def first_step_with(self, content: bytes | None, step: int) -> int:
+        """The first step that had the batch just traced, by its indices or by its `content`."""
+        digests = [digest for digest in (self._traced_digest, content) if digest]
+        first = min((self._firsts.get(digest, step) for digest in digests), default=step)
+        self._firsts |= dict.fromkeys(digests, first)
+        self._traced_digest = None
+        return first
 
     def trace(self, rows: int, matched: list[Delivery], pieces: int) -> int | None:
         """Note a step of `rows` records in `pieces` passes, whose inputs resembled `matched`.
@@ -53,9 +62,7 @@ class BatchTracer:
         self.uses[indices] += counts
         self.traced += 1
         self.within_a_step = max(self.within_a_step, int(counts.max(initial=0)))
-        if (digest := hashlib.sha256(indices.tobytes()).digest()) in self._batches:
-            self.repeated_batch = max(self.repeated_batch, len(indices))
-        self._batches.add(digest)
+        self._traced_digest = hashlib.sha256(indices.tobytes()).digest() if len(indices) else None
 
     def summary(self) -> Uses | None:
         """The records' uses, if every step was traced."""
@@ -67,5 +74,4 @@ class BatchTracer:
             most=int(self.uses.max()),
             within_a_step=self.within_a_step,
             first_repeat=self.traced if self.first_repeat is None else self.first_repeat,
-            repeated_batch=self.repeated_batch,
         )

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from opacus import GradSampleModule
+from opacus.grad_sample.functorch import prepare_layer
 from torch import Tensor, nn
 
 from dpaudit.canaries import interception
@@ -71,6 +72,8 @@ class ScriptGauge:
             GradSampleModule(self.layer, loss_reduction=hooks.loss_reduction)
             return
         self.weight.grad_sample, self.weight._forward_counter = None, 0
+        if getattr(hooks, "force_functorch", False):
+            prepare_layer(self.layer)
         self.layer.register_forward_hook(hooks.capture_activations_hook)
         self.layer.register_full_backward_hook(
             functools.partial(

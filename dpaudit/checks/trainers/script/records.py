@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import Subset, dataloader
+from torch.utils.data import ConcatDataset, Subset, dataloader
 
 from dpaudit.checks.trainers.script import patching
 
@@ -61,6 +62,9 @@ class Delivery:
     used: bool = False
     """Whether a noised step has been traced to it."""
 
+    def resembles(self, batch: Tensor) -> bool:
+        return batch.numel() > 0 and any(_resemble(_prefix(batch), one) for one in self.prefixes)
+
 
 class Loaders:
     """A watch on every `DataLoader`. Their samplers run in this process, whatever their workers."""
@@ -96,13 +100,11 @@ class Loaders:
         return batch
 
     def delivery_of(self, inputs: Sequence[Tensor]) -> Delivery | None:
-        """The latest batch that the first of a call's `inputs` came from, if it can be told."""
-        if not (batches := [x for x in inputs if x.dim() > 1 and x.numel()]):
-            return None
-        ours = _prefix(batches[0])
-        for index in range(1, min(len(self.recent), 4) + 1):
-            if any(_resemble(ours, theirs) for theirs in self.recent[-index].prefixes):
-                return self.recent[-index]
+        """The latest batch that one of a call's first `inputs` came from, if it can be told."""
+        batches = [x for x in inputs if x.dim() > 1][:2]
+        for delivery in itertools.islice(reversed(self.recent), 4):
+            if any(map(delivery.resembles, batches)):
+                return delivery
         return None
 
     def unused(self, is_private: Callable[[Any], bool], most: int) -> list[Delivery]:
@@ -145,6 +147,17 @@ class Records:
                 if time.monotonic() > deadline:
                     break
         return set(found) if len(set(found)) > 0.9 * len(found) else set()
+
+    @property
+    def copies(self) -> int:
+        """The most places that one record has, where `Subset` or `ConcatDataset` shows that."""
+        parts: list[Any] = (
+            self.root.datasets if isinstance(self.root, ConcatDataset) else [self.root]
+        )
+        places = [resolved(part, np.arange(len(part))) for part in parts]
+        roots = list(dict.fromkeys(id(root) for root, _ in places))
+        keys = np.concatenate([len(roots) * at + roots.index(id(root)) for root, at in places])
+        return int(np.unique(keys[self.indices], return_counts=True)[1].max(initial=1))
 
     def keys(self) -> set[Hashable]:
         """A key for each record by its place, and another by its content."""

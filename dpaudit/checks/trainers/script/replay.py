@@ -48,6 +48,8 @@ class Replay:
 
     forward: Forward
     rows: int
+    per_record: list[Tensor]
+    """Those of its inputs that are known to have a row for each record."""
     model: torch.nn.Module
     hooks: Any
     optimizer: Any
@@ -120,11 +122,10 @@ class Replay:
         return {name: buffer.clone() for name, buffer in buffers if name in saved}
 
     def _input(self, x: Tensor, alter: Alter | None) -> Tensor:
-        x = x.detach().clone()
-        batch = self._batch_first(x)
-        if alter and x.dim() > 1 and len(batch) == self.rows:
-            batch[0] = alter(batch)
-        return x
+        copy = x.detach().clone()
+        if alter and any(x is one for one in self.per_record):
+            self._batch_first(copy)[0] = alter(self._batch_first(copy))
+        return copy
 
     def _batch_first(self, x: Tensor) -> Tensor:
         return x if self.hooks.batch_first or x.dim() < 2 else x.transpose(0, 1)
@@ -183,6 +184,8 @@ class Replay:
             for name, b in m.named_buffers(recurse=False)
         ]
         owners = [(owner, dict(vars(owner))) for owner in (self.optimizer, self.hooks)]
+        stacks = {layer: vars(layer).get("activations") for layer in module.modules()}
+        waiting = [(layer, len(s)) for layer, s in stacks.items() if isinstance(s, list)]
         generators = random.getstate(), np.random.get_state()  # noqa: NPY002
         for p in parameters:
             p.grad = p.grad_sample = p.summed_grad = None
@@ -204,6 +207,10 @@ class Replay:
             for p, (grad, values) in zip(parameters, state, strict=True):
                 p.grad, p._forward_counter = grad, 0
                 vars(p).update(values)
+                vars(p).pop("_current_grad_sample", None)
+            for layer, depth in waiting:  # A pass that failed leaves Opacus waiting for its end.
+                vars(layer).pop("max_batch_len", None)
+                del vars(layer)["activations"][depth:]
 
 
 def _norm(sums: list[Tensor]) -> float:

@@ -18,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from dpaudit.checks.scripts import log
+from dpaudit.checks.trainers import loading
 from dpaudit.checks.trainers.script import patching
 from dpaudit.checks.trainers.script.engines import WatchedEngine
 from dpaudit.checks.trainers.script.passes import Forward, Passes
@@ -56,7 +57,8 @@ def run(path: Path, arguments: list[str], seed: int, call: log.ScriptCall) -> Ar
     if not watch.trainings:
         raise AuditError(
             f"{path.name} never called PrivacyEngine.make_private in its own process, so there is "
-            "no claim to read. To check other code, name its function: dpaudit check FILE.py:train."
+            "no claim to read. To check other code, name its function: dpaudit check "
+            f"FILE.py:train. {loading.OWN_MODEL}"
         )
     with watch.passes.paused():
         return watch.summary().as_arrays()
@@ -139,6 +141,9 @@ class _Watch:
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         self.updates.settle()
+        self.updates.computing(
+            {p for one in self.trainings for p in (*one.names, one.gauge.weight)}
+        )
         for engine in self.engines.values():
             if not any(training.steps for training in engine.trainings):
                 engine.first_step_begins()
@@ -163,6 +168,7 @@ class _Watch:
         for training in self.trainings:
             if optimizer is training.optimizer.original_optimizer and training.is_noised:
                 training.gauge.updated()
+                self.updates.stepped()
 
     def summary(self) -> log.RunLog:
         self.updates.settle()
@@ -192,6 +198,7 @@ class _Watch:
                 source=source,
                 count=len(updates),
                 tensor=training.names.get(updates[0].parameters[0], "a tensor outside the module"),
+                is_early=self.updates.found.index(updates[0]) < training.updates_before,
                 by_own_optimizer=updates[0].optimizer is training.optimizer.original_optimizer,
             )
             for source, updates in by_source.items()
@@ -200,6 +207,8 @@ class _Watch:
 
 def _origin(update: Unnoised, training: WatchedTraining) -> Literal["private", "public", "unknown"]:
     source, holds = update.source, training.records.holds
+    if source.loose:
+        return "unknown"
     if source.private or holds(source.delivery, source.rows):
         return "private"
     if source.delivery is None and any(

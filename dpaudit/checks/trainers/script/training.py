@@ -16,6 +16,7 @@ from dpaudit.checks.trainers.script import replay
 from dpaudit.checks.trainers.script.batches import BatchTracer
 from dpaudit.checks.trainers.script.buffers import Buffers
 from dpaudit.checks.trainers.script.gauge import Piece, ScriptGauge, row_counts
+from dpaudit.checks.trainers.script.inputs import Inputs
 from dpaudit.checks.trainers.script.noise import NoiseMeter
 from dpaudit.checks.trainers.script.passes import Forward, Passes
 from dpaudit.checks.trainers.script.records import Records
@@ -62,6 +63,8 @@ class WatchedTraining:
         self.gauge = ScriptGauge(hooks, optimizer, self.anchor, shared.rng)
         self.meter = NoiseMeter(self._tensors())
         self.tracer = BatchTracer(self.records, shared.passes.loaders)
+        self.inputs = Inputs(hooks.batch_first)
+        self.updates_before = len(shared.updates.found)
         self.steps: list[log.Step] = []
         self.sensitivity: log.Sensitivity | None = None
         self.faults: dict[str, None] = {}
@@ -127,11 +130,15 @@ class WatchedTraining:
 
     def backward_ended(self, forwards: list[Forward], sources: list[Source]) -> None:
         holding = [f for f in forwards if self.anchor in set(f.module.modules())]
-        # The model's other parts count too, if the batch reached them through the anchor's call.
+        # Other modules count too, if the batch reached them from the anchor's call, or the reverse.
+        is_fed = any(x.requires_grad for forward in holding for x in forward.inputs)
         ours = [
             source
-            for forward, source in zip(forwards, sources, strict=True)
-            if forward in holding or any(x.requires_grad for x in forward.inputs)
+            for source in sources
+            if source.forward is None
+            or source.forward in holding
+            or any(x.requires_grad for x in source.forward.inputs)
+            or (is_fed and self.records.holds(source.delivery, []))
         ]
         if self.gauge.reached:
             self._pending.append(_Pass(list(self.gauge.reached), next(iter(holding), None), ours))
@@ -224,12 +231,18 @@ class WatchedTraining:
                 bound = self._clip_ratio = ratio
         forwards = [one.forward for one in self._summed if one.forward]
         matched = [forward.delivery for forward in forwards if forward.delivery]
+        for one in self._summed:
+            if one.forward:
+                self.inputs.note(one.forward, self.inputs.rows(one.forward, one.pieces[0].rows))
         live = sum(max(piece.live_rows for piece in one.pieces) for one in self._summed)
         return log.Step(
             noise_multiplier=float(self.optimizer.noise_multiplier) if claimed is None else claimed,
             rows=self._rows,
             live_rows=min(live, self._rows) if self._summed else self._rows,
             delivered=self.tracer.trace(self._rows, matched, max(1, len(self._summed))),
+            first=self.tracer.first_step_with(self.inputs.digest(forwards), len(self.steps)),
+            matched=bool(matched),
+            divisor=getattr(self.optimizer, "expected_batch_size", None),
             foreign=bool(matched) and not any(self.records.holds(one, []) for one in matched),
             bound=bound,
         )
@@ -240,9 +253,7 @@ class WatchedTraining:
         if last is None or last.forward is None or not last.forward.gradients:
             return
         forward = last.forward
-        batches = [x for x in forward.inputs if x.dim() > 1] or forward.inputs
-        dimension = 0 if self.hooks.batch_first else 1
-        rows = batches[0].shape[dimension] if batches else last.pieces[0].rows
+        rows = self.inputs.rows(forward, last.pieces[0].rows)
         if rows < 2:
             return
         self._replays += 1
@@ -252,7 +263,14 @@ class WatchedTraining:
             ] = None
             return
         run = replay.Replay(
-            forward, rows, self.model, self.hooks, self.optimizer, self.anchor, self.rounding
+            forward,
+            rows,
+            self.inputs.per_record(forward),
+            self.model,
+            self.hooks,
+            self.optimizer,
+            self.anchor,
+            self.rounding,
         )
         self._replaying = True
         try:
@@ -284,6 +302,7 @@ class WatchedTraining:
         return log.Training(
             engine=engine,
             records=len(self.records.indices),
+            copies=self.records.copies,
             sample_rate=self.sample_rate,
             drawn_rate=self.drawn_rate,
             rounding=self.rounding,

@@ -4,6 +4,7 @@ After each backward pass a sample of every gradient and weight is kept. An updat
 optimizer steps on a gradient parallel to that sample, or if the weights move exactly along it.
 """
 
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,15 @@ def _parallel(first: Tensor, second: Tensor, least: float = _PARALLEL) -> bool:
     return bool(first @ second > least * first.norm() * second.norm())
 
 
+def _is_same(now: Tensor, earlier: Tensor) -> bool:
+    """Whether two gradients agree but for their length. A few numbers could do so by chance."""
+    return _parallel(now, earlier) if len(now) > 2 else bool(now.any()) and now.equal(earlier)
+
+
+def _version(p: Tensor) -> int | None:
+    return None if p.grad is None else p.grad._version
+
+
 @dataclass(eq=False)
 class Source:
     """The batch behind some gradients."""
@@ -44,6 +54,8 @@ class Source:
     """Its number of rows and their `row_keys`, once they are needed."""
     private: bool = False
     """Whether a noised step used the same pass."""
+    loose: bool = False
+    """Whether its gradients are those of parameters that no called module holds."""
 
 
 @dataclass(eq=False)
@@ -58,7 +70,7 @@ class Raw:
     """The optimizer that stepped on it."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unnoised:
     parameters: list[Tensor]
     source: Source
@@ -70,6 +82,15 @@ class Updates:
         self.found: list[Unnoised] = []
         self._raw: dict[Tensor, Raw] = {}
         self._noised: dict[Tensor, Raw] = {}
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._versions: dict[Tensor, int | None] = {}
+
+    def computing(self, private: set[Tensor]) -> None:
+        """Note the gradients that there are before a backward pass, but for the `private` ones."""
+        groups = (group for optimizer in self._stepped for group in optimizer.param_groups)
+        self._versions = {
+            p: _version(p) for group in groups for p in group["params"] if p not in private
+        }
 
     def computed(self, forwards: Sequence[Forward], fresh: list[Delivery]) -> list[Source]:
         """Note the gradients of a backward pass through `forwards`."""
@@ -79,6 +100,11 @@ class Updates:
             for p in forward.module.parameters():
                 if p.grad is not None and (p not in self._raw or source.delivery):
                     self._raw[p] = Raw(source, _sample(p).clone(), [_sample(p.grad).clone()])
+        changed = (p for p, version in self._versions.items() if _version(p) != version)
+        if loose := {p: p.grad for p in changed if p not in self._raw and p.grad is not None}:
+            sources.append(Source(None, None, [], loose=True))
+            for one, grad in loose.items():
+                self._raw[one] = Raw(sources[-1], _sample(one).clone(), [_sample(grad).clone()])
         return sources
 
     def noised(self, parameters: Sequence[Any], sums: Sequence[Tensor]) -> None:
@@ -95,16 +121,24 @@ class Updates:
 
     def stepping(self, optimizer: Any) -> None:
         """Note that `optimizer` is about to step."""
+        self._stepped.add(optimizer)
         stepped = [p for g in optimizer.param_groups for p in g["params"] if p.grad is not None]
         for known in (self._raw, self._noised):
             if not (ours := [p for p in stepped if p in known]):
                 continue
             now = _joined(_sample(p.grad) for p in ours)
             earlier = zip(*(known[p].gradients for p in ours), strict=True)
-            if len(now) > 2 and any(_parallel(now, _joined(samples)) for samples in earlier):
+            if any(_is_same(now, _joined(samples)) for samples in earlier):
                 for p in ours:
                     known[p].optimizer = optimizer
                     self._raw[p] = known[p]
+
+    def stepped(self) -> None:
+        """After a noised step, watch for a further move along the raw gradients."""
+        self.settle()
+        for p, raw in self._noised.items():
+            if raw.optimizer is None and p not in self._raw:
+                self._raw[p] = Raw(raw.source, _sample(p).clone(), raw.gradients[:1])
 
     def settle(self) -> None:
         """Look whether the weights have moved along gradients that are still raw."""

@@ -1,4 +1,4 @@
-"""The rows of a script's table of inspections."""
+"""Making the rows of a table of inspections."""
 
 from typing import Any
 

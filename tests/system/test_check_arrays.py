@@ -1,0 +1,195 @@
+"""`dpaudit check` on NumPy arrays and on commands, and what it reuses from a folder."""
+
+import json
+import os
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import ROOT, InProcess, cli, cli_json
+
+import dpaudit
+from dpaudit import AuditError
+from dpaudit.checks.probes import gradients
+from dpaudit.checks.probes.base import ProbeCall, Setting
+from dpaudit.checks.trainers import arrays, function
+from dpaudit.testing import assert_private
+
+CLAIM = {"records": 1000, "noise_multiplier": 0.8, "sample_rate": 0.01, "steps": 100}
+FLAGS = ["--records", 1000, "--noise-multiplier", 0.8, "--sample-rate", 0.01, "--steps", 100]
+EXAMPLE = ROOT / "canaries/numpy_command.py"
+FILES = "{parameters} {records} {weights}"
+PYTHON = shlex.quote(sys.executable)
+LOOP = runpy.run_path(str(EXAMPLE))["train"]
+STATE = {}
+
+
+def by_numpy(parameters, records, prepare=lambda x: x):
+    """The example's loop, with the noise and the number of runs before it fails in `STATE`."""
+    STATE["runs"] = STATE.get("runs", 0) + 1
+    assert STATE["runs"] <= STATE.get("most", np.inf), "Out of patience."
+    LOOP.__globals__["NOISE"] = STATE.get("noise", 0.8)
+    records = {name: prepare(values) for name, values in records.items()}
+    rng = np.random.default_rng(np.random.randint(2**31))  # noqa: NPY002
+    count = len(next(iter(records.values())))
+    return LOOP(parameters, lambda _, rows: {k: v[rows] for k, v in records.items()}, count, rng)
+
+
+@pytest.fixture
+def check(monkeypatch):
+    monkeypatch.setattr("dpaudit.execution.options.Sandbox", InProcess)
+    monkeypatch.setattr("dpaudit.reports.page.write", lambda result, points, folder: folder)
+    STATE.clear()
+    options = CLAIM | {"arrays": True, "runs": 16, "progress": False}
+    return lambda train=by_numpy, **more: dpaudit.check(train, **options | more)
+
+
+@pytest.mark.parametrize("probe", [gradients.Spread(), gradients.Tensors(), gradients.Biases()])
+def test_the_arrays_are_the_gradients_of_the_torch_model(probe):
+    def summed(parameters, records):
+        return {name: -values.sum(0) for name, values in records.items()}
+
+    def on_torch(model, dataset):
+        import torch
+
+        x, y = dataset.tensors
+        torch.nn.functional.cross_entropy(model(x), y, reduction="sum").backward()
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        return model
+
+    call = ProbeCall(probe, 0, Setting(50))
+    ours, theirs = arrays.server(summed, 0)(call), function.server(on_torch, 0)(call)
+    assert ours["scores"].any() and np.allclose(ours["scores"], theirs["scores"])
+
+
+@pytest.mark.parametrize(
+    ("prepare", "verdict"),
+    [
+        (lambda x: x / 65535, "consistent"),
+        (lambda x: x.astype(np.float16), "consistent"),
+        (lambda x: 10 * x / (1e-9 + abs(x).max()), "violated"),
+    ],
+    ids=["scaled", "half precision", "scaled by its maximum"],
+)
+def test_canaries_are_sized_for_the_code(check, prepare, verdict):
+    with np.errstate(all="ignore"):
+        result = check(lambda parameters, records: by_numpy(parameters, records, prepare))
+    assert result.verdict == verdict and "clipped" not in str(result.findings)
+
+
+@pytest.mark.parametrize(
+    ("code", "verdict", "cause"),
+    [
+        ("../canaries/jax_training.py:adapter", "consistent", ""),
+        ("scripts/jax_faults.py:low_noise", "violated", "'gauge' failed"),
+        ("scripts/jax_faults.py:one_key", "violated", "'shared-tensors' failed"),
+        ("scripts/jax_faults.py:per_tensor", "violated", "each layer"),
+    ],
+)
+def test_jax_privacy(code, verdict, cause):
+    runs = None if "low_noise" in code else 8
+    options = CLAIM | {"arrays": True, "runs": runs, "workers": 1, "progress": False}
+    result = dpaudit.check(f"{ROOT / 'tests'}/{code}", **options)
+    assert result.verdict == verdict and cause in (result.cause or "")
+
+
+def test_a_command_with_awkward_paths_and_no_torch(monkeypatch):
+    folder = Path('it\'s a "folder" {weights}').resolve()
+    (folder / "torch").mkdir(parents=True)
+    (folder / "torch/__init__.py").write_text("raise SystemExit('Torch was imported.')")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+    Path("my $loop.py").write_text(EXAMPLE.read_text())
+    command = f"{PYTHON} 'my $loop.py' {FILES} {{seed}}"
+    status, result = cli_json("check", "--command", command, *FLAGS, "--runs", 8)
+    assert (status, result["verdict"]) == (0, "consistent")
+    assert command in shlex.split(result["command"]) and not list(folder.glob("dpaudit-*"))
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("sys.exit(1)", "failed with status 1"),
+        ("time.sleep(60)", "timed out after 2 s"),
+        ("pass", "wrote no weights"),
+        ("open(sys.argv[3], 'w').write('1,2')", "not an NPZ"),
+        ("numpy.savez(sys.argv[3], weight_0=[{}])", "not an NPZ"),
+        ("numpy.savez(sys.argv[3], w=[1])", "no parameter 'weight_0'"),
+        ("numpy.savez(sys.argv[3], weight_0=[1])", "the shape (1,), not (34, 34)"),
+    ],
+)
+def test_a_failing_command_shows_its_own_output(check, body, message):
+    source = f"import sys, time, numpy; print('Mine', file=sys.stderr); {body}"
+    with pytest.raises(AuditError) as caught:
+        check(None, command=f"{PYTHON} -c {shlex.quote(source)} {FILES}", timeout=2)
+    assert message in str(caught.value) and str(caught.value).endswith("Mine")
+
+
+def test_a_missing_program_gives_status_2():
+    done = cli("check", "--command", f"no-such-program {FILES}", *FLAGS, "--json")
+    assert (done.returncode, done.stdout) == (2, "") and "cannot run" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train": None}, "either"),
+        ({"command": f"x {FILES}"}, "either"),
+        ({"train": None, "command": "x {records}"}, "lacks {weights}"),
+        ({"train": None, "command": f"x' {FILES}"}, "cannot be split"),
+        ({"records": 60_000}, "up to 20,000 records.*--records 1000"),
+        ({"records": 10**9, "arrays": False}, "--records 1000"),
+        ({"train": lambda parameters, records: None}, "not a dict"),
+    ],
+)
+def test_bad_input_is_named(check, options, message):
+    with pytest.raises(AuditError, match=message):
+        check(**options)
+
+
+def test_assert_private_takes_arrays(check):
+    assert assert_private(by_numpy, arrays=True, runs=8, **CLAIM).verdict == "consistent"
+
+
+def test_a_finished_check_is_never_reused(check):
+    assert check(out="a").verdict == "consistent"
+    STATE["most"] = 0
+    with pytest.raises(AuditError, match="patience"):
+        check(out="a")
+    assert dpaudit.report("a").verdict == "consistent"  # Nothing is lost to a failure.
+    STATE.update(noise=0.0, most=np.inf)
+    result = check(out="a")
+    assert result.verdict == "violated" and "No stored run was reused" in result.warnings[-1]
+
+
+@pytest.mark.parametrize(
+    ("noise", "verdict", "said"),
+    [(0.8, "consistent", "20 stored runs were reused"), (0.0, "violated", "do not repeat")],
+)
+def test_stored_runs_are_reused_only_if_they_repeat(check, noise, verdict, said):
+    STATE["most"] = 20
+    with pytest.raises(AuditError, match="--out a to resume"):
+        check(out="a")
+    STATE.update(noise=noise, most=np.inf)
+    resumed = check(out="a")
+    assert resumed.verdict == verdict and said in resumed.warnings[-1]
+    assert np.array_equal(resumed.scores, check().scores)
+
+
+def test_the_advice_after_ctrl_c_resumes_the_check():
+    words = ["check", "--command", f"{PYTHON} {shlex.quote(str(EXAMPLE))} {FILES} {{seed}}"]
+    words += [*map(str, FLAGS), "--runs", "8", "--json"]
+    process = subprocess.Popen([sys.executable, "-m", "dpaudit", *words], stderr=subprocess.PIPE)
+    while len(list(Path().glob("dpaudit-out/*/blocks/*.npz"))) < 8 and process.poll() is None:
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    advice = process.communicate()[1].decode().partition("Interrupted.")[2].split()
+    assert process.returncode == 2
+    done = cli(*words, "--out", advice[advice.index("--out") + 1])
+    assert "stored runs were reused" in json.loads(done.stdout)["warnings"][-1]
