@@ -13,14 +13,25 @@ from typing import Any
 
 from scipy import optimize
 
-from dpaudit.accountants import allocation, federated, gaussian, pld, renyi, zeroth_order
+from dpaudit.accountants import (
+    allocation,
+    federated,
+    gaussian,
+    hidden_state,
+    pld,
+    renyi,
+    zeroth_order,
+)
+from dpaudit.accountants.allocation import redrawn
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError, Refusal
 from dpaudit.core.events import (
     AllocationEvent,
+    DpSgdEvent,
     Event,
     FederatedEvent,
     GaussianEvent,
+    RedrawnEvent,
     ZerothOrderEvent,
 )
 from dpaudit.core.profiles import Profile
@@ -32,9 +43,16 @@ ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
     AllocationEvent: {
         "renyi": allocation.renyi,
         "conditional_composition": allocation.conditional_composition,
+        "allocation_pld": allocation.allocation_pld,
         "unamplified": allocation.unamplified,
         "best_per_direction": allocation.best_per_direction,
     },
+    RedrawnEvent: {
+        "renyi": redrawn.renyi,
+        "allocation_pld": redrawn.allocation_pld,
+        "unamplified": redrawn.unamplified,
+    },
+    DpSgdEvent: {"hidden_state": hidden_state.account},
     FederatedEvent: {"aggregate": federated.aggregate, "local": federated.local},
     ZerothOrderEvent: {
         "composition": zeroth_order.composition,
@@ -73,9 +91,10 @@ class Accounting:
 
 @functools.lru_cache(maxsize=4)
 def account(event: Event, delta: float) -> Accounting:
-    """Ask every accountant of this kind of event."""
+    """Ask every accountant of this kind of event, and of the kinds that it refines."""
     profiles, epsilons, refusals = {}, {}, {}
-    for name, accountant in ACCOUNTANTS[type(event)].items():
+    kinds = reversed(type(event).__mro__)
+    for name, accountant in (pair for kind in kinds for pair in ACCOUNTANTS.get(kind, {}).items()):
         try:
             profile = accountant(event, delta)
             epsilons[name] = profile.epsilon(delta)
@@ -96,7 +115,11 @@ def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, 
     """
     probe = event_at(1.0)
     if isinstance(probe, GaussianEvent) and probe.sample_rate == 1 and probe.steps:
-        return gaussian.noise_for(probe, epsilon, delta)
+        mu = probe.unamplified_mu
+        if isinstance(probe, DpSgdEvent):
+            with contextlib.suppress(Refusal):
+                mu = min(mu, hidden_state.account(probe, delta).mu)
+        return gaussian.noise_for(mu, epsilon, delta)
     return _least(lambda noise: account(event_at(noise), delta).epsilon, epsilon, key)
 
 

@@ -17,7 +17,6 @@ def exact(event: GaussianEvent, delta: float) -> GaussianProfile:
     return unamplified(event, delta)
 
 
-def noise_for(unit: GaussianEvent, epsilon: float, delta: float) -> float:
-    """The least noise multiplier that reaches `epsilon`, given the event at multiplier 1."""
-    mu = unit.unamplified_mu
+def noise_for(mu: float, epsilon: float, delta: float) -> float:
+    """The least noise multiplier that reaches `epsilon`, given the mu at a multiplier of 1."""
     return bisect(lambda noise: GaussianProfile(mu / noise).epsilon(delta) <= epsilon) * (1 + 1e-9)

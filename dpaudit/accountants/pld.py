@@ -24,7 +24,7 @@ class LossDistribution:
     """One direction's privacy loss on a grid, with delta(epsilon) answered in constant time.
 
     dp-accounting walks the whole grid in Python for each query, which takes a minute on a large
-    one. This class is the only reader of its private fields.
+    one. This file is the only reader of its private fields.
     """
 
     def __init__(self, pmf: Any) -> None:
@@ -115,6 +115,14 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
         for side in range(max(map(len, wholes)))
     ]
     return PldProfile([*map(LossDistribution, directions)], slack=1e-15 + 1e-16 * steps)
+
+
+def with_gaussian(pmf: Any, mu: float) -> Any:
+    """One direction's privacy loss distribution, composed with a Gaussian mechanism."""
+    if mu * (20 + mu) > _COMPOSED_POINTS * pmf._discretization:
+        raise Refusal(_DOES_NOT_FIT)
+    gaussian = _one_step(GaussianEvent(1 / mu, 1), pmf._discretization)[0]
+    return pmf.compose(gaussian, _TRUNCATED_MASS)
 
 
 def _finest_spacing(event: GaussianEvent) -> float:

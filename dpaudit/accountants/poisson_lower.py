@@ -149,6 +149,10 @@ def _composed(p: _Sum, q: _Sum, spacing: float, delta: float) -> Tails | None:
         mass = law.masses(size)[sums % size]
         tail = signal.lfilter([1.0], [1.0, -math.exp(-tilt)], mass[::-1])[::-1]
         scale = world.cumulants(np.array([tilt]))[0]
+        # The logs cancel large terms, and each step's masses are a little off too.
+        margin = 1e-14 * (abs(scale) + tilt * sums) + 1e-11 * sum(p.counts) + 1e-9
         with np.errstate(divide="ignore"):
-            logs.append(np.log(np.maximum(tail + sign * error, 0)) + scale - tilt * sums)
+            logs.append(
+                np.log(np.maximum(tail + sign * error, 0)) + scale - tilt * sums + sign * margin
+            )
     return Tails(np.minimum(logs[0], 0), logs[1])

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from dpaudit.accountants.hidden_state import require_constants, windows
 from dpaudit.core.errors import Refusal
 from dpaudit.core.events import ZerothOrderEvent, sensitivity
 from dpaudit.core.profiles import GaussianProfile
 
 _MOMENTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64])[:, None]
-_EVERY_WINDOW_UP_TO = 20_000
 
 
 def _isotropic_deviation(event: ZerothOrderEvent) -> float:
@@ -74,19 +74,14 @@ def hidden_state(event: ZerothOrderEvent, delta: float) -> CoupledProfile:
     k = event.directions
     d = event.dimension
     eta = event.learning_rate
-    known = event.curvature
     if not event.orthonormal or k >= d:
         raise Refusal("it assumes orthonormal directions, and fewer of them than parameters")
-    if known is None or known.strong_convexity <= 0:
+    if event.curvature is None or event.curvature.strong_convexity <= 0:
         raise Refusal(
             "it assumes strongly convex, smooth losses, which only the quadratic task and a linear "
             "model with task.regularization can vouch for"
         )
-    if known.lipschitz > event.clip:
-        raise Refusal(
-            "it assumes that shared losses are never clipped, but their Lipschitz constant "
-            f"{known.lipschitz:.4g} is above mechanism.clip"
-        )
+    known = require_constants(event.curvature, event.records, event.clip)
     c = max(abs(1 - eta * known.strong_convexity / k), abs(1 - eta * known.smoothness / k))
     base = special.betaln(k / 2, (d - k) / 2)
     outside = np.exp((special.betaln(k / 2, (d - k) / 2 + _MOMENTS) - base) / _MOMENTS)
@@ -104,8 +99,7 @@ def hidden_state(event: ZerothOrderEvent, delta: float) -> CoupledProfile:
     b = eta / math.sqrt(k) * (sensitivity(event.adjacency) * event.clip / event.records + error)
     s_out = _isotropic_deviation(event)
     s_in = math.hypot(s_out, eta * event.noise_std * math.sqrt(event.directional_share / k))
-    near = np.arange(1, min(steps, _EVERY_WINDOW_UP_TO) + 1)
-    window = np.concatenate([near, np.rint(np.geomspace(near[-1], steps, 5000))])
+    window = windows(steps)
     gap = np.minimum(2 * event.radius, b * (1 - kappa ** (steps - window)) / (1 - kappa))
     r = gap * kappa**window * failure ** (-1 / (2 * p))
     with np.errstate(over="ignore"):

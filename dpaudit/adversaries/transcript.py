@@ -17,6 +17,7 @@ from dpaudit.mechanisms.samplers import (
     BallsInBinsSampling,
     FixedSampling,
     PoissonSampling,
+    RandomAllocation,
     ShuffleSampling,
 )
 
@@ -66,6 +67,8 @@ def _likelihood_ratio(mechanism: DpSgd, setup: Setup) -> Ratio:
         case ShuffleSampling():
             batches = sampler.batches_per_epoch(records)
             return functools.partial(transcript.shuffled, batches, variance)
+        case RandomAllocation():
+            return functools.partial(transcript.shuffled, sampler.bins, variance)
         case BallsInBinsSampling():
             times = mechanism.matrix.times
             means = times(sampler.participation(mechanism.steps))

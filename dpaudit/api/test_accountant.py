@@ -37,7 +37,7 @@ def test_accountant(
             delta)`, as a function, as `"file.py:function"`, or by a built-in name such as
             `"opacus:prv"`. It runs in other processes.
         recipe, settings: As for `run`. The settings tested are the sweep's points, or without a
-            sweep the recipe at three levels of noise. With no recipe they are a grid of Poisson
+            sweep the recipe at several levels of noise. With no recipe they are a grid of Poisson
             sampling, whose axes the lists `noise_multiplier` to `delta` replace.
         threat_model: With a recipe, whom the accountant's guarantee is for. "transcript" tests
             its arithmetic against the worst case. "final-model" trains and attacks models, and is

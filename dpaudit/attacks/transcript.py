@@ -41,7 +41,7 @@ def poisson(rate: float, variance: float, sums: np.ndarray) -> np.ndarray:
 
 
 def shuffled(batches: int, variance: float, sums: np.ndarray) -> np.ndarray:
-    """The log ratio under shuffling, with one use in each epoch of `batches` steps.
+    """The log ratio with one use, drawn anew, in each epoch of `batches` steps.
 
     A batch that has not happened yet has the ratio 1.
     """

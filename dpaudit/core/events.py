@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
 from typing import Annotated, Any, Literal
 
@@ -28,11 +29,9 @@ class Event:
 
     def described(self) -> dict[str, Any]:
         """The fields that are plain values, by name."""
-        return {
-            name: value
-            for name, value in asdict(self).items()
-            if name in {f.name for f in fields(self) if f.repr}
-        }
+        shown = sorted((f for f in fields(self) if f.repr), key=lambda f: f.kw_only is True)
+        values = {f.name: getattr(self, f.name) for f in shown}
+        return {k: asdict(v) if isinstance(v, Curvature) else v for k, v in values.items()}
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,49 @@ class Curvature:
     """The Lipschitz constant of each shared loss."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Descent(Event):
+    """What DP-SGD does with its noisy sums, which only a bound on the final model needs.
+
+    A step is w <- Project[w - learning_rate (sum / batch_size + weight_decay w)], before momentum.
+    """
+
+    learning_rate: float = math.nan
+    schedule: str = "constant"
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    radius: float = math.inf
+    clip: float = math.nan
+    records: int = 0
+    batch_size: float = math.nan
+    full_batch: bool = False
+    """Whether every record, the audited one included, is in every step."""
+    hidden: bool = False
+    """Whether only the final model is seen."""
+    curvature: Curvature | None = None
+    """The losses' constants on the ball, without the weight decay, if the task vouches for them."""
+
+
+@dataclass(frozen=True)
+class DpSgdEvent(Descent, GaussianEvent):
+    """DP-SGD with independent noise."""
+
+
+@dataclass(frozen=True)
+class RedrawnEvent(Descent):
+    """Gaussian steps, of which the record joins one in each epoch, drawn anew each time."""
+
+    noise_multiplier: float
+    steps: int
+    batches_per_epoch: int
+    adjacency: Adjacency = "add-remove"
+
+    @property
+    def epochs(self) -> int:
+        """The number begun. Stopping within one is post-processing."""
+        return -(-self.steps // self.batches_per_epoch)
+
+
 @dataclass(frozen=True)
 class ZerothOrderEvent(Event):
     """The final model of Noisy-ZOGD. The fields are the mechanism's settings, and the task's."""
@@ -111,7 +153,7 @@ class FederatedEvent(Event):
 
 
 @dataclass(frozen=True)
-class AllocationEvent(Event):
+class AllocationEvent(Descent):
     """A matrix mechanism whose record falls in one of several bins, once, for all epochs.
 
     Its outputs are dominated by the even mixture of N(m_i, sigma^2 I) against N(0, sigma^2 I),
@@ -127,6 +169,13 @@ class AllocationEvent(Event):
     means: np.ndarray = field(repr=False, compare=False)
     """[steps, bins]: the sum of the strategy's columns at each bin's steps."""
     adjacency: Adjacency = "add-remove"
+    times: Callable[[np.ndarray], np.ndarray] = field(default=np.asarray, repr=False, compare=False)
+    """The product with the strategy matrix."""
+
+    @property
+    def matrix(self) -> np.ndarray:
+        """[steps, steps]: the strategy matrix C. The steps' noise is C^-1 z."""
+        return self.times(np.eye(self.steps))
 
     @functools.cached_property
     def gram(self) -> np.ndarray:

@@ -12,6 +12,7 @@ from dpaudit.estimators.ranks import Ranking
 
 POWER = 0.8
 MARGIN = float(special.ndtri(POWER))
+_MOST_MODELS = 10**9
 
 
 def p_value(ranking: Ranking, curve: TradeoffCurve) -> float:
@@ -61,3 +62,13 @@ def detectable_separation(
     if not detects(16.0, curve, sizes, significance):
         return math.inf
     return bisect(lambda mu: detects(mu, curve, sizes, significance), precision=2e-3)
+
+
+def models_needed(mu: float, curve: TradeoffCurve, significance: float) -> int | None:
+    """The models that refute `curve` with 80% power from Gaussian scores `mu` apart, if any do."""
+
+    def enough(models: float) -> bool:
+        side = math.ceil(min(models, _MOST_MODELS) / 2)
+        return side > 1 and detects(mu, curve, (side, side), significance)
+
+    return 2 * math.ceil(bisect(enough, 64.0, 0.01) / 2) if enough(_MOST_MODELS) else None

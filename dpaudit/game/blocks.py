@@ -12,7 +12,7 @@ from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.adversaries.pretraining import pretrained
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import ZerothOrderEvent, sensitivity
+from dpaudit.core.events import sensitivity
 from dpaudit.core.training import Clipping, Release, Schedule, ThreatModel
 from dpaudit.engine import gaussian_noise
 from dpaudit.engine.network import NetworkRecords
@@ -188,16 +188,16 @@ def _checked(strategy: Strategy, experiment: Experiment) -> Strategy:
         raise AuditError("adversary: give several canaries or several copies of one, not both.")
     if slots > 1 and strategy.threshold is not None:
         raise AuditError("adversary: a declared threshold needs a single canary.")
-    if slots > 1 and not mechanism.allows_groups:
-        raise AuditError(f"adversary: {mechanism.name} is accounted for a single canary only.")
+    if slots > 1 and (mechanism.rests_on_the_losses or not mechanism.allows_groups):
+        raise AuditError(f"adversary: this {mechanism.name} is accounted for a single canary only.")
     if strategy.shared is not None:
         if len(strategy.shared) != experiment.records:
             raise AuditError(
                 f"adversary.name: it must craft all {experiment.records} shared records."
             )
-        if isinstance(mechanism.event(experiment), ZerothOrderEvent):
+        if mechanism.rests_on_the_losses:
             raise AuditError(
-                f"adversary.name: the bounds of {mechanism.name} rest on the task's own losses."
+                f"adversary.name: the bounds of {mechanism.name} here rest on the task's losses."
             )
     size = experiment.recipe.general.models * strategy.canaries
     memory.require(_BYTES_PER_SCORE * size, "models", f"{size:,} scores")

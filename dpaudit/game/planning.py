@@ -14,14 +14,12 @@ from dpaudit import accountants
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
-from dpaudit.core.profiles import bisect
 from dpaudit.estimators import alpha_spending, auc, claims, tail
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.results.schema import Sizing
 from dpaudit.tasks.settings import Supplied
 
-_MOST_MODELS = 10**9
 _TRIAL_SECONDS = 1.0
 
 
@@ -55,7 +53,7 @@ def size(
         curve = accountants.account(short.event(experiment), general.delta).curve
         return _ideal_separation(curve, short.on_linear_loss(experiment))
 
-    needed = _models_needed(separation(noise_ratio), claim.curve, significance)
+    needed = claims.models_needed(separation(noise_ratio), claim.curve, significance)
     each = _seconds_per_model(experiment) / cores if trial else None
     detectable = claims.detectable_separation(claim.curve, sizes, significance)
     return Sizing(
@@ -81,16 +79,6 @@ def _ideal_separation(curve: TradeoffCurve, linear: Mixture | None) -> float:
         else float(linear.weights @ special.ndtr(linear.means / np.sqrt(2)))
     )
     return min(auc.separation(area), 16.0)
-
-
-def _models_needed(mu: float, curve: TradeoffCurve, significance: float) -> int | None:
-    """The models that refute `curve` with 80% power from Gaussian scores `mu` apart, if any do."""
-
-    def enough(models: float) -> bool:
-        side = math.ceil(min(models, _MOST_MODELS) / 2)
-        return side > 1 and claims.detects(mu, curve, (side, side), significance)
-
-    return 2 * math.ceil(bisect(enough, 64.0, 0.01) / 2) if enough(_MOST_MODELS) else None
 
 
 def _seconds_per_model(experiment: Experiment) -> float:

@@ -11,6 +11,11 @@ from dpaudit.core.mixtures import Mixture
 from dpaudit.core.settings import Settings
 from dpaudit.core.training import Block, Release, TaskInfo, ThreatModel
 
+HIDDEN_STATE = (
+    "The hidden-state bound, where it appears, was derived for dpaudit and has not been peer "
+    "reviewed. It covers the final model only."
+)
+
 
 class Mechanism(Settings):
     """A recipe's [mechanism] section, which is also the algorithm."""
@@ -58,6 +63,11 @@ class Mechanism(Settings):
     def noise(self) -> float:
         """The value of the setting that `noise_key` names."""
         return getattr(self, self.noise_key)
+
+    @property
+    def rests_on_the_losses(self) -> bool:
+        """Whether a bound may assume that every record but one has the task's own loss."""
+        return False
 
     def with_noise(self, noise: float) -> Self:
         """A copy with this much noise, and no epsilon to calibrate to."""

@@ -1,4 +1,4 @@
-"""The recipe's keys for balls-in-bins sampling, and for the correlated noise that it allows."""
+"""The recipe's keys for sampling by bins, and for the correlated noise that fixed bins allow."""
 
 import functools
 import os
@@ -10,11 +10,10 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.mechanisms.batches import BatchMechanism
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.mechanisms.noise import Noise
-from dpaudit.mechanisms.samplers import BallsInBinsSampling
+from dpaudit.mechanisms.samplers import BallsInBinsSampling, RandomAllocation
 from dpaudit.mechanisms.strategies import Matrix, StrategyMatrix
 
 _BINS = BallsInBinsSampling.name
-_KEYS = ("batches_per_epoch", "epochs", "bands")
 _MOST_BINS = 5000
 _MOST_STEPS = 100_000
 
@@ -24,13 +23,13 @@ class BinsMechanism(BatchMechanism):
 
     alternatives: ClassVar = (*BatchMechanism.alternatives, ("steps", "epochs"))
 
-    sampling: Literal["fixed", "poisson", "shuffle", "balls-in-bins"] = Field(  # type: ignore[assignment]
-        "fixed", description="fixed | poisson | shuffle | balls-in-bins"
+    sampling: Literal["fixed", "poisson", "shuffle", "balls-in-bins", "random-allocation"] = Field(  # type: ignore[assignment]
+        "fixed", description="fixed | poisson | shuffle | balls-in-bins | random-allocation"
     )
     batches_per_epoch: int | None = Field(
-        None, ge=1, le=_MOST_BINS, description="balls-in-bins: the bins, in place of batch_size"
+        None, ge=1, le=_MOST_BINS, description="the bins, in place of batch_size"
     )
-    epochs: int | None = Field(None, ge=1, description="balls-in-bins: in place of steps")
+    epochs: int | None = Field(None, ge=1, description="with bins: in place of steps")
     strategy: str | None = Field(
         None, description=f"balls-in-bins: {' | '.join(STRATEGIES)} | a matrix's path"
     )
@@ -40,21 +39,24 @@ class BinsMechanism(BatchMechanism):
 
     @model_validator(mode="after")
     def _fits_the_sampling(self) -> Self:
-        if self.sampling != _BINS:
-            given = [key for key in _KEYS if getattr(self, key)]
-            if self.strategy not in (None, "identity"):
-                given.append("strategy")
-            if given:
-                raise ValueError(f'{given[0]}: this key needs sampling = "{_BINS}".')
+        has_bins = self.sampling in (_BINS, RandomAllocation.name)
+        given = [] if has_bins else [k for k in ("batches_per_epoch", "epochs") if getattr(self, k)]
+        if self.sampling != _BINS and self.bands:
+            given.append("bands")
+        if self.sampling != _BINS and self.strategy not in (None, "identity"):
+            given.append("strategy")
+        if given:
+            raise ValueError(f'{given[0]}: this key needs sampling = "{_BINS}".')
+        if not has_bins:
             return self
         if self.batches_per_epoch is None:
-            raise ValueError(f"batches_per_epoch: {_BINS} sampling needs this key.")
+            raise ValueError(f"batches_per_epoch: {self.sampling} sampling needs this key.")
         if self.adjacency != "add-remove":
-            raise ValueError(f"adjacency: {_BINS} sampling is accounted for add-remove only.")
+            raise ValueError(f"adjacency: {self.sampling} is accounted for add-remove only.")
         if self.epochs:
             vars(self)["steps"] = self.epochs * self.batches_per_epoch
         if self.steps > _MOST_STEPS:
-            raise ValueError(f"epochs: {_BINS} sampling is limited to {_MOST_STEPS:,} steps.")
+            raise ValueError(f"epochs: {self.sampling} is limited to {_MOST_STEPS:,} steps.")
         return self
 
     @functools.cached_property

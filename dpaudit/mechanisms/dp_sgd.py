@@ -1,13 +1,18 @@
 """DP-SGD: clip each record's gradient, add Gaussian noise to the sum, and descend."""
 
+import math
 from collections.abc import Iterator
 from typing import ClassVar
 
+from pydantic import Field
+
+from dpaudit.core.events import Descent, DpSgdEvent, Event, GaussianEvent
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.training import Block, Clipping, Release, TaskInfo
 from dpaudit.engine import gaussian_noise
+from dpaudit.mechanisms.base import HIDDEN_STATE
 from dpaudit.mechanisms.bins import BinsMechanism
-from dpaudit.mechanisms.optimizer import Sgd
+from dpaudit.mechanisms.optimizer import Sgd, project
 from dpaudit.mechanisms.sampling import members
 
 
@@ -17,9 +22,32 @@ class DpSgd(Sgd, BinsMechanism):
     threat_models: ClassVar = ("final-model", "transcript")
 
     name: str = "dp-sgd"
+    radius: float | None = Field(None, gt=0, description="project onto the ball of this radius")
+
+    def event(self, task: TaskInfo) -> Event:
+        sums, radius = super().event(task), self.radius or math.inf
+        descent = Descent(
+            learning_rate=self.learning_rate,
+            schedule=self.schedule,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            radius=radius,
+            clip=self.clip,
+            records=task.records,
+            batch_size=self.divisor(task.records),
+            full_batch=self.sampler.is_full_batch(task),
+            hidden=task.threat_model == "final-model",
+            curvature=task.curvature(radius) if self.radius or task.identical else None,
+        )
+        kind = DpSgdEvent if isinstance(sums, GaussianEvent) else type(sums)
+        return kind(**vars(sums) | vars(descent))
+
+    @property
+    def rests_on_the_losses(self) -> bool:
+        return self.radius is not None
 
     def train(self, block: Block) -> Iterator[Release]:
-        parameters = block.start.repeat(block.runs, 1)
+        parameters = project(block.start.repeat(block.runs, 1), self.radius)
         transcript = []
         descend = self.descent(parameters, self.steps)
         divisor = self.divisor(len(block.shared))
@@ -36,6 +64,7 @@ class DpSgd(Sgd, BinsMechanism):
             if block.threat_model == "transcript":
                 transcript.append(total.clone())
             descend(step, total, divisor)
+            project(parameters, self.radius)
             if step + 1 in block.stops:
                 yield Release(parameters.clone(), step + 1, transcript=tuple(transcript) or None)
 
@@ -47,6 +76,14 @@ class DpSgd(Sgd, BinsMechanism):
 
     def on_linear_loss(self, task: TaskInfo) -> Mixture | None:
         """The final model's pair of laws when it is a weighted sum of the steps' noisy sums."""
-        if not 1e-2 < self.noise_multiplier < 1e100 or self.adjacency != "add-remove":
+        if (
+            not 1e-2 < self.noise_multiplier < 1e100
+            or self.adjacency != "add-remove"
+            or self.radius
+        ):
             return None
         return self.sampler.on_linear_loss(self.step_noise, self.steps, task, optimizer=self)
+
+    def assumptions(self, task: TaskInfo) -> list[str]:
+        hidden_state = [HIDDEN_STATE] if self.radius else []
+        return [*super().assumptions(task), *hidden_state]

@@ -14,6 +14,8 @@ from dpaudit.core.events import Adjacency, Event, ZerothOrderEvent
 from dpaudit.core.training import Block, Release, Schedule, TaskInfo
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms import queries, sampling
+from dpaudit.mechanisms.base import HIDDEN_STATE
+from dpaudit.mechanisms.optimizer import project
 from dpaudit.mechanisms.zeroth_order import DirectionLog, ZerothOrder
 
 if TYPE_CHECKING:
@@ -30,8 +32,6 @@ class NoisyZogd(ZerothOrder):
 
     noise_key: ClassVar = "noise_std"
     starter: ClassVar = {"task.data": "quadratic", "mechanism.radius": 1.0}
-
-    allows_groups: ClassVar[bool] = False  # The hidden-state bound needs the others to be ordinary.
 
     name: str = "noisy-zogd"
     steps: int = Field(100, ge=1, le=10**8, description="training steps")
@@ -75,7 +75,7 @@ class NoisyZogd(ZerothOrder):
         return self.directional_share / self.directions, (1 - self.directional_share) / dimension
 
     def train(self, block: Block) -> Iterator[Release]:
-        parameters = self._project(block.start.repeat(block.runs, 1))
+        parameters = project(block.start.repeat(block.runs, 1), self.radius)
         runs, dimension = parameters.shape
         records = len(block.shared)
         along, across = (self.noise_std * math.sqrt(v) for v in self.noise_variances(dimension))
@@ -91,7 +91,7 @@ class NoisyZogd(ZerothOrder):
             moves -= sums / (records * self.directions)
             update = gaussian_noise.normal(block.private, parameters.shape, parameters, across)
             update += (moves[:, None] @ directions)[:, 0]
-            self._project(parameters.add_(update, alpha=self.learning_rate))
+            project(parameters.add_(update, alpha=self.learning_rate), self.radius)
             if step + 1 in block.stops:
                 yield log.release(parameters, step + 1)
 
@@ -106,15 +106,13 @@ class NoisyZogd(ZerothOrder):
         basis, triangle = torch.linalg.qr(drawn.mT)
         return basis.mT * triangle.diagonal(dim1=1, dim2=2).sign()[..., None]
 
-    def _project(self, parameters: Tensor) -> Tensor:
-        if self.radius is None:
-            return parameters
-        return parameters.div_((parameters.norm(dim=1, keepdim=True) / self.radius).clamp_(min=1))
+    @property
+    def rests_on_the_losses(self) -> bool:
+        return True
 
     def assumptions(self, task: TaskInfo) -> list[str]:
         return [
             f"Every step uses all {task.records} records, of which the canary is one. Each run "
             "draws its own directions, after the canary is fixed.",
-            "The hidden-state bound, where it appears, is dpaudit's own and has not been peer "
-            "reviewed. It covers the final model only.",
+            HIDDEN_STATE,
         ]

@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def project(parameters: Tensor, radius: float | None) -> Tensor:
+    """Move each run's parameters onto the ball of this radius, if there is one, in place."""
+    if radius is None:
+        return parameters
+    return parameters.div_((parameters.norm(dim=1, keepdim=True) / radius).clamp_(min=1))
+
+
 class Sgd(Settings):
     """The settings and the update of stochastic gradient descent."""
 

@@ -17,7 +17,7 @@ from scipy import special
 
 from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import AllocationEvent, Event
+from dpaudit.core.events import AllocationEvent, Event, RedrawnEvent
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.training import Block, Copies, Schedule, TaskInfo
 from dpaudit.mechanisms.noise import Noise
@@ -51,6 +51,10 @@ class Sampler(Protocol):
         """The most-used record's event, if records differ in their use."""
         return None
 
+    def is_full_batch(self, task: TaskInfo) -> bool:
+        """Whether every step has all the shared records, and the audited one."""
+        return False
+
     def on_linear_loss(
         self, noise: Noise, steps: int, task: TaskInfo, optimizer: Sgd
     ) -> Mixture | None:
@@ -60,6 +64,13 @@ class Sampler(Protocol):
     @abstractmethod
     def assumption(self, steps: int, task: TaskInfo) -> str:
         """What the report says about how the batches are drawn and accounted."""
+
+    def _refuse_schedule(self, task: TaskInfo) -> None:
+        if task.schedule != Schedule():
+            raise AuditError(
+                f"adversary.period: with {self.name!r} sampling the sampler decides when the "
+                'canary is used. A schedule needs mechanism.sampling = "fixed".'
+            )
 
 
 @dataclass(frozen=True)
@@ -80,13 +91,6 @@ class _SizedSampling(Sampler):
                 "records. For full batches, set mechanism.sample_rate = 1."
             )
         return self.batch_size
-
-    def _refuse_schedule(self, task: TaskInfo) -> None:
-        if task.schedule != Schedule():
-            raise AuditError(
-                f"adversary.period: with {self.name!r} sampling the sampler decides when the "
-                'canary is used. A schedule needs mechanism.sampling = "fixed".'
-            )
 
 
 class _EpochSampling(_SizedSampling):
@@ -125,6 +129,11 @@ class FixedSampling(_EpochSampling):
     def event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:
         self.expected_batch_size(task.records)  # Raises if the records cannot fill a batch.
         return noise.composed(task.schedule.insertions(steps))
+
+    def is_full_batch(self, task: TaskInfo) -> bool:
+        return (
+            self.expected_batch_size(task.records) == task.records and task.schedule == Schedule()
+        )
 
     def busiest_event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:
         uses = max(self.epochs(steps, task.records), task.schedule.insertions(steps))
@@ -185,6 +194,9 @@ class PoissonSampling(_SizedSampling):
         self._refuse_schedule(task)
         return noise.composed(steps, rate)
 
+    def is_full_batch(self, task: TaskInfo) -> bool:
+        return self.rate(task.records) == 1
+
     def on_linear_loss(
         self, noise: Noise, steps: int, task: TaskInfo, optimizer: Sgd
     ) -> Mixture | None:
@@ -208,26 +220,36 @@ class PoissonSampling(_SizedSampling):
 
 
 @dataclass(frozen=True)
-class BallsInBinsSampling(Sampler):
-    """Each record draws one of `bins`, once. The bins are then used in turn, epoch after epoch."""
+class _BinSampling(Sampler):
+    """A sampler that puts each record into one of `bins`, which are then used in turn."""
 
-    name: ClassVar = "balls-in-bins"
     keys: ClassVar = ("batches_per_epoch",)
-    allows_correlated_noise: ClassVar = True
 
     bins: int
 
     def expected_batch_size(self, records: int) -> float:
         return records / self.bins
 
-    def batches(self, block: Block) -> Iterator[Batch]:
-        own = block.private.integers(self.bins, size=block.weights.shape[:2])
-        turns = itertools.cycle(range(self.bins))
+    def _epoch(self, block: Block) -> list[Batch]:
+        own, turns = (
+            block.private.integers(self.bins, size=block.weights.shape[:2]),
+            range(self.bins),
+        )
         if isinstance(block.shared, Copies):
             counts = block.public.multinomial(len(block.shared), np.full(self.bins, 1 / self.bins))
-            return (Batch.of_copies(counts[i], own == i) for i in turns)
+            return [Batch.of_copies(counts[i], own == i) for i in turns]
         drawn = block.public.integers(self.bins, size=len(block.shared))
-        return (Batch(np.flatnonzero(drawn == i), own == i) for i in turns)
+        return [Batch(np.flatnonzero(drawn == i), own == i) for i in turns]
+
+
+class BallsInBinsSampling(_BinSampling):
+    """Each record draws one of `bins`, once, and keeps it epoch after epoch."""
+
+    name: ClassVar = "balls-in-bins"
+    allows_correlated_noise: ClassVar = True
+
+    def batches(self, block: Block) -> Iterator[Batch]:
+        return itertools.cycle(self._epoch(block))
 
     def participation(self, steps: int) -> np.ndarray:
         """[steps, bins]: 1 where a step uses a bin."""
@@ -235,14 +257,19 @@ class BallsInBinsSampling(Sampler):
         return (np.arange(steps)[:, None] % self.bins == np.arange(self.bins)).astype(float)
 
     def event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:
-        if task.schedule != Schedule():
-            raise AuditError(
-                f"adversary.period: under {self.name} the canary's bin sets its steps."
-            )
+        self._refuse_schedule(task)
         assert noise.matrix is not None
         means = noise.matrix.times(self.participation(steps))
         digest = hashlib.sha256(means.round(9).tobytes()).hexdigest()
-        return AllocationEvent(noise.multiplier, steps, self.bins, noise.strategy, digest, means)
+        return AllocationEvent(
+            noise.multiplier,
+            steps,
+            self.bins,
+            noise.strategy,
+            digest,
+            means,
+            times=noise.matrix.times,
+        )
 
     def on_linear_loss(self, noise: Noise, steps: int, task: TaskInfo, optimizer: Sgd) -> Mixture:
         """An even mixture over the canary's bin."""
@@ -259,9 +286,31 @@ class BallsInBinsSampling(Sampler):
         )
 
 
+class RandomAllocation(_BinSampling):
+    """Each record draws one of `bins` anew in each epoch."""
+
+    name: ClassVar = "random-allocation"
+
+    def batches(self, block: Block) -> Iterator[Batch]:
+        while True:
+            yield from self._epoch(block)
+
+    def event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:
+        self._refuse_schedule(task)
+        return RedrawnEvent(noise.multiplier, steps, self.bins)
+
+    def assumption(self, steps: int, task: TaskInfo) -> str:
+        return (
+            f"In each epoch, each record falls in one of {self.bins} bins anew. The canary's bins "
+            "are secret and drawn in each run; the other records' bins are public and shared by "
+            "all runs."
+        )
+
+
 SAMPLERS: dict[str, type[Sampler]] = {
     FixedSampling.name: FixedSampling,
     PoissonSampling.name: PoissonSampling,
     ShuffleSampling.name: ShuffleSampling,
     BallsInBinsSampling.name: BallsInBinsSampling,
+    RandomAllocation.name: RandomAllocation,
 }

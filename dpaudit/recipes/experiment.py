@@ -12,7 +12,7 @@ from dpaudit.core.events import AllocationEvent, Curvature, Event
 from dpaudit.core.training import Schedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 from dpaudit.recipes.recipe import Recipe
-from dpaudit.results.schema import Inspection, Upper
+from dpaudit.results.schema import STANDARDISED, Inspection, Upper
 from dpaudit.tasks.settings import FROM_PYTHON, Supplied
 from dpaudit.tasks.task import Task
 from dpaudit.verdicts.claim import Claim
@@ -102,12 +102,14 @@ class Experiment:
         if isinstance(event, AllocationEvent) and 0 < accounting.epsilon < 100:
             middle, low, high = monte_carlo.estimate(event, delta)
             heuristics["monte_carlo"], intervals["monte_carlo"] = middle, (low, high)
-        return Upper.of(
+        upper = Upper.of(
             accounting,
             heuristics=heuristics,
             heuristic_intervals=intervals,
             epsilon_upper_most_used=most_used,
         )
+        premise = [STANDARDISED] if self.task.is_standardised else []
+        return Upper.like(upper, warnings=[*upper.warnings, *premise])
 
     def claim(self) -> Claim:
         """The claim under test: the recipe's [claim], or else the mechanism's own curve."""

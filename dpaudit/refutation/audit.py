@@ -1,6 +1,7 @@
 """The test of an accountant, from its cases to a stored result."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from dpaudit.execution.options import Execution
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.refutation import adapters, cases, search
+from dpaudit.refutation.lower_bounds import FromScores
+from dpaudit.refutation.training import CurveTest
 from dpaudit.results import folder as folders
 from dpaudit.results import provenance
 from dpaudit.results.audit import Audit
@@ -65,7 +68,12 @@ def conduct(
     prepare = functools.partial(adapters.server, accountant, cases.only_poisson(asked))
     with execution.for_user_code(prepare, min(loky.cpu_count(), 4), timeout) as executor:
         answers, findings = search.ask(executor, asked, execution.progress)
-    evidence = _evidence(answers, threat_model or "transcript")
+    curves: list[CurveTest] = []
+    if threat_model == "final-model":
+        answers, curves = _with_curves(asked, answers)
+    evidence = _evidence(answers, curves, threat_model or "transcript")
+    needed = [curve.models_needed or math.inf for curve in curves]
+    refuted = [a for a in answers if a.refuted] or [a for a in answers if a.refuted_jointly]
     ruling = decide(evidence)
     result = Search(
         kind="test-accountant",
@@ -74,7 +82,9 @@ def conduct(
         accountant=label,
         threat_model=evidence.threat_model,
         false_alarm=false_alarm,
-        counterexample=max((a for a in answers if a.refuted), key=_shortfall, default=None),
+        counterexample=max(refuted, key=_shortfall, default=None),
+        detectable_noise_ratio=min((curve.noise_ratio for curve in curves), default=None),
+        models_needed=None if math.inf in needed else max(map(int, needed), default=None),
         answers=answers,
         findings=findings,
         versions=provenance.versions(),
@@ -87,19 +97,48 @@ def _shortfall(answer: Answer) -> float:
     return answer.epsilon_lower - (answer.epsilon_claimed or 0)
 
 
-def _evidence(answers: list[Answer], threat_model: str) -> Evidence:
-    """A setting is settled if one of the deltas asked there could be tested."""
-    settled: dict[str, bool] = {}
+def _by_event(answers: Sequence[Answer]) -> list[list[Answer]]:
+    groups: dict[str, list[Answer]] = {}
     for answer in answers:
         event = repr([value for key, value in answer.setting.items() if key != "delta"])
-        settled[event] = settled.get(event, False) or bool(answer.tested)
-    powerless, count = None, f"{sum(settled.values())} of its {len(settled)} settings"
-    if threat_model == "final-model" and not all(settled.values()):
+        groups.setdefault(event, []).append(answer)
+    return list(groups.values())
+
+
+def _with_curves(
+    asked: Sequence[search.Case], answers: list[Answer]
+) -> tuple[list[Answer], list[CurveTest]]:
+    """Test each event's answers together, and mark them with what that shows."""
+    marked, curves = [], []
+    for group in _by_event(answers):
+        scores = next(case for case in asked if case.setting == group[0].setting).lower_bound()
+        assert isinstance(scores, FromScores)
+        curves.append(curve := CurveTest.of(group, scores))
+        marked += [
+            Answer.like(a, tested=a.tested and curve.has_power, refuted_jointly=curve.refuted)
+            for a in group
+        ]
+    return marked, curves
+
+
+def _evidence(answers: list[Answer], curves: list[CurveTest], threat_model: str) -> Evidence:
+    """Most of the answers must be finite, and training must have power at every setting."""
+    finite = sum(
+        math.isfinite(a.epsilon_claimed or 0) for a in answers if a.epsilon_claimed is not None
+    )
+    groups, powerless = _by_event(answers), None
+    settled = sum(any(answer.tested for answer in group) for group in groups)
+    if 2 * finite <= len(answers):
         powerless = (
-            f"The training had 80% power against half the noise at only {count}. It needs more "
-            "models, a stronger adversary or less noise."
+            f"The accountant gave a finite answer at only {finite} of {len(answers)} settings."
         )
-    elif 2 * sum(settled.values()) <= len(settled) or not any(a.epsilon_lower for a in answers):
-        powerless = f"The accountant gave a finite answer at {count}, and too few could be tested."
-    refuted = any(answer.refuted for answer in answers)
+    elif curves and settled < len(groups):
+        powerless = (
+            f"The training had 80% power against half the noise at only {settled} of its "
+            f"{len(groups)} settings. It needs more models, a stronger adversary or a tighter "
+            "accountant."
+        )
+    elif not any(answer.epsilon_lower for answer in answers):
+        powerless = "Our lower bound is 0 at every setting, so no answer could have been refuted."
+    refuted = any(answer.refuted or answer.refuted_jointly for answer in answers)
     return Evidence([], threat_model, counterexample=refuted, powerless=powerless)

@@ -18,7 +18,7 @@ from dpaudit.tasks.settings import Supplied
 from dpaudit.verdicts.claim import ClaimSettings
 
 _GRID: dict[str, Sequence[float]] = {
-    "noise_multiplier": (0.7, 1.0, 2.0, 5.0),
+    "noise_multiplier": (0.3, 0.45, 0.7, 1.0, 2.0, 5.0),
     "sample_rate": (0.01, 0.1, 1.0),
     "steps": (1, 10, 100),
     "delta": (1e-5, 1e-8),
@@ -28,12 +28,13 @@ _EXTRAS = [
     (1.0, 0.01, 1000, 1e-5),
     (1.0, 0.01, 1000, 1e-8),
     (0.5, 0.001, 10, 1e-5),
-    (0.3, 1.0, 1, 1e-5),
     (10.0, 0.01, 1, 0.01),
 ]
 _LARGEST_MU = 3.5
+_LOW_NOISE = 0.5  # Long runs below this take public accountants minutes, and are left out.
+_LARGE_EPSILON = 12.0
 # A few thousand models say little about a tiny delta, so the accountant is asked at these too.
-_MEASURABLE_DELTAS = (0.001, 0.01, 0.03, 0.1, 0.2)
+_MEASURABLE_DELTAS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7)
 
 
 def poisson(name: str | None, axes: Mapping[str, Sequence[float] | None]) -> list[Case]:
@@ -46,7 +47,8 @@ def poisson(name: str | None, axes: Mapping[str, Sequence[float] | None]) -> lis
         claimed = ClaimSettings.of(**setting)
         event = claimed.event
         assert event is not None
-        if chosen or event.linear_shift <= _LARGEST_MU:
+        is_slow = event.noise_multiplier < _LOW_NOISE and event.steps > 1
+        if chosen or (event.linear_shift <= _LARGEST_MU and not is_slow):
             lower_bound = functools.partial(
                 lower_bounds.of_transcript, event, claimed.delta, 0.0, 0
             )
@@ -64,12 +66,14 @@ def of_recipe(
     false_alarm: float,
     train: Callable[[Experiment], Ranking],
 ) -> list[Case]:
-    """The recipe's sweep, or without one the recipe at half, once and twice its noise."""
+    """The recipe's sweep, or without one the recipe at several levels of noise."""
     points = [grid.values_at(point) for point in grid.swept]
     experiments = [Experiment.of(recipe, Supplied()) for recipe in grid.recipes]
     if not grid.is_sweep:
         mechanism = experiments[0].recipe.mechanism
         noises = [{f"mechanism.{mechanism.noise_key}": mechanism.noise * f} for f in (0.5, 1, 2)]
+        if threat_model == "transcript":  # Formulas for a small epsilon fail only at low noise.
+            noises.append({"mechanism.epsilon": _LARGE_EPSILON})
         points = [loading.overridden(points[0], noise) for noise in noises]
         experiments = [
             Experiment.of(loading.load(point).recipes[0], Supplied()) for point in points
@@ -100,7 +104,8 @@ def of_recipe(
 def _trained(
     train: Callable[[Experiment], Ranking], experiment: Experiment, significance: float
 ) -> lower_bounds.LowerBound:
-    return lower_bounds.FromScores(train(experiment.checked()), significance)
+    # Half is for the single answers, and half for their curve.
+    return lower_bounds.FromScores(train(experiment.checked()), significance / 2)
 
 
 def only_poisson(cases: Sequence[Case]) -> bool:

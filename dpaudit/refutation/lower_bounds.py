@@ -9,6 +9,8 @@ import numpy as np
 
 from dpaudit.accountants import federated, poisson_lower, zeroth_order
 from dpaudit.accountants.allocation.monte_carlo import Draws, ImportanceSampler
+from dpaudit.accountants.allocation.random_allocation import Allocation
+from dpaudit.accountants.pld import LossDistribution
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import (
@@ -16,10 +18,11 @@ from dpaudit.core.events import (
     Event,
     FederatedEvent,
     GaussianEvent,
+    RedrawnEvent,
     ZerothOrderEvent,
 )
-from dpaudit.core.profiles import GaussianProfile, bisect
-from dpaudit.estimators import auc, claims, tail
+from dpaudit.core.profiles import bisect
+from dpaudit.estimators import tail
 from dpaudit.estimators.ranks import Ranking
 
 _DRAWN_NUMBERS = 12_000_000
@@ -95,15 +98,29 @@ class FromScores:
 
         return 0.0 if stands(0.0) else bisect(stands, precision=1e-3) * (1 - 1e-3)
 
-    def has_power(self, epsilon: float, delta: float) -> bool:
-        """Whether half the noise would have refuted this answer, four times in five."""
-        allowed = GaussianProfile.meeting(epsilon, delta).mu
-        measured = auc.separation(max(self.ranking.auc, 0.5))
-        tails = claims.unlucky_tails(min(2 * allowed, 2 * measured, 16), self.ranking.sizes)
-        return tail.p_value(tails, tail.region(min(epsilon, 30), delta)) <= self.significance
-
     def epsilon(self, delta: float) -> float:
         return tail.epsilon_lower(tail.counts(self.ranking), delta, self.significance)
+
+
+@dataclass(frozen=True)
+class _Optimistic:
+    """The bound from a privacy loss distribution whose losses were all rounded down."""
+
+    losses: LossDistribution
+
+    def delta(self, epsilon: float) -> float:
+        return max(0.0, float(self.losses.delta(np.array([epsilon]))[0]) - 1e-13)
+
+    def epsilon(self, delta: float) -> float:
+        return _crossing(self.delta, delta)
+
+
+def _of_redrawn(event: RedrawnEvent, delta: float) -> LowerBound:
+    """The bound for the whole epochs, by pld-accounting's lower distribution."""
+    if not (epochs := event.steps // event.batches_per_epoch):
+        raise AuditError("mechanism.steps: the search needs a whole epoch.")
+    allocation = Allocation(event.batches_per_epoch, event.noise_multiplier**-2, epochs=epochs)
+    return _Optimistic(LossDistribution(allocation.direction(True, delta, upper=False)))
 
 
 def of_transcript(event: Event, delta: float, significance: float, seed: int) -> LowerBound:
@@ -122,6 +139,8 @@ def of_transcript(event: Event, delta: float, significance: float, seed: int) ->
         raise AuditError("mechanism: an accountant cannot be tested on training without noise.")
     if isinstance(event, GaussianEvent):
         return Best(poisson_lower.tails((event,), delta))
+    if isinstance(event, RedrawnEvent):
+        return _of_redrawn(event, delta)
     assert isinstance(event, AllocationEvent)
     rng = randomness.generator(np.random.SeedSequence(seed))
     count = int(np.clip(_DRAWN_NUMBERS / len(event.gram), 20_000, 400_000))

@@ -10,7 +10,7 @@ from typing import Any
 from dpaudit.core.events import Event
 from dpaudit.execution.executor import Executor, Failure
 from dpaudit.execution.progress import progress
-from dpaudit.refutation.lower_bounds import FromScores, LowerBound
+from dpaudit.refutation.lower_bounds import LowerBound
 from dpaudit.results.schema import Answer
 
 # Along each of these, with all else fixed, epsilon can only move the way of the sign.
@@ -58,11 +58,8 @@ def _answer(case: Case, claim: float | Failure) -> Answer:
         problem = "gives an epsilon that is not a number"
     else:
         delta = lower_bound.delta(max(claim, 0.0)) if claim < math.inf else 0.0
-        tested = claim < math.inf
-        if tested and isinstance(lower_bound, FromScores):
-            tested = lower_bound.has_power(max(claim, 0.0), case.delta)
         return Answer(
-            tested=tested,
+            tested=claim < math.inf,
             setting=case.setting,
             epsilon_claimed=claim,
             epsilon_lower=least,

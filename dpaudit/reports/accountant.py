@@ -1,8 +1,10 @@
 """The test of an accountant, in words and as a page."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from dpaudit.core.events import Descent
 from dpaudit.core.rounding import down
 from dpaudit.reports import page, text, wording
 from dpaudit.results import files
@@ -18,10 +20,13 @@ def title(search: Search) -> str:
     }[search.verdict]
 
 
-def _label(answer: Answer) -> str:
-    return ", ".join(
-        f"{key} {value}" for key, value in answer.setting.items() if not isinstance(value, dict)
+def _label(answer: Answer, *hidden: str) -> str:
+    """The setting, without the details of DP-SGD's descent."""
+    hidden += (
+        "curvature",
+        *(f.name for f in fields(Descent) if "noise_multiplier" in answer.setting),
     )
+    return ", ".join(f"{key} {value}" for key, value in answer.setting.items() if key not in hidden)
 
 
 def explanation(search: Search) -> str:
@@ -38,15 +43,37 @@ def explanation(search: Search) -> str:
         if ratios:
             spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
             words += f" Its epsilon is {spread} times our lower bound on the true one."
-        return f"{words} {search.cause or 'This is no proof that it is right elsewhere.'}"
+        ending = search.cause or "This is no proof that it is right elsewhere."
+        return f"{words} {ending} {_power(search)}".strip()
+    chance = (
+        f"A right accountant would be refuted in at most {wording.percent(search.false_alarm)} of "
+        "such searches."
+    )
+    if not worst.refuted:
+        return (
+            f"{words} At {_label(worst, 'delta')}, its answers at the different deltas cannot all "
+            f"be true: the attack's ROC lies above the curve that they impose together. {chance}"
+        )
     assert worst.delta_lower is not None
     return (
         f"{words} It is refuted at {refuted}. For example, at {_label(worst)} it gives epsilon "
         f"{worst.epsilon_claimed:.6g}, where the true delta is at least "
         f"{down(worst.delta_lower / worst.setting['delta'])} times the one asked for, and the true "
-        f"epsilon at least {down(worst.epsilon_lower)}. A right accountant would be refuted in at "
-        f"most {wording.percent(search.false_alarm)} of such searches."
+        f"epsilon at least {down(worst.epsilon_lower)}. {chance}"
     )
+
+
+def _power(search: Search) -> str:
+    if search.detectable_noise_ratio is None:
+        return ""
+    needed = f"about {search.models_needed:,}" if search.models_needed else "no number of"
+    words = "By our estimate it would have missed even a very large error."
+    if search.detectable_noise_ratio > 0:
+        words = (
+            "At its weakest setting, we estimate that it would catch an accountant which assumed "
+            f"{1 / search.detectable_noise_ratio:.2f} times the real noise, four times in five."
+        )
+    return f"{words} A verdict needs a factor of 2 or less, which {needed} models would give."
 
 
 def table(search: Search) -> list[tuple[str, ...]]:
@@ -56,7 +83,9 @@ def table(search: Search) -> list[tuple[str, ...]]:
     rows = [(*keys, "claimed", "true, at least", "ratio", "outcome")]
     for a in answers:
         claimed = "-" if a.epsilon_claimed is None else f"{a.epsilon_claimed:.4f}"
-        outcome = "REFUTED" if a.refuted else a.problem[:40] if a.problem else ""
+        outcome = (
+            "REFUTED" if a.refuted else (a.problem or "refuted jointly" * a.refuted_jointly)[:40]
+        )
         ratio = "-" if a.looseness is None else f"{a.looseness:.4f}"
         rows.append(
             (

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dpaudit.reports import canvas, wording
-from dpaudit.results.schema import NOT_GAUSSIAN, Outcome, Stop
+from dpaudit.results.schema import NOT_GAUSSIAN, STANDARDISED, Outcome, Stop
 
 _MOST_PANELS = 12
 
@@ -123,7 +123,13 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome], limit: float
 
     names = dict.fromkeys(name for outcome in outcomes for name in outcome.upper_bounds)
     looks = itertools.cycle(
-        [(canvas.RED, "-"), (canvas.ORANGE, "--"), (canvas.PINK, "-."), ("#7a3b00", "-")]
+        [
+            (canvas.RED, "-"),
+            (canvas.ORANGE, "--"),
+            (canvas.PINK, "-."),
+            ("#7a3b00", "-"),
+            ("#5b2a86", "--"),
+        ]
     )
     for name, look in zip(names, looks, strict=False):
         draw(
@@ -133,7 +139,10 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome], limit: float
         )
     if any(p.epsilon_upper_most_used not in (None, p.epsilon_upper) for p in points):
         most_used = [p.epsilon_upper_most_used for p in points]
-        draw("Upper bound for the most-used record", most_used, "#7a3b00", ":")
+        label = "Upper bound for the most-used record"
+        if any(STANDARDISED in p.warnings for p in points):
+            label += ", if the statistics are public"
+        draw(label, most_used, "#7a3b00", ":")
     for name, marker in zip(
         dict.fromkeys(n for p in points for n in p.heuristics), "+1234", strict=False
     ):

@@ -4,12 +4,20 @@ import math
 from dataclasses import dataclass
 
 from dpaudit.core.rounding import down, up
-from dpaudit.results.schema import GAUSSIAN_CONDITION, Collection, Estimate, Outcome, Upper
+from dpaudit.results.schema import (
+    GAUSSIAN_CONDITION,
+    STANDARDISED,
+    Collection,
+    Estimate,
+    Outcome,
+    Upper,
+)
 
 ACCOUNTANT_NAMES = {
     "gaussian": "exact Gaussian",
     "pld": "PLD",
     "renyi": "Rényi DP",
+    "allocation_pld": "allocation PLD (dpaudit's own reduction)",
     "monte_carlo": "Monte Carlo estimate",
     "linear_final_model": "linear last-iterate heuristic",
     "exact_landscape": "this landscape's exact epsilon",
@@ -172,7 +180,10 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
     rows = [Row("Upper bound on epsilon", up(upper.epsilon_upper), whose)]
     rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
     if most_used is not None:
-        rows.append(Row("  for the most-used record", up(most_used), "what covers every record"))
+        covers = "what covers every record"
+        if STANDARDISED in upper.warnings:
+            covers += ", only if the features' statistics are public"
+        rows.append(Row("  for the most-used record", up(most_used), covers))
     for name, value in upper.heuristics.items():
         note, words = "a heuristic, not a bound", accountant(name)
         if name == "exact_landscape":

@@ -13,6 +13,11 @@ FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
+STANDARDISED = (
+    "The features are standardised with the data's own means and deviations, outside the "
+    "accounting. The upper bounds cover the canary, which has no part in those. They cover a real "
+    "record only if those statistics are public."
+)
 
 
 class Schema(BaseModel):
@@ -209,6 +214,8 @@ class Answer(Schema):
     looseness: float | None = None
     """The claimed epsilon over `epsilon_lower`."""
     refuted: bool = False
+    refuted_jointly: bool = False
+    """Whether trained models refute the curve of all the answers for this event."""
     tested: bool | None = None
     """Whether the answer is finite, and half the noise would have refuted it."""
     problem: str | None = None
@@ -222,6 +229,10 @@ class Search(_Headline):
     threat_model: str
     false_alarm: float
     counterexample: Answer | None
+    detectable_noise_ratio: float | None = None
+    """For a test by training: an estimate of its power, at its weakest setting."""
+    models_needed: int | None = None
+    """An estimate of the models at which every setting would have power, if any number would."""
     answers: list[Answer]
     warnings: list[str] = []
     findings: list[str] = []

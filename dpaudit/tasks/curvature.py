@@ -11,7 +11,7 @@ _ROUNDING = 1 + 1e-6  # Covers the rounding of single-precision data and of the 
 
 def of_quadratic(least: float, most: float, records: int, radius: float) -> Curvature:
     """The constants of the quadratic task, whose curvatures run from `least` to `most`."""
-    return Curvature(least, most, most * records / max(records - 1, 1) * radius)
+    return Curvature(least, most, most * records / max(records - 1, 1) * radius if most else 0.0)
 
 
 def of_logistic(inputs: np.ndarray, regularization: float, radius: float) -> Curvature:

@@ -44,6 +44,18 @@ class Task:
     def dimension(self) -> int:
         return self.settings.synthetic_shape[1] if self.synthetic else len(self.problem.start)
 
+    @property
+    def _standardizes(self) -> bool:
+        name = self.settings.data
+        is_file = name not in (FROM_PYTHON, *data.BUILT_IN, *SYNTHETIC)
+        is_table = is_file and Path(name).suffix.lower() not in (".npy", ".npz")
+        return is_table if self.settings.standardize is None else self.settings.standardize
+
+    @property
+    def is_standardised(self) -> bool:
+        """Whether each record's features depend on the other records, through their statistics."""
+        return not self.synthetic and (self._standardizes or self.settings.data == "randhie")
+
     def curvature(self, radius: float) -> Curvature | None:
         """The losses' constants on the ball of this radius, if they can be computed."""
         settings = self.settings
@@ -82,7 +94,6 @@ class Task:
 
     def _load(self) -> Examples:
         settings = self.settings
-        table = False
         if self.supplied.data is not None:
             examples = data.from_object(self.supplied.data)
         elif settings.data in data.BUILT_IN:
@@ -95,12 +106,10 @@ class Task:
             path = Path(settings.data)
             inputs, targets, notes = read_examples(path, settings.label, settings.decimal)
             examples = dataclasses.replace(data.checked(inputs, targets), notes=notes)
-            table = path.suffix.lower() not in (".npy", ".npz")
         else:
             hint = suggestion(settings.data, [*data.BUILT_IN, *SYNTHETIC])
             raise AuditError(f"task.data: {settings.data!r} is no built-in name or file. {hint}")
-        standardize = table if settings.standardize is None else settings.standardize
-        if standardize:
+        if self._standardizes:
             scaled = data.standardised(examples.inputs).astype(np.float32)
             return dataclasses.replace(examples, inputs=scaled)
         return examples

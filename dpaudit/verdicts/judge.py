@@ -12,7 +12,7 @@ from dpaudit.verdicts.claim import Claim, Levels
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.tests import AttackTest, GaugeTest, Power, Test
 
-_LEAST_POWER = 0.5  # The share of the claimed noise that a consistent audit must be able to catch.
+LEAST_POWER = 0.5  # The share of the claimed noise that a consistent audit must be able to catch.
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _contradictions(
 
 
 def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
-    if power.noise_ratio >= _LEAST_POWER:
+    if power.noise_ratio >= LEAST_POWER:
         return
     words = "By our estimate it would have missed even a very large shortfall in noise."
     if power.by_design == 0:
@@ -151,7 +151,7 @@ def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
             f"We estimate that it would catch training only if it had {percent}% of the claimed "
             "noise or less, and a verdict needs 50%."
         )
-    remedy = evidence.if_too_small if power.by_design < _LEAST_POWER else evidence.if_too_weak
+    remedy = evidence.if_too_small if power.by_design < LEAST_POWER else evidence.if_too_weak
     yield f"{words} {remedy}".strip()
 
 

@@ -26,3 +26,10 @@ def test_a_sampled_floor_never_rises_with_epsilon():
     floor = lower_bounds.Sampled(draws, cap=1.0, significance=0.05)
     deltas = [floor.delta(epsilon) for epsilon in np.linspace(0, 8, 33)]
     assert min(deltas) > 0 and (np.diff(deltas) <= 0).all()
+
+
+@pytest.mark.parametrize("noise", [0.1, 0.2, 1.0])
+@pytest.mark.parametrize(("rate", "steps"), [(1e-11, 3), (1e-13, 100), (1e-9, 1)])
+def test_rounding_never_lifts_delta_above_the_chance_of_being_sampled(noise, rate, steps):
+    found = lower_bounds.of_transcript(GaussianEvent(noise, steps, rate), 1e-10, 0, 0)
+    assert found.delta(0) <= rate * steps

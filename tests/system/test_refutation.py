@@ -111,6 +111,43 @@ def test_a_hidden_state_accountant_is_tested_by_training():
         dpaudit.test_accountant("dp-accounting:pld", recipe, **options)
 
 
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "consistent"), (0.8, "violated")])
+def test_a_hidden_state_accountant_has_all_it_needs_and_is_held_to_it(factor, verdict):
+    def epsilon(event, delta):
+        assert event.radius == 1 and event.full_batch
+        c = 1 - event.learning_rate * (event.curvature.strong_convexity + event.weight_decay)
+        mu = math.sqrt((1 + c) * (1 - c**event.steps) / (1 - c) / (1 + c**event.steps))
+        return factor * GaussianProfile(mu / event.noise_multiplier).epsilon(delta)
+
+    options = {"threat_model": "final-model", "workers": 1, "progress": False}
+    recipe = ROOT / "attacks/gd-hidden-state.toml"
+    result = dpaudit.test_accountant(epsilon, recipe, {"models": 2000}, **options)
+    assert result.verdict == verdict and (result.counterexample is None) == (factor == 1)
+    assert result.detectable_noise_ratio > 0.5 and result.models_needed < 2000
+    assert ("cannot all be true" if factor < 1 else "models would give") in " ".join(
+        str(result).split()
+    )
+
+
+def test_the_textbook_gaussian_formula_fails_at_low_noise():
+    def textbook(noise_multiplier, sample_rate, steps, delta):
+        return math.sqrt(2 * math.log(1.25 / delta)) / noise_multiplier
+
+    result = dpaudit.test_accountant(
+        textbook, sample_rate=[1], steps=[1], workers=1, progress=False
+    )
+    assert {a.setting["noise_multiplier"] for a in result.answers if a.refuted} == {0.3, 0.45}
+
+
+def test_an_accountant_that_mostly_crashes_is_inconclusive():
+    def fragile(noise_multiplier, sample_rate, steps, delta):
+        assert delta == 1e-5
+        return 100.0
+
+    result = dpaudit.test_accountant(fragile, delta=[1e-5, 1e-6, 1e-7], **FEW)
+    assert result.verdict == "inconclusive" and "only 2 of 6" in result.cause
+
+
 NORMEC = ROOT / "attacks" / "normec.toml"
 
 

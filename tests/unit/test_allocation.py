@@ -72,9 +72,8 @@ def test_a_mixtures_curve():
 def test_reference_epsilons(values, renyi, composed, unamplified, best, sampled, final_model):
     result = dpaudit.account(BALLS_IN_BINS, bins_settings(*values), delta=1e-3)
     bounds = result.upper_bounds
-    assert (bounds["renyi"], bounds["unamplified"], result.epsilon_upper) == pytest.approx(
-        (renyi, unamplified, best), abs=1e-6
-    )
+    assert (bounds["renyi"], bounds["unamplified"]) == pytest.approx((renyi, unamplified), abs=1e-6)
+    assert result.heuristic_intervals["monte_carlo"][0] < result.epsilon_upper < best + 1e-6
     assert bounds["conditional_composition"] == pytest.approx(composed, abs=0.01)
     assert result.heuristics["monte_carlo"] == pytest.approx(sampled, abs=0.015)
     assert result.heuristics["linear_final_model"] == pytest.approx(final_model, abs=1e-4)

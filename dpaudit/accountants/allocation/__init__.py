@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.accountants.allocation import conditional, orders
+from dpaudit.accountants.allocation import conditional, orders, random_allocation
 from dpaudit.core.errors import Refusal
 from dpaudit.core.events import AllocationEvent
 from dpaudit.core.profiles import GaussianProfile, Profile
@@ -88,12 +88,20 @@ def conditional_composition(event: AllocationEvent, delta: float) -> Directions:
     return found
 
 
+@functools.lru_cache(maxsize=2)
+def allocation_pld(event: AllocationEvent, delta: float) -> Directions:
+    """The bound from a random allocation with independent noise that dominates the pair."""
+    _require_noise(event)
+    remove, add = random_allocation.best_reduction(event.gram, delta).profiles(delta)
+    return Directions([remove], [add])
+
+
 def best_per_direction(event: AllocationEvent, delta: float) -> Directions:
     """The best of all the other bounds, taken in each direction apart."""
     _require_noise(event)
     remove: list[Profile] = [unamplified(event, delta)]
     add = [*remove, direct_add(event)]
-    for accountant in (renyi, conditional_composition):
+    for accountant in (renyi, conditional_composition, allocation_pld):
         with contextlib.suppress(Refusal):
             found = accountant(event, delta)
             remove = [*remove, *found.remove]

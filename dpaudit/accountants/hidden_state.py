@@ -1,0 +1,75 @@
+"""The final model's privacy under projected noisy gradient descent. docs/accountants.md proves it.
+
+Distances are in pushes: the most that one clipped gradient moves the model in a step.
+"""
+
+import math
+
+import numpy as np
+
+from dpaudit.core.errors import Refusal
+from dpaudit.core.events import Curvature, DpSgdEvent, sensitivity
+from dpaudit.core.profiles import GaussianProfile
+
+_EVERY_WINDOW_UP_TO = 20_000
+
+
+def require_constants(curvature: Curvature | None, records: int, clip: float) -> Curvature:
+    """The task's constants, if it has shared losses and vouches that they are never clipped."""
+    if records < 2:
+        raise Refusal("it rests on the other records' losses, and there are none")
+    if curvature is None:
+        raise Refusal(
+            "it assumes convex, smooth losses, which only the synthetic tasks and a linear model "
+            "can vouch for"
+        )
+    if curvature.lipschitz > clip:
+        raise Refusal(
+            "it assumes that shared losses are never clipped, but their Lipschitz constant "
+            f"{curvature.lipschitz:.4g} is above mechanism.clip"
+        )
+    return curvature
+
+
+def windows(steps: int) -> np.ndarray:
+    """Numbers of last steps to try. Any of them gives a valid bound."""
+    near = np.arange(1, min(steps, _EVERY_WINDOW_UP_TO) + 1)
+    return np.concatenate([near, np.rint(np.geomspace(near[-1], steps, 5000))])
+
+
+def _contraction(event: DpSgdEvent) -> float:
+    """The Lipschitz constant of one step on the shared losses."""
+    if math.isinf(event.radius):
+        raise Refusal("it assumes a projection onto a ball (mechanism.radius)")
+    if not event.hidden:
+        raise Refusal("it covers the final model only, and this adversary sees more")
+    if not event.full_batch:
+        raise Refusal("it assumes every record in every step (mechanism.sample_rate = 1)")
+    if event.momentum or event.schedule != "constant":
+        raise Refusal("it assumes a constant step size, and no momentum")
+    known = require_constants(event.curvature, event.records, event.clip)
+    # The constants are those of all the shared losses but one, and here a batch may have them all.
+    most = known.smoothness * event.records / (event.records - 1) + event.weight_decay
+    if event.learning_rate * most > 2:
+        raise Refusal(f"it assumes that steps do not expand (a learning rate up to {2 / most:.4g})")
+    least = known.strong_convexity + event.weight_decay
+    return max(abs(1 - event.learning_rate * least), abs(1 - event.learning_rate * most))
+
+
+def _geometric_sum(ratio: float, terms: np.ndarray) -> np.ndarray:
+    if ratio == 1:
+        return terms
+    with np.errstate(divide="ignore"):
+        return -np.expm1(terms * np.log(ratio)) / (1 - ratio)
+
+
+def account(event: DpSgdEvent, delta: float) -> GaussianProfile:
+    """The bound from closing the gap between two coupled runs over the last steps."""
+    c, push = _contraction(event), sensitivity(event.adjacency)
+    if event.noise_multiplier == 0:
+        return GaussianProfile(math.inf)
+    last = windows(event.steps)
+    diameter = 2 * event.radius * event.records / (event.learning_rate * event.clip)
+    gap = np.where(last < event.steps, diameter * c**last, 0) + push * _geometric_sum(c, last)
+    mu = (gap / np.sqrt(_geometric_sum(c * c, last))).min() / event.noise_multiplier
+    return GaussianProfile(float(mu) * (1 + 1e-8))

@@ -1,0 +1,45 @@
+"""The test of all an accountant's answers for one event at once, on trained final models.
+
+Its answers at many deltas make a trade-off curve. The whole ROC can refute that with far fewer
+models than any single answer takes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.estimators import auc, claims
+from dpaudit.refutation.lower_bounds import FromScores
+from dpaudit.results.schema import Answer
+from dpaudit.verdicts.judge import LEAST_POWER
+from dpaudit.verdicts.tests import Power
+
+
+@dataclass(frozen=True)
+class CurveTest:
+    refuted: bool
+    noise_ratio: float
+    """An estimate of the largest share of the noise that it would catch, four times in five."""
+    models_needed: int | None
+    """An estimate of the models at which that share is a half, if any number would do."""
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer], scores: FromScores) -> "CurveTest":
+        given = [(a.epsilon_claimed, a.setting["delta"]) for a in answers]
+        points = [(max(epsilon, 0), delta) for epsilon, delta in given if epsilon is not None]
+        curve = TradeoffCurve.from_points(*np.array(points, float).reshape(-1, 2).T)
+        ranking, significance = scores.ranking, scores.significance
+        allowed, measured = (auc.separation(max(area, 0.5)) for area in (curve.auc, ranking.auc))
+        needed = claims.detectable_separation(curve, ranking.sizes, significance)
+        at_half = min(min(allowed, measured) / LEAST_POWER, 16)
+        return cls(
+            claims.p_value(ranking, curve) <= significance,
+            Power.of(allowed, measured, needed).noise_ratio,
+            claims.models_needed(at_half, curve, significance),
+        )
+
+    @property
+    def has_power(self) -> bool:
+        return self.noise_ratio >= LEAST_POWER
