@@ -1,23 +1,40 @@
-"""Time the balls-in-bins accountants, beside the same Renyi program in plain Python loops."""
+"""The balls-in-bins accountants: their tightness, their cost, and a peer in plain Python loops."""
 
 import collections
+import contextlib
 import functools
 import math
+import resource
 import time
 
 import numpy as np
 from training import best_times
 
-from dpaudit.accountants import allocation
-from dpaudit.accountants.allocation import orders
+from dpaudit.accountants import ACCOUNTANTS
+from dpaudit.accountants.allocation import monte_carlo, orders
+from dpaudit.core.errors import Refusal
+from dpaudit.core.rounding import up
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.settings import Supplied
 
+SETTINGS = [  # Bins, strategy, bands, epochs, noise multiplier.
+    (100, "identity", 1, 1, 1.0),
+    (1000, "identity", 1, 1, 1.0),
+    (100, "bsr", 4, 1, 1.0),
+    (100, "bsr", 4, 1, 2.0),
+    (100, "bsr", 16, 1, 2.0),
+    (100, "bisr", 4, 4, 4.0),
+    (1000, "bsr", 4, 1, 1.0),
+    (1000, "identity", 1, 10, 2.0),
+    (1000, "bsr", 4, 10, 2.0),
+    (1000, "bisr", 4, 10, 4.0),
+]
 
-def event_for(bins, strategy, bands):
-    mechanism = {"sampling": "balls-in-bins", "batches_per_epoch": bins, "epochs": 2}
-    mechanism |= {"strategy": strategy, "bands": bands, "noise_multiplier": 2.0}
+
+def event_for(bins, strategy, bands, epochs=2, noise=2.0):
+    mechanism = {"sampling": "balls-in-bins", "batches_per_epoch": bins, "epochs": epochs}
+    mechanism |= {"strategy": strategy, "bands": bands, "noise_multiplier": noise}
     experiment = Experiment.of(loading.load({"mechanism": mechanism}).recipes[0], Supplied())
     return experiment.recipe.mechanism.event(experiment)
 
@@ -38,7 +55,27 @@ def in_loops(gram, bands, top):
     return (last + math.lgamma(top + 1) - top * math.log(len(g))) / (top - 1)
 
 
-if __name__ == "__main__":
+def tightness():
+    print("| Bins, strategy, bands, epochs, noise | `allocation_pld` | Best of the others ", end="")
+    print("| Monte Carlo | Best over it | Slowest bound (s) |\n|---|---|---|---|---|---|")
+    for setting in SETTINGS:
+        event, found, seconds = event_for(*setting), {}, []
+        for name, accountant in ACCOUNTANTS[type(event)].items():
+            began = time.perf_counter()
+            with contextlib.suppress(Refusal):
+                found[name] = accountant(event, 1e-5).epsilon(1e-5)
+            seconds.append(time.perf_counter() - began)
+        best, ours = found.pop("best_per_direction"), found.pop("allocation_pld")
+        truth = monte_carlo.estimate(event, 1e-5)[0]
+        print(
+            f"| {', '.join(map(str, setting))} | {up(ours)} | {up(min(found.values()))} "
+            f"| {truth:.3f} | {best / truth:.2f} | {max(seconds):.1f} |",
+            flush=True,
+        )
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB\n")
+
+
+def speed():
     print("| Accountant | Python loops (s) | dpaudit (s) | Ratio |\n|---|---|---|---|")
     for bins, strategy, bands, top in ((1000, "identity", 1, 64), (100, "bsr", 2, 16)):
         gram, began = event_for(bins, strategy, bands).gram, time.perf_counter()
@@ -47,9 +84,8 @@ if __name__ == "__main__":
         assert math.isclose(program()[-1], expected, rel_tol=1e-9)
         name, ours = f"Rényi: {bins:,} bins, {strategy}, orders to {top}", best_times(program)[0]
         print(f"| {name} | {peer:.2f} | {ours:.3f} | {peer / ours:.0f}x |")
-    for strategy in ("bsr", "bisr"):
-        composition = allocation.conditional_composition.__wrapped__
-        (seconds,) = best_times(
-            functools.partial(composition, event_for(100, strategy, 4), 1e-5), repeats=1
-        )
-        print(f"| Conditional composition: 100 bins, {strategy} | | {seconds:.1f} | |")
+
+
+if __name__ == "__main__":
+    tightness()
+    speed()

@@ -87,6 +87,20 @@ def cli_json(command, *words):
     return done.returncode, json.loads(done.stdout)
 
 
+def assert_kept(stored, opened, path="result"):
+    """Every stored value is in `opened`, whose tables may have further keys."""
+    if isinstance(stored, dict):
+        assert isinstance(opened, dict) and stored.keys() <= opened.keys(), path
+        for key, value in stored.items():
+            assert_kept(value, opened[key], f"{path}.{key}")
+    elif isinstance(stored, list):
+        assert isinstance(opened, list) and len(opened) == len(stored), path
+        for index, value in enumerate(stored):
+            assert_kept(value, opened[index], f"{path}[{index}]")
+    else:
+        assert opened == stored, path
+
+
 def sets(settings):
     return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
 

@@ -24,7 +24,14 @@ OPTIMIZERS = {
 
 
 def with_opacus(
-    model, dataset, mode="hooks", optimizer="sgd", noise=NOISE, fault=None, per_layer=False
+    model,
+    dataset,
+    mode="hooks",
+    optimizer="sgd",
+    noise=NOISE,
+    fault=None,
+    per_layer=False,
+    steps=STEPS,
 ):
     from opacus import PrivacyEngine
 
@@ -43,7 +50,7 @@ def with_opacus(
         poisson_sampling=fault != "shuffling",
     )
     loss = criterion[0] if criterion and fault != "unwrapped loss" else F.cross_entropy
-    for _ in range(round(STEPS * RATE)):
+    for _ in range(round(steps * RATE)):
         for x, y in loader:
             wrapped.zero_grad()
             loss(private(x), y).backward()
@@ -194,8 +201,8 @@ BROKEN = {
     "clip the mean": (_make(by_hand, fault="clip the mean"), "gauge", "after averaging"),
     "shared noise": (_make(by_hand, fault="shared noise"), "shared-tensors", "shared"),
     "one scalar": (_make(by_hand, fault="one scalar"), "shared-columns", "shared"),
-    "quiet biases": (_make(by_hand, fault="quiet biases"), "biases-1", "bias"),
-    "first tensor only": (_make(by_hand, fault="first tensor only"), "weights-2", "second weight"),
+    "quiet biases": (_make(by_hand, fault="quiet biases"), "biases-2", "bias"),
+    "first tensor only": (_make(by_hand, fault="first tensor only"), "biases-2", "second bias"),
     "more steps": (_make(by_hand, fault="more steps"), "gauge", "more steps"),
     "larger batches": (_make(by_hand, fault="larger batches"), "gauge", "larger batches"),
     "balanced": (_make(by_hand, fault="balanced"), "lone", "balanced by class"),

@@ -144,6 +144,9 @@ class _Check:
                 priority = 1e8
             words = failure(probe.name, probe.cause or cause)
             yield dataclasses.replace(test, cause=words, priority=priority)
+        # If the gauge finds the claimed noise, a narrower probe that fails says more.
+        if not unclipped and gauges and self.prober.passes(next(iter(gauges.values()))):
+            general = 0.0
         yield dataclasses.replace(first, cause=failure(first.name, cause), priority=general)
 
     def _apparent_noise(

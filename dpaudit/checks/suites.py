@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -13,10 +14,13 @@ from dpaudit.checks.probes import gauge, gradients, pilots, single
 from dpaudit.checks.probes.base import MembershipProbe, Setting
 from dpaudit.checks.probes.gauge import GaugeProbe
 from dpaudit.core.events import GaussianEvent
+from dpaudit.estimators import claims
 from dpaudit.estimators.apparent_noise import looks_subsampled
 from dpaudit.estimators.samples import IndependentCoordinates
 from dpaudit.execution.resume import Runner
 from dpaudit.verdicts.claim import ClaimSettings
+
+_MOST_DEFAULT_RUNS = 8000
 
 Plan = list[tuple[MembershipProbe, int]]
 """Probes with their numbers of runs, in the order that they are shown."""
@@ -197,9 +201,25 @@ class ZerothOrder(Suite):
     def buffer_runs(self) -> int:
         return max(2, self.asked_runs or 600)
 
+    @cached_property
+    def _needed(self) -> int | None:
+        """An estimate of the runs that give a verdict on correct code, with a little to spare."""
+        event, claim = self.claimed.event, self.claimed.claim
+        if event is None or claim is None:
+            return None
+        design = min(self.gain * event.linear_shift, claim.separation(self.copies))
+        significance = single.SteepLoss.views[0].weight * self.claimed.false_alarm
+        return claims.models_needed(design / 0.6, claim.curve.for_group(self.copies), significance)
+
     def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
-        scale = input_scale if 1e-6 < input_scale < 1 else 1.0
-        return [(single.SteepLoss(self.copies, scale), 2 if seeded else self.buffer_runs)]
+        scale, runs = input_scale if 1e-6 < input_scale < 1 else 1.0, self.buffer_runs
+        if not self.asked_runs and self._needed and self._needed <= _MOST_DEFAULT_RUNS:
+            runs = max(runs, self._needed)
+        return [(single.SteepLoss(self.copies, scale), 2 if seeded else runs)]
+
+    @property
+    def remedy(self) -> str:
+        return f"It needs about --runs {self._needed}." if self._needed else super().remedy
 
     def cause(self, unclipped: bool, apparent: float | None, sampling: Sampling | None) -> str:
         return single.SteepLoss.views[0].cause

@@ -24,10 +24,12 @@ class Mixture:
         Epsilon ascends. Delta is convex in exp(epsilon), so chords between them lie above it.
         """
         x = np.linspace(-10, self.means.max() + 10, _POINTS)[:, None]
-        loss = special.logsumexp(self.means * x - self.means**2 / 2, b=self.weights, axis=1)
+        with np.errstate(divide="ignore"):
+            log_weights = np.log(self.weights)
+        loss = np.logaddexp.reduce(self.means * x - self.means**2 / 2 + log_weights, axis=1)
         side = 1 if remove else -1
-        under_p = special.logsumexp(
-            special.log_ndtr(side * (self.means - x)), b=self.weights, axis=1
+        under_p = np.logaddexp.reduce(
+            special.log_ndtr(side * (self.means - x)) + log_weights, axis=1
         )
         under_q = special.log_ndtr(-side * x[:, 0])
         first, second = (under_p, under_q) if remove else (under_q, under_p)

@@ -83,6 +83,7 @@ def conduct(
         threat_model=evidence.threat_model,
         false_alarm=false_alarm,
         counterexample=max(refuted, key=_shortfall, default=None),
+        models=sum(curve.models for curve in curves) or None,
         detectable_noise_ratio=min((curve.noise_ratio for curve in curves), default=None),
         models_needed=None if math.inf in needed else max(map(int, needed), default=None),
         answers=answers,

@@ -1,5 +1,6 @@
 """The settings at which an accountant is tested."""
 
+import dataclasses
 import functools
 import itertools
 import shlex
@@ -104,8 +105,14 @@ def of_recipe(
 def _trained(
     train: Callable[[Experiment], Ranking], experiment: Experiment, significance: float
 ) -> lower_bounds.LowerBound:
+    def scores(models: int) -> Ranking:
+        general = experiment.recipe.general.model_copy(update={"models": models})
+        recipe = dataclasses.replace(experiment.recipe, general=general)
+        return train(dataclasses.replace(experiment, recipe=recipe).checked())
+
     # Half is for the single answers, and half for their curve.
-    return lower_bounds.FromScores(train(experiment.checked()), significance / 2)
+    first = scores(experiment.recipe.general.models)
+    return lower_bounds.FromScores(first, significance / 2, scores)
 
 
 def only_poisson(cases: Sequence[Case]) -> bool:

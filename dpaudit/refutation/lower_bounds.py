@@ -88,6 +88,8 @@ class FromScores:
 
     ranking: Ranking
     significance: float
+    train: Callable[[int], Ranking]
+    """Gives the scores of another number of models."""
 
     def delta(self, epsilon: float) -> float:
         counts = tail.counts(self.ranking)

@@ -73,7 +73,10 @@ def _power(search: Search) -> str:
             "At its weakest setting, we estimate that it would catch an accountant which assumed "
             f"{1 / search.detectable_noise_ratio:.2f} times the real noise, four times in five."
         )
-    return f"{words} A verdict needs a factor of 2 or less, which {needed} models would give."
+    return (
+        f"The test rests on {search.models:,} trained models. {words} A verdict needs a factor of "
+        f"2 or less, which {needed} models would give at each setting."
+    )
 
 
 def table(search: Search) -> list[tuple[str, ...]]:

@@ -229,8 +229,10 @@ class Search(_Headline):
     threat_model: str
     false_alarm: float
     counterexample: Answer | None
+    models: int | None = None
+    """For a test by training: the models that its verdict rests on, over all settings."""
     detectable_noise_ratio: float | None = None
-    """For a test by training: an estimate of its power, at its weakest setting."""
+    """An estimate of its power, at its weakest setting."""
     models_needed: int | None = None
     """An estimate of the models at which every setting would have power, if any number would."""
     answers: list[Answer]

@@ -98,7 +98,9 @@ def test_the_audit_meets_the_bound_and_stays_in_the_ball(audit):
 
 
 def test_a_standardised_tables_bounds_state_their_premise():
-    np.savetxt("table.csv", np.c_[np.arange(300), np.arange(300) % 2], "%d", ",", header="x,label")
+    np.savetxt(
+        "table.csv", np.c_[np.arange(300) % 7, np.arange(300) % 2], "%d", ",", header="x,label"
+    )
     shown = str(dpaudit.account({"task.data": "table.csv"}))
     assert "only if the features' statistics are public" in shown and "standardised" in shown
     assert "statistics" not in str(

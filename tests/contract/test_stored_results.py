@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers import assert_kept
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -40,20 +41,6 @@ def copied(name):
 def network():
     """The architecture of the stored weights."""
     return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
-
-
-def assert_kept(stored, opened, path="result"):
-    """Every stored value is in `opened`, whose tables may have further keys."""
-    if isinstance(stored, dict):
-        assert isinstance(opened, dict) and stored.keys() <= opened.keys(), path
-        for key, value in stored.items():
-            assert_kept(value, opened[key], f"{path}.{key}")
-    elif isinstance(stored, list):
-        assert isinstance(opened, list) and len(opened) == len(stored), path
-        for index, value in enumerate(stored):
-            assert_kept(value, opened[index], f"{path}[{index}]")
-    else:
-        assert opened == stored, path
 
 
 def assert_scores(result, name, tolerance=0.0):

@@ -34,7 +34,8 @@ def check(monkeypatch):
 
 @pytest.mark.parametrize("name", trainers.CORRECT)
 def test_correct_code_is_consistent(check, name):
-    result = check(trainers.CORRECT[name])
+    longer = {"steps": 50} if "adam" in name else {}  # Adam's first steps keep only the signs.
+    result = check(functools.partial(trainers.CORRECT[name], **longer), **longer)
     assert result.verdict == "consistent" and not result.warnings
     assert "clipped" not in str(result.findings) and max(p.runs for p in result.probes) <= 16
     assert result.apparent_noise_multiplier == pytest.approx(1, rel=0.25)
@@ -135,14 +136,15 @@ def test_a_claim_of_one_epsilon(check):
     ("options", "verdict"),
     [
         ({}, "consistent"),
-        ({"noise": 0.3}, "violated"),
+        ({"noise": 1.0}, "violated"),
         ({"clipped": False}, "violated"),
         ({"shuffled": True}, "inconclusive"),
     ],
 )
 def test_zeroth_order_code(check, options, verdict):
-    train = functools.partial(trainers.dpzero, **options)
-    assert check(train, mechanism="zeroth-order", runs=None).verdict == verdict
+    train = functools.partial(trainers.dpzero, **{"noise": 3.0} | options)
+    result = check(train, mechanism="zeroth-order", noise_multiplier=3.0, runs=None)
+    assert result.verdict == verdict, result.cause
 
 
 @pytest.mark.parametrize(

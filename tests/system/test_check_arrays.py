@@ -185,7 +185,11 @@ def test_stored_runs_are_reused_only_if_they_repeat(check, noise, verdict, said)
 def test_the_advice_after_ctrl_c_resumes_the_check():
     words = ["check", "--command", f"{PYTHON} {shlex.quote(str(EXAMPLE))} {FILES} {{seed}}"]
     words += [*map(str, FLAGS), "--runs", "8", "--json"]
-    process = subprocess.Popen([sys.executable, "-m", "dpaudit", *words], stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "dpaudit", *words],
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's & ignores it.
+    )
     while len(list(Path().glob("dpaudit-out/*/blocks/*.npz"))) < 8 and process.poll() is None:
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)

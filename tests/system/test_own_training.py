@@ -17,6 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 import dpaudit
 from dpaudit import AuditError
 
+with_opacus = functools.partial(trainers.with_opacus, steps=50)
+by_hand = functools.partial(trainers.by_hand, noise=2.0, steps=50)
+
 
 def noise_images(records=600):
     torch.manual_seed(0)
@@ -59,9 +62,7 @@ def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise
     assert (
         torch.equal(model(data.tensors[0]), before(data.tensors[0])) and 900 < len(planted) <= 1000
     )
-    torch.save(
-        {"model": trainers.with_opacus(model, planted, mode, noise=noise).state_dict()}, "model.pt"
-    )
+    torch.save({"model": with_opacus(model, planted, mode, noise=noise).state_dict()}, "model.pt")
     claim = ["--noise-multiplier", 2, "--sample-rate", 0.1, "--steps", 50]
     found, result = cli_json("checkpoint", "secret.npz", "model.pt", *claim)
     assert found == status and result["canaries"] == 1000
@@ -87,7 +88,7 @@ def gauged(manifest="secret.npz", records=720, **options):
 def test_the_gauge_through_opacus_audited_in_another_process(mode, noise, status, capsys):
     model, planted = gauged()
     assert "adds 280 records" in (said := capsys.readouterr().err) and "will detect" in said
-    torch.save(trainers.with_opacus(model, planted, mode, "adam", noise).state_dict(), "model.pt")
+    torch.save(with_opacus(model, planted, mode, "adam", noise).state_dict(), "model.pt")
     claim = ["--epsilon", 1.66, "--sample-rate", 0.1, "--steps", 50]
     found, result = cli_json("checkpoint", "secret.npz", "model.pt", *claim, "--out", "a")
     assert (found, result["kind"], result["epsilon_lower"]) == (status, "checkpoint", 0)
@@ -105,7 +106,7 @@ def test_the_gauge_through_opacus_audited_in_another_process(mode, noise, status
 def test_per_layer_clipping_needs_the_gauges_share(told_when):
     share = {told_when: {"clip_share": 3**-0.5}}
     model, planted = gauged(**share.get("planting", {}))
-    trained = trainers.with_opacus(model, planted, noise=1.2, per_layer=True)
+    trained = with_opacus(model, planted, noise=1.2, per_layer=True)
     audit = functools.partial(dpaudit.audit_checkpoint, "secret.npz", trained, **GAUGE_CLAIM)
     told = audit(**share.get("auditing", {}))
     assert told.verdict == "violated" and len(told.warnings) == 1
@@ -115,7 +116,7 @@ def test_per_layer_clipping_needs_the_gauges_share(told_when):
 
 def test_a_pruned_gauge_is_never_consistent():
     model, planted = gauged()
-    weights = trainers.by_hand(model, planted, noise=1.0).dpaudit_gauge.layer.weight.data
+    weights = by_hand(model, planted, noise=1.0).dpaudit_gauge.layer.weight.data
     weights[weights.abs() < weights.abs().quantile(0.1)] = 0
     result = dpaudit.audit_checkpoint("secret.npz", model, **GAUGE_CLAIM)
     assert result.verdict == "inconclusive" and "pruning" in result.cause
@@ -131,9 +132,9 @@ def test_a_gauge_that_measured_nothing_says_why():
         return result.cause
 
     assert "never trained" in cause()
-    trainers.by_hand(model, noise_images(1000))
+    by_hand(model, noise_images(1000))
     assert "no canary reached them" in cause()
-    trainers.by_hand(model, planted, noise=0.0, steps=200)
+    by_hand(model, planted, noise=0.0, steps=200)
     assert "add --sample-rate and --steps" in cause(epsilon=4)
     dpaudit.plant(noise_images(720), "other.npz", "gauge", 280, model=network(), **GAUGE_CLAIM)
     with pytest.raises(AuditError, match="does not match this checkpoint"):

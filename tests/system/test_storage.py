@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import COMMAND, ROOT, cli, sets
+from helpers import COMMAND, ROOT, assert_kept, cli, sets
 
 import dpaudit
 from dpaudit import AuditError
@@ -111,7 +111,7 @@ def test_every_released_format_opens_whole(folder):
         json.loads((folder / "result.json").read_text()),
         dpaudit.report(folder, out="a"),
     )
-    opened = json.loads(result.to_json())
-    assert {key: opened[key] for key in stored} == stored and result.report.is_file()
+    assert_kept(stored, json.loads(result.to_json()))
+    assert result.report.is_file()
     block = Store(folder).load_block("000000")
     np.testing.assert_array_equal(result.scores, block["scores"][:, -1, 0])

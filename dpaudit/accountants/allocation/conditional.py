@@ -30,11 +30,13 @@ def step_pairs(rows: np.ndarray, failure: float, remove: bool) -> Iterator[Mixtu
     if raised.sum() * bins * (bins + 1000) > _MOST_WORK:
         raise Refusal("it would take too long with this many bins and bands")
     risk = failure / max(raised[1:].sum(), 1)
-    past = np.zeros((bins, bins))
+    past, disjoint = np.zeros((bins, bins)), np.count_nonzero(rows, axis=1).max() <= 1
     for row, size, count in zip(rows, sizes, raised, strict=True):
         order = np.argsort(size, kind="stable")
         hazards = (
-            special.expit(-_thresholds(past, order, count, risk, remove)) if count else np.zeros(0)
+            special.expit(-_thresholds(past, order, count, risk, remove, disjoint))
+            if count
+            else np.zeros(0)
         )
         hazards = np.append(1.0, hazards)
         survivals = np.append(np.cumprod(1 - hazards[:0:-1])[::-1], 1.0)
@@ -44,7 +46,7 @@ def step_pairs(rows: np.ndarray, failure: float, remove: bool) -> Iterator[Mixtu
 
 
 def _thresholds(
-    past: np.ndarray, order: np.ndarray, count: int, risk: float, remove: bool
+    past: np.ndarray, order: np.ndarray, count: int, risk: float, remove: bool, disjoint: bool
 ) -> np.ndarray:
     """Lower limits on the log-odds of the earlier bins against the last `count` of `order`.
 
@@ -61,7 +63,8 @@ def _thresholds(
     v = special.softmax(np.where(earlier, -distances / (2 * _TEMPERATURES), -np.inf), axis=2)
     entropy = special.entr(v).sum(axis=2)
     v[:, np.arange(count), chosen] = -1
-    shifts = v @ past
+    # Without overlaps `past` is diagonal, and the product is most of the time at 1,000 bins.
+    shifts = v * norms if disjoint else (v.reshape(-1, bins) @ past).reshape(v.shape)
     spread = np.sqrt(np.maximum((shifts * v).sum(axis=2), 0))
     lowest = spread * special.ndtri(risk)
     if remove:  # Under P the function is a mixture of Gaussians, one for each bin.

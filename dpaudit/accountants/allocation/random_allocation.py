@@ -18,8 +18,8 @@ from dpaudit.accountants.pld import LossDistribution, PldProfile
 from dpaudit.core.errors import Refusal
 from dpaudit.core.profiles import GaussianProfile
 
-_POINTS = 13_000  # Of one step's grid. The time grows with their square.
-_PRECISION = 0.01  # The grid's rounding, as a share of epsilon. About half of it is felt.
+_POINTS = 15_000  # Of one step's grid. The time grows with their square.
+_PRECISION = 0.008  # The grid's rounding, as a share of epsilon. About half of it is felt.
 _ROUGH = 4  # How much coarser a grid is, when it only has to compare two epsilons.
 _LARGEST_MU, _SMALLEST_DELTA = 12.0, 1e-10
 
