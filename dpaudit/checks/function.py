@@ -78,7 +78,13 @@ class _Check:
 
         event = claimed.event or (sampling.run_for(claimed) if sampling else None)
         noise = self._apparent_noise(reading, first, event)
-        cause = suite.cause(unclipped, noise.value if noise else None, sampling)
+        of_batches = list(sampling.premises(claimed.event)) if sampling else []
+        cause = " ".join(
+            [
+                *(premise.cause for premise in of_batches if not premise.inspection.holds),
+                suite.cause(unclipped, noise.value if noise else None, sampling),
+            ]
+        )
         first = dataclasses.replace(first, design=suite.design(event, first.scores, first.member))
         tests = [*self._main_tests(gauges, first, cause, unclipped), *others, *changes_others]
         if unclipped and not seeded and all(map(prober.passes, tests)):
@@ -97,7 +103,7 @@ class _Check:
             warnings=[*seeding, *self._warnings(sampling, noise)],
             findings=[*seeding, *self._findings(tests, unclipped)],
             premises=[
-                *(sampling.premises(claimed.event) if sampling else []),
+                *of_batches,
                 *preprocessing,
                 *(_noise_without_gradient(run) for run in blank if strength > 0),
             ],
@@ -139,7 +145,7 @@ class _Check:
             priority = -1.0 if probe.cause else general
             # A lone record's strength varies widely by chance, when the fault is a general one.
             if isinstance(probe, Lone) and (
-                usual < 1.03 or self._strength(test.reading) > 6 * usual
+                usual < 1.03 or (usual < 2 and self._strength(test.reading) > 6 * usual)
             ):
                 priority = 1e8
             words = failure(probe.name, probe.cause or cause)

@@ -63,6 +63,7 @@ def test_a_real_claim_whatever_the_start(check, noise, verdict):
     result = check(train, noise_multiplier=0.6, sample_rate=0.01, steps=100, runs=None)
     assert result.verdict == verdict and result.detectable_noise_ratio > 0.87
     assert result.apparent_noise_multiplier == pytest.approx(noise, abs=0.03)
+    assert verdict == "consistent" or "probe 'gauge' failed" in result.cause
 
 
 def test_excess_noise_is_named(check):
@@ -101,6 +102,12 @@ def test_empty_batches_must_get_their_noise(check, fault):
     result = check(train, records=25, sample_rate=0.04, steps=50, runs=1)
     assert ("empty batches" in (result.cause or "")) == (fault is not None)
     assert all(one.holds for one in result.inspections) == (fault is None)
+
+
+def test_a_violation_names_the_empty_batches_too(check):
+    train = functools.partial(trainers.by_hand, fault="redraw empty", rate=0.01, steps=50)
+    result = check(train, records=25, sample_rate=0.01, steps=50, runs=8)
+    assert result.verdict == "violated" and "empty batches" in result.cause
 
 
 def test_every_model_that_is_trained_counts(check):
