@@ -66,8 +66,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "testing":
-        return importlib.import_module("dpaudit.testing")
+    if name in ("testing", "extend"):
+        return importlib.import_module(f"dpaudit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'dpaudit' has no attribute {name!r}")
     return getattr(importlib.import_module(f"dpaudit.{_HOMES[name]}"), name)

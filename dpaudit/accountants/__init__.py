@@ -120,10 +120,10 @@ def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, 
             with contextlib.suppress(Refusal):
                 mu = min(mu, hidden_state.account(probe, delta).mu)
         return gaussian.noise_for(mu, epsilon, delta)
-    return _least(lambda noise: account(event_at(noise), delta).epsilon, epsilon, key)
+    return least(lambda noise: account(event_at(noise), delta).epsilon, epsilon, key)
 
 
-def _least(
+def least(
     epsilon_at: Callable[[float], float],
     epsilon: float,
     key: str,
@@ -170,7 +170,7 @@ def least_noise(
     at = functools.partial(GaussianEvent, steps=steps, sample_rate=sample_rate)
     if sample_rate == 1:
         return calibrate(at, epsilon, delta, "epsilon")
-    noise = _least(lambda noise: quick_epsilon(at(noise), delta), epsilon, "epsilon")
+    noise = least(lambda noise: quick_epsilon(at(noise), delta), epsilon, "epsilon")
     if quick:
         return noise
-    return _least(lambda noise: account(at(noise), delta).epsilon, epsilon, "epsilon", noise, 1.005)
+    return least(lambda noise: account(at(noise), delta).epsilon, epsilon, "epsilon", noise, 1.005)

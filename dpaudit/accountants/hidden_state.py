@@ -47,6 +47,8 @@ def _contraction(event: DpSgdEvent) -> float:
         raise Refusal("it assumes every record in every step (mechanism.sample_rate = 1)")
     if event.momentum or event.schedule != "constant":
         raise Refusal("it assumes a constant step size, and no momentum")
+    if (event.optimizer, event.clipping) != ("sgd", "flat"):
+        raise Refusal("it assumes plain gradient steps, with flat clipping")
     known = require_constants(event.curvature, event.records, event.clip)
     # The constants are those of all the shared losses but one, and here a batch may have them all.
     most = known.smoothness * event.records / (event.records - 1) + event.weight_decay

@@ -9,6 +9,7 @@ from dpaudit.adversaries.custom import Custom, GradientSequence
 from dpaudit.adversaries.dimension import RandomDimension, SimulatedDimension
 from dpaudit.adversaries.inputs import Blank, ClipBkd, LossBaseline, Mislabelled, Optimised
 from dpaudit.adversaries.landscape import LikelihoodRatio, Ridge, Shuffle
+from dpaudit.adversaries.replay import Replay
 from dpaudit.adversaries.steep import KnownDirections, SteepLinear
 from dpaudit.adversaries.transcript import Transcript
 
@@ -27,6 +28,7 @@ ADVERSARIES: dict[str, type[Adversary]] = {
     "gradient-sequence": GradientSequence,
     "steep-linear": SteepLinear,
     "known-directions": KnownDirections,
+    "replay": Replay,
     "transcript": Transcript,
 }
 

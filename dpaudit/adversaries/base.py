@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from pydantic import Field
 
 from dpaudit.core import memory, randomness
-from dpaudit.core.errors import AuditError
+from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.events import sensitivity
-from dpaudit.core.settings import Settings
+from dpaudit.core.settings import Settings, parse
 from dpaudit.core.training import (
     Attack,
     Block,
@@ -25,6 +25,7 @@ from dpaudit.core.training import (
     ThreatModel,
 )
 from dpaudit.mechanisms import Mechanism
+from dpaudit.mechanisms.clipping import STABILITY
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,11 +69,29 @@ class Setup:
     rng: np.random.Generator
     """The adversary's own stream, apart from those of the audited runs."""
     supplied: Any = None
+    adversaries: Mapping[str, type[Adversary]] = field(default_factory=dict)
 
     @property
     def start(self) -> Tensor:
         """[P]: the parameters that every run starts from."""
         return self.problem.start
+
+    @property
+    def oversize(self) -> float:
+        """A length of gradient to which the mechanism's clipping gives the whole clip norm."""
+        clipping = self.mechanism.clipping_for(self.problem.layout.sizes)
+        return OVERSIZE * (self.mechanism.clip if clipping.scale is None else 1e3 * STABILITY)
+
+    def built_in(self, name: str, **settings: Any) -> Strategy:
+        """The strategy of a built-in adversary, to reuse its canary or its attack."""
+        if name not in self.adversaries:
+            raise AuditError(f"adversary: no {name!r}. {suggestion(name, self.adversaries)}")
+        if shared := settings.keys() & Adversary.model_fields:
+            raise AuditError(f"adversary.{min(shared)}: give this key in the recipe.")
+        adversary = parse(self.adversaries[name], settings, "adversary")
+        if adversary.sees not in self.mechanism.threat_models:
+            raise AuditError(f"adversary: {name!r} cannot attack {self.mechanism.name}.")
+        return adversary.prepare(self)
 
     def shadows(
         self, runs: int, shared: Records | None = None, noiseless: bool = False
@@ -83,7 +102,7 @@ class Setup:
         mechanism = self.mechanism.with_noise(0.0) if noiseless else self.mechanism
         nothing = crafted(self.start.new_zeros(1, len(self.start)), mechanism.adjacency)
         weights = np.zeros((runs, 1, sensitivity(mechanism.adjacency)))
-        block = self._block(Canary(nothing), weights, self.rng)
+        block = self.block(Canary(nothing), weights, self.rng)
         return mechanism.train(block if shared is None else replace(block, shared=shared))
 
     def paired_shadows(self, pairs: int, canary: Canary) -> dict[int, Tensor]:
@@ -103,12 +122,13 @@ class Setup:
             for member in (0, 1):
                 in_world = [member] if versions == 1 else [member, 1 - member]
                 weights = np.tile(in_world, (len(runs), slots, 1))
-                block = self._block(canary, weights.astype(float), randomness.generator(seed))
+                block = self.block(canary, weights.astype(float), randomness.generator(seed))
                 for release in self.mechanism.train(block):
                     found[release.steps][member, runs] = release.parameters
         return found
 
-    def _block(self, canary: Canary, weights: np.ndarray, private: np.random.Generator) -> Block:
+    def block(self, canary: Canary, weights: np.ndarray, private: np.random.Generator) -> Block:
+        """The adversary's own runs on the audit's records and public batches."""
         return self.problem.block(canary, weights, self.schedule, self.stops, self.seed, private)
 
     def records(self, inputs: Tensor, targets: Tensor) -> Records:
@@ -136,6 +156,8 @@ class Adversary(Settings):
     """Settings of other sections that change their default with it, as dotted keys."""
     starter: ClassVar[dict[str, Any]] = {}
     """Settings of other sections that make a good first recipe, as dotted keys."""
+    stops: ClassVar[int] = 8
+    """The number of training lengths at which the models are scored."""
 
     name: str
     period: int = Field(1, ge=1, description='with "fixed", the canary joins every period-th batch')
@@ -149,8 +171,9 @@ class Adversary(Settings):
         return Schedule(self.period, self.insertions)
 
     @property
-    def threat_model(self) -> ThreatModel:
-        return "final-model"
+    def sees(self) -> ThreatModel:
+        """Its `threat_model`, which a subclass may have as a constant or as a setting."""
+        return getattr(self, "threat_model", None) or "final-model"
 
     def heuristics(self, mechanism: Mechanism, task: TaskInfo, delta: float) -> dict[str, float]:
         """Named epsilons that describe this adversary's own pair of worlds, and bound nothing."""

@@ -11,7 +11,7 @@ from pydantic import Field
 from dpaudit.adversaries.base import Adversary, Setup, Strategy
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Canary
+from dpaudit.core.training import Canary, ThreatModel
 from dpaudit.readers.files import read_arrays
 from dpaudit.tasks.settings import FROM_PYTHON
 
@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 class Custom(Adversary):
     """The user's `file.py:factory`, where `factory(setup)` returns gradients or a `Strategy`."""
+
+    threat_model: ThreatModel | None = Field(
+        None, description="what its attack sees: final-model | known-directions | transcript"
+    )
 
     def prepare(self, setup: Setup) -> Strategy:
         made = setup.supplied

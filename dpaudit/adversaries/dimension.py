@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from pydantic import Field
 
-from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
+from dpaudit.adversaries.base import Adversary, Setup, Strategy
 from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Canary, Clipping, Copies, Records
@@ -18,8 +18,28 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def names(setup: Setup, coordinates: np.ndarray) -> str:
+    """The parameters that one canary pushes, in words."""
+    first = setup.problem.layout.describe(int(coordinates[0, 0]))
+    return first if len(coordinates) == 1 else f"{first} and one entry of every other tensor"
+
+
 class _BiasedDimension(Adversary):
     canaries: int = Field(1, ge=1, description="in each model, each on its own coordinate and coin")
+
+    def coordinates(self, setup: Setup, order: np.ndarray) -> np.ndarray:
+        """[tensors, canaries]: the first of `order`, in each tensor that is clipped alone.
+
+        Under per-layer clipping a canary has its whole norm only if it pushes in every tensor.
+        """
+        sizes = setup.mechanism.clipping_for(setup.problem.layout.sizes).tensors
+        owners = np.searchsorted(np.cumsum(sizes), order, "right")
+        found = [order[owners == owner][: self.canaries] for owner in np.unique(owners)]
+        if not (whole := [some for some in found if len(some) == self.canaries]):
+            raise AuditError(
+                f"adversary.canaries: the largest tensor has only {max(sizes)} parameters."
+            )
+        return np.array(whole)
 
     def bias(self, setup: Setup, order: np.ndarray, why: str) -> Strategy:
         """The strategy that pushes the first coordinates of `order`. `why` says why those."""
@@ -33,15 +53,13 @@ class _BiasedDimension(Adversary):
         if count > 1 and isinstance(setup.mechanism, ZerothOrder):
             raise AuditError("adversary.canaries: zeroth-order canaries drown each other. Use one.")
         memory.require(24 * count * len(start), "adversary.canaries", "their gradients")
-        coordinates = order[:count]
+        coordinates = self.coordinates(setup, order)
         gradients = start.new_zeros(count, len(start))
-        gradients[range(count), coordinates] = OVERSIZE * setup.mechanism.clip
+        gradients[range(count), coordinates] = setup.oversize
         if count == 1:
-            name = setup.problem.layout.describe(int(order[0]))
-            words = f"The canary is a crafted gradient along {name}, {why}."
-            return setup.pushing(
-                gradients[0], f"{words} The score is how far that parameter moved."
-            )
+            words = f"The canary is a crafted gradient along {names(setup, coordinates)}, {why}."
+            moved = "that parameter" if len(coordinates) == 1 else "those parameters"
+            return setup.pushing(gradients[0], f"{words} The score is how far {moved} moved.")
         shadow = {r.steps: r.parameters[0, coordinates] for r in setup.shadows(1, noiseless=True)}
         return Strategy(
             Canary(crafted(gradients, setup.mechanism.adjacency)),

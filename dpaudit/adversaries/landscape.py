@@ -37,6 +37,11 @@ class _Crafting(Adversary):
         shared = setup.problem.shared
         if not isinstance(mechanism, DpSgd):
             raise AuditError(f"adversary.name: {self.name!r} crafts gradients, for dp-sgd only.")
+        if mechanism.optimizer == "adam" or mechanism.clipping == "normalised":
+            raise AuditError(
+                f"adversary.name: {self.name!r} crafts gradients of exact sizes, which Adam and "
+                "normalised clipping do not keep."
+            )
         if not isinstance(shared, Copies):
             raise AuditError(f'task.data: {self.name!r} crafts every loss, so it must be "flat".')
         if len(setup.start) < parameters:

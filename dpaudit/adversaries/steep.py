@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import Adversary, Setup, Strategy
-from dpaudit.core.training import Canary, Clipping, Records, ThreatModel
+from dpaudit.core.errors import AuditError
+from dpaudit.core.training import Canary, Clipping, Records
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.pazo import Pazo
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
@@ -85,16 +86,16 @@ class KnownDirections(SteepLinear):
         "mechanism.directional_share": 1.0,
     }
 
-    name: str = "known-directions"
+    threat_model: ClassVar = "known-directions"
 
-    @property
-    def threat_model(self) -> ThreatModel:
-        return "known-directions"
+    name: str = "known-directions"
 
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.attacks.least_squares import LeastSquares
 
         assert isinstance(setup.mechanism, ZerothOrder)  # No other offers this threat model.
+        if isinstance(setup.mechanism, Pazo):
+            raise AuditError("adversary.name: PAZO's directions depend on its path. Use 'replay'.")
         canary, direction, words = self._canary(setup)
         variances = setup.mechanism.noise_variances(len(direction))
         attack = LeastSquares(setup.start, direction, setup.schedule, *variances)

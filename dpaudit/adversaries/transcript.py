@@ -9,9 +9,8 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import Setup, Strategy
-from dpaudit.adversaries.dimension import SimulatedDimension
+from dpaudit.adversaries.dimension import SimulatedDimension, names
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import ThreatModel
 from dpaudit.mechanisms.dp_sgd import DpSgd
 from dpaudit.mechanisms.samplers import (
     BallsInBinsSampling,
@@ -29,13 +28,10 @@ class Transcript(SimulatedDimension):
     """The simulated dimension, scored by the likelihood ratio of every step's noisy sum."""
 
     starter: ClassVar = {"mechanism.sampling": "poisson", "mechanism.noise_multiplier": 2.0}
+    threat_model: ClassVar = "transcript"
 
     name: str = "transcript"
     canaries: int = Field(1, ge=1, le=1, description="always 1")
-
-    @property
-    def threat_model(self) -> ThreatModel:
-        return "transcript"
 
     def bias(self, setup: Setup, order: np.ndarray, why: str) -> Strategy:
         from dpaudit.attacks import transcript
@@ -43,11 +39,11 @@ class Transcript(SimulatedDimension):
         mechanism = setup.mechanism
         assert isinstance(mechanism, DpSgd)  # No other offers this threat model.
         ratio = _likelihood_ratio(mechanism, setup)
-        coordinate = int(order[0])
+        coordinates = self.coordinates(setup, order)
         return Strategy(
             super().bias(setup, order, why).canary,
-            transcript.Transcript(coordinate, mechanism.clip, ratio),
-            f"The canary is a crafted gradient along {setup.problem.layout.describe(coordinate)}, "
+            transcript.Transcript(coordinates[:, 0], mechanism.clip, ratio),
+            f"The canary is a crafted gradient along {names(setup, coordinates)}, "
             f"{why}. The score is the likelihood ratio of every step's noisy sum there.",
         )
 

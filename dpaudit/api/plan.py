@@ -17,14 +17,15 @@ def plan(
     trial: bool = True,
     model: Any = None,
     data: Any = None,
+    mechanism: Any = None,
     workers: int | None = None,
 ) -> Plan:
     """Size an audit before running it.
 
     Args:
-        recipe, settings, model, data, workers: As for `run`, without a sweep.
+        recipe, settings, model, data, mechanism, workers: As for `run`, without a sweep.
         noise_ratio: The shortfall to expose, as a share of the claimed noise.
         trial: Whether to train for a few seconds to estimate the time.
     """
-    supplied = Supplied(model, data)
+    supplied = Supplied(model, data, mechanism=mechanism)
     return Plan.like(planning.size(recipe, settings, supplied, noise_ratio, trial, workers))

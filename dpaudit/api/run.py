@@ -19,6 +19,7 @@ def run(
     data: Any = None,
     loss: Callable[..., Any] | None = None,
     adversary: Any = None,
+    mechanism: Any = None,
     out: Place | None = None,
     workers: int | None = None,
     device: str = "cpu",
@@ -35,6 +36,7 @@ def run(
         loss: `loss(outputs, targets)`, in place of cross-entropy.
         adversary: A gradient [P], a sequence of them [insertions, P], or a function of a `Setup`
             that returns either of those or a `Strategy`.
+        mechanism: A subclass of `dpaudit.extend.Mechanism`, or an instance with its settings.
         out: The audit's folder, by default a new one under `dpaudit-out/`. If it holds this audit
             already, only the missing models are trained.
         workers: How many processes train. It never changes a score.
@@ -45,6 +47,6 @@ def run(
     Raises:
         AuditError: For bad input. The message names the setting.
     """
-    supplied = Supplied(model, data, loss, adversary)
+    supplied = Supplied(model, data, loss, adversary, mechanism)
     execution = Execution(workers, progress, str(device), scheduler)
     return present(start.play(recipe, settings, supplied, out, execution))

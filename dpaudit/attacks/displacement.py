@@ -28,9 +28,9 @@ class Coordinates:
     """A score for each of several canaries: how far its coordinate fell behind a shadow run's."""
 
     coordinates: np.ndarray
-    """[canaries]: the parameter that each canary pushes."""
+    """[tensors, canaries]: the parameters that each canary pushes."""
     shadow: dict[int, Tensor]
-    """Those coordinates [canaries] of a run without canaries or noise, by its number of steps."""
+    """Those coordinates of a run without canaries or noise, by its number of steps."""
 
     def __call__(self, release: Release) -> Tensor:
-        return self.shadow[release.steps] - release.parameters[:, self.coordinates]
+        return (self.shadow[release.steps] - release.parameters[:, self.coordinates]).sum(1)

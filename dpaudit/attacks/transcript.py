@@ -17,15 +17,17 @@ Ratio = Callable[[np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Transcript:
-    """The attack that applies `ratio` to every step's noisy sum on the canary's `coordinate`."""
+    """The attack that applies `ratio` to every step's noisy sum along the canary."""
 
-    coordinate: int
+    coordinates: np.ndarray
+    """Those that the canary pushes, all alike."""
     clip: float
     ratio: Ratio
 
     def __call__(self, release: Release) -> Tensor:
         assert release.transcript is not None
-        sums = torch.stack([total[:, self.coordinate] for total in release.transcript])
+        sums = torch.stack([total[:, self.coordinates].sum(1) for total in release.transcript])
+        sums /= math.sqrt(len(self.coordinates))
         return torch.from_numpy(self.ratio(sums.double().cpu().numpy() / self.clip))
 
 

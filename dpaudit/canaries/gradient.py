@@ -27,6 +27,11 @@ class LinearLosses:
     def add_gradients(
         self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
     ) -> None:
+        if len(sizes := list(clipping.tensors)) > 1:
+            for into, part in zip(total.split(sizes, 1), self.slopes.split(sizes, 1), strict=True):
+                norms = part[rows].square().sum(1).expand(len(total), -1)
+                into += clipping.factors(norms) @ part[rows]
+            return
         columns, slopes = self._narrowed
         slopes = slopes[rows]
         factors = clipping.factors(slopes.square().sum(1).expand(len(total), -1))

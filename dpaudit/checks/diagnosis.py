@@ -42,6 +42,12 @@ def of_noise(
         return "No noise reaches the weights."
     if 0.7 < apparent * event.sample_rate * records / event.noise_multiplier < 1.4:
         return f"{words}: the noise is probably divided by the batch size once too often."
-    return (
-        f"{words}: the noise is too small, or is not scaled by the clip norm that is really used."
-    )
+    if apparent > event.noise_multiplier:
+        return (
+            "The noise has about the claimed size, but some records leave a far larger trace than "
+            "Poisson sampling allows. A batch is probably used again, or not drawn anew."
+        )
+    words += ": the noise is too small, or is not scaled by the clip norm that is really used."
+    if sampling is None:
+        words += " More steps, larger batches and clipping by another norm look alike."
+    return words

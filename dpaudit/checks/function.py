@@ -35,6 +35,9 @@ _EXCESS = (
     "The canaries moved the model much less than the claim implies, so the code appears to have "
     "far more noise than claimed. Fewer steps, smaller batches and strong weight decay look alike."
 )
+_TOO_FEW = (
+    "At this claim the canaries are too few to leave a trace. It needs more --runs or --records."
+)
 _UNWATCHED = (
     "Only arrays pass to and from this code, so its batches were not seen. Shuffling accounted as "
     "Poisson sampling would go unnoticed."
@@ -60,8 +63,14 @@ class _Check:
     def evidence(self) -> Evidence:
         prober, suite, claimed = self.prober, self.suite, self.suite.claimed
         seeded, outlier = self.piloted.seeded, single.Outlier()
-        watched, blank, contrast = prober.attempt(
-            [(suite.watch, 0 if suite.setting.dense else 2), (pilots.Blank(), 1), (outlier, 2)]
+        dense = suite.setting.dense
+        watched, started, blank, contrast = prober.attempt(
+            [
+                (suite.watch, 0 if dense else 2),
+                (pilots.Start(), 1 if dense else 0),
+                (pilots.Blank(), 1),
+                (outlier, 2),
+            ]
         )
         sampling = Sampling.of(watched, suite.setting.records, suite.watch.first_order)
         gauges = prober.gauges(suite.gauges(seeded), suite.optional_gauges(seeded))
@@ -105,6 +114,7 @@ class _Check:
             premises=[
                 *of_batches,
                 *preprocessing,
+                *map(_start, started),
                 *(_noise_without_gradient(run) for run in blank if strength > 0),
             ],
             powerless=self._powerless(reading, first),
@@ -194,7 +204,9 @@ class _Check:
         if reading is not None and reading.is_pruned:
             return PRUNED if reading.moved else _NO_TRACE
         if reading is not None and reading.at_chance:
-            return _EXCESS
+            gauge = reading.gauge
+            expected = gauge.shift(self.prober.claim.schedule) * math.sqrt(reading.total)
+            return _EXCESS if expected > 10 else _TOO_FEW
         if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
             return _NO_TRACE
         return apparent_noise.UNKNOWN_RATE if first.design == 0 else None
@@ -205,6 +217,16 @@ def _preprocessing(test: AttackTest) -> Premise:
     if test.sample.ranking.auc < 0.99:
         return premises.held(name, claimed, "none found")
     return premises.failed(name, claimed, "large", single.Outlier.views[0].cause, False)
+
+
+def _start(run: Arrays) -> Premise:
+    cause = None
+    if not run["kept"]:
+        cause = (
+            "The result does not depend on the parameters that the code is given. Starting weights "
+            "of its own cannot be told from noise, so it must start from those."
+        )
+    return premises.inspected("start", "as given", "other" if cause else "as given", cause, False)
 
 
 def _noise_without_gradient(blank: Arrays) -> Premise:

@@ -35,6 +35,11 @@ class Event:
 
 
 @dataclass(frozen=True)
+class UnknownEvent(Event):
+    """A user's mechanism that declares no event. No accountant covers it."""
+
+
+@dataclass(frozen=True)
 class GaussianEvent(Event):
     """`steps` adaptive Gaussian sums, each joined by the record with probability `sample_rate`."""
 
@@ -88,8 +93,10 @@ class Descent(Event):
     schedule: str = "constant"
     momentum: float = 0.0
     weight_decay: float = 0.0
+    optimizer: str = "sgd"
     radius: float = math.inf
     clip: float = math.nan
+    clipping: str = "flat"
     records: int = 0
     batch_size: float = math.nan
     full_batch: bool = False

@@ -13,6 +13,7 @@ class Stream(enum.IntEnum):
     BATCHES = 2
     ADVERSARY = 3
     DATA = 4
+    WATCHED = 5
 
 
 def audit_seed(seed: int, stream: Stream) -> np.random.SeedSequence:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
@@ -30,15 +30,32 @@ class Clipping:
     norm: float = math.inf
     weights: np.ndarray | None = None
     """[R, B]: how often each run has each record, if not once."""
+    tensors: tuple[int, ...] = ()
+    """For per-layer clipping: the sizes of the tensors, each of which is held to `norm`."""
+    scale: Callable[[Tensor], Tensor] | None = None
+    """From the gradients' norms to their factors, in place of min(1, `norm` / their norm)."""
 
     def __getitem__(self, part: tuple[slice, slice]) -> Clipping:
         """The clipping of some of the runs and records."""
-        return self if self.weights is None else Clipping(self.norm, self.weights[part])
+        return self if self.weights is None else replace(self, weights=self.weights[part])
+
+    @property
+    def is_flat(self) -> bool:
+        return self.scale is None and len(self.tensors) < 2
 
     def factors(self, squared_norms: Tensor) -> Tensor:
         """Each gradient's factor in the sum [R, B], from its squared norm [R, B]."""
-        factors = squared_norms.rsqrt().mul_(self.norm).clamp_(max=1.0)
+        if self.scale is None:
+            factors = squared_norms.rsqrt().mul_(self.norm).clamp_(max=1.0)
+        else:
+            factors = self.scale(squared_norms.sqrt()).expand_as(squared_norms).clone()
         return factors if self.weights is None else factors.mul_(factors.new_tensor(self.weights))
+
+    def by_tensor(self, squared_norms: Sequence[Tensor]) -> list[Tensor]:
+        """Each tensor's factors [R, B], from each tensor's squared norms."""
+        if self.tensors:
+            return [self.factors(norms) for norms in squared_norms]
+        return [self.factors(sum(squared_norms[1:], squared_norms[0]))] * len(squared_norms)
 
 
 class Records(Protocol):
@@ -156,6 +173,8 @@ class Block:
     """Records that need no protection."""
     labels: np.ndarray | None = None
     """The class of each shared record, if they have classes."""
+    tensors: tuple[int, ...] = ()
+    """The sizes of the model's tensors, which total P."""
 
     @property
     def runs(self) -> int:
@@ -170,7 +189,11 @@ class Release:
     """[R, P]: the models."""
     steps: int
     directions: Tensor | None = None
-    """[R, steps, K, P], under the threat model "known-directions"."""
+    """[R, steps, K, P]: each step's random draws, under the threat model "known-directions".
+
+    PAZO makes its directions from these and its public gradients. For its subspace variants, the
+    last axis has one weight for each of those gradients.
+    """
     transcript: Sequence[Tensor] | None = None
     """Each step's noisy sum [R, P], under the threat model "transcript"."""
 

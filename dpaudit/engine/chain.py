@@ -58,7 +58,7 @@ class Chain:
     def add_gradients(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
     ) -> None:
-        if arguments := self._for_kernel(parameters, inputs, targets):
+        if clipping.is_flat and (arguments := self._for_kernel(parameters, inputs, targets)):
             weights = np.ones((1, len(inputs))) if clipping.weights is None else clipping.weights
             return fused.add_clipped_sum(
                 *arguments,
@@ -80,6 +80,15 @@ class Chain:
         for link, pullback in zip(self.links[:0:-1], pullbacks[::-1], strict=True):
             errors.insert(0, pullback(torch.bmm(named[link.weight].mT, errors[0])))
 
+        into = self.layout.views(total)
+        if clipping.tensors:
+            for link, value, error in zip(self.links, seen, errors, strict=True):
+                factors = clipping.factors(_squares(error) * _squares(value))
+                _add_product(into[link.weight], error * factors[:, None], value)
+                if link.bias:
+                    into[link.bias] += (error * clipping.factors(_squares(error))[:, None]).sum(2)
+            return
+
         norms = parameters.new_zeros(len(parameters), len(inputs))
         for link, value, error in zip(self.links, seen, errors, strict=True):
             input_norms = _squares(value)
@@ -87,8 +96,6 @@ class Chain:
                 input_norms += 1
             norms.addcmul_(_squares(error), input_norms)
         factors = clipping.factors(norms)[:, None]
-
-        into = self.layout.views(total)
         for link, value, error in zip(self.links, seen, errors, strict=True):
             _add_product(into[link.weight], error.mul_(factors), value)
             if link.bias:

@@ -129,17 +129,16 @@ class Layered:
                 named = self.layout.views(self.penalty * parameters)
                 whole = {n: whole.get(n, 0) + v.reshape(len(v), 1, -1) for n, v in named.items()}
                 whole = {name: g.expand(-1, len(inputs), -1) for name, g in whole.items()}
-            norms = parameters.new_zeros(len(parameters), len(inputs))
-            for gradients in factored.values():
-                norms += gradients.squared_norms()
-            for gradient in whole.values():
-                norms += torch.linalg.vector_norm(gradient, dim=2).square_()
-            factors = clipping.factors(norms)
+            norms = [gradients.squared_norms() for gradients in factored.values()]
+            norms += [torch.linalg.vector_norm(g, dim=2).square_() for g in whole.values()]
+            shape = len(parameters), len(inputs)
+            each = clipping.by_tensor([one.expand(shape) for one in norms])
+            factors = dict(zip([*factored, *whole], each, strict=True))
             into = self.layout.views(total)
             for name, gradients in factored.items():
-                into[name] += uses[name][0].arranged(gradients.weighted_sum(factors))
+                into[name] += uses[name][0].arranged(gradients.weighted_sum(factors[name]))
             for name, gradient in whole.items():
-                into[name] += (factors[:, None] @ gradient).view_as(into[name])
+                into[name] += (factors[name][:, None] @ gradient).view_as(into[name])
 
     def _forward(
         self, parameters: Tensor, inputs: Tensor, learning: bool, sizes: list[int] | None = None

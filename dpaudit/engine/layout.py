@@ -25,13 +25,16 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return sum(shape.numel() for shape in self.shapes.values())
+        return sum(self.sizes)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(shape.numel() for shape in self.shapes.values())
 
     @property
     def starts(self) -> dict[str, int]:
         """Where each tensor begins in the flat vector."""
-        sizes = [shape.numel() for shape in self.shapes.values()]
-        return dict(zip(self.shapes, itertools.accumulate(sizes, initial=0), strict=False))
+        return dict(zip(self.shapes, itertools.accumulate(self.sizes, initial=0), strict=False))
 
     def flatten(self, module: nn.Module) -> Tensor:
         """[P]: a copy of the module's current parameters."""
@@ -39,7 +42,7 @@ class Layout:
 
     def views(self, stacked: Tensor) -> dict[str, Tensor]:
         """Each tensor as a view [R, *shape] of `stacked` [R, P]."""
-        pieces = stacked.split([shape.numel() for shape in self.shapes.values()], dim=1)
+        pieces = stacked.split(list(self.sizes), dim=1)
         return {
             name: piece.view(len(stacked), *shape)
             for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)

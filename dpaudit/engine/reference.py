@@ -63,4 +63,6 @@ class Reference:
                     loss = self.loss(output, y[None]).sum()
                     gradient = torch.autograd.grad(loss, model)[0] + self.penalty * start
                 own = clipping[run : run + 1, row : row + 1]
-                total[run] += own.factors(gradient.square().sum().view(1, 1))[0] * gradient
+                sizes = list(clipping.tensors) or len(gradient)
+                for into, part in zip(total[run].split(sizes), gradient.split(sizes), strict=True):
+                    into += own.factors(part.square().sum().view(1, 1))[0] * part

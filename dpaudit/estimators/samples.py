@@ -11,7 +11,8 @@ from scipy import interpolate, special
 
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.profiles import bisect
-from dpaudit.estimators import auc, betting, claims, clopper_pearson, one_run, tail
+from dpaudit.estimators import auc, betting, by_run, claims, clopper_pearson, one_run, tail
+from dpaudit.estimators.by_run import ByRun
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
@@ -20,6 +21,7 @@ from dpaudit.estimators.search import largest_rejected
 T = TypeVar("T")
 
 _UNTIED = 1 - TIE_RISK
+_BY_RUN = 0.25  # The weight of the runs' most confident guesses in the test of a claim.
 _MOST_GROUPS = 32
 _CANARIES_PER_GROUP = 500
 
@@ -155,10 +157,21 @@ class ManyCanaries:
         """
         return one_run.guesses(self.scores, self.member, self._rules(self.scores.size))
 
+    @cached_property
+    def _by_run(self) -> ByRun | None:
+        """Each run's own guesses, if the sizes alone say that they give the better bound."""
+        if self.declared is None and by_run.suits(*self.scores.shape):
+            return ByRun.of(self.scores, self.member)
+        return None
+
     def epsilon_lower(self, delta: float, significance: float) -> float:
+        if self._by_run:
+            return self._by_run.epsilon_lower(delta, significance)
         return one_run.steinke(self.pooled, delta, significance * _UNTIED)
 
     def epsilon_ceiling(self, delta: float, significance: float) -> float:
+        if self._by_run:
+            return self._by_run.perfect.epsilon_lower(delta, significance)
         perfect = [found.perfect for found in self.pooled]
         return one_run.steinke(perfect, delta, significance * _UNTIED)
 
@@ -215,7 +228,10 @@ class ManyCanaries:
         return min(1.0, 2 * p, 2 * betting.p_value(accuracies, most_accurate))
 
     def p_value(self, curve: TradeoffCurve) -> float:
-        return self._combined(self._groups, self._accuracies, curve)
+        p = self._combined(self._groups, self._accuracies, curve)
+        if self._by_run:
+            return min(1.0, p / (1 - _BY_RUN), self._by_run.p_value(curve) / _BY_RUN)
+        return p
 
     def _detects(self, mu: float, curve: TradeoffCurve, significance: float) -> bool:
         """Whether the tests reject the 20th percentile of Gaussian scores `mu` apart."""
@@ -227,6 +243,7 @@ class ManyCanaries:
         return self._combined(groups, accuracies, curve) <= significance
 
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
+        significance *= 1 - _BY_RUN if self._by_run else 1
         if not self._detects(16.0, curve, significance):
             return math.inf
         return bisect(lambda mu: self._detects(mu, curve, significance), precision=0.01)

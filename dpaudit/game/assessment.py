@@ -8,7 +8,10 @@ from dpaudit.estimators import auc
 from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.samples import sample_of
 from dpaudit.execution.resume import Arrays
+from dpaudit.game import obscurity
 from dpaudit.game.blocks import Job
+from dpaudit.mechanisms.plugin import Plugin
+from dpaudit.mechanisms.zeroth_order import ZerothOrder
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.recipes.recipe import General
 from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Accuracy, Stop
@@ -17,6 +20,8 @@ from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import Evidence, nan_lowest
 from dpaudit.verdicts.tests import AttackTest
 
+_LITTLE = 0.65  # Of the accountant's separation. A steep canary on flat losses has 0.8.
+_SATURATED = 8.0  # Beyond this separation, no AUC can be told from 1.
 _ASSUMPTIONS = [
     "Each run is trained independently, and a fair coin decides whether it has the canary.",
     "The adversary knows the starting parameters, the other records and their batches, which all "
@@ -33,6 +38,11 @@ _ANYTIME = (
     "The audit analysed its scores at 250 models and at each doubling, and stopped at {models:,}. "
     "This analysis spends {weight:.1%} of each significance level, so the result holds however the "
     "stop was chosen."
+)
+_NO_REFERENCE = (
+    "There is no correct version of the user's mechanism to compare with, so the power is that of "
+    "the measured separation. It cannot tell a tight attack on correct training from a weak attack "
+    "on leaky training."
 )
 _TOO_SMALL = "It needs more models: `dpaudit plan` estimates how many."
 _TOO_WEAK = (
@@ -55,10 +65,10 @@ def _test(job: Job, runs: Arrays, stop: int, weight: float) -> AttackTest:
     return AttackTest(sample, scores, member, weight=weight)
 
 
-def can_stop(general: General, job: Job, claim: Claim, runs: Arrays, weight: float) -> bool:
+def can_stop(general: General, job: Job, claim: Claim | None, runs: Arrays, weight: float) -> bool:
     """Whether an anytime audit can stop: the claim is refuted, or the bound precise enough."""
     test = _test(job, runs, -1, weight)
-    if test.p_value(claim) <= general.false_alarm:
+    if claim and test.p_value(claim) <= general.false_alarm:
         return True
     if general.precision is None:
         return False
@@ -84,16 +94,17 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
     ]
     if recipe.general.anytime:
         assumptions.append(_ANYTIME.format(models=len(first), weight=weight))
+    why_little = _obscurity(experiment, job, tests[-1])
     return Evidence(
         tests[-1:],
         experiment.threat_model,
         recipe.mechanism.adjacency,
         assumptions,
-        warnings=_warnings(job, len(first), recipe.general.models),
+        warnings=[*_warnings(job, len(first), recipe.general.models), *why_little],
         findings=_findings(runs),
         premises=experiment.premises(),
         if_too_small=_TOO_SMALL,
-        if_too_weak=_TOO_WEAK,
+        if_too_weak=" ".join(why_little) or _TOO_WEAK,
         upper=uppers[-1],
         gaussian_condition=NOT_GAUSSIAN if job.strategy.not_gaussian else GAUSSIAN_CONDITION,
         accuracy=_accuracy(job, runs["accuracy"], first),
@@ -108,6 +119,17 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
     )
 
 
+def _obscurity(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:
+    """The reason why an attack on zeroth-order training found little, if it did."""
+    if not isinstance(job.mechanism, ZerothOrder):
+        return []
+    allowed = min(auc.separation(experiment.accounting().curve.auc), _SATURATED)
+    measured = auc.separation(max(test.sample.ranking.auc, 0.5)) / job.strategy.copies
+    if measured >= _LITTLE * allowed:
+        return []
+    return [obscurity.explanation(job, job.mechanism, measured / allowed)]
+
+
 def _warnings(job: Job, models: int, allowed: int) -> list[str]:
     warnings = list(job.problem.warnings)
     if models < allowed < 2 * models:
@@ -115,6 +137,8 @@ def _warnings(job: Job, models: int, allowed: int) -> list[str]:
             f"An anytime audit analyses its scores only at doublings, so it used {models:,} of the "
             f"{allowed:,} models allowed. The next analysis needs {2 * models:,}."
         )
+    if isinstance(job.mechanism, Plugin):
+        warnings.append(_NO_REFERENCE)
     if job.strategy.not_gaussian:
         warnings.append(job.strategy.not_gaussian)
     return warnings

@@ -9,8 +9,9 @@ from dpaudit.estimators import alpha_spending
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Arrays, Runner, Stale
-from dpaudit.game import assessment, training
+from dpaudit.game import assessment, plugin_trial, training
 from dpaudit.game.blocks import Job
+from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.recipes.recipe import Recipe
@@ -54,8 +55,8 @@ def conduct(
         except Stale:
             if out:
                 raise AuditError(
-                    f"--out: {out} holds a different audit (its loss, model or adversary differ: "
-                    "a stored block does not repeat). Choose another folder."
+                    f"--out: {out} holds a different audit (its loss, model, mechanism or "
+                    "adversary differ: a stored block does not repeat). Choose another folder."
                 ) from None
             place = _Place(None, place.passed_over + 1)
 
@@ -91,7 +92,7 @@ def _point(
     recipe, claim, job = experiment.recipe, experiment.claim(), Job.of(experiment)
     identity = {
         "recipe": _identity(recipe),
-        "fingerprint": job.fingerprint(getattr(recipe.mechanism.event(experiment), "digest", "")),
+        "fingerprint": job.fingerprint(_digest(experiment, job)),
     }
     extras = {
         "block_size": training.block_size(job, execution),
@@ -111,7 +112,7 @@ def _point(
 
 
 def _train(
-    experiment: Experiment, job: Job, claim: Claim, runner: Runner, label: str
+    experiment: Experiment, job: Job, claim: Claim | None, runner: Runner, label: str
 ) -> tuple[Arrays, float]:
     """The runs, and the part of each significance level that their analysis may spend."""
     general = experiment.recipe.general
@@ -122,6 +123,13 @@ def _train(
         if assessment.can_stop(general, job, claim, runs, weight):
             break
     return runs, weight
+
+
+def _digest(experiment: Experiment, job: Job) -> str:
+    """What tells the mechanism apart, beyond its settings: a user's code, or a strategy matrix."""
+    if isinstance(job.mechanism, Plugin):
+        return plugin_trial.digest(job, job.mechanism)
+    return getattr(job.mechanism.event(experiment), "digest", "")
 
 
 def _identity(recipe: Recipe) -> dict[str, Any]:
@@ -135,6 +143,7 @@ def final_scores(experiment: Experiment, execution: Execution) -> Ranking:
     job = Job.of(experiment)
     if job.strategy.copies > 1:
         raise AuditError("adversary.copies: this needs worlds that differ by one record.")
+    _digest(experiment, job)  # It refuses a user's mechanism whose runs are not independent.
     with training.executor(job, execution) as executor:
         runs = training.train(job, job.models, Runner(executor, Store(), execution.progress))
     scores, member = nan_lowest(runs["scores"])[:, -1, 0], runs["member"][:, 0]

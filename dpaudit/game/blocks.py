@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from dpaudit.adversaries import ADVERSARIES
 from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.adversaries.pretraining import pretrained
 from dpaudit.core import memory, plugins, randomness
@@ -75,7 +76,9 @@ class Job:
             notes: list[str] = []
             if steps := recipe.adversary.pretraining:
                 problem, *notes = pretrained(problem, steps, rng)
-            setup = Setup(problem, mechanism, schedule, seed, experiment.stops, rng, supplied)
+            setup = Setup(
+                problem, mechanism, schedule, seed, experiment.stops, rng, supplied, ADVERSARIES
+            )
             strategy = _checked(recipe.adversary.prepare(setup), experiment)
         strategy = replace(strategy, description=" ".join([strategy.description, *notes]))
         if strategy.shared is not None:

@@ -10,7 +10,6 @@ import loky
 import numpy as np
 from scipy import special
 
-from dpaudit import accountants
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
@@ -34,12 +33,13 @@ def size(
     """Estimate the models that expose `noise_ratio` of the noise, and with `trial` the time."""
     if not 0 < noise_ratio < 1:
         raise AuditError(f"noise_ratio: should be between 0 and 1 (got {noise_ratio}).")
-    grid = loading.load(recipe, {**(settings or {}), **supplied.markers})
+    grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
     if grid.is_sweep:
         raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
     experiment = Experiment.of(grid.recipes[0], supplied).checked()
     general, mechanism = experiment.recipe.general, experiment.recipe.mechanism
-    claim = experiment.claim()
+    if (claim := experiment.claim()) is None:
+        raise AuditError(f"claim: {mechanism.name} makes no claim, so there is none to plan for.")
     if not 0 < claim.noise_ratio < math.inf:
         raise AuditError(f"mechanism.{mechanism.noise_key}: there is no noise to fall short of.")
     claimed_noise, cores = mechanism.noise / claim.noise_ratio, workers or loky.cpu_count()
@@ -50,7 +50,9 @@ def size(
 
     def separation(ratio: float) -> float:
         short = mechanism.with_noise(ratio * claimed_noise)
-        curve = accountants.account(short.event(experiment), general.delta).curve
+        curve = experiment.curve_of(short)
+        if curve is None:  # Its claim is one epsilon, and all that is known of it.
+            return claim.separation() / ratio
         return _ideal_separation(curve, short.on_linear_loss(experiment))
 
     needed = claims.models_needed(separation(noise_ratio), claim.curve, significance)

@@ -20,7 +20,7 @@ def play(
     execution: Execution,
 ) -> Audit:
     """Run or resume the audits that a recipe describes."""
-    grid = loading.load(recipe, {**(settings or {}), **supplied.markers})
+    grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
     from dpaudit.game import audit
 
     return audit.conduct(grid, supplied, out, execution)

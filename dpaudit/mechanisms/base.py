@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from dpaudit.core.events import Adjacency, Event
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.settings import Settings
-from dpaudit.core.training import Block, Release, TaskInfo, ThreatModel
+from dpaudit.core.training import Block, Clipping, Release, TaskInfo, ThreatModel
 
 HIDDEN_STATE = (
     "The hidden-state bound, where it appears, was derived for dpaudit and has not been peer "
@@ -69,6 +69,10 @@ class Mechanism(Settings):
         """Whether a bound may assume that every record but one has the task's own loss."""
         return False
 
+    def clipping_for(self, tensors: tuple[int, ...]) -> Clipping:
+        """How it bounds a record's gradient, in a model whose tensors have these sizes."""
+        return Clipping(self.clip)
+
     def with_noise(self, noise: float) -> Self:
         """A copy with this much noise, and no epsilon to calibrate to."""
         return self.model_copy(update={self.noise_key: noise, "epsilon": None})
@@ -80,6 +84,10 @@ class Mechanism(Settings):
     @abstractmethod
     def event(self, task: TaskInfo) -> Event:
         """The privacy event of the audited record. Raises if the settings do not fit the task."""
+
+    def own_epsilon(self, task: TaskInfo, delta: float) -> float | None:
+        """What the user's own accountant says, if it has one. That is a claim, never a bound."""
+        return None
 
     def busiest_event(self, task: TaskInfo) -> Event | None:
         """The most-used record's event, if records differ in their use."""

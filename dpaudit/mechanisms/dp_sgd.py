@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from dpaudit.core.events import Descent, DpSgdEvent, Event, GaussianEvent
 from dpaudit.core.mixtures import Mixture
@@ -12,7 +12,8 @@ from dpaudit.core.training import Block, Clipping, Release, TaskInfo
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.base import HIDDEN_STATE
 from dpaudit.mechanisms.bins import BinsMechanism
-from dpaudit.mechanisms.optimizer import Sgd, project
+from dpaudit.mechanisms.clipping import RULES
+from dpaudit.mechanisms.optimizer import OPTIMIZERS, Sgd, project
 from dpaudit.mechanisms.sampling import members
 
 
@@ -23,6 +24,23 @@ class DpSgd(Sgd, BinsMechanism):
 
     name: str = "dp-sgd"
     radius: float | None = Field(None, gt=0, description="project onto the ball of this radius")
+    optimizer: Literal["sgd", "adam"] | None = Field(
+        None, description="sgd, by default | adam, whose learning_rate is 0.01 by default"
+    )
+    clipping: Literal["flat", "per-layer", "normalised"] | None = Field(
+        None, description="flat, by default | per-layer | normalised"
+    )
+
+    @model_validator(mode="after")
+    def _fits_the_optimizer(self) -> Self:
+        if self.optimizer == "adam" and self.momentum:
+            raise ValueError("momentum: Adam has its own. Remove this key.")
+        if self.optimizer == "adam" and "learning_rate" not in self.model_fields_set:
+            vars(self)["learning_rate"] = 0.01
+        return self
+
+    def clipping_for(self, tensors: tuple[int, ...]) -> Clipping:
+        return RULES[self.clipping or "flat"](self.clip, tensors)
 
     def event(self, task: TaskInfo) -> Event:
         sums, radius = super().event(task), self.radius or math.inf
@@ -31,6 +49,8 @@ class DpSgd(Sgd, BinsMechanism):
             schedule=self.schedule,
             momentum=self.momentum,
             weight_decay=self.weight_decay,
+            optimizer=self.optimizer or "sgd",
+            clipping=self.clipping or "flat",
             radius=radius,
             clip=self.clip,
             records=task.records,
@@ -49,7 +69,8 @@ class DpSgd(Sgd, BinsMechanism):
     def train(self, block: Block) -> Iterator[Release]:
         parameters = project(block.start.repeat(block.runs, 1), self.radius)
         transcript = []
-        descend = self.descent(parameters, self.steps)
+        descend = OPTIMIZERS[self.optimizer or "sgd"](self, parameters, self.steps)
+        clipping = self.clipping_for(block.tensors)
         divisor = self.divisor(len(block.shared))
         correlate = self.step_noise.noise_filter()
         deviation = self.noise_multiplier * self.clip
@@ -58,9 +79,7 @@ class DpSgd(Sgd, BinsMechanism):
                 gaussian_noise.normal(block.private, parameters.shape, parameters, deviation)
             )
             for part in members(block, batch, step):
-                part.records.add_gradients(
-                    parameters, part.rows, Clipping(self.clip, part.weights), total
-                )
+                part.add_gradients(parameters, clipping, total)
             if block.threat_model == "transcript":
                 transcript.append(total.clone())
             descend(step, total, divisor)
@@ -69,7 +88,7 @@ class DpSgd(Sgd, BinsMechanism):
                 yield Release(parameters.clone(), step + 1, transcript=tuple(transcript) or None)
 
     def footprint(self, task: TaskInfo, width: int) -> int:
-        kept = self.step_noise.buffers
+        kept = self.step_noise.buffers + (3 if self.optimizer == "adam" else 0)
         if task.threat_model == "transcript":
             kept += self.steps
         return super().footprint(task, width) + kept * task.dimension
@@ -80,6 +99,7 @@ class DpSgd(Sgd, BinsMechanism):
             not 1e-2 < self.noise_multiplier < 1e100
             or self.adjacency != "add-remove"
             or self.radius
+            or self.optimizer == "adam"
         ):
             return None
         return self.sampler.on_linear_loss(self.step_noise, self.steps, task, optimizer=self)

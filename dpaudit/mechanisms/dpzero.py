@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 from pydantic import Field
 
 from dpaudit.core.training import Block, Release
 from dpaudit.engine import gaussian_noise
-from dpaudit.mechanisms import queries, sampling
+from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.batches import BatchMechanism
 from dpaudit.mechanisms.optimizer import Sgd
-from dpaudit.mechanisms.zeroth_order import DirectionLog, ZerothOrder
+from dpaudit.mechanisms.oracle import Oracle, SlopeQuery
+from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,13 +31,21 @@ class Step:
     parts: list[sampling.Part]
     divisor: float
     learning_rate: float
-    log: DirectionLog
+    oracle: Oracle
 
     def normal(self, *shape: int, scale: float = 1.0) -> Tensor:
         """[R, *shape]: Gaussian noise from the block's own stream."""
         return gaussian_noise.normal(
             self.block.private, (self.block.runs, *shape), self.parameters, scale
         )
+
+    def privatised(self, sums: Tensor, deviation: float) -> Tensor:
+        """Noisy means from the clipped `sums` [R, K]."""
+        return (sums + self.normal(sums.shape[1], scale=deviation)) / self.divisor
+
+    def draw(self, *shape: int, scale: float = 1.0) -> Tensor:
+        """[R, *shape]: the Gaussian numbers that this step's directions are made from."""
+        return self.oracle.draw(lambda: self.normal(*shape, scale=scale))
 
 
 class DpZero(Sgd, ZerothOrder, BatchMechanism):
@@ -49,20 +59,22 @@ class DpZero(Sgd, ZerothOrder, BatchMechanism):
     def noise_variances(self, dimension: int) -> tuple[float, float]:
         return 1.0, 0.0
 
-    def train(self, block: Block) -> Iterator[Release]:
+    def gains(self, steps: int, records: int) -> np.ndarray:
+        return self.influence(steps, self.steps) / (self.directions * self.divisor(records))
+
+    def run(self, block: Block, oracle: Oracle) -> Iterator[Release]:
         parameters = block.start.repeat(block.runs, 1)
-        log = DirectionLog(block)
         descend = self.descent(parameters, self.steps)
         divisor = self.divisor(len(block.shared))
         for index, batch in zip(range(block.stops[-1]), self.batches(block), strict=False):
             if index == 0 or index + 1 in block.stops:
                 entry = self.entry_size(len(block.start))
-                queries.check_smoothing(self.smoothing, entry, parameters, self.clip)
+                oracle.check_smoothing(self.smoothing, entry, parameters, self.clip)
             parts = list(sampling.members(block, batch, index))
-            step = Step(block, parameters, parts, divisor, self.rate_at(index, self.steps), log)
+            step = Step(block, parameters, parts, divisor, self.rate_at(index, self.steps), oracle)
             descend(index, self.estimate(step), 1.0)
             if index + 1 in block.stops:
-                yield log.release(parameters, index + 1)
+                yield oracle.release(parameters, index + 1)
 
     def entry_size(self, dimension: int) -> float:
         """The size of a typical coordinate of a direction."""
@@ -70,18 +82,23 @@ class DpZero(Sgd, ZerothOrder, BatchMechanism):
 
     def estimate(self, step: Step) -> Tensor:
         """[R, P]: the private estimate of the gradient."""
-        return self.along(step, step.normal(self.directions, len(step.block.start)))
+        return self.along(step, step.draw(self.directions, len(step.block.start)))
 
     def along(self, step: Step, directions: Tensor) -> Tensor:
         """The mean of each of `directions` [R, K, P] times its private slope."""
-        step.log.add(directions)
-        sums = queries.slope_sums(
-            step.parts, step.parameters, directions, self.smoothing, self.clip
+        deviation = self.deviation(self.directions)
+        query = SlopeQuery(
+            step.parts,
+            step.parameters,
+            directions,
+            self.smoothing,
+            self.clip,
+            deviation,
+            unit=1 / step.divisor,
         )
-        slopes = self.privatised(step, sums, self.directions)
+        slopes = step.oracle.slopes(query, lambda sums: step.privatised(sums, deviation))
         return (slopes[:, None] @ directions)[:, 0] / self.directions
 
-    def privatised(self, step: Step, sums: Tensor, asked: int) -> Tensor:
-        """Noisy means from the clipped `sums` [R, K], in a step that makes `asked` queries."""
-        deviation = math.sqrt(asked) * self.clip * self.noise_multiplier
-        return (sums + step.normal(sums.shape[1], scale=deviation)) / step.divisor
+    def deviation(self, asked: int) -> float:
+        """That of the noise on each sum, in a step that makes `asked` queries."""
+        return math.sqrt(asked) * self.clip * self.noise_multiplier

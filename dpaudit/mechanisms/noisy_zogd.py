@@ -13,10 +13,11 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Adjacency, Event, ZerothOrderEvent
 from dpaudit.core.training import Block, Release, Schedule, TaskInfo
 from dpaudit.engine import gaussian_noise
-from dpaudit.mechanisms import queries, sampling
+from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.base import HIDDEN_STATE
 from dpaudit.mechanisms.optimizer import project
-from dpaudit.mechanisms.zeroth_order import DirectionLog, ZerothOrder
+from dpaudit.mechanisms.oracle import Oracle, SlopeQuery
+from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -74,26 +75,50 @@ class NoisyZogd(ZerothOrder):
     def noise_variances(self, dimension: int) -> tuple[float, float]:
         return self.directional_share / self.directions, (1 - self.directional_share) / dimension
 
-    def train(self, block: Block) -> Iterator[Release]:
+    def gains(self, steps: int, records: int) -> np.ndarray:
+        return np.full(steps, self.learning_rate / (records * self.directions))
+
+    def run(self, block: Block, oracle: Oracle) -> Iterator[Release]:
         parameters = project(block.start.repeat(block.runs, 1), self.radius)
-        runs, dimension = parameters.shape
-        records = len(block.shared)
+        dimension, divisor = len(block.start), len(block.shared) * self.directions
         along, across = (self.noise_std * math.sqrt(v) for v in self.noise_variances(dimension))
         batch = sampling.full(block)
-        log = DirectionLog(block)
+
+        def noise(size: int, deviation: float) -> Tensor:
+            return gaussian_noise.normal(block.private, (block.runs, size), parameters, deviation)
+
         for step in range(block.stops[-1]):
             if step == 0 or step + 1 in block.stops:
-                queries.check_smoothing(self.smoothing, dimension**-0.5, parameters, self.clip)
-            directions = log.add(self._draw(block.private, parameters))
-            parts = sampling.members(block, batch, step)
-            sums = queries.slope_sums(parts, parameters, directions, self.smoothing, self.clip)
-            moves = gaussian_noise.normal(block.private, (runs, self.directions), parameters, along)
-            moves -= sums / (records * self.directions)
-            update = gaussian_noise.normal(block.private, parameters.shape, parameters, across)
+                oracle.check_smoothing(self.smoothing, dimension**-0.5, parameters, self.clip)
+            directions = oracle.draw(lambda: self._draw(block.private, parameters))
+            query = SlopeQuery(
+                list(sampling.members(block, batch, step)),
+                parameters,
+                directions,
+                self.smoothing,
+                self.clip,
+                deviation=along * divisor,
+                unit=-1 / divisor,
+            )
+            moves = oracle.slopes(
+                query, lambda sums: noise(self.directions, along) - sums / divisor
+            )
+            update = oracle.isotropic(lambda: noise(dimension, across), self.learning_rate)
             update += (moves[:, None] @ directions)[:, 0]
-            project(parameters.add_(update, alpha=self.learning_rate), self.radius)
+            oracle.project(parameters.add_(update, alpha=self.learning_rate), self.radius)
             if step + 1 in block.stops:
-                yield log.release(parameters, step + 1)
+                yield oracle.release(parameters, step + 1)
+
+    def shortfall(self, dimension: int) -> str | None:
+        if self.directional_share == 1:
+            return super().shortfall(dimension)
+        return (
+            "Its isotropic noise is secret and blurs the path, so the final model may really leak "
+            "less than composition allows. With directional_share = 1 a replay is exact."
+        )
+
+    def isotropic_deviation(self, dimension: int) -> float:
+        return self.learning_rate * self.noise_std * math.sqrt(self.noise_variances(dimension)[1])
 
     def _draw(self, rng: np.random.Generator, parameters: Tensor) -> Tensor:
         """[R, K, P]: each run's own uniformly random unit directions."""

@@ -1,4 +1,4 @@
-"""Stochastic gradient descent on stacked parameters, with the conventions of `torch.optim.SGD`."""
+"""SGD and Adam on stacked parameters, with the conventions of `torch.optim`."""
 
 from __future__ import annotations
 
@@ -13,6 +13,12 @@ from dpaudit.core.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+Descend = Callable[[int, "Tensor", float], None]
+"""A function of (step, gradient sum [R, P], divisor) that updates the parameters in place."""
+
+_BETAS, _ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
 def project(parameters: Tensor, radius: float | None) -> Tensor:
@@ -54,8 +60,8 @@ class Sgd(Settings):
             weights[step] = by_velocity
         return weights
 
-    def descent(self, parameters: Tensor, steps: int) -> Callable[[int, Tensor, float], None]:
-        """A function of (step, gradient sum [R, P], divisor) that updates `parameters` in place."""
+    def descent(self, parameters: Tensor, steps: int) -> Descend:
+        """The update of `parameters`, in a training of `steps` steps."""
         velocity = parameters.new_zeros(parameters.shape) if self.momentum else None
 
         def descend(step: int, total: Tensor, divisor: float) -> None:
@@ -67,3 +73,24 @@ class Sgd(Settings):
             parameters.sub_(total, alpha=self.rate_at(step, steps) / divisor)
 
         return descend
+
+
+def adam(settings: Sgd, parameters: Tensor, steps: int) -> Descend:
+    """Adam's update of `parameters`, with the step sizes and the weight decay of `settings`."""
+    mean, square = parameters.new_zeros(2, *parameters.shape)
+    first, second = _BETAS
+
+    def descend(step: int, total: Tensor, divisor: float) -> None:
+        gradient = total.div_(divisor)
+        if settings.weight_decay:
+            gradient.add_(parameters, alpha=settings.weight_decay)
+        mean.lerp_(gradient, 1 - first)
+        square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
+        correction = math.sqrt(1 - second ** (step + 1))
+        size = settings.rate_at(step, steps) * correction / (1 - first ** (step + 1))
+        parameters.addcdiv_(mean, square.sqrt().add_(_ADAM_EPSILON * correction), value=-size)
+
+    return descend
+
+
+OPTIMIZERS: dict[str, Callable[[Sgd, Tensor, int], Descend]] = {"sgd": Sgd.descent, "adam": adam}

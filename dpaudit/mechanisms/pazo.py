@@ -10,8 +10,8 @@ from pydantic import Field
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event
 from dpaudit.core.training import Clipping, TaskInfo
-from dpaudit.mechanisms import queries
 from dpaudit.mechanisms.dpzero import DpZero, Step
+from dpaudit.mechanisms.oracle import ChoiceQuery
 from dpaudit.mechanisms.samplers import PoissonSampling
 
 if TYPE_CHECKING:
@@ -22,8 +22,6 @@ class Pazo(DpZero):
     """PAZO's variants M (mix), P (subspace) and S (select), and dpaudit's own "fisher"."""
 
     defaults: ClassVar = DpZero.defaults | {"task.public_share": 0.05}
-    # These directions depend on the iterates, so publishing them would reveal the iterates too.
-    threat_models: ClassVar = ("final-model",)
 
     name: str = "pazo"
     smoothing: float = Field(0.01, gt=0, description="the radius of the two-point differences")
@@ -51,6 +49,26 @@ class Pazo(DpZero):
             raise AuditError("mechanism.public_gradients: more than the model's parameters.")
         return super().event(task)
 
+    def gains(self, steps: int, records: int) -> np.ndarray:
+        if self.variant == "select":
+            return self.influence(steps, self.steps)
+        return super().gains(steps, records) * (1 - self.mix if self.variant == "mix" else 1)
+
+    def shortfall(self, dimension: int) -> str | None:
+        if self.variant == "select":
+            return (
+                "A step of this variant shows only which candidate won, while its accountant "
+                "charges for every noisy loss. A replay can read whether the perturbation was "
+                "kept, which is at most about 40% of that, so it needs far less noise to refute."
+            )
+        if "subspace" in self.variant:
+            return (
+                "This variant moves only within the span of its public gradients, which are so "
+                "alike from step to step that the path cannot be rebuilt, and later steps undo the "
+                "canary's push. A smaller learning rate leaves more of it."
+            )
+        return super().shortfall(dimension)
+
     def entry_size(self, dimension: int) -> float:
         return dimension ** {"mix": -0.25, "fisher": 0, "select": 0}.get(self.variant, -0.5)
 
@@ -66,23 +84,27 @@ class Pazo(DpZero):
         public = self._public_gradients(step)
         dimension = len(step.block.start)
         if self.variant == "select":
-            return self._select(step, public)
+            deviation = self.deviation(self._wanted + 1)
+            query = ChoiceQuery(
+                step.parts, step.parameters, public, step.learning_rate, self.clip, deviation
+            )
+            return step.oracle.choice(query, lambda: self._select(step, query))
         if self.variant == "mix":
             private = self.along(
-                step, step.normal(self.directions, dimension, scale=dimension**-0.25)
+                step, step.draw(self.directions, dimension, scale=dimension**-0.25)
             )
             return self.mix * public[:, 0] + (1 - self.mix) * private
         if self.variant == "fisher":
             information = public.square().mean(1, keepdim=True)
             information /= information.mean(2, keepdim=True).clamp_(min=1e-30)
             return self.along(
-                step, step.normal(self.directions, dimension) * (information + self.ridge).rsqrt()
+                step, step.draw(self.directions, dimension) * (information + self.ridge).rsqrt()
             )
         if self.variant == "subspace":
             basis = public / public.norm(dim=2, keepdim=True).clamp_(min=1e-30)
         else:
             basis = torch.linalg.qr(public.mT).Q.mT
-        return self.along(step, step.normal(self.directions, self._wanted) @ basis)
+        return self.along(step, step.draw(self.directions, self._wanted) @ basis)
 
     def _public_gradients(self, step: Step) -> Tensor:
         """[R, k, P]: the mean gradient of a batch from each of k equal parts of the public data."""
@@ -100,17 +122,15 @@ class Pazo(DpZero):
             total /= len(rows)
         return gradients.transpose(0, 1)
 
-    def _select(self, step: Step, candidates: Tensor) -> Tensor:
+    def _select(self, step: Step, query: ChoiceQuery) -> Tensor:
         """The public gradient, or a perturbation of the best one, with the lowest private loss."""
 
         def scores(gradients: Tensor) -> Tensor:
-            points = step.parameters[:, None] - step.learning_rate * gradients
-            sums = queries.loss_sums(step.parts, points, self.clip)
-            return self.privatised(step, sums, self._wanted + 1)
+            return step.privatised(query.sums(step.parts, gradients), query.deviation)
 
-        lowest, index = scores(candidates).min(dim=1, keepdim=True)
-        best = candidates.take_along_dim(index[..., None], dim=1)
-        extra = best + step.normal(1, best.shape[2], scale=self.perturbation)
+        lowest, index = scores(query.candidates).min(dim=1, keepdim=True)
+        best = query.candidates.take_along_dim(index[..., None], dim=1)
+        extra = best + step.draw(1, best.shape[2], scale=self.perturbation)
         return extra[:, 0].where(scores(extra) < lowest, best[:, 0])
 
     def assumptions(self, task: TaskInfo) -> list[str]:

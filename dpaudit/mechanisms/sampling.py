@@ -1,11 +1,15 @@
 """A step's batch in all the runs of a block, and the records that it stands for."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dpaudit.core.training import Block, Copies, Records
+from dpaudit.core.training import Block, Clipping, Copies, Records
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,10 @@ class Part:
     records: Records
     rows: np.ndarray
     weights: np.ndarray | None
+
+    def add_gradients(self, parameters: "Tensor", clipping: Clipping, total: "Tensor") -> None:
+        weighted = replace(clipping, weights=self.weights)
+        self.records.add_gradients(parameters, self.rows, weighted, total)
 
 
 def members(block: Block, batch: Batch, step: int) -> Iterator[Part]:

@@ -4,21 +4,25 @@ import dataclasses
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from dpaudit import accountants
 from dpaudit.accountants.allocation import monte_carlo
 from dpaudit.core import plugins
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import AllocationEvent, Curvature, Event
+from dpaudit.core.events import AllocationEvent, Curvature, Event, UnknownEvent
 from dpaudit.core.training import Schedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
+from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.recipes.recipe import Recipe
-from dpaudit.results.schema import STANDARDISED, Inspection, Upper
+from dpaudit.results.schema import DECLARED, STANDARDISED, ClaimSummary, Inspection, Upper
 from dpaudit.tasks.settings import FROM_PYTHON, Supplied
 from dpaudit.tasks.task import Task
 from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import Premise
 
-_STOPS = 8
+_ASKED_DELTAS = [*np.geomspace(1e-8, 0.01, 13).tolist(), *np.linspace(0.02, 0.98, 49).tolist()]
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Experiment:
     @property
     def has_own_code(self) -> bool:
         """Whether the user's code takes part, which can change while the recipe stays the same."""
-        names = self.recipe.task.model, self.recipe.adversary.name
+        names = self.recipe.task.model, self.recipe.adversary.name, self.recipe.mechanism.name
         supplied = self.task.supplied.loss is not None
         return supplied or any(name == FROM_PYTHON or plugins.is_plugin(name) for name in names)
 
@@ -72,7 +76,7 @@ class Experiment:
 
     @property
     def threat_model(self) -> ThreatModel:
-        return self.recipe.adversary.threat_model
+        return self.recipe.adversary.sees
 
     def curvature(self, radius: float) -> Curvature | None:
         return self.task.curvature(radius)
@@ -81,13 +85,16 @@ class Experiment:
     def stops(self) -> list[int]:
         """The training lengths at which the models are scored, ending with the full one."""
         steps, period = self.recipe.mechanism.steps, self.recipe.adversary.period
-        spread = {math.ceil(steps * (i + 1) / _STOPS) for i in range(_STOPS)}
+        count = self.recipe.adversary.stops
+        spread = {math.ceil(steps * (i + 1) / count) for i in range(count)}
         return sorted(stop for stop in spread if stop >= min(period, steps))
 
     def upper(self, steps: int) -> Upper:
         """The upper bounds and heuristics for training that stops after `steps` steps."""
         mechanism = self.recipe.mechanism.stopped_after(steps)
         event = mechanism.event(self)
+        if isinstance(event, UnknownEvent):
+            return Upper()
         accounting = self._account(event)
         busiest = mechanism.busiest_event(self)
         most_used = None if busiest is None else self._account(busiest).epsilon
@@ -109,9 +116,30 @@ class Experiment:
             epsilon_upper_most_used=most_used,
         )
         premise = [STANDARDISED] if self.task.is_standardised else []
+        premise += [DECLARED] if isinstance(mechanism, Plugin) else []
         return Upper.like(upper, warnings=[*upper.warnings, *premise])
 
-    def claim(self) -> Claim:
+    def accounting(self) -> accountants.Accounting:
+        """What dpaudit's accountants say of the training as it really runs."""
+        return self._account(self.recipe.mechanism.event(self))
+
+    def epsilon_of(self, mechanism: Mechanism) -> float | None:
+        """The epsilon that `mechanism` claims by its user's accountant, or else by its event."""
+        if (own := mechanism.own_epsilon(self, self.recipe.general.delta)) is not None:
+            return own
+        event = mechanism.event(self)
+        return None if isinstance(event, UnknownEvent) else self._account(event).epsilon
+
+    def curve_of(self, mechanism: Mechanism) -> TradeoffCurve | None:
+        """The trade-off curve that it claims in the same way."""
+        delta, event = self.recipe.general.delta, mechanism.event(self)
+        if mechanism.own_epsilon(self, delta) is None:
+            return None if isinstance(event, UnknownEvent) else self._account(event).curve
+        deltas = [delta, *(larger for larger in _ASKED_DELTAS if larger > delta)]
+        epsilons = np.array([mechanism.own_epsilon(self, one) for one in deltas], float)
+        return TradeoffCurve.from_points(epsilons, np.array(deltas))
+
+    def claim(self) -> Claim | None:
         """The claim under test: the recipe's [claim], or else the mechanism's own curve."""
         claimed, trained = self.recipe.claimed(), self.recipe.mechanism
         if not isinstance(claimed, Mechanism):
@@ -122,11 +150,20 @@ class Experiment:
             return Claim.of_epsilon(claimed, self.recipe.general.delta, ratio)
         stated = {claimed.noise_key: f"{claimed.noise:.6g}", **self.recipe.claim}
         settings = ", ".join(f"{key} = {value}" for key, value in stated.items())
-        return Claim.of_curve(
-            self._account(claimed.event(self)),
-            f"the privacy curve of {claimed.name} with {settings}",
-            trained.noise / claimed.noise if claimed.noise else math.inf,
-        )
+        epsilon, curve = self.epsilon_of(claimed), self.curve_of(claimed)
+        if epsilon is None or curve is None:
+            if self.recipe.claim:
+                raise AuditError(
+                    f"claim: {claimed.name} has no accountant and no privacy event, so its "
+                    "settings make no claim. Give claim.epsilon."
+                )
+            return None
+        name = type(claimed).__name__ if isinstance(claimed, Plugin) else claimed.name
+        words = f"the privacy curve of {name} with {settings}"
+        if claimed.own_epsilon(self, self.recipe.general.delta) is not None:
+            words += ", by its own accountant"
+        summary = ClaimSummary(kind="curve", epsilon=epsilon, description=words)
+        return Claim(summary, curve, trained.noise / claimed.noise if claimed.noise else math.inf)
 
     def premises(self) -> list[Premise]:
         """The settings in which a claimed curve differs from the training.
@@ -136,7 +173,7 @@ class Experiment:
         claimed, trained = self.recipe.claimed(), self.recipe.mechanism
         if not isinstance(claimed, Mechanism):
             return []
-        stated, real = (self._account(one.event(self)).epsilon for one in (claimed, trained))
+        stated, real = (self.epsilon_of(one) or 0.0 for one in (claimed, trained))
         pairs = {
             key: (getattr(claimed, key), getattr(trained, key))
             for key in type(trained).model_fields
@@ -157,9 +194,20 @@ class Experiment:
         return accountants.account(event, self.recipe.general.delta)
 
     def _noise_for(self, epsilon: float) -> float:
-        return accountants.calibrate(
-            lambda noise: self.recipe.mechanism.with_noise(noise).event(self),
-            epsilon,
+        mechanism, delta, key = (
+            self.recipe.mechanism,
             self.recipe.general.delta,
             "mechanism.epsilon",
+        )
+        if mechanism.own_epsilon(self, delta) is not None:
+            return accountants.least(
+                lambda noise: self.epsilon_of(mechanism.with_noise(noise)) or 0.0, epsilon, key
+            )
+        if isinstance(mechanism.event(self), UnknownEvent):
+            raise AuditError(
+                f"{key}: {mechanism.name} has no accountant and no privacy event to calibrate "
+                "its noise by. To claim an epsilon, set claim.epsilon."
+            )
+        return accountants.calibrate(
+            lambda noise: mechanism.with_noise(noise).event(self), epsilon, delta, key
         )

@@ -16,6 +16,7 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import flatten
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers.dialect import encoding_of
+from dpaudit.recipes import own_mechanism
 from dpaudit.recipes.recipe import Recipe, assign, mechanism_kind
 from dpaudit.tasks.data import BUILT_IN
 from dpaudit.tasks.settings import SYNTHETIC
@@ -28,6 +29,7 @@ _PATH_KEYS = (
     "task.folder",
     "task.model",
     "adversary.name",
+    "mechanism.name",
     "adversary.path",
     "mechanism.strategy",
 )
@@ -68,8 +70,11 @@ class Grid:
         return self.values | {name: table for name, table in tables.items() if table}
 
 
-def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
-    """Read and validate a recipe. `settings` are dotted keys that override those of `source`."""
+def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: Any = None) -> Grid:
+    """Read and validate a recipe. `settings` are dotted keys that override those of `source`.
+
+    A `mechanism` from Python, with its own settings, comes between the two.
+    """
     folder = Path()
     if source is None or isinstance(source, Mapping):
         given = dict(flatten(source or {}))
@@ -78,7 +83,10 @@ def load(source: Source, settings: Mapping[str, Any] | None = None) -> Grid:
     values: dict[str, Any] = {}
     cases: dict[str, dict[str, Any]] = {}
     sweep: dict[str, list[Any]] = {}
-    for layer, base in ((given, folder), (dict(flatten(settings or {})), Path())):
+    own, overrides = own_mechanism.settings_of(mechanism), dict(flatten(settings or {}))
+    if own:
+        given["mechanism.name"] = own["mechanism.name"]
+    for layer, base in ((given, folder), (own, Path()), (overrides, Path())):
         plain = {}
         for key, value in layer.items():
             if key.startswith("sweep."):
@@ -164,7 +172,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     """A path as an absolute one: beside the recipe if it is there, else from where we run."""
     if (
         key not in _PATH_KEYS
-        or not isinstance(value, str)
+        or type(value) is not str
         or value in (*BUILT_IN, *SYNTHETIC, *STRATEGIES)
     ):
         return value

@@ -12,6 +12,8 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings, parse
 from dpaudit.estimators import alpha_spending
 from dpaudit.mechanisms import MECHANISMS, Mechanism
+from dpaudit.mechanisms.plugin import Plugin
+from dpaudit.recipes import own_mechanism
 from dpaudit.tasks.settings import FROM_PYTHON, SYNTHETIC, TaskSettings
 from dpaudit.verdicts.claim import Levels
 
@@ -83,16 +85,20 @@ class Recipe:
             parse(adversary_kind(adversary.get("name")), adversary, "adversary"),
             claim,
         )
-        if (seen := recipe.adversary.threat_model) not in recipe.mechanism.threat_models:
+        if (seen := recipe.adversary.sees) not in recipe.mechanism.threat_models:
             raise AuditError(
                 f"adversary.name: {recipe.mechanism.name} has no {seen!r} threat model."
             )
+        if isinstance(recipe.mechanism, Plugin):
+            own_mechanism.require_plain(recipe.mechanism)
         recipe.claimed()
         return recipe
 
     def claimed(self) -> Mechanism | float:
         """The mechanism whose whole curve is claimed, or the one epsilon that is."""
-        claim, seen = dict(self.claim), self.adversary.threat_model
+        claim, seen = dict(self.claim), self.adversary.sees
+        if not claim and (own := getattr(self.mechanism, "claimed_epsilon", None)) is not None:
+            return own
         # A whole curve is accounted for whichever observer attacks. One epsilon is the user's.
         made_for = claim.pop("threat_model", "final-model" if "epsilon" in claim else seen)
         if made_for not in (observers := self.mechanism.threat_models):
@@ -132,6 +138,8 @@ def assign(table: dict[str, Any], key: str, value: Any, pairs: tuple[tuple[str, 
 
 
 def mechanism_kind(name: Any) -> type[Mechanism]:
+    if isinstance(name, str) and (name == FROM_PYTHON or plugins.is_plugin(name)):
+        return own_mechanism.kind_of(name)
     name = DEFAULT_MECHANISM if name is None else str(name)
     if name not in MECHANISMS:
         raise AuditError(f"mechanism.name: unknown name {name!r}. {suggestion(name, MECHANISMS)}")

@@ -33,7 +33,8 @@ def starter(name: str) -> str:
     lines = ["# Run with: dpaudit run THIS_FILE. A commented key is optional.", ""]
     lines += _section(recipe.general, values, "")
     for section, names in (("task", ""), ("mechanism", MECHANISMS), ("adversary", ADVERSARIES)):
-        choices = " | ".join([*names, "file.py:factory"] if section == "adversary" else names)
+        own = {"mechanism": ["file.py:Class"], "adversary": ["file.py:factory"]}.get(section, [])
+        choices = " | ".join([*names, *own])
         lines += ["", f"[{section}]", *_section(getattr(recipe, section), values[section], choices)]
     noise = f"{recipe.mechanism.noise_key} = {recipe.mechanism.noise}"
     return "\n".join(lines) + "\n" + _ENDING.format(noise=noise)

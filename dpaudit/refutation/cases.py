@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import itertools
+import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import GaussianEvent
+from dpaudit.core.events import Descent, Event, GaussianEvent, UnknownEvent, ZerothOrderEvent
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -88,6 +89,7 @@ def of_recipe(
         options = provenance.flags({"threat_model": threat_model, "false_alarm": significance})
         replay = name and shlex.join(["dpaudit", "test-accountant", name, *options]) + alone
         if threat_model == "transcript":
+            event = _in_plain_sight(event)
             lower_bound = functools.partial(
                 lower_bounds.of_transcript, event, general.delta, significance, general.seed
             )
@@ -100,6 +102,15 @@ def of_recipe(
             once = functools.cache(functools.partial(_trained, train, experiment, significance))
             cases += [Case(event, d, once, replay) for d in (general.delta, *_MEASURABLE_DELTAS)]
     return cases
+
+
+def _in_plain_sight(event: Event) -> Event:
+    """The event as an observer of every step has it, to whom no hidden-state bound applies."""
+    if isinstance(event, ZerothOrderEvent):
+        return dataclasses.replace(event, radius=math.inf, curvature=None)
+    if isinstance(event, UnknownEvent):
+        raise AuditError("mechanism.name: it declares no event. Give it its accountant, and `run`.")
+    return dataclasses.replace(event, hidden=False) if isinstance(event, Descent) else event
 
 
 def _trained(

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dpaudit.reports import canvas, wording
-from dpaudit.results.schema import NOT_GAUSSIAN, STANDARDISED, Outcome, Stop
+from dpaudit.results.schema import DECLARED, NOT_GAUSSIAN, STANDARDISED, Outcome, Stop
 
 _MOST_PANELS = 12
 
@@ -131,9 +131,10 @@ def _panel(axes: Axes, series: Series, outcomes: Sequence[Outcome], limit: float
             ("#5b2a86", "--"),
         ]
     )
+    condition = ", if the event is as declared" * any(DECLARED in p.warnings for p in points)
     for name, look in zip(names, looks, strict=False):
         draw(
-            f"Upper bound: {wording.accountant(name)}",
+            f"Upper bound{condition}: {wording.accountant(name)}",
             [p.upper_bounds.get(name) for p in points],
             *look,
         )

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 
 from dpaudit.core.rounding import down, up
+from dpaudit.estimators import by_run
 from dpaudit.results.schema import (
+    DECLARED,
     GAUSSIAN_CONDITION,
     STANDARDISED,
     Collection,
@@ -160,6 +162,8 @@ def lower_rows(result: Outcome) -> list[Row]:
     assumes = "assumes only independent runs"
     if result.canaries > 1 or result.auc is None:
         assumes = "by Steinke et al.; assumes only a fair coin for each canary"
+        if by_run.suits(result.models, result.canaries):
+            assumes = "assumes only independent runs, and a fair coin for each canary"
         counts = f"on one canary per model: {counts}" if result.models > 1 else "needs many models"
     by_counts = down(result.epsilon_clopper_pearson) if result.models > 1 else "-"
     return [
@@ -176,7 +180,7 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
         return []
     most_used = upper.epsilon_upper_most_used
     whose = "the tightest accountant" + ("" if most_used is None else ", for the audited record")
-    whose += ", if the training is as claimed" * as_claimed
+    whose += ", if the training is as claimed" * (as_claimed or DECLARED in upper.warnings)
     rows = [Row("Upper bound on epsilon", up(upper.epsilon_upper), whose)]
     rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
     if most_used is not None:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.terms import Terms
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.results.schema import Collection, Outcome, Search
 
@@ -20,6 +21,7 @@ class Point:
     member: np.ndarray
     claim: TradeoffCurve | None
     """The most that the claim allows these scores."""
+    terms: Terms = field(default_factory=Terms)
 
     @classmethod
     def without_scores(cls, outcome: Outcome) -> "Point":

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -46,13 +47,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return stored
 
 
-def write_columns(path: Path, columns: Mapping[str, np.ndarray]) -> None:
-    """Write a CSV whose numbers read back exactly."""
-    text = io.StringIO()
-    text.write(",".join(columns) + "\n")
+def write_columns(
+    path: Path, columns: Mapping[str, np.ndarray], constants: Mapping[str, float] | None = None
+) -> None:
+    """Write a CSV whose numbers read back exactly. `constants` are the same in every row."""
+    text, constants = io.StringIO(), constants or {}
+    text.write(",".join([*columns, *constants]) + "\n")
+    end = "".join(f",{value}" for value in constants.values()) + "\n"
     for start in range(0, max(map(len, columns.values())), 100_000):
         cells = (map(repr, column[start : start + 100_000].tolist()) for column in columns.values())
-        text.write("\n".join(map(",".join, zip(*cells, strict=True))) + "\n")
+        text.write(end.join(map(",".join, zip(*cells, strict=True))) + end)
     write(path, text.getvalue())
 
 
@@ -76,5 +80,13 @@ def read_arrays(path: Path) -> dict[str, np.ndarray] | None:
     try:
         with path.open("rb") as file, np.load(file) as stored:
             return dict(stored)
-    except (OSError, ValueError, EOFError, TypeError, NotImplementedError, zipfile.BadZipFile):
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        TypeError,
+        NotImplementedError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ):
         return None

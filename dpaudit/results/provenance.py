@@ -33,7 +33,12 @@ def versions(*libraries: str) -> dict[str, str]:
 def command(values: Mapping[str, Any]) -> str:
     """The `dpaudit run` of a recipe's `values`, as one line that needs no recipe file."""
     settings = dict(flatten(values))
-    objects = {"task.model": "model", "task.data": "data", "adversary.name": "adversary"}
+    objects = {
+        "task.model": "model",
+        "task.data": "data",
+        "adversary.name": "adversary",
+        "mechanism.name": "mechanism",
+    }
     passed = [name for key, name in objects.items() if settings.get(key) == FROM_PYTHON]
     if passed:
         kept = {key: value for key, value in settings.items() if value != FROM_PYTHON}

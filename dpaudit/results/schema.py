@@ -13,6 +13,10 @@ FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
+DECLARED = (
+    "The upper bounds are those of the privacy event that the user's mechanism declares. They hold "
+    "only if its code really is that event, which this audit can refute but not prove."
+)
 STANDARDISED = (
     "The features are standardised with the data's own means and deviations, outside the "
     "accounting. The upper bounds cover the canary, which has no part in those. They cover a real "

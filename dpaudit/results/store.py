@@ -150,7 +150,7 @@ def _save_point(point: Point, folder: Path) -> None:
     columns = {"score": point.scores.ravel(), "member": point.member.ravel().astype(np.int8)}
     if point.scores.ndim == 2:
         columns["run"] = np.arange(point.scores.size) // point.scores.shape[1]
-    files.write_columns(folder / "scores.csv", columns)
+    files.write_columns(folder / "scores.csv", columns, point.terms.columns())
     if point.claim is not None:
         files.write_columns(folder / "claim.csv", {"fpr": point.claim.fpr, "tpr": point.claim.tpr})
 

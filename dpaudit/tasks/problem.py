@@ -71,6 +71,7 @@ class Problem:
             private=private,
             public_records=self.public,
             labels=self.labels,
+            tensors=self.layout.sizes,
         )
 
 

@@ -85,6 +85,7 @@ class Supplied:
     data: Any = None
     loss: Any = None
     adversary: Any = None
+    mechanism: Any = None
 
     @property
     def markers(self) -> dict[str, str]:

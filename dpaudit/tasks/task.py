@@ -61,7 +61,8 @@ class Task:
         settings = self.settings
         if self.synthetic:
             return curvature.of_quadratic(*settings.curvature_range, self.records, radius)
-        if settings.model != "linear" or self.supplied.loss is not None:
+        is_supplied = self.supplied.loss is not None or self.supplied.model is not None
+        if settings.model != "linear" or is_supplied:
             return None
         return curvature.of_logistic(self.split.private.inputs, settings.regularization, radius)
 

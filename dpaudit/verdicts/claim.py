@@ -7,7 +7,6 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from dpaudit import accountants
-from dpaudit.accountants import Accounting
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.events import GaussianEvent, Schedule
 from dpaudit.core.profiles import GaussianProfile
@@ -51,11 +50,6 @@ class Claim:
         summary = ClaimSummary(kind="epsilon", epsilon=epsilon, description=words)
         mu = GaussianProfile.meeting(epsilon, delta).mu
         return cls(summary, TradeoffCurve.from_epsilon(epsilon, delta), noise_ratio, mu)
-
-    @classmethod
-    def of_curve(cls, accounting: Accounting, words: str, noise_ratio: float = 1.0) -> "Claim":
-        summary = ClaimSummary(kind="curve", epsilon=accounting.epsilon, description=words)
-        return cls(summary, accounting.curve, noise_ratio)
 
     @classmethod
     def of_dp_sgd(cls, event: GaussianEvent, delta: float, epsilon: float | None) -> "Claim":

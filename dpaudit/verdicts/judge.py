@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpaudit.core.rounding import down, up
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.provenance import Provenance
-from dpaudit.results.schema import Collection, Outcome, ProbeSummary, Upper, Verdict
+from dpaudit.results.schema import NOT_GAUSSIAN, Collection, Outcome, ProbeSummary, Upper, Verdict
 from dpaudit.verdicts.claim import Claim, Levels
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.tests import AttackTest, GaugeTest, Power, Test
@@ -172,7 +172,9 @@ def _with_scores(outcome: Outcome, shown: Test, claim: Claim | None) -> Point:
     scores, member = shown.scores, shown.member
     if scores.shape[1] == 1:
         scores, member = scores[:, 0].copy(), member[:, 0]
-    return Point(outcome, scores, member, shown.sample.tested(claim.curve) if claim else None)
+    not_gaussian = outcome.epsilon_gaussian_condition == NOT_GAUSSIAN
+    curve = shown.sample.tested(claim.curve) if claim else None
+    return Point(outcome, scores, member, curve, replace(shown.terms, not_gaussian=not_gaussian))
 
 
 def judge_together(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dpaudit.core.terms import Terms
 from dpaudit.estimators import auc, one_run
 from dpaudit.estimators.gauge import Reading
 from dpaudit.estimators.samples import Sample
@@ -88,6 +89,17 @@ class AttackTest(Test):
     @property
     def runs(self) -> int:
         return self.sample.runs
+
+    @property
+    def terms(self) -> Terms:
+        sample = self.sample
+        return Terms(
+            copies=getattr(sample, "copies", 1),
+            alpha_share=self.weight,
+            declared_threshold=getattr(sample, "threshold", None),
+            declared_guesses=getattr(sample, "declared", None),
+            fair_coins=getattr(sample, "own_coins", False),
+        )
 
     def _own_p_value(self, claim: Claim) -> float:
         return self.sample.p_value(self.sample.tested(claim.curve))

@@ -105,8 +105,10 @@ def test_empty_batches_must_get_their_noise(check, fault):
 
 
 def test_a_violation_names_the_empty_batches_too(check):
-    train = functools.partial(trainers.by_hand, fault="redraw empty", rate=0.01, steps=50)
-    result = check(train, records=25, sample_rate=0.01, steps=50, runs=8)
+    train = functools.partial(
+        trainers.by_hand, fault="redraw empty", noise=0.2, rate=0.04, steps=50
+    )
+    result = check(train, records=25, sample_rate=0.04, steps=50, runs=8)
     assert result.verdict == "violated" and "empty batches" in result.cause
 
 

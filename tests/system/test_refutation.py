@@ -158,3 +158,9 @@ def test_an_accountant_that_halves_the_sensitivity_is_refuted():
 
     options = {"threat_model": "transcript", "workers": 1, "progress": False}
     assert dpaudit.test_accountant(epsilon, NORMEC, **options).verdict == "violated"
+
+
+def test_an_observer_of_every_step_gets_no_hidden_state_bound():
+    options = {"threat_model": "transcript", "workers": 1, "progress": False}
+    recipe = ROOT / "attacks/gd-hidden-state.toml"
+    assert dpaudit.test_accountant("dpaudit", recipe, **options).verdict == "consistent"

@@ -83,15 +83,19 @@ class Pushed:
     Any other record has none. Signs survive scaling, and no other record can come to bear them.
     """
 
+    rows: ClassVar[int] = 8
     push: np.ndarray
     """[tensors, weights]"""
     mark: np.ndarray
 
     def pushes(self, inputs: np.ndarray) -> Pushes:
-        return {
-            f"weight_{i}": np.broadcast_to(push, (len(inputs), 1, len(push)))
-            for i, push in enumerate(self.push)
-        }
+        """Matrices of full rank and vectors in turn, so that a norm of the wrong kind shows."""
+        found = {}
+        for i, push in enumerate(self.push):
+            shaped = push if i % 2 else push.reshape(math.gcd(len(push), self.rows), -1)
+            name = f"{'bias' if i % 2 else 'weight'}_{i // 2}"
+            found[name] = np.broadcast_to(shaped, (len(inputs), *shaped.shape))
+        return found
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,8 @@ class Training:
     inputs: np.ndarray
     """[records, features], in single precision."""
     labels: np.ndarray
+    start: np.ndarray | float = 0.0
+    """The parameters to begin from, for code on plain arrays."""
 
 
 class SeenBatch(NamedTuple):
@@ -102,7 +104,13 @@ class Trial:
     trainer: Trainer
     rng: np.random.Generator
 
-    def train(self, model: Architecture, canaries: np.ndarray, shuffled: bool = True) -> Weights:
+    def train(
+        self,
+        model: Architecture,
+        canaries: np.ndarray,
+        shuffled: bool = True,
+        start: np.ndarray | float = 0.0,
+    ) -> Weights:
         """Train on `canaries` [count, features], among records that have no gradient."""
         records = self.setting.records
         inputs = np.zeros((records, canaries.shape[1]), np.float32)
@@ -111,7 +119,7 @@ class Trial:
             : len(canaries)
         ]
         inputs[places], labels[places] = canaries[:records], 0
-        return self.trainer.train(Training(self.probe, model, inputs, labels), self.rng)
+        return self.trainer.train(Training(self.probe, model, inputs, labels, start), self.rng)
 
     def coins(self, most: int = MOST_CANARIES, weights_each: int = 1) -> np.ndarray:
         """Fair coins for as many canaries as fit, up to `most`."""

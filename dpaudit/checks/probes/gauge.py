@@ -50,7 +50,8 @@ class GaugeProbe(Probe):
     @classmethod
     def _of(cls, event: GaussianEvent, joining: float, records: int, most: int, runs: int) -> Self:
         gauge = Gauge.sized(max(1, min(records, round(joining / event.sample_rate))), event)
-        weights = min(gauge.weights, most) // cls.tensors * cls.tensors
+        weights = min(gauge.weights, most)
+        weights -= weights % (cls.tensors * (Pushed.rows if weights > 256 else 1))
         return cls(dataclasses.replace(gauge, weights=weights, runs=runs))
 
     def model(self, direction: np.ndarray, mark: np.ndarray, trial: Trial) -> Architecture:
@@ -77,8 +78,8 @@ class Spread(GaugeProbe):
     description = "A gauge that is spread over four tensors."
     cause = (
         "A record's whole gradient can exceed the norm that the noise covers: each layer is "
-        "probably clipped to the norm for all layers together, or some tensors get too little "
-        "noise."
+        "probably clipped to the norm for all layers together, or the biases apart from the "
+        "weights, or some tensors get too little noise."
     )
     tensors = 4
 

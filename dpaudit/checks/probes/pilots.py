@@ -40,6 +40,18 @@ class Blank(Probe):
         return {"noise": trained.ours[0].ravel(), "added": trained.added.size}
 
 
+class Start(Probe):
+    """Parameters that are far from zero. Code that draws its own would pass those off as noise."""
+
+    name = "start"
+
+    def run(self, trial: Trial) -> dict[str, Any]:
+        model = Gates(1, 24, 24)
+        signs = np.outer(*trial.rng.choice([-1.0, 1.0], (2, 24)))
+        final = trial.train(model, np.zeros((0, model.features)), start=1e4 * signs).ours[0]
+        return {"kept": np.mean(final * signs > 0) > 0.6}
+
+
 @dataclass
 class _Step:
     indices: np.ndarray

@@ -21,8 +21,9 @@ _SURE = 8  # A gauge that should be this many deviations above chance has to be 
 class GaugeReading:
     def __init__(self, training: log.Training, significance: float) -> None:
         self.training, self.significance = training, significance
-        self.shifts = np.sqrt([window.squares / log.GAUGE_WEIGHTS for window in training.windows])
-        self.total = log.GAUGE_WEIGHTS * len(training.windows)
+        size = training.gauge_weights
+        self.shifts = np.sqrt([window.squares / size for window in training.windows])
+        self.total = size * len(training.windows)
         self.agreeing = sum(window.agreeing for window in training.windows)
         self.chance = self._chance(1 + training.rounding)
 

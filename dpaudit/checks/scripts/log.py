@@ -8,8 +8,6 @@ from pydantic import BaseModel, ConfigDict
 
 from dpaudit.execution.resume import Arrays, Call
 
-GAUGE_WEIGHTS = 4096
-
 
 class _Log(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
@@ -132,6 +130,7 @@ class Training(_Log):
     """Whether the script adds the noise itself. Opacus gives every tensor the same deviation."""
     agreements: list[Agreement]
     repeated_noise: str | None
+    gauge_weights: int
     windows: list[Window]
     uses: Uses | None
     sensitivity: Sensitivity | None

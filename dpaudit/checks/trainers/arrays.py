@@ -23,14 +23,15 @@ def server(target: str | Callable[..., Any], seed: int) -> Callable[[ProbeCall],
 
 
 def problem(training: Training) -> tuple[Arrays, Arrays]:
-    """The parameters, all zero, and the records [N, *a parameter's shape]."""
+    """The starting parameters, and the records [N, *a parameter's shape]."""
     assert not isinstance(training.model, Sequence | Watched)
     (canaries,), records = np.nonzero(training.labels == 0), {}
     for name, pushes in training.model.pushes(training.inputs[canaries]).items():
         gradients = records[name] = np.zeros((len(training.labels), *pushes.shape[1:]), np.float32)
         for row, push in zip(canaries, pushes, strict=True):
             np.negative(push, out=gradients[row])
-    return {name: np.zeros(x.shape[1:], np.float32) for name, x in records.items()}, records
+    start = {name: np.full(x.shape[1:], training.start, np.float32) for name, x in records.items()}
+    return start, records
 
 
 def weights(

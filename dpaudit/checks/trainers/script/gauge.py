@@ -22,11 +22,13 @@ from opacus.grad_sample.functorch import prepare_layer
 from torch import Tensor, nn
 
 from dpaudit.canaries import interception
-from dpaudit.checks.scripts.log import GAUGE_WEIGHTS, Window
+from dpaudit.checks.scripts.log import Window
 from dpaudit.estimators.gauge import SHARPEST_SHIFT
 
 _OVERSIZE = 1e4
 _ONE_IN = 8  # At most this share of a batch are canaries.
+_FEWEST_WEIGHTS, _MOST_WEIGHTS = 256, 4096
+_NUMBERS = 1 << 17  # Its per-record gradients in a batch. More would slow a small model down.
 
 
 @dataclass(eq=False)
@@ -45,13 +47,16 @@ class Piece:
 class ScriptGauge:
     """`hooks` is what `make_private` returned for the model, and `anchor` one of its layers."""
 
-    def __init__(self, hooks: Any, optimizer: Any, anchor: nn.Module, rng: np.random.Generator):
+    def __init__(
+        self, hooks: Any, optimizer: Any, anchor: nn.Module, rng: np.random.Generator, batch: float
+    ) -> None:
+        self.size = int(np.clip(_NUMBERS / max(batch, 1), _FEWEST_WEIGHTS, _MOST_WEIGHTS))
         self.hooks, self.optimizer, self.anchor, self.rng = hooks, optimizer, anchor, rng
         self.is_ghost = hasattr(hooks, "get_clipping_coef")
         self.reference: Any = next(p for p in anchor.parameters() if p.requires_grad)
         """A real parameter, whose state in Opacus the gauge's must mirror."""
         dtype = torch.promote_types(self.reference.dtype, torch.float32)
-        self.layer = nn.utils.skip_init(nn.Linear, GAUGE_WEIGHTS, 1, dtype=dtype)
+        self.layer = nn.utils.skip_init(nn.Linear, self.size, 1, dtype=dtype)
         nn.init.zeros_(self.layer.bias).requires_grad_(False)  # A script's sampler may expect one.
         self.weight: Any = nn.init.zeros_(self.layer.weight)
         self.windows: list[Window] = []
@@ -155,7 +160,7 @@ class ScriptGauge:
 
     def step_begins(self, noise_multiplier: float) -> None:
         """Allow a step as many canaries as fill one window, and fewer as the windows add up."""
-        fill = SHARPEST_SHIFT * noise_multiplier * math.sqrt(GAUGE_WEIGHTS)
+        fill = SHARPEST_SHIFT * noise_multiplier * math.sqrt(self.size)
         self._room = max(1, int(fill / (1 + len(self.windows))))
 
     def noised(self, canaries: int, noise_multiplier: float) -> None:
@@ -164,7 +169,7 @@ class ScriptGauge:
 
     def updated(self) -> None:
         """End the window if it is full. The optimizer has just taken a noised step."""
-        if SHARPEST_SHIFT**2 * GAUGE_WEIGHTS <= self.squares < math.inf:
+        if SHARPEST_SHIFT**2 * self.size <= self.squares < math.inf:
             self.end_window()
 
     def end_window(self) -> None:
@@ -175,8 +180,8 @@ class ScriptGauge:
         self._begin_window()
 
     def _begin_window(self) -> None:
-        signs = self.rng.choice([-1.0, 1.0], GAUGE_WEIGHTS)
-        self.direction = torch.tensor(signs / math.sqrt(GAUGE_WEIGHTS), dtype=self.weight.dtype)
+        signs = self.rng.choice([-1.0, 1.0], self.size)
+        self.direction = torch.tensor(signs / math.sqrt(self.size), dtype=self.weight.dtype)
         self.start, self.squares = self.weight.detach().cpu().clone(), 0.0
 
     def mirror(self) -> bool:
@@ -191,7 +196,7 @@ class ScriptGauge:
         real, ours = (getattr(p, "grad_sample", None) for p in (self.reference, self.weight))
         if real is None or row_counts(real) == row_counts(ours):
             return True
-        zeros = [self.weight.new_zeros(rows, 1, GAUGE_WEIGHTS) for rows in row_counts(real)]
+        zeros = [self.weight.new_zeros(rows, 1, self.size) for rows in row_counts(real)]
         self.weight.grad_sample = zeros if isinstance(real, list) else zeros[0]
         self.weight._forward_counter, self.layer.activations = 0, []
         vars(self.weight).pop("_current_grad_sample", None)

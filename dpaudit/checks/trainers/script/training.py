@@ -60,7 +60,8 @@ class WatchedTraining:
         self.names: dict[Tensor, str] = {p: name for name, p in model.named_parameters()}
         self.buffers = Buffers(model)
         self.anchor = self._last_layer()
-        self.gauge = ScriptGauge(hooks, optimizer, self.anchor, shared.rng)
+        batch = len(self.records.indices) * self.sample_rate
+        self.gauge = ScriptGauge(hooks, optimizer, self.anchor, shared.rng, batch)
         self.meter = NoiseMeter(self._tensors())
         self.tracer = BatchTracer(self.records, shared.passes.loaders)
         self.inputs = Inputs(hooks.batch_first)
@@ -311,6 +312,7 @@ class WatchedTraining:
             own_noise=self._own_noise,
             agreements=self.meter.agreements(),
             repeated_noise=self.meter.repeated,
+            gauge_weights=self.gauge.size,
             windows=self.gauge.windows,
             uses=self.tracer.summary(),
             sensitivity=self.sensitivity,

@@ -1,0 +1,22 @@
+"""What a set of scores' bounds depend on, beside the scores. `scores.csv` keeps it."""
+
+from dataclasses import asdict, dataclass
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Each field that is not at its default is a constant column of that name."""
+
+    copies: int = 1
+    """The number of records by which the two worlds differ."""
+    alpha_share: float = 1.0
+    """The part of each significance level that is left after the audit's other analyses."""
+    declared_threshold: float | None = None
+    declared_guesses: int | None = None
+    fair_coins: bool = False
+    """Whether dpaudit drew the coins of a run's many canaries."""
+    not_gaussian: bool = False
+
+    def columns(self) -> dict[str, float]:
+        usual = asdict(Terms())
+        return {key: 0 + value for key, value in asdict(self).items() if value != usual[key]}

@@ -1,0 +1,73 @@
+"""The bound from many canaries in each of many runs. It allows any dependence within a run.
+
+Each run guesses "in" for its k highest scores and "out" for its k lowest. Summing the inequality of
+differential privacy over its K canaries gives E[right] <= e^epsilon E[wrong] + K delta. That caps
+the mean of a run's accuracy, and runs are independent, so the betting test applies.
+"""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.estimators import betting
+from dpaudit.estimators.search import largest_rejected
+
+_AT_EACH_END = (1, 4, 16, 64, 256)
+
+
+def suits(runs: int, canaries: int) -> bool:
+    """Whether a sample of these sizes does better by runs than pooled, on Gaussian scores."""
+    return runs >= 50 and canaries >= 32 and runs * canaries >= 16_000
+
+
+@dataclass(frozen=True)
+class ByRun:
+    canaries: int
+    accuracies: dict[int, np.ndarray]
+    """For each k, every run's share of right guesses."""
+
+    @classmethod
+    def of(cls, scores: np.ndarray, member: np.ndarray) -> "ByRun":
+        """From `scores` and `member` [runs, canaries]."""
+        ascending, found = np.sort(scores, axis=1), {}
+        for k in (k for k in _AT_EACH_END if 2 * k <= scores.shape[1]):
+            top, bottom = ascending[:, [-k]], ascending[:, [k - 1]]
+            right = _right(scores > top, scores == top, member, k)
+            found[k] = (right + _right(scores < bottom, scores == bottom, ~member, k)) / (2 * k)
+        return cls(scores.shape[1], found)
+
+    @property
+    def perfect(self) -> "ByRun":
+        return ByRun(self.canaries, {k: np.ones_like(a) for k, a in self.accuracies.items()})
+
+    def epsilon_lower(self, delta: float, significance: float) -> float:
+        """The best k's bound, with a Bonferroni correction."""
+        best, each = 0.0, significance / len(self.accuracies)
+        for k in self.accuracies:
+            best = largest_rejected(functools.partial(self._p_value, k, delta), each, best, 30.0)
+        return best
+
+    def _p_value(self, k: int, delta: float, epsilon: float) -> float:
+        most = 1 - (1 - self.canaries * delta / (2 * k)) * float(special.expit(-epsilon))
+        return betting.p_value(self.accuracies[k], most) if most < 1 else 1.0
+
+    def p_value(self, curve: TradeoffCurve) -> float:
+        """The p-value of a whole trade-off curve g.
+
+        By its concavity, the shares of canaries guessed rightly and wrongly have right <= g(wrong).
+        """
+        least = 1.0
+        for k, accuracies in self.accuracies.items():
+            guessed = 2 * k / self.canaries
+            most = 1 - np.interp(guessed, curve.fpr + curve.tpr, curve.fpr) / guessed
+            least = min(least, betting.p_value(accuracies, most) if most < 1 else 1.0)
+        return min(1.0, least * len(self.accuracies))
+
+
+def _right(beyond: np.ndarray, tied: np.ndarray, is_right: np.ndarray, k: int) -> np.ndarray:
+    """[runs]: the right guesses among k, on average over the ways to choose among the `tied`."""
+    share = (k - beyond.sum(1)) / tied.sum(1)
+    return (beyond & is_right).sum(1) + share * (tied & is_right).sum(1)

@@ -1,0 +1,69 @@
+"""A user's mechanism in a recipe, whether a file names it or Python passes it."""
+
+import contextlib
+import inspect
+import os
+from typing import Any
+
+from dpaudit.core import plugins
+from dpaudit.core.errors import AuditError
+from dpaudit.core.settings import flatten
+from dpaudit.mechanisms.plugin import Plugin
+from dpaudit.tasks.settings import FROM_PYTHON
+
+
+class Name(str):
+    """A value of `mechanism.name` that carries the class which was passed for it."""
+
+    kind: type[Plugin]
+
+
+def kind_of(name: str) -> type[Plugin]:
+    if isinstance(name, Name):
+        return name.kind
+    if name == FROM_PYTHON:
+        raise AuditError("mechanism.name: it came from Python. Pass `mechanism=` again.")
+    return _checked(plugins.load(name, "mechanism.name"), name)
+
+
+def settings_of(mechanism: Any) -> dict[str, Any]:
+    """The dotted settings for `run(mechanism=...)`: a name, a class or an instance."""
+    if mechanism is None or isinstance(mechanism, str):
+        return dict(flatten({"mechanism.name": mechanism}))
+    is_class = isinstance(mechanism, type)
+    kind = _checked(mechanism if is_class else type(mechanism), repr(mechanism))
+    name = Name(_reference(kind) or FROM_PYTHON)
+    name.kind = kind
+    given = {} if is_class else mechanism.model_dump(exclude_unset=True)
+    return dict(flatten({"mechanism": given | {"name": name}}))
+
+
+def require_plain(mechanism: Plugin) -> None:
+    """Refuse settings that a stored recipe could not hold."""
+
+    def is_plain(value: Any) -> bool:
+        if isinstance(value, list | tuple):
+            return all(map(is_plain, value))
+        return isinstance(value, str | int | float)
+
+    for key, value in mechanism.stated().items():
+        if not is_plain(value):
+            raise AuditError(
+                f"mechanism.{key}: a setting of {mechanism.label} must be a number, a text or a "
+                f"list of those, not {type(value).__name__}. Make it a method or a ClassVar."
+            )
+
+
+def _checked(kind: Any, name: str) -> type[Plugin]:
+    if not (isinstance(kind, type) and issubclass(kind, Plugin)):
+        raise AuditError(f"mechanism.name: {name} is no subclass of dpaudit.extend.Mechanism.")
+    return kind
+
+
+def _reference(kind: type) -> str | None:
+    """`file.py:Class`, if importing that file would define the class and start no program."""
+    if kind.__module__ != "__main__" and kind.__qualname__ == kind.__name__:
+        with contextlib.suppress(TypeError, OSError):
+            if (path := inspect.getfile(kind)).endswith(".py"):
+                return f"{os.path.realpath(path)}:{kind.__name__}"
+    return None
