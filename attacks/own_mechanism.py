@@ -5,7 +5,7 @@ from dpaudit.extend import Mechanism
 
 class LookAhead(Mechanism):
     # Settings, and so keys of a recipe. `steps`, `clip`, the noise and the sampling are inherited.
-    learning_rate: float = 0.05
+    learning_rate: float = 0.3
     momentum: float = 0.5
 
     def update(self, step):

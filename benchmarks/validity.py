@@ -6,6 +6,8 @@ early stopper is the worst one: it stops at the first look, up to 4,000 models, 
 
 import argparse
 import math
+import sys
+from pathlib import Path
 
 import numpy as np
 from scipy import stats
@@ -13,6 +15,10 @@ from scipy import stats
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators import alpha_spending, auc, clopper_pearson, tail
 from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.samples import ManyCanaries
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import simulation
 
 KEEP = math.e / (1 + math.e)
 # A draw of (members, non-members), the true epsilon at delta 1e-5, and the least valid mu.
@@ -60,6 +66,12 @@ def failures(name, trials, size, early):
     return total
 
 
+def by_runs(kind, trials):
+    rng = np.random.default_rng(0)
+    samples = (ManyCanaries(*simulation.many_canaries(kind, rng, 500, 64)) for _ in range(trials))
+    return np.array([sample.epsilon_lower(1e-5, 0.05) for sample in samples])
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=1000)
@@ -71,3 +83,7 @@ if __name__ == "__main__":
         print(
             f"| {name} | {' | '.join(map(str, fixed))} | {', '.join(map(str, early))} |", flush=True
         )
+    print("\n| 64 canaries in 500 runs | Above the truth of 1 | Mean bound |\n|---|---|---|")
+    for kind in simulation.MANY_CANARIES:
+        bounds = by_runs(kind, trials)
+        print(f"| {kind} | {(bounds > 0.999986).sum()} | {bounds.mean():.2f} |", flush=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dpaudit.api.check import check
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.core.settings import flatten
 from dpaudit.execution.options import Execution
 from dpaudit.game import start
@@ -36,6 +37,7 @@ def assert_private(
     return result
 
 
+@global_state_kept()
 def assert_mechanism(
     mechanism: Any, settings: Mapping[str, Any] | None = None, *, workers: int | None = 1
 ) -> Result:

@@ -11,7 +11,10 @@ import time
 import tomllib
 from pathlib import Path
 
+from matplotlib.figure import Figure
+
 import dpaudit
+from dpaudit.core.rounding import down
 from dpaudit.reports import accountant, canvas
 
 HERE = Path(__file__).parent
@@ -37,6 +40,28 @@ def scorecard(folder, names):
         (folder / "gap.png").write_bytes(canvas.render(accountant.figure(searches), "png"))
 
 
+def observers(points):
+    """A row for each method, with a bar for each observer. Cases are named METHOD: OBSERVER."""
+    found = {tuple(point.swept["case"].split(": ")): point for point in points}
+    methods, seen = (list(dict.fromkeys(names)) for names in zip(*found, strict=True))
+    axes = (figure := Figure((7.5, 4.8), layout="constrained")).subplots()
+    colours = canvas.GREY, canvas.SKY, canvas.GREEN
+    for index, (observer, colour) in enumerate(zip(seen, colours, strict=True)):
+        rows = [
+            (row, found[key]) for row, m in enumerate(methods) if (key := (m, observer)) in found
+        ]
+        places = [row + 0.27 * (index - 1) for row, _ in rows]
+        values = [point.epsilon_gaussian for _, point in rows]
+        bars = axes.barh(places, values, 0.27, color=colour, label=observer.capitalize())
+        axes.bar_label(bars, [down(value, 2) for value in values], padding=2, fontsize=8)
+    axes.axvline(points[0].epsilon_upper, color=canvas.RED, label="Upper bound")
+    axes.set_yticks(range(len(methods)), methods)
+    axes.set_xlabel("Lower bound on epsilon, only if the curve is Gaussian")
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
 def build(folder):
     began, out = time.monotonic(), Path("dpaudit-out/reports") / folder.name
     if "accountants" in (recipe := tomllib.loads((folder / "recipe.toml").read_text())):
@@ -46,6 +71,9 @@ def build(folder):
         # Only a report that is about accuracy keeps that figure, by already having it.
         if name != "accuracy.png" or (folder / name).exists():
             shutil.copyfile(out / name, folder / name)
+    if folder.name == "zeroth-order-methods":
+        with canvas.style():
+            (folder / "gap.png").write_bytes(canvas.render(observers(result.points), "png"))
     print(f"# {folder.name}, in {time.monotonic() - began:.0f} s\n{result}\n", flush=True)
 
 

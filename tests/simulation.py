@@ -3,6 +3,8 @@
 Each ending turns the noisy sums [steps, runs, weights], in clip norms, into final weights.
 """
 
+import math
+
 import numpy as np
 
 
@@ -81,3 +83,15 @@ def after_sgd(rng, gauge, event, runs):
     uses = rng.binomial(gauge.records * event.steps, event.sample_rate, (runs, 1))
     deviation = event.noise_multiplier * np.sqrt(event.steps)
     return uses / np.sqrt(gauge.weights) + deviation * rng.standard_normal((runs, gauge.weights))
+
+
+def many_canaries(kind, rng, runs, canaries):
+    """Scores and memberships [runs, canaries]. Each canary alone has randomized response at e^1."""
+    member = rng.random((runs, canaries)) < 0.5
+    # One flip for a whole run makes its canaries as dependent as they can be.
+    flips = rng.random((runs, 1 if "dependent" in kind else canaries)) < 1 / (1 + math.e)
+    jitter = 0 if "ties" in kind else 0.5 * rng.random(member.shape)
+    return (member ^ flips) + jitter, member
+
+
+MANY_CANARIES = ("independent", "independent, ties", "dependent", "dependent, ties")

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.recipes import accounting, loading
 from dpaudit.reports.display import Account, Accounts, present_accounts
 
 
+@global_state_kept()
 def account(
     recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpaudit.checks import audit, targets
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.execution.options import Execution
 from dpaudit.reports.display import (
     Result,
@@ -13,6 +14,7 @@ from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
 
 
+@global_state_kept()
 def check(
     train: Place | Callable[..., Any] | None = None,
     arguments: Sequence[str] = (),

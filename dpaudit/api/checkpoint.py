@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.one_run.checkpoint import conduct
 from dpaudit.one_run.scoring import Checkpoint
 from dpaudit.reports.display import Result, present
@@ -9,6 +10,7 @@ from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
 
 
+@global_state_kept()
 def audit_checkpoint(
     manifest: Place,
     checkpoint: Any,

@@ -31,6 +31,7 @@ def estimate(
     member_column: str | None = None,
     member_label: str | None = None,
     decimal: str | None = None,
+    header: bool | None = None,
     guesses: int | None = None,
     correct: int | None = None,
     canaries: int | None = None,
@@ -41,7 +42,7 @@ def estimate(
     Give the scores in one of three ways: `members` and `non_members`; `file`; or `counts`.
 
     Args:
-        members, non_members: Each world's scores, as arrays or as files.
+        members, non_members: Each world's scores, as an array, a file or a list of files.
         file: A table or NPZ of scores and memberships, or two files whose contents tell which is
             which. With `memberships`, a file of the scores alone.
         counts: (TP, FN, FP, TN) at a threshold that was fixed in advance.
@@ -56,6 +57,7 @@ def estimate(
         correct, canaries: With `one_run` and `guesses`, in place of scores: how many guesses were
             right, and how many records had a coin.
         score_column, member_column, member_label, decimal: For a file that is ambiguous.
+        header: Whether a first row of 0, 1, 2 and so on names the columns, as pandas writes them.
         out: A folder for the result and its report.
     """
     claimed = ClaimSettings.of(
@@ -67,7 +69,7 @@ def estimate(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    reading = Reading(score_column, member_column, member_label, decimal)
+    reading = Reading(score_column, member_column, member_label, decimal, header)
     source = Source(members, non_members, file, memberships, reading)
     one_model = audit.OneRun(one_run, guesses, correct, canaries)
     return present(audit.conduct(source, counts, claimed, direction, one_model, out))

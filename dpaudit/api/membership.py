@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.one_run.membership import Attack, conduct
 from dpaudit.one_run.scoring import Checkpoint
 from dpaudit.reports.display import Result, present
@@ -10,6 +11,7 @@ from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
 
 
+@global_state_kept()
 def audit_membership(
     checkpoint: Any,
     members: Any,
@@ -20,6 +22,7 @@ def audit_membership(
     references: Sequence[Any] = (),
     trained_on: Any = None,
     population: Any = None,
+    label: str | None = None,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
     sample_rate: float | None = None,
@@ -42,6 +45,7 @@ def audit_membership(
         trained_on: [references, records]: which reference had which record, members first. By
             default none had any. It must not depend on the audited model's own split.
         population: For "rmia", further records to compare with. By default, all those given.
+        label: The column of the class indices, in a table that has none called label.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -54,4 +58,4 @@ def audit_membership(
     )
     chosen = Attack(attack, references, trained_on, population)
     trained = Checkpoint(checkpoint, model)
-    return present(conduct(trained, members, non_members, chosen, claimed, out))
+    return present(conduct(trained, members, non_members, chosen, claimed, out, label))

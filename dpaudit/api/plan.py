@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.game import planning
 from dpaudit.recipes import loading
 from dpaudit.reports.display import Plan
 from dpaudit.tasks.settings import Supplied
 
 
+@global_state_kept()
 def plan(
     recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,

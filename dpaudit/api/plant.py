@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.one_run import coins, planting
 from dpaudit.one_run.base import Request
 from dpaudit.results.store import Place
@@ -19,6 +20,7 @@ class _Default(int):
 _COUNT = _Default(coins.DEFAULT_COUNT)
 
 
+@global_state_kept()
 def plant(
     dataset: Any,
     manifest: Place,
@@ -73,6 +75,7 @@ def plant(
     return planting.plant(request, Path(manifest), kind, seed)
 
 
+@global_state_kept()
 def strip(trained: Any) -> dict[str, Tensor]:
     """A state dict without the weights that `plant` added, for the original architecture.
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.execution.options import Execution
 from dpaudit.game import start
 from dpaudit.recipes import loading
@@ -11,6 +12,7 @@ from dpaudit.results.store import Place
 from dpaudit.tasks.settings import Supplied
 
 
+@global_state_kept()
 def run(
     recipe: loading.Source = None,
     settings: Mapping[str, Any] | None = None,

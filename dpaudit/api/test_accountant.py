@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dpaudit.core.randomness import global_state_kept
 from dpaudit.execution.options import Execution
 from dpaudit.game import start
 from dpaudit.recipes import loading
@@ -14,6 +15,7 @@ from dpaudit.reports.display import (
 from dpaudit.results.store import Place
 
 
+@global_state_kept()
 def test_accountant(
     accountant: str | Callable[..., float],
     recipe: loading.Source = None,

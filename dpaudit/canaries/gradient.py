@@ -32,6 +32,11 @@ class LinearLosses:
                 norms = part[rows].square().sum(1).expand(len(total), -1)
                 into += clipping.factors(norms) @ part[rows]
             return
+        if self._spikes is not None:
+            places, heights = (part[rows] for part in self._spikes)
+            factors = clipping.factors(heights.square().expand(len(total), -1))
+            total.index_add_(1, places, factors * heights)
+            return
         columns, slopes = self._narrowed
         slopes = slopes[rows]
         factors = clipping.factors(slopes.square().sum(1).expand(len(total), -1))
@@ -39,6 +44,14 @@ class LinearLosses:
             total.addmm_(factors, slopes)
         else:
             total.index_add_(1, columns, factors @ slopes)
+
+    @cached_property
+    def _spikes(self) -> tuple[Tensor, Tensor] | None:
+        """Each record's coordinate and slope, if there are many and each has just one."""
+        if len(self) < 256 or not self.slopes.is_cpu or (self.slopes.count_nonzero(1) != 1).any():
+            return None
+        rows, places = self.slopes.nonzero().T
+        return places, self.slopes[rows, places]
 
     @cached_property
     def _narrowed(self) -> tuple[Tensor | None, Tensor]:

@@ -4,32 +4,42 @@ import os
 import sys
 import traceback
 
+from dpaudit.cli.supervisor import FAILURE, supervised
 from dpaudit.core.errors import AuditError
 
 
 def main() -> None:
     """Exit with 0 (consistent), 1 (violated), 2 (bad input or failure) or 3 (inconclusive)."""
-    status = 2
+    if sys.stderr is None:  # It is closed, and the next file that is opened would take its place.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.set_inheritable(2, True)
+        sys.stderr = os.fdopen(2, "w")
+    if sys.stdout is None:
+        os.write(2, b"Error: standard output is closed, so no result could be given.\n")
+        sys.exit(FAILURE)
+    supervised(_command)
+
+
+def _command() -> int:
     try:
         from dpaudit.cli import commands, output
 
         try:
             commands.app(prog_name="dpaudit")
         except output.Finished as finished:
-            status = finished.status
+            return finished.status
         except SystemExit as stop:  # Status 1 is reserved for a verdict, whoever asks for it.
-            status = 0 if stop.code in (0, None) else 2
+            sys.stdout.flush()
             if stop.code == 130:
                 print("Interrupted.", file=sys.stderr)
+            return 0 if stop.code in (0, None) else FAILURE
     except AuditError as error:
         print(f"Error: {error}", file=sys.stderr)
     except MemoryError:
         print("Error: out of memory. Use a smaller model, batch or file.", file=sys.stderr)
+    except OSError as error:
+        print(f"Error: {error}", file=sys.stderr)
     except BaseException:
         traceback.print_exc()
         print("Error: dpaudit failed unexpectedly. Please report the above.", file=sys.stderr)
-    try:
-        sys.stdout.flush()
-    except OSError:  # A closed pipe must not change the status at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    sys.exit(status)
+    return FAILURE

@@ -3,8 +3,10 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
+
+from dpaudit.core.errors import AuditError
 
 _STATUS = {None: 0, "consistent": 0, "violated": 1, "inconclusive": 3}
 
@@ -16,33 +18,29 @@ class Finished(BaseException):
         self.status = status
 
 
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Redirect standard output by its descriptor, which covers the user's libraries too."""
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)
-
-
 def finish(function: Callable[..., Any], as_json: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
-    """Call a public function, print its result, and exit with its verdict's status."""
+    """Call a public function, print its result, and exit with its verdict's status.
+
+    All other output goes to standard error until the process ends, even that of C and of `atexit`.
+    """
+    output, encoding = os.dup(1), sys.stdout.encoding
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
     try:
-        with _stdout_to_stderr():
-            result = function(*args, **kwargs)
+        result = function(*args, **kwargs)
     except KeyboardInterrupt as stop:
         print("Interrupted.", *getattr(stop, "__notes__", ["Nothing was kept."]), file=sys.stderr)
         raise Finished(2) from None
-    shown = result.to_json() if as_json else str(result)
-    encoding = sys.stdout.encoding or "utf-8"
-    with contextlib.suppress(BrokenPipeError):
-        print(shown.encode(encoding, "replace").decode(encoding))
-        if report := getattr(result, "report", None):
-            print(f"\nReport: {report}", file=sys.stderr if as_json else sys.stdout)
+    except SystemExit as stop:
+        raise AuditError(f"The audited code exited with {stop.code!r}, before a result.") from None
+    shown, report = result.to_json() if as_json else str(result), getattr(result, "report", None)
+    ending = f"\nReport: {report}\n" if report else ""
+    try:
+        with open(output, "w", encoding=encoding, errors="replace") as file:
+            file.write(f"{shown}\n{'' if as_json else ending}")
+    except OSError as error:
+        raise AuditError(f"Cannot write the result: {error.strerror}.{ending}".strip()) from None
+    if as_json:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(ending)
     raise Finished(_STATUS[result.verdict])

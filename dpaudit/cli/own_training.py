@@ -129,6 +129,7 @@ def membership(
     members: Annotated[Path, Argument(help="Training records: a table, or an NPZ of x and y.")],
     non_members: Annotated[Path, Argument(help="About as many held-out records.")],
     model: options.Model = None,
+    label: Annotated[str | None, Option(help="A table's column of class indices.")] = None,
     attack: Annotated[str, Option(help="loss, lira or rmia.")] = "loss",
     reference: Annotated[
         list[Path] | None, Option(help="A model trained on neither set. Repeat it.")
@@ -156,6 +157,7 @@ def membership(
         non_members=non_members,
         model=model,
         attack=attack,
+        label=label,
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
         sample_rate=sample_rate,

@@ -12,7 +12,8 @@ from dpaudit.cli.output import finish
 
 def estimate(
     file: Annotated[
-        list[Path] | None, Argument(metavar="FILE [FILE]", help="CSV, TSV, JSON Lines, NPY or NPZ.")
+        list[Path] | None,
+        Argument(metavar="FILE [FILE]", help="CSV, JSON, Parquet, xlsx or NumPy."),
     ] = None,
     delta: options.Delta = 1e-5,
     epsilon: options.ClaimedEpsilon = None,
@@ -30,13 +31,20 @@ def estimate(
     ] = None,
     correct: Annotated[int | None, Option(help="The right guesses, in place of a file.")] = None,
     canaries: Annotated[int | None, Option(help="With --correct: the records with a coin.")] = None,
-    members: Annotated[Path | None, Option(help="A file of the members' scores.")] = None,
-    non_members: Annotated[Path | None, Option(help="A file of the non-members' scores.")] = None,
-    memberships: Annotated[Path | None, Option(help="A file of 1/0 for FILE's scores.")] = None,
+    members: Annotated[
+        list[Path] | None, Option(help="A file of the members' scores. Repeat it to join several.")
+    ] = None,
+    non_members: Annotated[list[Path] | None, Option(help="The same for the non-members.")] = None,
+    memberships: Annotated[
+        list[Path] | None, Option(help="A file of 1/0 for FILE's scores.")
+    ] = None,
     score_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
     member_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
     member_label: Annotated[str | None, Option(help="The value in it that means a member.")] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark, '.' or ','.")] = None,
+    header: Annotated[
+        bool | None, Option(help="Whether a first row of 0, 1, ... is names.")
+    ] = None,
     tp: Annotated[int | None, Option(help="True positives, in place of a file.")] = None,
     fn: Annotated[int | None, Option(help="False negatives.")] = None,
     fp: Annotated[int | None, Option(help="False positives.")] = None,
@@ -48,6 +56,8 @@ def estimate(
 
     With --out it also writes a report.
     """
+    if len(memberships or ()) > 1:
+        raise dpaudit.AuditError("--memberships: give one file, with a row for each score.")
     counts = [count for count in (tp, fn, fp, tn) if count is not None]
     finish(
         dpaudit.estimate,
@@ -66,12 +76,13 @@ def estimate(
         guesses=guesses,
         correct=correct,
         canaries=canaries,
-        members=members,
-        non_members=non_members,
-        memberships=memberships,
+        members=members or None,
+        non_members=non_members or None,
+        memberships=memberships[0] if memberships else None,
         score_column=score_column,
         member_column=member_column,
         member_label=member_label,
         decimal=decimal,
+        header=header,
         out=out,
     )

@@ -1,6 +1,10 @@
 """Seeded random streams."""
 
+import contextlib
 import enum
+import random
+import sys
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -36,3 +40,25 @@ def generator(seed: np.random.SeedSequence) -> np.random.Generator:
 def public_batches(seed: int) -> np.random.Generator:
     """A fresh copy of the stream from which every block draws the same public batches."""
     return generator(audit_seed(seed, Stream.BATCHES))
+
+
+@contextlib.contextmanager
+def global_state_kept() -> Iterator[None]:
+    """Restore the global generators of Python, NumPy and torch. It also serves as a decorator.
+
+    The user's own code runs inside many calls, and may seed them. Private training later in the
+    process would then draw noise that can be predicted.
+    """
+    python, numpy, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")  # noqa: NPY002
+    cpu = torch and torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)  # noqa: NPY002
+        if torch:
+            torch.set_rng_state(cpu)
+            torch.cuda.set_rng_state_all(gpus)
+        elif "torch" in sys.modules:  # It came in during the call, so there is no state to restore.
+            sys.modules["torch"].seed()

@@ -1,6 +1,8 @@
 """The base of every recipe section, and its validation errors in plain words."""
 
+import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -41,9 +43,16 @@ def parse(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested tables as dotted keys, with NumPy's and Python's other types as TOML's."""
+    """Nested tables as dotted keys, with NumPy's and Python's other types as TOML's.
+
+    A case's name is quoted if it must be, and a case that overrides nothing is kept.
+    """
     for key, value in values.items():
         if isinstance(value, Mapping):
+            if prefix == "cases." and not re.fullmatch(r"\w([\w ,()-]*[\w)])?", str(key)):
+                key = json.dumps(str(key), ensure_ascii=False)
+            if not value and (prefix == "cases." or f"{prefix}{key}".startswith("cases.")):
+                yield f"{prefix}{key}" if prefix.count(".") < 2 else prefix[:-1], {}
             yield from flatten(value, f"{prefix}{key}.")
         elif value is not None:
             yield f"{prefix}{key}", _plain(value)

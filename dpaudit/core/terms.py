@@ -1,11 +1,23 @@
 """What a set of scores' bounds depend on, beside the scores. `scores.csv` keeps it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 
 @dataclass(frozen=True)
 class Terms:
     """Each field that is not at its default is a constant column of that name."""
+
+    RANGES: ClassVar[dict[str, tuple[Callable[[float], Any], float, float]]] = {
+        "copies": (math.ceil, 1, 1e9),
+        "alpha_share": (float, 1e-12, 1),
+        "declared_threshold": (float, -math.inf, math.inf),
+        "declared_guesses": (int, 2, 1e9),
+        "fair_coins": (bool, 0, 1),
+        "not_gaussian": (bool, 0, 1),
+    }
 
     copies: int = 1
     """The number of records by which the two worlds differ."""

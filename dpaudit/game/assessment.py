@@ -101,6 +101,7 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
         recipe.mechanism.adjacency,
         assumptions,
         warnings=[*_warnings(job, len(first), recipe.general.models), *why_little],
+        read=[] if experiment.task.synthetic else experiment.task.split.private.read,
         findings=_findings(runs),
         premises=experiment.premises(),
         if_too_small=_TOO_SMALL,

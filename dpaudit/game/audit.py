@@ -135,7 +135,9 @@ def _digest(experiment: Experiment, job: Job) -> str:
 def _identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that make two audits the same. An anytime audit may grow."""
     free = ("models", "precision") if recipe.general.anytime else ()
-    return {key: value for key, value in recipe.as_dict().items() if key not in free}
+    values = recipe.as_dict()
+    values["task"].pop("loss", None)  # The fingerprint covers it, and release 1 did not store it.
+    return {key: value for key, value in values.items() if key not in free}
 
 
 def final_scores(experiment: Experiment, execution: Execution) -> Ranking:

@@ -17,6 +17,7 @@ from dpaudit.core.events import sensitivity
 from dpaudit.core.training import Clipping, Release, Schedule, ThreatModel
 from dpaudit.engine import gaussian_noise
 from dpaudit.engine.network import NetworkRecords
+from dpaudit.engine.seeding import seeded
 from dpaudit.mechanisms import Mechanism
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.problem import Problem
@@ -29,13 +30,12 @@ _BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working c
 
 
 @contextlib.contextmanager
-def repeatable(seed: np.random.SeedSequence) -> Iterator[None]:
+def repeatable(seed: np.random.SeedSequence, device: torch.device | None = None) -> Iterator[None]:
     """Run torch on one thread, with seeded dropout. Sums split among threads round differently."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.manual_seed(int(seed.generate_state(1)[0]))
+        with seeded(seed, device), torch.no_grad():
             yield
     finally:
         torch.set_num_threads(threads)
@@ -124,7 +124,7 @@ class Job:
         )
         block = replace(block, threat_model=self.threat_model)
         scores = []
-        with repeatable(dropout):
+        with repeatable(dropout, block.start.device):
             for release in self.mechanism.train(block):
                 scores.append(self._score(release))
             accuracy = self.problem.test.accuracy(release.parameters) if self.problem.test else None

@@ -156,10 +156,16 @@ class Matrix:
     def read(cls, path: str, steps: int) -> Matrix:
         """The matrix in an NPY file, or in a text file of numbers."""
         if (arrays := read_arrays(Path(path))) is None:
-            from dpaudit.readers.files import read_table
+            from dpaudit.readers.columns import Format
+            from dpaudit.readers.tables import read_table
 
-            columns = read_table(Path(path), 100_000).columns
-            arrays = {path: np.stack([c.numbers for c in columns if not c.counts_rows], axis=1)}
+            # No such matrix begins with 0, 1, 2. Its first column may count 1, 2, 3, though.
+            columns = read_table(Path(path), 100_000, Format(header=True)).columns
+            if len(columns) == len(columns[0].numbers) + 1 and columns[0].is_index:
+                del columns[0]
+            if len({len(column.numbers) for column in columns}) > 1:
+                raise AuditError(f"mechanism.strategy: {path} has lists of different lengths.")
+            arrays = {path: np.stack([column.numbers for column in columns], axis=1)}
         entries = next(iter(arrays.values()))
         if len(arrays) > 1 or entries.shape != (steps, steps) or entries.dtype.kind not in "biuf":
             problem = (
@@ -174,6 +180,7 @@ class Matrix:
         elif entries.diagonal().min() <= 1e-9 * entries.max():
             problem = "is singular: its diagonal has a zero, or nearly so"
         else:
+            entries = np.ascontiguousarray(entries, np.float64)
             return cls(entries / np.linalg.norm(entries[:, 0]))
         raise AuditError(f"mechanism.strategy: {path} {problem}.")
 

@@ -13,6 +13,7 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators import one_run
 from dpaudit.estimators.samples import ManyCanaries
 from dpaudit.one_run.scoring import Checkpoint, nan_findings, scores_under
+from dpaudit.readers.columns import Format
 from dpaudit.readers.examples import read_examples
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
@@ -87,10 +88,11 @@ def conduct(
     attack: Attack,
     claimed: ClaimSettings,
     out: store.Place | None,
+    label: str | None = None,
 ) -> Audit:
     """Score the model's training records and as many held-out ones, and judge the scores."""
     given = (members, non_members, attack.population)
-    sets = [_examples(part) for part in given if part is not None]
+    sets = [_examples(part, label) for part in given if part is not None]
     member = np.arange(len(sets[0]) + len(sets[1])) < len(sets[0])
     one_run.require_fair_coins(member)
     if len({part.inputs.shape[1:] for part in sets}) > 1:
@@ -105,12 +107,14 @@ def conduct(
     scores = attack.scores(margins, len(member))
     sample = ManyCanaries(nan_lowest(scores)[None], member[None], own_coins=False)
     words = f"The records of one trained model were scored by the {attack.name!r} attack."
+    notes = dict.fromkeys(note for part in sets for note in part.notes)
     evidence = Evidence(
         [AttackTest(sample, sample.scores, sample.member)],
         "final-model",
         "add-remove",
         [words, ONE_RUN_ASSUMPTION],
-        warnings=[_SPLIT, NO_DESIGN] if claimed.claim else [_SPLIT],
+        warnings=[_SPLIT, *([NO_DESIGN] if claimed.claim else []), *notes],
+        read=[words for part in sets for words in part.read],
         findings=nan_findings(scores),
         if_too_small=_REMEDY,
         if_too_weak=_REMEDY,
@@ -118,6 +122,7 @@ def conduct(
         estimates=metrics.of_one_run(sample, claimed),
     )
     options = {"model": trained.model, "attack": attack.name, "reference": list(attack.references)}
+    options["label"] = label
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
@@ -125,7 +130,7 @@ def conduct(
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
 
 
-def _examples(source: Any) -> data.Examples:
+def _examples(source: Any, label: str | None) -> data.Examples:
     if isinstance(source, str | os.PathLike):
-        return data.checked(*read_examples(Path(source), None, None, renumber=False)[:2])
+        return data.from_file(read_examples(Path(source), label, Format(), as_given=True))
     return data.from_object(source)

@@ -2,9 +2,12 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
-MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "<na>", "-", "?"})
+BLANK = frozenset({"", "nan", "#n/a", "null", "<na>"})
+MISSING = BLANK | {"na", "n/a", "none", "-", "?"}
+"""What stands for no value among numbers. Among words, those beyond `BLANK` may be meant."""
 
 _GROUP_MARKS = {".": ", '\u2019\u00a0\u202f", ",": ". '\u2019\u00a0\u202f"}
 _NUMBER = {
@@ -20,7 +23,8 @@ _INFINITY = re.compile(r"[+-]?(?:inf|infinity|\u221e)")
 
 def tidy(text: str) -> str:
     """The cell without padding, invisible marks or a spreadsheet's text prefix, in lower case."""
-    return text.replace("\ufeff", "").replace("\u200b", "").strip().removeprefix("'").casefold()
+    text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
+    return text.strip().removeprefix("'").casefold()
 
 
 def name_key(name: str) -> str:

@@ -1,6 +1,7 @@
 """A table's columns, in one form for every file format."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,17 @@ import numpy as np
 
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.readers import cells
+
+
+@dataclass(frozen=True)
+class Format:
+    """What is known of a text file, where its content cannot tell."""
+
+    decimal: str | None = None
+    header: bool | None = None
+    """Whether a first row of 0, 1, 2 and so on names the columns."""
+    one_column: bool = False
+    """Whether a single column is expected, so that `0,5` may be one number."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +70,22 @@ class Column:
         return np.where(self.codes < 0, self.numbers, meanings[self.codes])
 
     @property
-    def counts_rows(self) -> bool:
-        """Whether this is a spreadsheet's or a data frame's index."""
-        key = cells.name_key(self.name)
-        if key in ("", "index", "idx", "id", "row", "no", "nr") or key.startswith("unnamed_"):
-            return True
-        steps = np.diff(self.numbers)
-        return len(steps) >= 5 and self.numbers[0] in (0, 1) and bool(np.all(steps == 1))
+    def key(self) -> str:
+        return cells.name_key(self.name)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether none of its numbers has a fraction."""
+        return not (np.modf(self.numbers)[0] != 0)[self.codes < 0].any()
+
+    @property
+    def is_index(self) -> bool:
+        """Whether it only numbers the rows, or is a data frame's unnamed index."""
+        if re.fullmatch(r"(unnamed_\d+)?", self.key) and self.is_whole:
+            return len(np.unique(self.numbers + 0.0, equal_nan=False)) > len(self.numbers) / 4
+        head = self.numbers[:6].tolist()
+        counts = head in ([0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6])
+        return counts and bool(np.all(np.diff(self.numbers) == 1))
 
 
 @dataclass(frozen=True)
@@ -78,9 +99,26 @@ class Table:
     notes: list[str] = field(default_factory=list)
     """What was skipped on the way."""
 
+    @classmethod
+    def of(cls, source: object, columns: list[Column], named: bool = True) -> "Table":
+        """From columns that have no lines, and may differ in length."""
+        if not (rows := max((len(column.numbers) for column in columns), default=0)):
+            raise AuditError(f"{source} has no rows of data.")
+        return cls(str(source), columns, np.arange(1, rows + 1), named)
+
+    @classmethod
+    def joined(cls, parts: list["Table"]) -> "Table":
+        """The parts' rows, without the columns that are empty. The parts are used up."""
+        first, width = parts[0], len(parts[0].columns)
+        columns = [Column.joined([part.columns.pop(0) for part in parts]) for _ in range(width)]
+        used = [c for c in columns if (c.codes < 0).any() or any(c.words) or first.named * c.name]
+        lines = np.concatenate([part.lines for part in parts])
+        return cls(first.source, used, lines, first.named, first.notes)
+
     def column(self, name: str, option: str) -> Column:
         """The column with this name or position, which the user gave as `option`."""
-        found = [c for c in self.columns if cells.name_key(c.name) == cells.name_key(name)]
+        found = [c for c in self.columns if c.name == name]
+        found = found or [c for c in self.columns if c.key == cells.name_key(name)]
         if len(found) > 1:
             raise AuditError(f"{option}: {self.source} has {len(found)} columns called {name!r}.")
         if found:
@@ -90,12 +128,12 @@ class Table:
         hint = suggestion(name, (c.name for c in self.columns))
         raise AuditError(f"{option}: {self.source} has no column {name!r}. {hint}")
 
-    def require(self, column: Column, good: np.ndarray, expected: str) -> None:
+    def require(self, column: Column, good: np.ndarray, expected: str, remedy: str = "") -> None:
         """Name the first row in which `column` is not `good`."""
         if not good.all():
             row = int(np.argmin(good))
             found = repr(text) if (text := column.text(row)) else "nothing"
             raise AuditError(
                 f"{self.source}, row {self.lines[row]}: the column {column.name!r} holds {found}, "
-                f"where {expected} is needed."
+                f"where {expected} is needed. {remedy}".strip()
             )

@@ -1,6 +1,5 @@
 """Working out how a delimited text file was saved, from its first lines."""
 
-import codecs
 import csv
 import math
 import re
@@ -9,15 +8,10 @@ from dataclasses import dataclass
 
 from dpaudit.core.errors import AuditError
 from dpaudit.readers import cells
+from dpaudit.readers.columns import Format
 
 _SEPARATORS = "\t;|,: "  # In order of preference: a comma may be a decimal mark instead.
 _TITLE_ROWS = 40
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 @dataclass(frozen=True)
@@ -30,47 +24,66 @@ class Dialect:
     width: int
     decimals: list[str]
     """Each column's decimal mark."""
-    titles: list[int]
-    """The lines above the header that were not empty, counted from 1."""
+    notes: list[str]
 
 
-def encoding_of(head: bytes) -> str:
-    for mark, name in _BOMS:
-        if head.startswith(mark):
-            return name
-    if head.count(0) > len(head) // 4:  # UTF-16 without its mark: every other byte is zero.
-        return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
-
-
-def sniff(lines: list[str], source: str, decimal: str | None, one_column: bool) -> Dialect:
-    """`one_column` says that a single column is expected, so that `0,5` may be one number."""
-    separator = _separator(lines, one_column)
+def sniff(lines: list[str], source: str, form: Format) -> Dialect:
+    separator = _separator(lines, form.one_column)
     rows = {i: row for i, line in enumerate(lines) if any(row := _split(line, separator))}
     if not rows:
         raise AuditError(f"{source} is empty.")
     body = list(rows.values())[len(rows) // 2 :]
     width = Counter(map(len, body)).most_common(1)[0][0]
     sample = list(zip(*(row for row in body if len(row) == width), strict=True))
-    header = _header(rows, sample)
+    for i in list(rows)[:_TITLE_ROWS]:
+        if comment := re.match(r"#+ *([^\s,;#].*)", lines[i]):  # As `np.savetxt` writes a header.
+            ways = [_split(comment[1], mark) for mark in separator + _SEPARATORS]
+            rows[i] = next((way for way in ways if len(way) == width), [lines[i]])
+    header, notes = _header(rows, sample), []
+    if header is None and _is_numbering(rows[first := _first_data_line(rows, sample)], sample):
+        header = first if _numbers_are_names(rows[first], sample, source, form) else None
+        notes += [f"read line {first + 1} as the columns' names."] * (header is not None)
     names = None if header is None else rows[header]
     if names is not None and len(names) == width - 1 and sample[-1][0]:
         names = ["", *names]  # R leaves the index column without a name.
     skipped = _first_data_line(rows, sample) if header is None else header + 1
     data = [row for i, row in rows.items() if i >= skipped and len(row) == width]
-    columns = list(zip(*data, strict=True)) or [()] * width
-    return Dialect(
-        separator,
-        skipped,
-        names,
-        max(width, len(names or ())),
-        [decimal or mark for mark in _decimals(columns, separator, source, decimal is None)],
-        [i + 1 for i in rows if i < skipped and i != header and not lines[i].startswith("sep=")],
+    marks = _decimals(list(zip(*data, strict=True)), separator, source, form.decimal is None)
+    titles = [i + 1 for i in rows if i < skipped and i != header and lines[i][:4] != "sep="]
+    if titles:
+        notes.append(f"read line {', '.join(map(str, titles))} as a title, not as data.")
+    marks = [form.decimal or mark for mark in marks]
+    return Dialect(separator, skipped, names, max(width, len(names or ())), marks, notes)
+
+
+def _is_numbering(row: list[str], sample: list[tuple[str, ...]]) -> bool:
+    """Whether its numbers are 0, 1, 2 and so on, as pandas names columns, and its words are new."""
+    numbers = [cell for cell in row if cells.is_number(cell)]
+    pairs = zip(row, sample, strict=False)
+    words_are_new = all(cell in numbers or not cell or cell not in column for cell, column in pairs)
+    return bool(numbers) and numbers == [str(i) for i in range(len(numbers))] and words_are_new
+
+
+def _numbers_are_names(
+    row: list[str], sample: list[tuple[str, ...]], source: str, form: Format
+) -> bool:
+    pairs = [(cell, column) for cell, column in zip(row, sample, strict=False) if any(column)]
+    is_unlike = any(
+        2 * sum(c.lstrip("-").isdecimal() for c in column) < len(column) for _, column in pairs
     )
+    has_words = not all(cell.isdecimal() for cell, _ in pairs)
+    is_indexed = not row[0] and all(map(str.isdecimal, sample[0])) and len(set(sample[0])) > 2
+    if form.header is not None:
+        return form.header
+    if is_indexed or (len(pairs) > 2 and (is_unlike or has_words)):
+        return True
+    if all(cell for cell, _ in pairs) and (is_unlike or has_words or len(pairs) > 2):
+        raise AuditError(
+            f"{source}: its first row, {', '.join(row)[:40]}, could be data or the numbers that "
+            "pandas gives to columns. Say which with --header or --no-header (in a recipe, "
+            "task.header)."
+        )
+    return False
 
 
 def _split(line: str, separator: str) -> list[str]:
@@ -90,10 +103,20 @@ def _separator(lines: list[str], one_column: bool) -> str:
         widths = Counter(len(_split(line, separator)) for line in body).most_common(1)
         if not widths or widths[0][0] == 1 or widths[0][1] < 0.6 * len(body):
             continue
+        if separator == "," and _are_spaced_decimals(body):
+            continue
         if separator == "," and one_column and _are_decimal_commas(filled, body):
             break
         return separator
     return "\t"
+
+
+def _are_spaced_decimals(body: list[str]) -> bool:
+    """Lines like `0,53 1`, in which every comma is inside a number."""
+    rows = [_split(line, " ") for line in body]
+    commas = [cell for row in rows for cell in row if "," in cell]
+    inside = all(re.fullmatch(r"[+-]?\d+,\d+(e[+-]?\d+)?", cell, re.IGNORECASE) for cell in commas)
+    return inside and len({len(row) for row in rows}) == 1 and len(rows[0]) > 1
 
 
 def _are_decimal_commas(filled: list[str], body: list[str]) -> bool:
@@ -113,11 +136,7 @@ def _numeric(sample: list[tuple[str, ...]]) -> list[bool]:
 def _header(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int | None:
     """The last early row that has a name over each column, above all but a stray row of data."""
     numeric, found, data_rows = _numeric(sample), None, 0
-    indexed = all(map(str.isdecimal, sample[0])) and len(set(sample[0])) == len(sample[0])
     for index, row in list(rows.items())[:_TITLE_ROWS]:
-        unnamed = row == ["", *map(str, range(len(row) - 1))]
-        if unnamed and indexed and found is None and not data_rows:
-            return index  # A data frame whose columns were never named.
         if len(row) == len(sample) - 1 and len(row) > 1 and sample[-1][0]:
             row = ["", *row]
         row = row + [""] * (len(sample) - len(row))
@@ -152,7 +171,7 @@ def _first_data_line(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) 
     for index, row in rows.items():
         if len(sample) == 1 or sum(map(bool, row)) > 1 or any(map(cells.is_number, row)):
             return index
-    return 0
+    return next(iter(rows))
 
 
 def _decimals(

@@ -1,6 +1,7 @@
-"""Opening a user's file as arrays or as a table, by what it holds and not by its name."""
+"""Opening a user's file as text, as arrays or as a table, by what it holds and not by its name."""
 
 import contextlib
+import gzip
 import math
 import zipfile
 import zlib
@@ -12,70 +13,109 @@ import numpy as np
 from numpy.lib import format as npy
 
 from dpaudit.core.errors import AuditError
-from dpaudit.readers.columns import Table
 
 MOST_BYTES = 2 << 30
+MOST_CELLS = MOST_BYTES // 8
+LONGEST_LINE = 32 << 20
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_REFUSED = {
+    **{b"\x80" + bytes([protocol]): "a pickle, which could run code" for protocol in range(2, 6)},
+    b"\x89HDF": "an HDF5 file",
+    b"\xd0\xcf\x11\xe0": "an old Excel file (xls)",
+    b"ARROW1": "a Feather file",
+    b"MATLAB ": "a MATLAB file",
+    b"SQLite format": "an SQLite database",
+    b"BZh9": "compressed with bzip2",
+    b"\xfd7zXZ": "compressed with xz",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+}
+FORMATS = "Save it as CSV, JSON, Parquet, xlsx, NPY or NPZ."
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def opened(path: Path) -> Iterator[IO[bytes]]:
+    """The file, with any failure to read it as an `AuditError`."""
     try:
         if (size := path.stat().st_size) > MOST_BYTES:
             raise AuditError(f"{path} has {size / 2**30:.1f} GiB, over the limit of 2 GiB.")
-        if size == 0:
-            raise AuditError(f"{path} is empty.")
-        yield
+        with path.open("rb") as file:
+            if not (head := file.peek(16)):
+                raise AuditError(f"{path} is empty.")
+            for mark, kind in _REFUSED.items():
+                if head.startswith(mark):
+                    raise AuditError(f"{path} is {kind}. {FORMATS}")
+            yield file
     except AuditError:
         raise
     except OSError as error:
         raise AuditError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except RecursionError:
+        raise AuditError(f"{path} is nested too deeply.") from None
+    except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise AuditError(f"{path} is damaged: {error}.") from None
 
 
-def read_arrays(path: Path, most_numbers: int = MOST_BYTES // 4) -> dict[str, np.ndarray] | None:
-    """The arrays of an NPZ file by name, that of an NPY file by its stem, and otherwise None."""
-    with _reading(path), path.open("rb") as file:
-        magic = file.read(6)
-        file.seek(0)
-        if magic == npy.MAGIC_PREFIX:
-            return {path.stem: _array(file, str(path), most_numbers)}
-        if magic[:1] == b"\x80" and magic[1:2] in b"\x02\x03\x04\x05":
-            raise AuditError(f"{path} is a pickle, which could run code. Save it as NPZ or CSV.")
-        if magic[:4] not in (b"PK\x03\x04", b"PK\x05\x06"):
-            return None
-        with zipfile.ZipFile(file) as archive:
-            names = archive.namelist()
-            if not names or not all(name.endswith(".npy") for name in names):
-                raise AuditError(
-                    f"{path} is an archive without NumPy arrays. Save it as NPZ or CSV."
-                )
-            return {
-                n[:-4]: _array(archive.open(n), f"{path}: {n[:-4]}", most_numbers) for n in names
-            }
-
-
-def _array(file: IO[bytes], source: str, most_numbers: int) -> np.ndarray:
-    """The header is checked first, so that a refusal costs no time or memory."""
-    old = npy.read_magic(file) == (1, 0)
-    shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
-    if dtype.hasobject:
-        raise AuditError(
-            f"{source} holds pickled objects, which could run code. Save plain numeric arrays."
-        )
-    if math.prod(shape) > most_numbers or math.prod(shape) * dtype.itemsize > MOST_BYTES:
-        raise AuditError(
-            f"{source} has the shape {shape}, over the limit of {most_numbers:,} numbers."
-        )
+def starts_with(file: IO[bytes], mark: bytes) -> bool:
+    head = file.read(len(mark))
     file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    return head == mark
 
 
-def read_table(
-    path: Path, most_rows: int, decimal: str | None = None, one_column: bool = False
-) -> Table:
-    """A delimited text file or JSON Lines, in any common encoding."""
-    from dpaudit.readers import text  # Pandas is slow to import, and arrays do not need it.
+def require_at_most(path: object, count: int, most: int, what: str) -> None:
+    if count > most:
+        raise AuditError(f"{path} has more than the limit of {most:,} {what}.")
 
-    with _reading(path):
-        return text.read(path, most_rows, decimal, one_column)
+
+def decoded(raw: bytes, path: Path) -> str:
+    """The text of a file in Unicode or Windows-1252, with plain line ends."""
+    import charset_normalizer
+
+    match = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10).best()
+    if match is None or "\0" in str(match):
+        raise AuditError(f"{path} is not text in Unicode or Windows-1252. {FORMATS}")
+    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(file: IO[bytes], path: Path, most_lines: int) -> str:
+    """The text of a plain or gzipped file. It is measured first, so a refusal needs no memory."""
+    is_packed = starts_with(file, b"\x1f\x8b")
+    source, most = (gzip.open(file), MOST_BYTES // 4) if is_packed else (file, MOST_BYTES)  # noqa: SIM115
+    lines = run = 0
+    while piece := source.read(1 << 20):
+        ends = piece.count(b"\n") or piece.count(b"\r")
+        lines, run = lines + ends, 0 if ends else run + len(piece)
+        require_at_most(path, source.tell(), most, "bytes of text")
+        require_at_most(path, run, LONGEST_LINE, "bytes in one line")
+        require_at_most(path, lines - 100, most_lines, "rows")
+    source.seek(0)
+    return decoded(source.read(), path)
+
+
+def read_arrays(path: Path, most_numbers: int = MOST_BYTES // 4) -> dict[str, np.ndarray] | None:
+    """The arrays of an NPZ file by name, that of an NPY file by its stem, and otherwise None.
+
+    All their headers are checked first, so that a refusal costs no time or memory.
+    """
+    with opened(path) as file:
+        parts = {path.stem: file}
+        if starts_with(file, b"PK\x03\x04") or starts_with(file, b"PK\x05\x06"):
+            names = (archive := zipfile.ZipFile(file)).namelist()
+            if "xl/workbook.xml" in names:
+                return None
+            if not names or not all(name.endswith(".npy") for name in names):
+                raise AuditError(f"{path} is a ZIP archive without NumPy arrays. {FORMATS}")
+            require_at_most(path, len(names), 10_000, "arrays")
+            parts = {name.removesuffix(".npy"): archive.open(name) for name in names}
+        elif not starts_with(file, npy.MAGIC_PREFIX):
+            return None
+        numbers = size = 0
+        for part in parts.values():
+            old = npy.read_magic(part) == (1, 0)
+            shape, _, kind = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(part)
+            if kind.hasobject:
+                raise AuditError(f"{path} holds pickled objects, which could run code. {FORMATS}")
+            numbers, size = numbers + math.prod(shape), size + math.prod(shape) * kind.itemsize
+            require_at_most(path, numbers, most_numbers, "numbers")
+            require_at_most(path, size, MOST_BYTES, "bytes of arrays")
+            part.seek(0)
+        return {name: npy.read_array(part, allow_pickle=False) for name, part in parts.items()}

@@ -2,8 +2,10 @@
 
 import copy
 import itertools
+import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import flatten
 from dpaudit.mechanisms.factorisations import STRATEGIES
-from dpaudit.readers.dialect import encoding_of
+from dpaudit.readers import files
 from dpaudit.recipes import own_mechanism
 from dpaudit.recipes.recipe import Recipe, assign, mechanism_kind
 from dpaudit.tasks.data import BUILT_IN
@@ -24,7 +26,12 @@ from dpaudit.tasks.settings import SYNTHETIC
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _MOST_POINTS = 1000
+_MOST_BYTES = 1 << 20
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
+_CASE = re.compile(rf"cases\.({_QUOTED}|[^.]+)(?:\.|$)")
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){32}""")
 _PATH_KEYS = (
+    "task.loss",
     "task.data",
     "task.folder",
     "task.model",
@@ -79,7 +86,7 @@ def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: A
     if source is None or isinstance(source, Mapping):
         given = dict(flatten(source or {}))
     else:
-        given, folder = dict(flatten(_read(Path(source)))), Path(source).parent
+        given, folder = _read(Path(source)), Path(source).parent
     values: dict[str, Any] = {}
     cases: dict[str, dict[str, Any]] = {}
     sweep: dict[str, list[Any]] = {}
@@ -100,9 +107,11 @@ def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: A
                         f"case: there is no {value!r}. {suggestion(str(value), cases)}"
                     )
                 values, cases = overridden(values, cases[str(value)]), {}
-            elif key.startswith("cases.") and key.count(".") > 1:
-                _, name, key = key.split(".", 2)
-                cases.setdefault(name, {})[key] = _located(key, value, base)
+            elif (case := _CASE.match(key)) and (key != case[0] or value == {}):
+                name = json.loads(case[1]) if re.fullmatch(_QUOTED, case[1]) else case[1]
+                overrides_of_case = cases.setdefault(name, {})
+                if key := key.removeprefix(case[0]):
+                    overrides_of_case[key] = _located(key, value, base)
             else:
                 plain[key] = _located(key, value, base)
                 if layer is not given and f"sweep.{key}" not in layer:
@@ -116,10 +125,15 @@ def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: A
 
 def parse_override(text: str) -> tuple[str, Any]:
     """Split `KEY=VALUE`. The value is read as TOML, or else as plain text."""
-    key, equals, raw = text.partition("=")
-    if not equals or not key.strip():
+    if not (found := re.fullmatch(rf'\s*((?:{_QUOTED}|[^="])+?)\s*=(.*)', text, re.DOTALL)):
         raise AuditError(f"--set {text}: expected KEY=VALUE, such as mechanism.steps=100.")
-    return key.strip().replace('"', ""), _value(raw.strip())
+    key, raw = found[1], found[2].strip()
+    if raw.count("[") + raw.count("{") > 100 or _DEEP_KEY.search(text):
+        raise AuditError(f"--set {key[:40]}: it is nested too deeply.")
+    if key == "case" and not raw.startswith(('"', "'")):
+        return key, raw
+    name = case[0] if (case := _CASE.match(key)) else ""
+    return name + key.removeprefix(name).replace('"', ""), _value(raw)
 
 
 def _value(raw: str) -> Any:
@@ -156,16 +170,16 @@ def overridden(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[s
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        if not (raw := path.read_bytes()).strip():
-            raise AuditError(
-                f"The recipe {path} is empty. `dpaudit init` prints one to start from."
-            )
-        return tomllib.loads(raw.decode(encoding_of(raw)).replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise AuditError(f"Cannot read the recipe {path}: {error.strerror}.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise AuditError(f"{path} is not valid TOML: {error}.") from None
+    if path.is_file() and path.stat().st_size < 100 and not path.read_bytes().strip():
+        raise AuditError(f"The recipe {path} is empty. `dpaudit init` prints one to start from.")
+    with files.opened(path) as file:
+        files.require_at_most(path, len(raw := file.read(_MOST_BYTES + 1)), _MOST_BYTES, "bytes")
+        if _DEEP_KEY.search(text := files.decoded(raw, path)):
+            raise AuditError(f"{path} is nested too deeply.")
+        try:
+            return dict(flatten(tomllib.loads(text)))
+        except tomllib.TOMLDecodeError as error:
+            raise AuditError(f"{path} is not valid TOML: {error}.") from None
 
 
 def _located(key: str, value: Any, folder: Path) -> Any:
@@ -180,7 +194,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
     if plugins.is_plugin(value):
         file, _, name = value.rpartition(":")
         suffix = f":{name}"
-    elif key.endswith((".model", ".name")):
+    elif key.endswith((".model", ".name", ".loss")):
         return value
     for path in (folder / os.path.expanduser(file), Path(file)):
         if os.path.exists(path):

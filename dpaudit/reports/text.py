@@ -42,4 +42,5 @@ def summary(result: Outcome | Collection) -> str:
     else:
         cells = [wording.POINT_COLUMNS, *wording.point_rows(result)]
         parts += [table(cells, right=range(2, 6)), paragraph(wording.POINT_NOTE)]
+    parts += map(paragraph, wording.what_was_read(result))
     return "\n\n".join(parts + remarks(result.warnings, result.findings))

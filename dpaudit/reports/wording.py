@@ -97,6 +97,11 @@ def explanation(result: Outcome | Collection) -> str:
     return f"{words} {result.cause or _power(result)} {proven}".strip()
 
 
+def what_was_read(result: Outcome | Collection) -> list[str]:
+    outcomes = result.points if isinstance(result, Collection) else [result]
+    return list(dict.fromkeys(f"Read {words}" for one in outcomes for words in one.read))
+
+
 def has_bounds(result: Outcome) -> bool:
     """Whether the audit had canaries with coins. A gauge alone bounds no epsilon."""
     return result.canaries > 0

@@ -40,7 +40,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         stored = json.loads(path.read_bytes())
         version = int(stored["format"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise AuditError(f"{path} is damaged, or was not written by dpaudit ({error}).") from None
     if version > FORMAT:
         raise AuditError(f"{path} has format {version}, from a newer dpaudit. Upgrade to read it.")

@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from typing import Any
 
 from dpaudit.core.settings import flatten
 from dpaudit.tasks.settings import FROM_PYTHON
+
+_WORD = re.compile(r"(?!(true|false|nan|inf|infinity)$)[a-z][\w./:-]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ def command(values: Mapping[str, Any]) -> str:
     objects = {
         "task.model": "model",
         "task.data": "data",
+        "task.loss": "loss",
         "adversary.name": "adversary",
         "mechanism.name": "mechanism",
     }
@@ -45,7 +49,7 @@ def command(values: Mapping[str, Any]) -> str:
         return f"dpaudit.run({kept!r}, {', '.join(f'{name}=...' for name in passed)})"
     words = ["dpaudit", "run"]
     for key, value in settings.items():
-        plain = isinstance(value, str) and value[:1].isalpha() and value not in ("true", "false")
+        plain = isinstance(value, str) and _WORD.fullmatch(value)
         words += ["--set", f"{key}={value if plain else json.dumps(value, ensure_ascii=False)}"]
     return shlex.join(words)
 

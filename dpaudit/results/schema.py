@@ -180,6 +180,8 @@ class Outcome(Upper, Lower, _Headline):
     non_members: int
     adjacency: str | None = None
     threat_model: str
+    read: list[str] = []
+    """What was read from the user's files."""
     assumptions: list[str] = []
     findings: list[str] = []
     accuracy: Accuracy | None = None

@@ -3,15 +3,20 @@
 import math
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from dpaudit.core.errors import AuditError, suggestion
+from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.estimators.samples import IndependentRuns, ManyCanaries
+from dpaudit.estimators.samples import IndependentRuns, ManyCanaries, Sample
+from dpaudit.readers import roles
+from dpaudit.readers.scores import Scores
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
-from dpaudit.results.schema import Estimate
+from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Estimate
 from dpaudit.scoring import sources
 from dpaudit.scoring.sources import Source
 from dpaudit.verdicts import metrics
@@ -31,6 +36,7 @@ _COINS = (
     "Bare counts cannot show whether the coins were fair. If they may not have been, as many "
     'guesses must say "out" as say "in".'
 )
+_BY_RUN = "Each run is taken to be an independent training, with several records that have coins."
 _ONE_MODEL = "The scores are records of one model, not independent runs."
 
 
@@ -128,9 +134,9 @@ def _of_scores(
     source: Source, claimed: ClaimSettings, direction: str | None, one_run: OneRun
 ) -> Evidence:
     read = source.read()
-    member, warnings = read.member, list(read.notes)
+    member, warnings, terms = read.member, list(read.notes), read.terms
     lower = direction == "lower"
-    if direction is None and read.sounds_lower:
+    if direction is None and roles.sounds_lower(read.name):
         lower = True
         warnings.append(f"Took a lower {read.name!r} to mean a member. --direction overrides that.")
     scores = -read.values if lower else read.values
@@ -140,31 +146,71 @@ def _of_scores(
             f"All {len(scores):,} scores are of one class, {world}. A bound needs both."
         )
     estimates: dict[str, Estimate] = {}
-    if one_run.asked or read.share_runs:
-        if not one_run.asked:
-            warnings.append("Some rows share a run, so the one-run bounds were used.")
-        assumptions = [_ONE_MODEL, ONE_RUN_ASSUMPTION]
-        if (guesses := one_run.guesses) is not None:
-            if guesses % 2 or not 2 <= guesses <= len(scores):
-                raise AuditError(
-                    f"guesses: should be an even number from 2 to the {len(scores):,} scores, as "
-                    f"half go to each end (got {guesses})."
-                )
-            assumptions.append(_DECLARED)
-            warnings.append(_DECLARED)
-        sample = ManyCanaries(scores[None], member[None], own_coins=False, declared=guesses)
-        test = AttackTest(sample, sample.scores, sample.member)
-        estimates = metrics.of_one_run(sample, claimed)
-    else:
+    rows = _rows_by_run(read.runs, len(scores), one_run.asked)
+    if rows is None:
         ranking = Ranking.of(scores[member], scores[~member])
-        test = AttackTest(IndependentRuns(ranking), scores[:, None], member[:, None])
+        sample: Sample = IndependentRuns(ranking, terms.copies)
+        if terms.declared_threshold is not None and not lower:
+            sample = FixedThreshold(ranking, terms.copies, terms.declared_threshold)
+        test = AttackTest(sample, scores[:, None], member[:, None], weight=terms.alpha_share)
         assumptions = [_INDEPENDENT]
         warnings.append(_INDEPENDENT)
+    else:
+        guesses = _declared(
+            terms.declared_guesses if one_run.guesses is None else one_run.guesses, scores
+        )
+        if terms.copies > 1:
+            raise AuditError("copies: this column needs one score for each run, and no --one-run.")
+        many = ManyCanaries(scores[rows], member[rows], terms.fair_coins, guesses)
+        test = AttackTest(many, many.scores, many.member, weight=terms.alpha_share)
+        assumptions = [_ONE_MODEL if len(rows) == 1 else _BY_RUN, ONE_RUN_ASSUMPTION]
+        if not one_run.asked:
+            warnings.append(f"Some rows share a run. {assumptions[0]}")
+        if guesses is not None:
+            assumptions.append(_DECLARED)
+            warnings.append(_DECLARED)
+        estimates = metrics.of_one_run(many, claimed) if len(rows) == 1 else {}
     reversal = _reversal(test.sample.ranking, lower)
-    if reversal is None:
-        return _evidence(test, claimed, assumptions, warnings, None, estimates)
-    powerless = "The scores point the wrong way."
-    return _evidence(test, claimed, assumptions, [reversal, *warnings], powerless, estimates)
+    powerless = "The scores point the wrong way." if reversal else None
+    warnings = [reversal, *warnings] if reversal else warnings
+    return replace(
+        _evidence(test, claimed, assumptions, warnings, powerless, estimates),
+        read=[_what_was_read(read, lower)] if read.origin else [],
+        gaussian_condition=NOT_GAUSSIAN if terms.not_gaussian else GAUSSIAN_CONDITION,
+    )
+
+
+def _what_was_read(read: Scores, lower: bool) -> str:
+    members, count = int(read.member.sum()), len(read.member)
+    words = (
+        f"{count:,} scores, of {members:,} members and {count - members:,} non-members, from "
+        f"{read.origin}. A member scores {'lower' if lower else 'higher'}."
+    )
+    terms = ", ".join(f"{key} = {value:g}" for key, value in read.terms.columns().items())
+    return f"{words} The bounds allow for {terms}." if terms else words
+
+
+def _rows_by_run(runs: np.ndarray | None, count: int, one_run: bool) -> np.ndarray | None:
+    """[runs, canaries]: each run's rows, or None if every row is a run of its own.
+
+    Runs of unequal sizes are taken as one, which together they are.
+    """
+    if one_run:
+        return np.arange(count)[None]
+    if runs is None or (sizes := np.unique(runs, return_counts=True)[1]).max() == 1:
+        return None
+    if sizes.min() < sizes.max():
+        return np.arange(count)[None]
+    return np.argsort(runs, kind="stable").reshape(len(sizes), -1)
+
+
+def _declared(guesses: int | None, scores: np.ndarray) -> int | None:
+    if guesses is not None and (guesses % 2 or not 2 <= guesses <= len(scores)):
+        raise AuditError(
+            f"guesses: should be an even number from 2 to the {len(scores):,} scores, as half go "
+            f"to each end (got {guesses})."
+        )
+    return guesses
 
 
 def _reversal(ranking: Ranking, lower: bool) -> str | None:

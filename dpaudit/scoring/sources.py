@@ -1,9 +1,10 @@
 """The ways in which scores can be given: as arrays, as files, or as bare counts."""
 
+import contextlib
 import operator
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from dpaudit.estimators.counts import Counts
 from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.readers import scores as reader
+from dpaudit.results.files import read_json
 from dpaudit.results.store import Place
 
 
@@ -40,22 +42,27 @@ class Source:
     @property
     def options(self) -> dict[str, Any]:
         """The flags that give this source on the command line, beside its `files`."""
-        worlds = {"members": self.members, "non_members": self.non_members}
-        return worlds | {"memberships": self.memberships} | vars(self.reading)
+        given = {"members": self.members, "non_members": self.non_members}
+        # Scores from Python have no name on a command line.
+        worlds = {k: _paths(v) or (None if v is None else object()) for k, v in given.items()}
+        reading = vars(self.reading) | {"header": self.reading.header or None}
+        reading["no_header"] = self.reading.header is False or None
+        return worlds | {"memberships": self.memberships} | reading
 
     def read(self) -> reader.Scores:
         files, members, non_members = self.files, self.members, self.non_members
-        if isinstance(members, str | os.PathLike):
-            files, members = [Path(members), *files], None
-        second, second_is = non_members, "non-members"
-        if self.memberships:
-            second, second_is = self.memberships, "memberships"
-        if members is None and len(files) == 1 and isinstance(second, str | os.PathLike):
-            return reader.read_two(files[0], Path(second), self.reading, second_is)
-        if members is None and second is None and len(files) == 1:
-            return reader.read_one(files[0], self.reading)
-        if members is None and second is None and len(files) == 2:
-            return reader.read_two(files[0], files[1], self.reading, None)
+        inside, outside = _paths(members), _paths(non_members)
+        if inside:
+            files, members = [*inside, *files], None
+        if members is None and files and outside and not self.memberships:
+            return reader.read_worlds(files, outside, self.reading)
+        if members is None and non_members is None:
+            if self.memberships and len(files) == 1:
+                return reader.read_apart(files[0], Path(self.memberships), self.reading)
+            if not self.memberships and len(files) == 1:
+                return _with_stored_copies(reader.read_one(files[0], self.reading), files[0])
+            if not self.memberships and len(files) == 2 and len(inside) < 2:
+                return reader.read_two(files[0], files[1], self.reading)
         if files or self.memberships or members is None or non_members is None:
             raise AuditError(
                 "estimate: give one file, or two, or both worlds' scores, or the four counts."
@@ -66,6 +73,28 @@ class Source:
                 f"estimate: {size:,} scores are over the limit of {reader.MOST_SCORES:,}."
             )
         return reader.Scores(*as_rows(Ranking.of(members, non_members)), "score")
+
+
+def _paths(world: Any) -> list[Path]:
+    """The files that a world is given as, if it is not given as scores."""
+    given = world if isinstance(world, list | tuple) else [world]
+    if isinstance(world, list | tuple) and not all(map(_is_path, world)):
+        return []
+    return [Path(one) for one in given if isinstance(one, str | os.PathLike)]
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.exists(value))
+
+
+def _with_stored_copies(scores: reader.Scores, path: Path) -> reader.Scores:
+    """Release 1 kept a canary's copies only in the recipe, which lies beside its scores."""
+    if path.name != "scores.csv" or not (path.parent / "audit.json").is_file():
+        return scores
+    with contextlib.suppress(AuditError, KeyError, TypeError):
+        copies = read_json(path.parent / "result.json")["recipe"]["adversary"]["copies"]
+        return replace(scores, terms=replace(scores.terms, copies=int(copies)))
+    return scores
 
 
 def as_rows(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:

@@ -3,13 +3,15 @@
 import gzip
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dpaudit.core.errors import AuditError
+from dpaudit.readers import files
+from dpaudit.readers.examples import Labelled
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
@@ -23,12 +25,13 @@ class Examples:
     targets: np.ndarray
     """[N, ...]: class indices, or whatever a custom loss takes."""
     notes: list[str] = field(default_factory=list)
+    read: list[str] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def __getitem__(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.inputs[rows], self.targets[rows], self.notes)
+        return Examples(self.inputs[rows], self.targets[rows], self.notes, self.read)
 
 
 class Split(NamedTuple):
@@ -59,6 +62,11 @@ def fashion_mnist(folder: str | None) -> Examples:
     """60,000 pictures of clothes, of 28 x 28 pixels."""
     place = Path(folder) if folder else _FASHION_MNIST
     images, labels = (_idx(place, f"train-{name}-ubyte") for name in ("images-idx3", "labels-idx1"))
+    if images.ndim != 3 or labels.shape != images.shape[:1]:
+        raise AuditError(
+            f"task.folder: {place} has images of the shape {images.shape}, and labels of "
+            f"{labels.shape}."
+        )
     return checked(images.reshape(len(images), -1) / np.float32(255), labels)
 
 
@@ -76,18 +84,25 @@ def _idx(folder: Path, name: str) -> np.ndarray:
             f"task.folder: there is no {name} in {folder}. Install Debian's dataset-fashion-mnist, "
             "or name the folder that holds the IDX files."
         )
-    try:
-        raw = gzip.decompress(path.read_bytes()) if path.suffix else path.read_bytes()
-        shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4).tolist()
-        return np.frombuffer(raw, np.uint8, math.prod(shape), 4 + 4 * raw[3]).reshape(shape)
-    except (OSError, EOFError, ValueError, IndexError) as error:
-        raise AuditError(f"task.folder: {path} is not a whole IDX file ({error}).") from None
+    with files.opened(path) as file:
+        source: Any = gzip.open(file) if path.suffix else file  # noqa: SIM115
+        if len(head := source.read(4)) < 4 or head[:3] != b"\0\0\x08" or not 1 <= head[3] <= 4:
+            raise AuditError(f"task.folder: {path} is not an IDX file of bytes.")
+        shape = np.frombuffer(source.read(4 * head[3]), ">u4", head[3]).tolist()
+        files.require_at_most(path, size := math.prod(shape), files.MOST_CELLS, "numbers")
+        if len(raw := source.read(size + 1)) != size or not size:
+            raise AuditError(f"task.folder: {path} is not a whole IDX file of the shape {shape}.")
+        return np.frombuffer(raw, np.uint8).reshape(shape)
 
 
 def standardised(inputs: np.ndarray) -> np.ndarray:
     """`inputs` with each feature scaled to mean 0 and, unless it is constant, variance 1."""
     spread = inputs.std(axis=0)
     return (inputs - inputs.mean(axis=0)) / np.where(spread > 0, spread, 1)
+
+
+def from_file(found: Labelled) -> Examples:
+    return replace(checked(found.inputs, found.labels), notes=found.warnings, read=[found.read])
 
 
 def from_object(data: Any) -> Examples:

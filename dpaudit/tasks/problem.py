@@ -21,6 +21,7 @@ from dpaudit.engine.dispatch import stack
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.reference import Reference
+from dpaudit.engine.seeding import seeded
 from dpaudit.tasks import models
 from dpaudit.tasks.data import Examples, Split
 from dpaudit.tasks.settings import FROM_PYTHON, Supplied, TaskSettings
@@ -86,8 +87,7 @@ def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -
             "task.data: targets must be class indices from 0, unless you pass `loss=`."
         )
     start_seed = randomness.audit_seed(seed, randomness.Stream.START)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(int(start_seed.generate_state(1)[0]))
+    with seeded(start_seed):
         module = _module(settings, supplied.model, train.inputs.shape[1:], classes)
         if settings.precision:
             module.to(getattr(torch, settings.precision))

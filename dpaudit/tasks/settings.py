@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from dpaudit.core.settings import Settings
 
@@ -19,6 +19,7 @@ class TaskSettings(Settings):
         "digits", description="digits | randhie | fashion-mnist | quadratic | flat | a path"
     )
     model: str = Field("mlp", description="linear | mlp | cnn | file.py:factory")
+    loss: str | None = Field(None, description="file.py:function, in place of cross-entropy")
     hidden: list[Annotated[int, Field(ge=1, le=10**9)]] = Field(
         [32], max_length=1000, description="the widths of the hidden layers"
     )
@@ -37,6 +38,8 @@ class TaskSettings(Settings):
         None, description="scale each feature to mean 0 and variance 1: by default, for tables"
     )
     label: str | None = Field(None, description="the label's column in a table")
+    drop: list[str] | None = Field(None, description="a table's columns to leave out")
+    header: bool | None = Field(None, description="whether a first row of 0, 1, ... is names")
     decimal: Literal[".", ","] | None = Field(None, description="a table's decimal mark")
     folder: str | None = Field(None, description="where the Fashion-MNIST files are")
     dimension: int | None = Field(
@@ -48,6 +51,14 @@ class TaskSettings(Settings):
     smoothness: float | None = Field(
         None, ge=0, description="quadratic: the largest, by default the same"
     )
+
+    @field_validator("label", "drop", mode="before")
+    @classmethod
+    def _columns_as_text(cls, value: Any, info: ValidationInfo) -> Any:
+        """A column may be named by a number, and one to drop need not be in a list."""
+        given = value if isinstance(value, list) else [value]
+        names = [str(name) if type(name) is int else name for name in given]
+        return names if info.field_name == "drop" or isinstance(value, list) else names[0]
 
     @property
     def synthetic_shape(self) -> tuple[int, int]:
@@ -72,6 +83,10 @@ class TaskSettings(Settings):
                 raise ValueError(f'{key}: only the task data = "quadratic" has this key.')
         if self.data in SYNTHETIC and self.regularization:
             raise ValueError("regularization: set the quadratic's strong_convexity instead.")
+        if self.data in SYNTHETIC and self.loss not in (None, FROM_PYTHON):
+            raise ValueError("loss: a synthetic task has its own losses.")
+        if self.drop and self.data in (*SYNTHETIC, FROM_PYTHON):
+            raise ValueError("drop: only a table from a file has columns to drop.")
         if self.curvature_range[0] > self.curvature_range[1]:
             raise ValueError("smoothness: it cannot be below strong_convexity.")
         return self
@@ -93,6 +108,7 @@ class Supplied:
         passed = {
             "task.model": self.model,
             "task.data": self.data,
+            "task.loss": self.loss,
             "adversary.name": self.adversary,
         }
         return {key: FROM_PYTHON for key, value in passed.items() if value is not None}

@@ -13,6 +13,8 @@ import numpy as np
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.events import Curvature
+from dpaudit.readers.columns import Format
+from dpaudit.readers.examples import read_examples
 from dpaudit.tasks import curvature, data
 from dpaudit.tasks.data import Examples, Split
 from dpaudit.tasks.settings import FROM_PYTHON, SYNTHETIC, Supplied, TaskSettings
@@ -98,15 +100,15 @@ class Task:
         if self.supplied.data is not None:
             examples = data.from_object(self.supplied.data)
         elif settings.data in data.BUILT_IN:
+            if settings.drop:
+                raise AuditError("task.drop: only a table from a file has columns to drop.")
             examples = data.BUILT_IN[settings.data](settings.folder)
         elif settings.data == FROM_PYTHON:
             raise AuditError("task.data: this audit's data came from Python. Pass `data=` again.")
         elif Path(settings.data).is_file():
-            from dpaudit.readers.examples import read_examples
-
-            path = Path(settings.data)
-            inputs, targets, notes = read_examples(path, settings.label, settings.decimal)
-            examples = dataclasses.replace(data.checked(inputs, targets), notes=notes)
+            form = Format(settings.decimal, settings.header)
+            found = read_examples(Path(settings.data), settings.label, form, settings.drop or ())
+            examples = data.from_file(found)
         else:
             hint = suggestion(settings.data, [*data.BUILT_IN, *SYNTHETIC])
             raise AuditError(f"task.data: {settings.data!r} is no built-in name or file. {hint}")

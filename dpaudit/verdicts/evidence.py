@@ -42,6 +42,8 @@ class Evidence:
     adjacency: str | None = None
     assumptions: Sequence[str] = ()
     warnings: Sequence[str] = ()
+    read: Sequence[str] = ()
+    """What was read from the user's files."""
     findings: Sequence[str] = ()
     """Problems outside the claim as tested."""
     premises: Sequence[Premise] = ()

@@ -84,6 +84,7 @@ def judge(
         non_members=figures.non_members,
         adjacency=evidence.adjacency,
         threat_model=evidence.threat_model,
+        read=list(evidence.read),
         assumptions=list(evidence.assumptions),
         findings=list(evidence.findings),
         accuracy=evidence.accuracy,

@@ -6,10 +6,9 @@ from helpers import experiment_for, job_for
 
 import dpaudit
 from dpaudit.adversaries import ADVERSARIES
-from dpaudit.mechanisms import MECHANISMS, DpSgd
+from dpaudit.mechanisms import MECHANISMS
+from dpaudit.testing import assert_mechanism
 
-# A flat loss and few steps let a mechanism's default adversary come close to its accountant.
-SMALL = {"models": 8000, "task": {"data": "flat", "dimension": 10}, "mechanism.steps": 2}
 # The noise is given, as calibrating it under sampling takes longer than the audits.
 SAMPLINGS = {
     "fixed": {"sample_rate": 0.5, "noise_multiplier": 1.0},
@@ -32,39 +31,21 @@ def test_every_mechanism_and_adversary_keeps_the_contract(name, tmp_path):
     assert 0 < experiment_for("starter.toml", small).upper(3).epsilon_upper < np.inf
 
 
-def assert_keeps_its_promise(audit, name, **mechanism):
-    """Assert that a powerful audit passes the mechanism, and catches a quarter of its noise."""
-    settings = {"mechanism": {"name": name, **mechanism}}
-    honest = audit(settings, SMALL)
-    assert honest.verdict == "consistent", f"{honest.verdict} at its own noise"
-    assert honest.detectable_noise_ratio >= 0.6
-
-    key = MECHANISMS[name].noise_key
-    noise = honest.recipe["mechanism"][key]
-    leaky = audit({f"mechanism.{key}": noise / 4, f"claim.{key}": noise}, honest.recipe)
-    assert leaky.verdict == "violated", f"{leaky.verdict} at a quarter of its noise"
-
-
 @pytest.mark.parametrize("name", MECHANISMS)
-def test_every_mechanism_is_as_private_as_it_claims(audit, name):
-    assert_keeps_its_promise(audit, name, epsilon=6.0)
+def test_every_mechanism_is_as_private_as_it_claims(name):
+    assert assert_mechanism(name, {"mechanism.steps": 2}).detectable_noise_ratio >= 0.6
 
 
-@pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_dp_sgd_is_as_private_as_it_claims_under_every_sampling(audit, sampling):
-    assert_keeps_its_promise(audit, "dp-sgd", sampling=sampling, **SAMPLINGS[sampling])
-
-
-class Noiseless(DpSgd):
-    """DP-SGD whose privacy event claims noise that its training never adds."""
-
-    name: str = "noiseless"
-
-    def train(self, block):
-        return DpSgd.train(self.with_noise(0.0), block)
-
-
-def test_a_mechanism_that_adds_no_noise_breaks_the_contract(audit, monkeypatch):
-    monkeypatch.setitem(MECHANISMS, "noiseless", Noiseless)
-    with pytest.raises(AssertionError, match=r"^violated at its own noise"):
-        test_every_mechanism_is_as_private_as_it_claims(audit, "noiseless")
+@pytest.mark.parametrize(
+    ("sampling", "parts"),
+    [
+        *((sampling, {}) for sampling in SAMPLINGS),
+        ("fixed", {"clipping": "per-layer", "optimizer": "adam"}),
+        ("poisson", {"clipping": "normalised"}),
+        ("balls-in-bins", {"clipping": "per-layer"}),
+    ],
+)
+def test_dp_sgd_is_as_private_as_it_claims_with_all_its_parts(sampling, parts):
+    settings = {"steps": 2, "sampling": sampling} | SAMPLINGS[sampling] | parts
+    least = 0.5 if parts else 0.6
+    assert assert_mechanism("dp-sgd", {"mechanism": settings}).detectable_noise_ratio >= least

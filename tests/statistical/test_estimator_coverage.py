@@ -1,9 +1,11 @@
 """The bounds against simulation. benchmarks/validity.py is the larger study."""
 
+import itertools
 import math
 
 import numpy as np
 import pytest
+import simulation
 from helpers import SURE
 from scipy import stats
 from statsmodels.stats.proportion import proportion_confint
@@ -11,6 +13,7 @@ from statsmodels.stats.proportion import proportion_confint
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.estimators import auc, claims, clopper_pearson, tail
+from dpaudit.estimators.by_run import ByRun
 from dpaudit.estimators.ranks import Ranking
 
 KEEP = math.e / (1 + math.e)
@@ -92,3 +95,19 @@ def test_the_power_estimate_matches_simulation():
     mu = claims.detectable_separation(curve, (300, 300), 0.001)
     draws = (Ranking.of(*rng.normal([[mu], [0]], size=(2, 300))) for _ in range(300))
     assert 0.72 < np.mean([claims.p_value(ranking, curve) <= 0.001 for ranking in draws]) < 0.9
+
+
+@pytest.mark.parametrize("kind", simulation.MANY_CANARIES)
+def test_the_bound_by_runs_rarely_exceeds_the_truth_and_comes_near_it(kind):
+    rng, curve = np.random.default_rng(0), TradeoffCurve.from_epsilon(1.0, 1e-5)
+    samples = [ByRun.of(*simulation.many_canaries(kind, rng, 250, 64)) for _ in range(200)]
+    found = np.array([sample.epsilon_lower(1e-5, 0.05) for sample in samples])
+    assert (found > 1).sum() <= 20 and found.mean() > 0.5
+    assert sum(sample.p_value(curve) <= 0.05 for sample in samples) <= 20
+
+
+def test_tied_guesses_count_as_their_mean_over_every_order():
+    scores, member = np.array([2, 1, 1, 1, 0, 0]), np.array([1, 1, 0, 1, 1, 0], bool)
+    orders = [np.lexsort((order, scores)) for order in itertools.permutations(range(6))]
+    right = [int(member[order[-1]]) + int(not member[order[0]]) for order in orders]
+    assert ByRun.of(scores[None], member[None]).accuracies[1] == pytest.approx(np.mean(right) / 2)

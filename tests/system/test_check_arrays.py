@@ -1,6 +1,7 @@
 """`dpaudit check` on NumPy arrays and on commands, and what it reuses from a folder."""
 
 import json
+import math
 import os
 import runpy
 import shlex
@@ -197,3 +198,38 @@ def test_the_advice_after_ctrl_c_resumes_the_check():
     assert process.returncode == 2
     done = cli(*words, "--out", advice[advice.index("--out") + 1])
     assert "stored runs were reused" in json.loads(done.stdout)["warnings"][-1]
+
+
+def test_starting_weights_of_its_own_are_not_taken_for_noise(check):
+    def train(parameters, records):
+        rng = np.random.default_rng(STATE.get("runs", 0))
+        return by_numpy({k: rng.normal(0, 0.5, v.shape) for k, v in parameters.items()}, records)
+
+    STATE["noise"] = 0.0
+    result = check(train, runs=2)
+    assert result.verdict != "consistent"
+    assert [one.holds for one in result.inspections if one.name == "start"] == [False]
+
+
+@pytest.mark.parametrize("fault", ["spectral norm", "biases apart"])
+def test_a_norm_of_the_wrong_kind_is_violated(check, fault):
+    def norm(record, name):
+        if fault == "spectral norm":
+            return math.hypot(*(np.linalg.norm(g, 2) for g in record.values()))
+        return math.hypot(
+            *(np.linalg.norm(g) for g in record.values() if g.ndim == record[name].ndim)
+        )
+
+    def train(parameters, records):
+        rng, count = np.random.default_rng(np.random.randint(2**31)), 200  # noqa: NPY002
+        for _ in range(4):
+            for row in np.flatnonzero(rng.random(count) < 0.1):
+                record = {name: values[row] for name, values in records.items()}
+                for name, g in record.items():
+                    parameters[name] -= g / max(1, norm(record, name)) if g.any() else 0
+            for values in parameters.values():
+                values -= rng.normal(size=values.shape)
+        return parameters
+
+    result = check(train, records=200, noise_multiplier=1.0, sample_rate=0.1, steps=4, runs=4)
+    assert result.verdict == "violated"

@@ -4,13 +4,14 @@ import html.parser
 import json
 import pickle
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, cli_json, sets
+from helpers import BOUNDS, COMMAND, ROOT, cli, cli_json, sets
 
 import dpaudit
 
@@ -125,7 +126,54 @@ def test_unusable_files_get_status_2():
         assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
 
 
-def test_an_audits_own_scores_give_its_bounds_again(audit):
-    for name, settings in {"one": {}, "many": {"adversary.canaries": 20}}.items():
-        ran = audit(settings, out=name)
-        assert cli_json("estimate", f"{name}/scores.csv")[1]["epsilon_lower"] == ran.epsilon_lower
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        (None, {}),
+        (None, {"adversary.canaries": 20}),
+        (None, {"adversary.canaries": 100}),
+        (None, {"adversary.name": "blank", "adversary.copies": 16}),
+        (None, {"anytime": True, "models": 250}),
+        (ROOT / "attacks/landscape.toml", {"models": 500}),
+    ],
+)
+def test_an_audits_own_scores_give_its_bounds_again(audit, recipe, settings):
+    ran = audit(settings, recipe, out="a")
+    again = dpaudit.estimate(file=shutil.copy("a/scores.csv", "copy.csv"))
+    names = (*BOUNDS, "models", "canaries", "epsilon_gaussian_condition")
+    assert [getattr(again, name) for name in names] == [getattr(ran, name) for name in names]
+
+
+ESTIMATE = f"{shlex.join(COMMAND)} estimate --tp 99 --fn 1 --fp 1 --tn 99 --epsilon 1"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        f"{ESTIMATE} --json > /dev/full",
+        f"PYTHONUNBUFFERED=1 {ESTIMATE} > /dev/full 2> /dev/full",
+        f"{ESTIMATE} >&-",
+        f"{shlex.join(COMMAND)} init > /dev/full",
+    ],
+    ids=["full", "unbuffered", "closed", "init"],
+)
+def test_a_result_that_cannot_be_written_is_a_failure(line):
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("end", ["os._exit(1)", "os._exit(0)", "ctypes.CDLL(None).exit(1)"])
+def test_a_sudden_exit_is_not_a_verdict(end):
+    Path("mine.py").write_text(f"import ctypes, os\n{end}\n")
+    done = cli("account", "--set", "mechanism.name=mine.py:Mine")
+    assert done.returncode == 2 and "before it had a result" in done.stderr
+
+
+def test_output_from_c_and_at_exit_stays_out_of_json():
+    Path("mine.py").write_text(
+        "import atexit, ctypes, os, dpaudit.extend\n"
+        "ctypes.CDLL(None).printf(b'buffered')\n"
+        "atexit.register(lambda: (os.write(1, b'late'), os._exit(1)))\n"
+        "class Mine(dpaudit.extend.Mechanism): pass\n"
+    )
+    assert cli_json("account", "--set", "mechanism.name=mine.py:Mine")[0] == 0

@@ -1,5 +1,8 @@
 """Audits of the user's own model, data and adversary."""
 
+import dataclasses
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ from helpers import toy
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import dpaudit
 from dpaudit import AuditError
 
 
@@ -62,3 +66,38 @@ def test_a_change_of_class_weights_is_never_taken_for_the_same_audit(audit):
     run(1.0, out="a")
     with pytest.raises(AuditError, match="holds a different audit"):
         run(0.01, out="a")
+
+
+def test_a_loss_from_python_is_in_the_command_and_the_stored_recipe(audit):
+    result = audit({"models": 20}, data=toy(), loss=nn.MultiMarginLoss(), out="a")
+    assert result.command.endswith("data=..., loss=...)")
+    with pytest.raises(AuditError, match="Pass `loss=` again"):
+        audit(recipe="a/recipe.toml", data=toy())
+
+
+def test_no_call_changes_the_callers_random_state(audit, monkeypatch):
+    def states():
+        return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()  # noqa: NPY002
+
+    def factory():
+        random.seed(0)
+        np.random.seed(0)  # noqa: NPY002
+        return nn.Linear(4, 2)
+
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: pytest.fail("Seeded CUDA."))
+    model, data = nn.Linear(4, 2), TensorDataset(*toy())
+    before = states()
+    audit({"models": 20}, model=factory, data=data)
+    dpaudit.audit_membership(model.state_dict(), data, data, factory)
+    dpaudit.plant(data, "secret.npz", "gradient", 10, model=model)
+    assert states() == before
+
+
+def test_an_adversary_names_its_threat_model_and_reuses_a_canary(audit):
+    def watcher(setup):
+        built_in = setup.built_in("random-dimension")
+        direction = built_in.canary.at(0).slopes[0]
+        return dataclasses.replace(built_in, attack=lambda seen: sum(seen.transcript) @ direction)
+
+    result = audit({"adversary.threat_model": "transcript"}, adversary=watcher)
+    assert result.threat_model == "transcript" and result.auc > 0.65

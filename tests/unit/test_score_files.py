@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.readers import scores as reader
-from dpaudit.readers.examples import read_examples
 
 RNG = np.random.default_rng(0)
 MEMBER = RNG.random(120) < 0.5
@@ -55,6 +55,10 @@ FILES = {
     "trailing separators": table("score|member|", "{s}|{m}|", ("no", "yes")),
     "R's row names": table('"score" "member"', '"{i}" {s} {m}'),
     "a header again": CLEAN.replace(f"\n{SCORES[60]},", f"\nscore,member\n{SCORES[60]},"),
+    "a class beside the membership": table("label,is_train,score", "{i},{m},{s}").replace(
+        "\n0,", "\n1,"
+    ),
+    "numpy's header": table("# score member", "{s},{m}"),
     "other columns": table("id,label,attack_score,is_member", "a{i},{i},{s},{m}"),
 }
 
@@ -135,19 +139,72 @@ def test_the_size_limit(monkeypatch):
             dpaudit.estimate(file=name)
 
 
-def test_a_training_table_has_the_same_reader():
-    Path("a.csv").write_bytes(
-        ("Survey\n" + table(";Height;Class", "{i};{s};{m}", ("cat", "Dog"), True)).encode("utf-16")
-    )
-    inputs, labels, notes = read_examples(Path("a.csv"), None, None)
-    np.testing.assert_array_equal(
-        np.column_stack([inputs, labels]), np.column_stack([SCORES, MEMBER])
-    )
-    assert len(notes) == 2
-
-
 @pytest.mark.parametrize("header", ["score,member\n", ""])
 def test_a_first_row_without_its_score_is_not_taken_for_a_header(header):
     Path("gap.csv").write_text(header + ",0\n" + "".join(f"{i}.5,{i % 2}\n" for i in range(40)))
     with pytest.raises(AuditError, match=f"row {1 + bool(header)}"):
         dpaudit.estimate(file="gap.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "flag"),
+    [
+        ("member,final_loss,lira", "{m},{loss},{s}", "--score-column"),
+        ("member,prediction,mia", "{m},7,{s}", "--score-column"),
+        ("index,member", "{i},{m}", "--score-column"),
+        ("id,member", "9{i}3,{m}", "--score-column"),
+        ("label,correct,score", "{m},{m},{s}", "--member-column"),
+        ("is_train,member,score", "{m},{m},{s}", "--member-column"),
+        ("is_test,score", "{m},{s}", "--member-column"),
+        ("0,1", "{s},{m}", "--header"),
+    ],
+)
+def test_two_readings_or_none_get_a_question(header, row, flag):
+    Path("a.csv").write_text(table(header, row))
+    with pytest.raises(AuditError, match=flag):
+        dpaudit.estimate(file="a.csv")
+
+
+def test_what_was_read_is_said():
+    Path("a.csv").write_text(table("label,split,loss", "0,{m},{loss}", ("test", "train")))
+    shown = " ".join(str(dpaudit.estimate(file="a.csv")).split())
+    assert f"Read 120 scores, of {MEMBER.sum()} members" in shown and "scores lower" in shown
+    assert "the score is 'loss' and the membership 'split'" in shown
+
+
+def test_each_world_may_have_several_files_and_its_own_length():
+    inside, outside = SCORES[MEMBER], SCORES[~MEMBER]
+    for name, values in {"a.csv": inside[:9], "b.csv": inside[9:], "c.csv": outside}.items():
+        pd.Series(values).to_csv(name, index=False)
+    assert_same(None, members=["a.csv", "b.csv"], non_members="c.csv", header=True)
+    with pytest.raises(AuditError, match="named twice"):
+        dpaudit.estimate(["a.csv", "a.csv"], "c.csv", header=True)
+    worlds = {"non_members": outside.tolist(), "members": inside.tolist(), "auc": 0.9}
+    Path("a.json").write_text(json.dumps(worlds))
+    assert_same("a.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\x89HDF\r\n", "HDF5"),
+        (b"BZh91AY", "bzip2"),
+        (b"PAR1 and no more", "damaged"),
+        (b"[" * 100_000, "nested too deeply"),
+        (bytes(range(256)), "not text"),
+        (gzip.compress(b"1" * (40 << 20), 1), "bytes in one line"),
+        (b"1," * 200_000 + b"\n1\n", "columns"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refused_file_is_named(content, message):
+    Path("a").write_bytes(content)
+    with pytest.raises(AuditError, match=message):
+        dpaudit.estimate(file="a")
+
+
+def test_the_limit_is_on_all_of_a_files_arrays(monkeypatch):
+    monkeypatch.setattr(reader, "MOST_SCORES", 200)
+    np.savez("a.npz", *[SCORES] * 20)
+    with pytest.raises(AuditError, match="limit of 600 numbers"):
+        dpaudit.estimate(file="a.npz")
