@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-unit lint benchmark
+.PHONY: demo test test-unit test-floors lint benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/dpaudit run
@@ -12,6 +12,9 @@ test: $(VENV)/.installed
 
 test-unit: $(VENV)/.installed
 	$(BIN)/pytest -q tests/unit
+
+test-floors:
+	.ci/floors
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -57,7 +57,7 @@ def estimate(
         correct, canaries: With `one_run` and `guesses`, in place of scores: how many guesses were
             right, and how many records had a coin.
         score_column, member_column, member_label, decimal: For a file that is ambiguous.
-        header: Whether a first row of 0, 1, 2 and so on names the columns, as pandas writes them.
+        header: Whether the first row names the columns, where that cannot be told.
         out: A folder for the result and its report.
     """
     claimed = ClaimSettings.of(

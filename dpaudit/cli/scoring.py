@@ -42,9 +42,7 @@ def estimate(
     member_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
     member_label: Annotated[str | None, Option(help="The value in it that means a member.")] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark, '.' or ','.")] = None,
-    header: Annotated[
-        bool | None, Option(help="Whether a first row of 0, 1, ... is names.")
-    ] = None,
+    header: Annotated[bool | None, Option(help="Whether the first row is names.")] = None,
     tp: Annotated[int | None, Option(help="True positives, in place of a file.")] = None,
     fn: Annotated[int | None, Option(help="False negatives.")] = None,
     fp: Annotated[int | None, Option(help="False positives.")] = None,

@@ -140,6 +140,12 @@ def _warnings(job: Job, models: int, allowed: int) -> list[str]:
         )
     if isinstance(job.mechanism, Plugin):
         warnings.append(_NO_REFERENCE)
+        if job.mechanism.has_own_claim and job.mechanism.sampling == "fixed":
+            uses = job.schedule.insertions(job.mechanism.steps)
+            warnings.append(
+                f"With fixed batches the canary joined {uses:,} steps. If the claim assumes "
+                "sampling or epochs, set mechanism.sampling to match."
+            )
     if job.strategy.not_gaussian:
         warnings.append(job.strategy.not_gaussian)
     return warnings

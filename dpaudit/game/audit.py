@@ -52,6 +52,10 @@ def conduct(
             experiment = Experiment.of(grid.recipes[0], supplied).checked()
             command = provenance.command(grid.values)
             return _point(experiment, place, execution, command, {}, "Training")
+        except folders.Taken:  # A sweep's points know more of the user's code than it does.
+            if out or not grid.is_sweep:
+                raise
+            place = _Place(None, place.passed_over + 1)
         except Stale:
             if out:
                 raise AuditError(

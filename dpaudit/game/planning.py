@@ -14,6 +14,7 @@ from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
 from dpaudit.estimators import alpha_spending, auc, claims, tail
+from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.results.schema import Sizing
@@ -51,9 +52,12 @@ def size(
     def separation(ratio: float) -> float:
         short = mechanism.with_noise(ratio * claimed_noise)
         curve = experiment.curve_of(short)
-        if curve is None:  # Its claim is one epsilon, and all that is known of it.
-            return claim.separation() / ratio
-        return _ideal_separation(curve, short.on_linear_loss(experiment))
+        if not isinstance(short, Plugin):
+            assert curve is not None
+            return _ideal_separation(curve, short.on_linear_loss(experiment))
+        allowed = _ideal_separation(curve, None) if curve else claim.separation() / ratio
+        linear = short.as_dp_sgd(experiment)
+        return min(allowed, _ideal_separation(claim.curve, linear)) if linear else allowed
 
     needed = claims.models_needed(separation(noise_ratio), claim.curve, significance)
     each = _seconds_per_model(experiment) / cores if trial else None

@@ -1,4 +1,4 @@
-"""A short trial of a user's mechanism, before its runs are taken to be independent.
+"""A trial of a user's mechanism, before its runs are taken to be independent.
 
 A block trains many models in one tensor, so a slip can mix them or give them the same noise. The
 audit would then accuse an algorithm that is correct.
@@ -10,21 +10,23 @@ import inspect
 
 import numpy as np
 import torch
+from scipy import special
 from torch import Tensor
 
 from dpaudit.core import randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
-from dpaudit.core.training import Schedule
 from dpaudit.game.blocks import Job, repeatable
 from dpaudit.mechanisms.plugin import Plugin
 
-_STEPS = 3
+_MOST_RUNS = 64
+_FALSE_REFUSAL = 1e-6
+_HEAVY = 64  # A weight for the canary that is sure to show, if one run reads another's.
 
 
 def digest(job: Job, mechanism: Plugin) -> str:
     """A hash of the mechanism's source and of what it computes. Raises if the trial fails."""
-    first = _trained(job, [0, 0, 0], 0)
+    first = _trained(job, seed=0)
     if problem := _problem(job, first):
         raise AuditError(f"mechanism.name: {mechanism.label}.update {problem}")
     found = hashlib.sha256(first.numpy().data)
@@ -35,21 +37,25 @@ def digest(job: Job, mechanism: Plugin) -> str:
 
 
 def _problem(job: Job, first: Tensor) -> str | None:
-    if not _same(first, _trained(job, [0, 0, 0], 0)):
+    if not _same(first[0], _trained(job, seed=0, others=_HEAVY)[0]):
+        if _same(first, _trained(job, seed=0)):
+            return (
+                "mixes the models that are trained together: one changed with the others' "
+                "canaries. Reduce over the last axis only, as in norm(dim=1, keepdim=True)."
+            )
         return (
             "gives other models when it is run again with the same seed. Draw its randomness from "
             "step.noise or from torch, and keep its memory in step.state."
         )
-    if not _same(first[0], _trained(job, [0, 64, 64], 0)[0]):
-        return (
-            "mixes the models that are trained together: one changed with the others' canaries. "
-            "Reduce over the last axis only, as in norm(dim=1, keepdim=True)."
-        )
-    by_run, by_seed = not _same(first[0], first[1]), not _same(first, _trained(job, [0, 0, 0], 1))
-    if by_seed and not by_run:
-        return "gives the same noise to all the models that are trained together. Use step.noise."
-    if by_run and not by_seed:
+    if _same(first, second := _trained(job, seed=1)):
+        if _same(first, first[:1]):
+            return None  # It has no noise at all, which the audit will show.
         return "draws the same noise whatever the seed. Use step.noise, and set no seed."
+    # An analysis of variance: shared noise moves a block's mean more than its spread allows.
+    runs, blocks = len(first), torch.stack([first, second]).double()
+    between, within = blocks.mean(1).var(0).sum(), blocks.var(1).mean(0).sum()
+    if runs * between > special.fdtri(1, 2 * runs - 2, 1 - _FALSE_REFUSAL) * within:
+        return "gives the same noise to all the models that are trained together. Use step.noise."
     return None
 
 
@@ -58,16 +64,22 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, rtol=rounding, atol=rounding, equal_nan=True)
 
 
-def _trained(job: Job, copies: list[int], seed: int) -> Tensor:
-    """[3, P]: short runs, with these weights for the members' canary."""
-    slots = job.strategy.canaries * job.strategy.copies
-    weights = np.zeros((len(copies), slots, sensitivity(job.mechanism.adjacency)), np.float32)
-    weights[..., 0] = np.array(copies)[:, None]
-    stream, stops = np.random.SeedSequence(seed), [min(_STEPS, job.mechanism.steps)]
-    # Fixed batches have the canary in every step, however rarely the audit samples it.
-    mechanism = job.mechanism.model_copy(update={"sampling": "fixed"})
+def _trained(job: Job, seed: int, others: float = 0) -> Tensor:
+    """[R, P]: runs of which all but the first have the canary with the weight `others`."""
+    runs, slots = (
+        min(_MOST_RUNS, max(job.block_size, 4)),
+        job.strategy.canaries * job.strategy.copies,
+    )
+    weights = np.zeros((runs, slots, sensitivity(job.mechanism.adjacency)), np.float32)
+    weights[1:, :, 0] = others
+    stream = np.random.SeedSequence(seed)
     block = job.problem.block(
-        job.strategy.canary, weights, Schedule(), stops, job.seed, randomness.generator(stream)
+        job.strategy.canary,
+        weights,
+        job.schedule,
+        job.stops,
+        job.seed,
+        randomness.generator(stream),
     )
     with repeatable(stream):
-        return next(mechanism.train(block)).parameters
+        return next(job.mechanism.train(block)).parameters

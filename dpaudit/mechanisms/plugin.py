@@ -7,17 +7,19 @@ import math
 import numbers
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, model_validator
 
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event, GaussianEvent, UnknownEvent
+from dpaudit.core.mixtures import Mixture
 from dpaudit.core.training import Block, Clipping, Release, TaskInfo
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms import queries
 from dpaudit.mechanisms.batches import BatchMechanism
+from dpaudit.mechanisms.optimizer import Sgd
 from dpaudit.mechanisms.sampling import Part, members
 
 if TYPE_CHECKING:
@@ -88,10 +90,47 @@ class Plugin(BatchMechanism):
     `claimed_epsilon`, `accountant`, and `privacy_event`. Only the last gives upper bounds.
     """
 
-    model_config = ConfigDict(strict=False)  # So that a recipe's lists can fill tuples.
+    model_config = ConfigDict(strict=False, allow_inf_nan=True)  # Lists may fill tuples.
 
     name: str = "own"
     claimed_epsilon: float | None = Field(None, ge=0, description="one epsilon, as its claim")
+
+    @model_validator(mode="after")
+    def _settles_its_alternatives(self) -> Self:
+        given = self.model_fields_set
+        for usual, alternative in self.exclusive_pairs():
+            if usual in given:  # It then takes the place of a default that the subclass set.
+                vars(self)[alternative] = None
+        is_batched = "batch_size" in given or (self.sample_rate or 1) < 1
+        if (
+            self.has_own_claim
+            and is_batched
+            and self.sampling == "fixed"
+            and "sampling" not in given
+        ):
+            raise ValueError(
+                'sampling: say which its claim assumes. By default it is "fixed", under which the '
+                "canary joins every step."
+            )
+        return self
+
+    @property
+    def has_own_claim(self) -> bool:
+        return self.claimed_epsilon is not None or type(self).accountant is not Plugin.accountant
+
+    def with_noise(self, noise: float) -> Self:
+        """A new instance and not a copy, since the subclass may derive values from its noise."""
+        values = {key: value for key, value in self.stated().items() if key != "epsilon"}
+        with self._own_code("__init__"):
+            return self.model_validate(values | {"noise_multiplier": noise})
+
+    def stopped_after(self, steps: int) -> Self:
+        assert steps == self.steps  # Only its final model is known to be covered by its claim.
+        return self
+
+    def as_dp_sgd(self, task: TaskInfo) -> Mixture | None:
+        """What DP-SGD with its noise and sampling would leak on linear losses, for planning."""
+        return self.sampler.on_linear_loss(self.step_noise, self.steps, task, Sgd.model_construct())
 
     def update(self, step: Step) -> Tensor:
         """[R, P]: the parameters after this step. No model may depend on another."""
@@ -161,8 +200,8 @@ class Plugin(BatchMechanism):
                 yield Release(parameters.clone(), index + 1)
 
     def assumptions(self, task: TaskInfo) -> list[str]:
-        words = f"The mechanism is the user's own, {self.name}."
-        return [words, self.sampler.assumption(self.steps, task).partition(" It is accounted")[0]]
+        words = f"The mechanism is the user's own, {self.label}, with {self.sampling} sampling."
+        return [words] if self.has_own_claim else [words, *super().assumptions(task)]
 
     def _checked(self, updated: Any, block: Block) -> Tensor:
         import torch

@@ -160,7 +160,7 @@ class Matrix:
             from dpaudit.readers.tables import read_table
 
             # No such matrix begins with 0, 1, 2. Its first column may count 1, 2, 3, though.
-            columns = read_table(Path(path), 100_000, Format(header=True)).columns
+            columns = read_table(Path(path), 100_000, Format(numbered=True)).columns
             if len(columns) == len(columns[0].numbers) + 1 and columns[0].is_index:
                 del columns[0]
             if len({len(column.numbers) for column in columns}) > 1:

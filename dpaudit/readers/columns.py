@@ -18,9 +18,11 @@ class Format:
 
     decimal: str | None = None
     header: bool | None = None
-    """Whether a first row of 0, 1, 2 and so on names the columns."""
+    """Whether the first row names the columns."""
     one_column: bool = False
     """Whether a single column is expected, so that `0,5` may be one number."""
+    numbered: bool = False
+    """Whether a first row of 0, 1, 2 and so on can only be names."""
 
 
 @dataclass(frozen=True)

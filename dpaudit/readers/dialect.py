@@ -39,14 +39,16 @@ def sniff(lines: list[str], source: str, form: Format) -> Dialect:
         if comment := re.match(r"#+ *([^\s,;#].*)", lines[i]):  # As `np.savetxt` writes a header.
             ways = [_split(comment[1], mark) for mark in separator + _SEPARATORS]
             rows[i] = next((way for way in ways if len(way) == width), [lines[i]])
-    header, notes = _header(rows, sample), []
-    if header is None and _is_numbering(rows[first := _first_data_line(rows, sample)], sample):
-        header = first if _numbers_are_names(rows[first], sample, source, form) else None
-        notes += [f"read line {first + 1} as the columns' names."] * (header is not None)
+    header, first, notes = _header(rows, sample), _first_data_line(rows, sample), []
+    if form.header is not None:
+        header = (first if header is None else header) if form.header else None
+    elif header is None and _is_numbering(rows[first], sample):
+        header = first if form.numbered or _numbers_are_names(rows[first], sample, source) else None
+        notes = [] if header is None else [f"read line {first + 1} as the columns' names."]
     names = None if header is None else rows[header]
     if names is not None and len(names) == width - 1 and sample[-1][0]:
         names = ["", *names]  # R leaves the index column without a name.
-    skipped = _first_data_line(rows, sample) if header is None else header + 1
+    skipped = first if header is None else header + 1
     data = [row for i, row in rows.items() if i >= skipped and len(row) == width]
     marks = _decimals(list(zip(*data, strict=True)), separator, source, form.decimal is None)
     titles = [i + 1 for i in rows if i < skipped and i != header and lines[i][:4] != "sep="]
@@ -64,17 +66,13 @@ def _is_numbering(row: list[str], sample: list[tuple[str, ...]]) -> bool:
     return bool(numbers) and numbers == [str(i) for i in range(len(numbers))] and words_are_new
 
 
-def _numbers_are_names(
-    row: list[str], sample: list[tuple[str, ...]], source: str, form: Format
-) -> bool:
+def _numbers_are_names(row: list[str], sample: list[tuple[str, ...]], source: str) -> bool:
     pairs = [(cell, column) for cell, column in zip(row, sample, strict=False) if any(column)]
     is_unlike = any(
         2 * sum(c.lstrip("-").isdecimal() for c in column) < len(column) for _, column in pairs
     )
     has_words = not all(cell.isdecimal() for cell, _ in pairs)
     is_indexed = not row[0] and all(map(str.isdecimal, sample[0])) and len(set(sample[0])) > 2
-    if form.header is not None:
-        return form.header
     if is_indexed or (len(pairs) > 2 and (is_unlike or has_words)):
         return True
     if all(cell for cell, _ in pairs) and (is_unlike or has_words or len(pairs) > 2):
@@ -99,6 +97,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _separator(lines: list[str], one_column: bool) -> str:
     filled = [line for line in lines if line.strip()]
     body = filled[len(filled) // 2 :][:100]
+    found = []
     for separator in _SEPARATORS:
         widths = Counter(len(_split(line, separator)) for line in body).most_common(1)
         if not widths or widths[0][0] == 1 or widths[0][1] < 0.6 * len(body):
@@ -107,8 +106,12 @@ def _separator(lines: list[str], one_column: bool) -> str:
             continue
         if separator == "," and one_column and _are_decimal_commas(filled, body):
             break
-        return separator
-    return "\t"
+        if any(map(cells.is_number, _split(body[0], separator))) and (
+            not found or separator in ",;"
+        ):
+            return separator
+        found.append(separator)  # It may only be a mark inside a column of text.
+    return next(iter(found), "\t")
 
 
 def _are_spaced_decimals(body: list[str]) -> bool:
@@ -140,17 +143,29 @@ def _header(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) -> int | 
         if len(row) == len(sample) - 1 and len(row) > 1 and sample[-1][0]:
             row = ["", *row]
         row = row + [""] * (len(sample) - len(row))
-        if all(cells.is_number(cell) for cell, n in zip(row, numeric, strict=False) if n):
-            if not any(numeric):
-                return index
-            if (data_rows := data_rows + 1) > 1 or found is not None:
-                break
-        elif all(
+        over_numbers = [cell for cell, n in zip(row, numeric, strict=False) if n]
+        are_names = all(
             _could_name(cell, column, position, found is None)
             for position, (cell, column) in enumerate(zip(row, sample, strict=False))
-        ):
+        )
+        if not over_numbers:
+            return index if are_names else None
+        if all(map(cells.is_number, over_numbers)):
+            if (data_rows := data_rows + 1) > 1 or found is not None:
+                break
+        elif are_names or (found is None and _names_a_class(row, over_numbers)):
             found = index
     return found
+
+
+def _names_a_class(row: list[str], over_numbers: list[str]) -> bool:
+    """Whether it is a header such as `a,b,spam`, though its last column also holds that word."""
+    words = [
+        cell
+        for cell in over_numbers
+        if cell[:1].isalpha() and cells.tidy(cell) not in cells.MISSING
+    ]
+    return all(row) and len(words) == len(over_numbers) and (len(words) > 1 or words == ["score"])
 
 
 def _could_name(cell: str, column: tuple[str, ...], position: int, first: bool) -> bool:

@@ -13,6 +13,7 @@ from dpaudit.readers.files import MOST_CELLS, read_arrays, require_at_most
 
 _LABELS = ("label", "labels", "target", "targets", "class", "y")
 _INPUTS = ("x", "inputs", "features", "data", "images")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MOST_ROWS, _MOST_CATEGORIES = 20_000_000, 1000
 
@@ -45,9 +46,14 @@ def read_examples(
         table = read_table(path, _MOST_ROWS, form)
         if len({len(column.numbers) for column in table.columns}) > 1:
             raise AuditError(f"{path}: its lists have different lengths.")
+        if any(cells.tidy(column.text(-1)).rstrip(":") in _TOTALS for column in table.columns[:1]):
+            raise AuditError(f"{path}, row {table.lines[-1]}: this looks like totals. Remove it.")
         dropped = {id(table.column(name, "task.drop")) for name in drop}
         kept = [column for column in table.columns if id(column) not in dropped]
         target = table.column(label, key) if label else _label_column(table, kept, key)
+        is_odd = target.codes[0] >= 0 and (target.codes == target.codes[0]).sum() == 1
+        if is_odd and not table.named and form.header is None:
+            raise AuditError(f"{path}: its first row may be a header. Say so with task.header.")
         inputs, read = _features(table, [c for c in kept if c is not target], as_given)
     labels, names = _classes(table, target, key, as_given)
     read = (
@@ -150,6 +156,9 @@ def _classes(
             f"{table.source}: the label {column.name!r} has {len(names):,} different values in "
             f"{len(labels):,} records. {remedy}"
         )
+    spellings = {word for word in column.words if cells.tidy(word) in names}
+    if len(spellings) > len(set(map(cells.tidy, spellings))):
+        table.notes.append(f"Classes of {column.name!r} that differ only in case were joined.")
     if lone:
         table.notes.append(f"These classes of {column.name!r} have one record: {_listed(lone)}.")
     return labels, names

@@ -70,10 +70,12 @@ def decoded(raw: bytes, path: Path) -> str:
     """The text of a file in Unicode or Windows-1252, with plain line ends."""
     import charset_normalizer
 
-    match = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10).best()
-    if match is None or "\0" in str(match):
+    matches = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10)
+    # Its own ranking is made for prose, and takes a table with a lone accent for UTF-16.
+    ranked = sorted(matches, key=lambda one: (one.encoding != "utf_8", one.encoding != "cp1252"))
+    if (text := next((str(one) for one in ranked if "\0" not in str(one)), None)) is None:
         raise AuditError(f"{path} is not text in Unicode or Windows-1252. {FORMATS}")
-    return str(match).replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(file: IO[bytes], path: Path, most_lines: int) -> str:

@@ -17,12 +17,12 @@ _OUT = (
 )
 _MEANINGS = dict.fromkeys(_IN.split(), 1.0) | dict.fromkeys(_OUT.split(), 0.0)
 _MEMBERSHIP = re.compile(
-    r"(is_?|was_)?(member(s|ships?)?|in|train(ed|ing)?|seen|included)(_\w+)?|challenge_bits?|keep"
-    r"|solution|split|world"
+    r"(is_?|was_|true_)?(in_)?(member(s|ships?)?|in|train(ed|ing)?|seen|included)"
+    r"(_(set|data|flag|label|bit|true|status|mask))?|challenge_bits?|keep|solution|split|world"
 )
 _OPPOSITE = re.compile(r"(^|_)(non|not|out|held|hold|test|unseen|excluded)")
 _SCORE = re.compile(
-    r"(^|_)(scores?|loss(es)?|pred(ictions?|icted)?|statistic|logit|conf\w*|llr)($|_)"
+    r"(^|_)(scores?|loss(es)?|pred(ictions?|icted)?|guess(es)?|statistic|logit|conf\w*|llr)($|_)"
 )
 _BOOKKEEPING = re.compile(
     r"|(\w+_)?(id|idx|index|row|no|nr|run|seed|fold|epoch|step|label|class|y)s?"
@@ -43,6 +43,11 @@ def memberships(column: Column) -> np.ndarray:
     return np.where((values == 0) | (values == 1), values, np.nan)
 
 
+def is_binary(column: Column) -> bool:
+    """Whether all its cells, or all but a few faulty ones, could be memberships."""
+    return bool(len(column.codes) and np.isfinite(memberships(column)).mean() > 0.8)
+
+
 def side(name: str) -> float:
     """The world that a name such as loss_train or non-members stands for, as `meaning` gives it."""
     key = re.sub(r"(non|not|held|hold)_", r"\1", cells.name_key(name))
@@ -58,7 +63,7 @@ def sounds_lower(name: str) -> bool:
 
 def membership_column(table: Table, columns: list[Column]) -> Column:
     columns = [c for c in columns if not _SCORE.search(c.key) and c.key not in Terms.RANGES]
-    binary = [c for c in columns if np.isfinite(memberships(c)).mean() > 0.8]
+    binary = [c for c in columns if is_binary(c)]
     named = [
         c
         for c in columns

@@ -46,11 +46,19 @@ def read_one(path: Path, reading: Reading) -> Scores:
     table = _table(path, reading, one_column=False)
     pair = [column for column in table.columns if not column.is_index]
     pair.sort(key=lambda column: -roles.side(column.name))
-    if [roles.side(column.name) for column in pair] == [1, 0] and not reading.member_column:
-        return _of_worlds([(table, _until_blank(pair[0]))], [(table, _until_blank(pair[1]))])
+    is_told = reading.member_column or reading.score_column
+    if [roles.side(column.name) for column in pair] == [1, 0] and not is_told:
+        inside, outside = map(_until_blank, pair)
+        if roles.is_binary(inside) == roles.is_binary(outside):  # Or else one is the membership.
+            return _of_worlds([(table, inside)], [(table, outside)])
+    if len(table.columns) == 1:
+        raise AuditError(
+            f"{path} has one column. Give the memberships with --memberships, or the other world "
+            "with --non-members."
+        )
     label = _label(table, reading)
     others = [c for c in table.columns if c is not label and len(c.codes) == len(label.codes)]
-    if not others and len(table.columns) > 1:
+    if not others:
         sizes = ", ".join(f"{column.name} {len(column.codes):,}" for column in table.columns[:20])
         raise AuditError(f"{path}: each score needs a membership, but the lengths are {sizes}.")
     score = _score(table, others, reading)
@@ -82,17 +90,20 @@ def read_apart(scores: Path, memberships: Path, reading: Reading) -> Scores:
     score, label = _score(table, table.columns, reading), _label(labels, reading, alone=True)
     if len(score.codes) != len(label.codes):
         sizes = f"{len(score.codes):,} and {len(label.codes):,}"
-        raise AuditError(f"{scores} and {memberships} should have as many rows, but have {sizes}.")
+        raise AuditError(
+            f"{scores} and {memberships} should have as many rows, but have {sizes}. If they are "
+            "the two worlds, name them with --members and --non-members."
+        )
     origin = f"{scores}: the score is {score.name!r} and the membership is in {memberships}"
     values, member = _numbers(table, score), _members(labels, label, reading)
     return Scores(values, member, score.name, origin, [*table.notes, *labels.notes])
 
 
-def read_two(first: Path, second: Path, reading: Reading) -> Scores:
-    """Two files, whose contents or names tell which is which. By default the members come first."""
+def read_two(first: Path, second: Path, reading: Reading, by_name: bool) -> Scores:
+    """Two files, whose contents tell which is which. The members come first, but for `by_name`."""
     columns = [_table(path, reading, one_column=True).columns for path in (first, second)]
     columns = [[column for column in some if not column.is_index] for some in columns]
-    binary = [len(c) == 1 and not np.isnan(roles.memberships(c[0])).any() for c in columns]
+    binary = [len(c) == 1 and roles.is_binary(c[0]) for c in columns]
     if all(binary) and len(columns[0][0].codes) == len(columns[1][0].codes):
         raise AuditError(
             f"{second} could hold non-members' scores or the memberships of {first}. Name it with "
@@ -100,7 +111,7 @@ def read_two(first: Path, second: Path, reading: Reading) -> Scores:
         )
     if binary[0] != binary[1]:
         return read_apart(*((second, first) if binary[0] else (first, second)), reading)
-    if roles.side(first.stem) == 0 or roles.side(second.stem) == 1:
+    if by_name and (roles.side(first.stem), roles.side(second.stem)) == (0, 1):
         first, second = second, first
     return read_worlds([first], [second], reading)
 

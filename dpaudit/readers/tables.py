@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import re
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -46,7 +47,7 @@ def _parquet(file: IO[bytes], path: Path, most_rows: int) -> Table:
 
 
 def _sheet(file: IO[bytes], path: Path) -> str:
-    """A workbook's only filled sheet, as text with tabs."""
+    """A workbook's only sheet with numbers, as text with tabs."""
     import openpyxl
 
     size = sum(part.file_size for part in zipfile.ZipFile(file).infolist())
@@ -58,12 +59,12 @@ def _sheet(file: IO[bytes], path: Path) -> str:
             csv.writer(content := io.StringIO(), "excel-tab", lineterminator="\n").writerows(
                 sheet.values
             )
-            if content.getvalue().strip('\t\n"'):
+            if re.search(r"(^|\t)-?\d[\d.,e+-]*(\t|$)", content.getvalue(), re.MULTILINE):
                 found[sheet.title] = content.getvalue()
     except (KeyError, SyntaxError, TypeError) as error:
         raise ValueError(error) from None
     if len(found) != 1:
-        raise AuditError(f"{path} should have one filled sheet, not {list(found) or 'none'}.")
+        raise AuditError(f"{path} should have one sheet with numbers, not {list(found) or 'none'}.")
     return found.popitem()[1]
 
 

@@ -99,5 +99,10 @@ def _rows_of_data(
     if (extra := ~empty[:, dialect.width :].all(axis=1)).any():
         row = lines[extra][0]
         raise AuditError(f"{path}, row {row}: more cells than the {dialect.width} columns.")
+    if repeats.sum() > 1 + len(frame) / 10:
+        raise AuditError(
+            f"{path}, row {lines[repeats][0]}: many rows equal the header. If the file has none, "
+            "say --no-header (in a recipe, task.header = false)."
+        )
     notes += [f"{path.name}: line {n} repeats the header, and was skipped." for n in lines[repeats]]
     return ~(empty.all(axis=1) | repeats)

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from dpaudit import accountants
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import Adjacency, GaussianEvent
+from dpaudit.core.events import Adjacency, GaussianEvent, UnknownEvent
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -70,6 +70,11 @@ def _of_parameters(given: _Parameters) -> AccountedEvent:
 def _of_recipe(recipe: Recipe, swept: dict[str, Any]) -> AccountedEvent:
     experiment = Experiment.of(recipe, Supplied())
     mechanism = experiment.recipe.mechanism
+    if isinstance(mechanism.event(experiment), UnknownEvent):
+        raise AuditError(
+            f"mechanism.name: {mechanism.name} declares no privacy event, so there is no upper "
+            "bound. An accountant of its own is a claim, which `dpaudit run` tests."
+        )
     return AccountedEvent(
         **dict(experiment.upper(mechanism.steps)),
         delta=recipe.general.delta,

@@ -91,7 +91,7 @@ class Experiment:
     def stops(self) -> list[int]:
         """The training lengths at which the models are scored, ending with the full one."""
         steps, period = self.recipe.mechanism.steps, self.recipe.adversary.period
-        count = self.recipe.adversary.stops
+        count = 1 if isinstance(self.recipe.mechanism, Plugin) else self.recipe.adversary.stops
         spread = {math.ceil(steps * (i + 1) / count) for i in range(count)}
         return sorted(stop for stop in spread if stop >= min(period, steps))
 
@@ -205,15 +205,15 @@ class Experiment:
             self.recipe.general.delta,
             "mechanism.epsilon",
         )
-        if mechanism.own_epsilon(self, delta) is not None:
-            return accountants.least(
-                lambda noise: self.epsilon_of(mechanism.with_noise(noise)) or 0.0, epsilon, key
+        if not isinstance(mechanism, Plugin):
+            return accountants.calibrate(
+                lambda noise: mechanism.with_noise(noise).event(self), epsilon, delta, key
             )
-        if isinstance(mechanism.event(self), UnknownEvent):
+        if self.epsilon_of(mechanism) is None:
             raise AuditError(
                 f"{key}: {mechanism.name} has no accountant and no privacy event to calibrate "
                 "its noise by. To claim an epsilon, set claim.epsilon."
             )
-        return accountants.calibrate(
-            lambda noise: mechanism.with_noise(noise).event(self), epsilon, delta, key
+        return accountants.least(
+            lambda noise: self.epsilon_of(mechanism.with_noise(noise)) or 0.0, epsilon, key
         )

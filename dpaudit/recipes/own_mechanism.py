@@ -1,6 +1,7 @@
 """A user's mechanism in a recipe, whether a file names it or Python passes it."""
 
 import contextlib
+import enum
 import inspect
 import os
 from typing import Any
@@ -35,6 +36,12 @@ def settings_of(mechanism: Any) -> dict[str, Any]:
     name = Name(_reference(kind) or FROM_PYTHON)
     name.kind = kind
     given = {} if is_class else mechanism.model_dump(exclude_unset=True)
+    for key, value in given.items():
+        is_displaced = any(key == pair[1] and pair[0] in given for pair in kind.exclusive_pairs())
+        if value is None and kind.model_fields[key].default is not None and not is_displaced:
+            raise AuditError(
+                f"mechanism.{key}: a recipe cannot hold None. Make None this setting's default."
+            )
     return dict(flatten({"mechanism": given | {"name": name}}))
 
 
@@ -44,7 +51,7 @@ def require_plain(mechanism: Plugin) -> None:
     def is_plain(value: Any) -> bool:
         if isinstance(value, list | tuple):
             return all(map(is_plain, value))
-        return isinstance(value, str | int | float)
+        return isinstance(value, str | int | float) and not isinstance(value, enum.Enum)
 
     for key, value in mechanism.stated().items():
         if not is_plain(value):
@@ -62,7 +69,11 @@ def _checked(kind: Any, name: str) -> type[Plugin]:
 
 def _reference(kind: type) -> str | None:
     """`file.py:Class`, if importing that file would define the class and start no program."""
-    if kind.__module__ != "__main__" and kind.__qualname__ == kind.__name__:
+    if (
+        kind.__module__ != "__main__"
+        and "." not in kind.__module__
+        and kind.__qualname__ == kind.__name__
+    ):
         with contextlib.suppress(TypeError, OSError):
             if (path := inspect.getfile(kind)).endswith(".py"):
                 return f"{os.path.realpath(path)}:{kind.__name__}"

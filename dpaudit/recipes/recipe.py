@@ -78,10 +78,13 @@ class Recipe:
         _refuse_foreign_keys(
             "adversary", adversary, adversary_kind(adversary.get("name")), ADVERSARIES
         )
+        chosen = mechanism_kind(mechanism.get("name"))
+        with plugins.user_code(f"mechanism.name: making {chosen.__name__}"):
+            made = parse(chosen, mechanism, "mechanism")
         recipe = cls(
             parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
             parse(TaskSettings, task, "task"),
-            parse(mechanism_kind(mechanism.get("name")), mechanism, "mechanism"),
+            made,
             parse(adversary_kind(adversary.get("name")), adversary, "adversary"),
             claim,
         )

@@ -28,6 +28,10 @@ Identity = Mapping[str, Any]
 """The settings that make two audits the same."""
 
 
+class Taken(AuditError):
+    """The folder holds a different audit."""
+
+
 def default_for(name: str, identity: Identity) -> Path:
     """A folder that the same audit finds again, and that no other audit picks."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
@@ -95,5 +99,5 @@ def require_free(folder: Path, identity: Identity) -> dict[str, Any] | None:
                 "change: choosing it after seeing a result would inflate the error rate. Only an "
                 "audit started with anytime = true can grow. Choose another folder."
             )
-        raise AuditError(f"--out: {folder} holds a different audit ({how}). Choose another folder.")
+        raise Taken(f"--out: {folder} holds a different audit ({how}). Choose another folder.")
     return manifest

@@ -161,6 +161,11 @@ def _of_scores(
         )
         if terms.copies > 1:
             raise AuditError("copies: this column needs one score for each run, and no --one-run.")
+        if (len(rows) - 1) * rows.shape[1] > 20 and (member[rows] == member[rows[0]]).all():
+            raise AuditError(
+                "Every run has the same memberships, which fair coins would not give. Bounds from "
+                "them would measure the difference between the two sets of records."
+            )
         many = ManyCanaries(scores[rows], member[rows], terms.fair_coins, guesses)
         test = AttackTest(many, many.scores, many.member, weight=terms.alpha_share)
         assumptions = [_ONE_MODEL if len(rows) == 1 else _BY_RUN, ONE_RUN_ASSUMPTION]

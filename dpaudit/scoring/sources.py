@@ -62,7 +62,7 @@ class Source:
             if not self.memberships and len(files) == 1:
                 return _with_stored_copies(reader.read_one(files[0], self.reading), files[0])
             if not self.memberships and len(files) == 2 and len(inside) < 2:
-                return reader.read_two(files[0], files[1], self.reading)
+                return reader.read_two(files[0], files[1], self.reading, not inside)
         if files or self.memberships or members is None or non_members is None:
             raise AuditError(
                 "estimate: give one file, or two, or both worlds' scores, or the four counts."

@@ -39,7 +39,7 @@ class TaskSettings(Settings):
     )
     label: str | None = Field(None, description="the label's column in a table")
     drop: list[str] | None = Field(None, description="a table's columns to leave out")
-    header: bool | None = Field(None, description="whether a first row of 0, 1, ... is names")
+    header: bool | None = Field(None, description="whether a table's first row is names")
     decimal: Literal[".", ","] | None = Field(None, description="a table's decimal mark")
     folder: str | None = Field(None, description="where the Fashion-MNIST files are")
     dimension: int | None = Field(

@@ -174,6 +174,7 @@ def test_output_from_c_and_at_exit_stays_out_of_json():
         "import atexit, ctypes, os, dpaudit.extend\n"
         "ctypes.CDLL(None).printf(b'buffered')\n"
         "atexit.register(lambda: (os.write(1, b'late'), os._exit(1)))\n"
-        "class Mine(dpaudit.extend.Mechanism): pass\n"
+        "class Mine(dpaudit.extend.Mechanism):\n"
+        "    def privacy_event(self, task): return self.gaussian_steps(task)\n"
     )
     assert cli_json("account", "--set", "mechanism.name=mine.py:Mine")[0] == 0

@@ -1,5 +1,6 @@
 """Audits of a mechanism that the user wrote."""
 
+import functools
 import math
 import shlex
 import shutil
@@ -13,7 +14,7 @@ from helpers import ROOT, cli, cli_json, sets
 import dpaudit
 from dpaudit import AuditError
 from dpaudit.core.profiles import GaussianProfile
-from dpaudit.extend import Mechanism
+from dpaudit.extend import GaussianEvent, Mechanism
 from dpaudit.testing import assert_mechanism
 
 FLAT = {"models": 3000, "task.data": "flat", "mechanism.steps": 4}
@@ -96,6 +97,7 @@ def test_the_example_runs_again_and_a_change_of_its_code_is_another_audit():
         (lambda step: step.clipped_sum(1, at=step.parameters[0]), "at: expected"),
         (lambda step: step.noise(1) + step.clipped_sum(1).mean(0), "mixes the models"),
         (lambda step: step.parameters + torch.randn(20), "same noise to all"),
+        (lambda step: step.noise(1) + torch.randn(20) * 2 * (step.index == 3), "same noise to all"),
         (lambda step: step.parameters + np.random.default_rng().normal(), "with the same seed"),
     ],
 )
@@ -106,6 +108,37 @@ def test_a_faulty_plug_in_is_named(audit, body, message):
 
     with pytest.raises(AuditError, match=f"(?s)^mechanism.name: Faulty.*{message}"):
         audit(None, FLAT, mechanism=Faulty)
+
+
+def test_a_subclasss_defaults_and_derived_values_follow_the_users_settings(audit):
+    class Derived(Declared):
+        epsilon: float | None = 4.0
+        limit: float | None = 1.0
+
+        @functools.cached_property
+        def noise_now(self):
+            return self.noise_multiplier
+
+        def privacy_event(self, task):
+            return GaussianEvent(self.noise_now, self.steps)
+
+    assert audit(None, FLAT, mechanism=Derived).epsilon_upper == pytest.approx(4, rel=1e-3)
+    assert audit(None, FLAT, mechanism=Derived(noise_multiplier=0.5)).epsilon_upper > 20
+    with pytest.raises(AuditError, match="cannot hold None"):
+        audit(None, FLAT, mechanism=Derived(limit=None))
+    with pytest.raises(AuditError, match=r"mechanism\.sampling: say which"):
+        audit({"mechanism.sample_rate": 0.01}, FLAT, mechanism=Accounted)
+
+
+def test_a_sweep_of_changed_code_gets_a_new_folder(audit):
+    def swept(rate):
+        class Scaled(Declared):
+            def update(self, step):
+                return step.parameters + rate * step.noise(1)
+
+        return audit({"sweep.seed": [0], "models": 20}, FLAT, mechanism=Scaled).points[0].scores
+
+    assert np.allclose(2 * swept(1), swept(2))
 
 
 def test_a_class_of_another_kind_gives_status_2():

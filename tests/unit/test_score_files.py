@@ -58,6 +58,10 @@ FILES = {
     "a class beside the membership": table("label,is_train,score", "{i},{m},{s}").replace(
         "\n0,", "\n1,"
     ),
+    "a name that sounds like the other world": table("is_member,negative_loss", "{m},{s}"),
+    "a lone accent": table("score,member,note", "{s},{m},\u00e0"),
+    "a bar in a column of text": table("tags,score,member", "a|b,{s},{m}"),
+    "a header that is also a value": table("score,train", "{s},{m}", ("test", "train")),
     "numpy's header": table("# score member", "{s},{m}"),
     "other columns": table("id,label,attack_score,is_member", "a{i},{i},{s},{m}"),
 }
@@ -155,6 +159,7 @@ def test_a_first_row_without_its_score_is_not_taken_for_a_header(header):
         ("id,member", "9{i}3,{m}", "--score-column"),
         ("label,correct,score", "{m},{m},{s}", "--member-column"),
         ("is_train,member,score", "{m},{m},{s}", "--member-column"),
+        ("score,in_top_half,truth", "{s},{m},{m}", "--member-column"),
         ("is_test,score", "{m},{s}", "--member-column"),
         ("0,1", "{s},{m}", "--header"),
     ],
@@ -208,3 +213,16 @@ def test_the_limit_is_on_all_of_a_files_arrays(monkeypatch):
     np.savez("a.npz", *[SCORES] * 20)
     with pytest.raises(AuditError, match="limit of 600 numbers"):
         dpaudit.estimate(file="a.npz")
+
+
+def test_memberships_as_words_with_no_header_keep_their_first_row():
+    np.savetxt("scores.txt", SCORES)
+    Path("coins.txt").write_text(table("", "{m}", ("out", "in")))
+    assert_same("scores.txt", memberships="coins.txt")
+
+
+def test_one_split_in_every_run_is_refused():
+    rows = {"score": SCORES, "member": np.arange(120) % 2, "run": np.arange(120) // 40}
+    pd.DataFrame(rows).to_csv("a.csv")
+    with pytest.raises(AuditError, match="same memberships"):
+        dpaudit.estimate(file="a.csv")

@@ -65,6 +65,19 @@ def test_a_refusal_names_the_remedy(changes, message):
         read(FRAME.assign(**changes))
 
 
+def test_a_table_of_words_with_no_header_keeps_every_row():
+    words = pd.DataFrame(np.array(list("abc"))[np.column_stack([Y, Y[::-1]])])
+    assert len(read(words, header=False).labels) == 60
+
+
+def test_a_header_of_numbers_is_asked_about_and_a_row_of_totals_refused():
+    with pytest.raises(AuditError, match=r"task\.header"):
+        read(FRAME.set_axis([2019, 2020, 2021, "kind"], axis=1))
+    assert len(read_examples(Path("a.csv"), None, Format(header=True)).labels) == 60
+    with pytest.raises(AuditError, match=r"row 62: .*totals"):
+        read(pd.concat([FRAME, FRAME.sum().to_frame("Total").T]), index=True)
+
+
 def test_real_valued_targets_in_arrays_are_refused():
     np.savez("a.npz", x=X, y=X[:, 0])
     with pytest.raises(AuditError, match="real-valued targets"):
