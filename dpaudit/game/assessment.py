@@ -128,7 +128,8 @@ def _obscurity(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:
     measured = auc.separation(max(test.sample.ranking.auc, 0.5)) / job.strategy.copies
     if measured >= _LITTLE * allowed:
         return []
-    return [obscurity.explanation(job, job.mechanism, measured / allowed)]
+    name = experiment.recipe.adversary.name
+    return [obscurity.explanation(job, job.mechanism, measured / allowed, name)]
 
 
 def _warnings(job: Job, models: int, allowed: int) -> list[str]:

@@ -13,6 +13,10 @@ from dpaudit.mechanisms.oracle import ChoiceQuery, Oracle, SlopeQuery
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 _RUNS = 4
+_INEXACT = (
+    "Any error in the rebuilt path leaves a part of them in the score. Try more models, more "
+    "adversary.iterations, or a smaller learning rate."
+)
 
 
 @dataclass
@@ -34,7 +38,7 @@ class _Watcher(Oracle):
         return choose()
 
 
-def explanation(job: Job, mechanism: ZerothOrder, share: float) -> str:
+def explanation(job: Job, mechanism: ZerothOrder, share: float, adversary: str) -> str:
     """Why the attack reached only `share` of the accountant's separation, and what to try."""
     seed, watcher = randomness.audit_seed(job.seed, randomness.Stream.WATCHED), _Watcher()
     absent = np.zeros((_RUNS, job.strategy.copies, sensitivity(mechanism.adjacency)))
@@ -60,7 +64,8 @@ def explanation(job: Job, mechanism: ZerothOrder, share: float) -> str:
         )
     limit = mechanism.shortfall(len(job.problem.start))
     if job.threat_model == "known-directions":
-        return " ".join([*sentences, limit or "Try adversary.name = 'replay', or more models."])
+        remedy = _INEXACT if adversary == "replay" else "Try adversary.name = 'replay'."
+        return " ".join([*sentences, limit or remedy])
     if size > 0.5 and not watcher.chooses:
         sentences.append("Along secret directions they hide the canary like further noise.")
     else:

@@ -97,7 +97,7 @@ def _split(line: str, separator: str) -> list[str]:
 def _separator(lines: list[str], one_column: bool) -> str:
     filled = [line for line in lines if line.strip()]
     body = filled[len(filled) // 2 :][:100]
-    found = []
+    found: list[str] = []
     for separator in _SEPARATORS:
         widths = Counter(len(_split(line, separator)) for line in body).most_common(1)
         if not widths or widths[0][0] == 1 or widths[0][1] < 0.6 * len(body):

@@ -85,8 +85,11 @@ def figure(outcomes: Sequence[Outcome]) -> Figure:
     # A bound far above the tightest one would flatten everything else.
     limit = 5 * max(ceiling, *(p.epsilon_gaussian for p in points), *filter(None, tightest))
     top = max(_panel(axes, s, outcomes, limit) for s, axes in zip(series, grid, strict=True))
-    if top > 12 * ceiling:
-        grid[0].set_yscale("symlog", linthresh=1)
+    is_small = 0 < max(filter(None, tightest), default=0) < top / 7
+    if top > 12 * ceiling or is_small:
+        grid[0].set_yscale(
+            "symlog", linthresh=0.1 if is_small else 1, linscale=0.4 if is_small else 1
+        )
         canvas.plain_ticks(grid[0].yaxis)
     grid[0].set_ylim(0, 1.05 * top or 1)
     deltas = {outcome.delta for outcome in outcomes}
