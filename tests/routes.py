@@ -26,7 +26,7 @@ def _recipe(share, seed, models, claim, noise=NOISE, **mechanism):
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch("dpaudit.reports.page.write", _no_page),
-        mock.patch("dpaudit.recipes.experiment._STOPS", 1),  # Each stop costs an accounting.
+        mock.patch("dpaudit.adversaries.base.Adversary.stops", 1),  # Each stop costs an accounting.
     ):
         return dpaudit.run(settings, out=out, workers=1, progress=False)
 

@@ -53,9 +53,9 @@ def test_a_replay_finds_what_an_insider_would(mechanism, least):
 
 
 def test_select_is_caught_over_many_steps_at_a_fifth_of_its_noise(audit):
-    mechanism = {"name": "pazo", "variant": "select", "steps": 40, "noise_multiplier": 1.2}
-    settings = {"task": TASK, "mechanism": mechanism, "claim.noise_multiplier": 6.0}
-    result = audit(settings, {"models": 400, "adversary.name": "replay"})
+    mechanism = {"name": "pazo", "variant": "select", "steps": 25, "noise_multiplier": 1.0}
+    settings = {"task": TASK, "mechanism": mechanism, "claim.noise_multiplier": 5.0}
+    result = audit(settings, {"models": 300, "adversary.name": "replay"})
     assert result.verdict == "violated" and "only which candidate won" in str(result.warnings)
 
 

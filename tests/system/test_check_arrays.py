@@ -221,9 +221,9 @@ def test_a_norm_of_the_wrong_kind_is_violated(check, fault):
         )
 
     def train(parameters, records):
-        rng, count = np.random.default_rng(np.random.randint(2**31)), 200  # noqa: NPY002
-        for _ in range(4):
-            for row in np.flatnonzero(rng.random(count) < 0.1):
+        rng, count = np.random.default_rng(np.random.randint(2**31)), 1000  # noqa: NPY002
+        for _ in range(20):
+            for row in np.flatnonzero(rng.random(count) < 0.01):
                 record = {name: values[row] for name, values in records.items()}
                 for name, g in record.items():
                     parameters[name] -= g / max(1, norm(record, name)) if g.any() else 0
@@ -231,5 +231,5 @@ def test_a_norm_of_the_wrong_kind_is_violated(check, fault):
                 values -= rng.normal(size=values.shape)
         return parameters
 
-    result = check(train, records=200, noise_multiplier=1.0, sample_rate=0.1, steps=4, runs=4)
+    result = check(train, noise_multiplier=1.0, steps=20, runs=4)
     assert result.verdict == "violated"

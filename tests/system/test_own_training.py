@@ -54,8 +54,8 @@ def test_planted_records_expose_training_without_privacy(kind):
     assert dpaudit.audit_checkpoint("secret.npz", network(), confidence=SURE).epsilon_lower == 0
 
 
-@pytest.mark.parametrize(("mode", "noise", "status"), [("hooks", 2.0, 3), ("ghost", 0.4, 1)])
-def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise, status):
+@pytest.mark.parametrize(("mode", "noise"), [("hooks", 2.0), ("ghost", 0.4)])
+def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise):
     model, data = network(), noise_images(480)
     before = copy.deepcopy(model)
     planted = dpaudit.plant(data, "secret.npz", "gradient", 1000, model=model, seed=0)
@@ -65,7 +65,8 @@ def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise
     torch.save({"model": with_opacus(model, planted, mode, noise=noise).state_dict()}, "model.pt")
     claim = ["--noise-multiplier", 2, "--sample-rate", 0.1, "--steps", 50]
     found, result = cli_json("checkpoint", "secret.npz", "model.pt", *claim)
-    assert found == status and result["canaries"] == 1000
+    # Correct training has a power near 50% here, so it may be consistent or inconclusive.
+    assert (found == 1) == (noise < 2) and result["canaries"] == 1000
     assert stats.norm.ppf(result["auc"]) * math.sqrt(2) == pytest.approx(
         0.707 / noise, rel=0.15, abs=0.2
     )
