@@ -16,7 +16,7 @@ from dpaudit.core.errors import AuditError
 
 MOST_BYTES = 2 << 30
 MOST_CELLS = MOST_BYTES // 8
-LONGEST_LINE = 32 << 20
+LONGEST_LINE = 64 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _REFUSED = {
     **{b"\x80" + bytes([protocol]): "a pickle, which could run code" for protocol in range(2, 6)},

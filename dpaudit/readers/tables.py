@@ -17,6 +17,8 @@ from dpaudit.readers import files, text
 from dpaudit.readers.columns import Column, Format, Table
 from dpaudit.readers.files import MOST_CELLS, require_at_most
 
+_MOST_VALUES = 4_000_000
+
 
 def read_table(path: Path, most_rows: int, form: Format) -> Table:
     """Parquet, xlsx, JSON, JSON Lines or delimited text."""
@@ -72,7 +74,8 @@ def _json(content: str, path: Path) -> Table:
     first, _, rest = content.strip().partition("\n")
     if rest and first.rstrip().endswith(("}", "]")) and rest.lstrip().startswith(first[0]):
         return _json_lines(content.encode(), path)
-    require_at_most(path, len(content), files.LONGEST_LINE, "bytes of JSON (JSON Lines has none)")
+    require_at_most(path, len(content), files.LONGEST_LINE, "bytes of JSON (use JSON Lines)")
+    require_at_most(path, content.count(","), _MOST_VALUES, "values in JSON (use JSON Lines)")
     try:
         value = json.loads(content)
     except json.JSONDecodeError as error:

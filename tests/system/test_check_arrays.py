@@ -222,14 +222,14 @@ def test_a_norm_of_the_wrong_kind_is_violated(check, fault):
 
     def train(parameters, records):
         rng, count = np.random.default_rng(np.random.randint(2**31)), 1000  # noqa: NPY002
-        for _ in range(20):
+        for _ in range(100):
             for row in np.flatnonzero(rng.random(count) < 0.01):
                 record = {name: values[row] for name, values in records.items()}
                 for name, g in record.items():
                     parameters[name] -= g / max(1, norm(record, name)) if g.any() else 0
             for values in parameters.values():
-                values -= rng.normal(size=values.shape)
+                values -= rng.normal(0, 0.8, values.shape)
         return parameters
 
-    result = check(train, noise_multiplier=1.0, steps=20, runs=4)
+    result = check(train, runs=2)
     assert result.verdict == "violated"

@@ -197,7 +197,7 @@ def test_each_world_may_have_several_files_and_its_own_length():
         (b"PAR1 and no more", "damaged"),
         (b"[" * 100_000, "nested too deeply"),
         (bytes(range(256)), "not text"),
-        (gzip.compress(b"1" * (40 << 20), 1), "bytes in one line"),
+        (gzip.compress(b"1" * (70 << 20), 1), "bytes in one line"),
         (b"1," * 200_000 + b"\n1\n", "columns"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
