@@ -9,6 +9,8 @@ from helpers import ROOT, cli, cli_json
 from routes import SCRIPTS, check_script
 
 import dpaudit
+from dpaudit.checks.scripts.log import TensorNoise
+from dpaudit.checks.trainers.script.noise import NoiseMeter
 from dpaudit.testing import assert_private
 
 EXAMPLE = ROOT / "canaries/opacus_script.py"
@@ -202,3 +204,12 @@ def test_a_script_without_a_verdict_says_why(source, message):
     Path("script.py").write_text(source)
     with pytest.raises(dpaudit.AuditError, match=message):
         check_script(Path("script").resolve())
+
+
+def test_a_draw_that_is_exactly_zero_is_not_taken_for_missing_noise():
+    meter = NoiseMeter([TensorNoise(name="table", share=1, is_embedding=True)])
+    for zeros, is_varying in ((0, False), (2, False), (24, True)):
+        noised = torch.randn(500, 24, generator=torch.Generator().manual_seed(zeros))
+        noised[0, :zeros] = 0
+        meter.add([torch.zeros(500, 24)], [noised], 1.0)
+        assert meter.tensors[0].has_varying_silence == is_varying

@@ -79,7 +79,7 @@ def divisor(training: log.Training) -> Iterator[Premise]:
 
 def silent_weights(training: log.Training) -> Iterator[Premise]:
     """A premise if the weights that get no noise change from step to step."""
-    varying = [one for one in training.tensors if one.silent and one.silent[0] < one.silent[1]]
+    varying = [one for one in training.tensors if one.has_varying_silence]
     if varying and any(step.squares for step in training.steps):
         worst = max(varying, key=lambda tensor: tensor.is_embedding)
         cause = (
@@ -103,6 +103,8 @@ def warnings(training: log.Training) -> Iterator[str]:
             "them was not inspected: mixup and statistics of the batch would break the claim."
         )
     if masked := [
-        one.name for one in training.tensors if one.silent and 0 < one.silent[0] == one.silent[1]
+        one.name
+        for one in training.tensors
+        if one.silent and one.silent[0] > one.chance_zeros and not one.has_varying_silence
     ]:
         yield f"Some weights of {masked[0]} get no gradient and no noise, and are taken as frozen."

@@ -51,7 +51,13 @@ class TensorNoise(_Log):
     """Its own part of the clip norm, under per-layer clipping."""
     silent: tuple[int, int] | None = None
     """The fewest and the most weights that had neither gradient nor noise in a step."""
+    chance_zeros: int = 0
+    """The most draws in a step that could be exactly zero, as floats now and then are."""
     is_embedding: bool = False
+
+    @property
+    def has_varying_silence(self) -> bool:
+        return self.silent is not None and self.silent[1] - self.silent[0] > self.chance_zeros
 
 
 class Agreement(_Log):

@@ -40,6 +40,7 @@ class NoiseMeter:
                 silent = int(((after == 0) & (before == 0)).sum())
             fewest, most = tensor.silent or (silent, silent)
             tensor.silent = min(fewest, silent), max(most, silent)
+            tensor.chance_zeros = 8 + after.numel() // (100 if after.element_size() < 4 else 10**6)
             squares = (float(noise.norm()) / unit) ** 2
             if np.isfinite(squares):
                 tensor.squares += squares
