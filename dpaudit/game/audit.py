@@ -102,7 +102,8 @@ def _point(
         "block_size": training.block_size(job, execution),
         "versions": provenance.versions("torch", "dp-accounting"),
     }
-    with Store.claimed(place.folder(recipe.mechanism.name, identity), identity, extras) as store:
+    name = type(job.mechanism).__name__ if isinstance(job.mechanism, Plugin) else job.mechanism.name
+    with Store.claimed(place.folder(name, identity), identity, extras) as store:
         job = dataclasses.replace(job, block_size=store.manifest["block_size"])
         if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
             job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)

@@ -65,6 +65,7 @@ def test_one_epsilon_or_no_claim_at_all():
     options = {"workers": 1, "progress": False}
     silent = dpaudit.run(FLAT, mechanism=Plain(noise_multiplier=1.0), **options)
     assert silent.verdict is None and silent.epsilon_lower > 1 and silent.report.exists()
+    assert silent.report.parent.parent == Path("dpaudit-out")
     claiming = Plain(noise_multiplier=1.0, claimed_epsilon=1.0)
     assert dpaudit.run(FLAT, mechanism=claiming, **options).verdict == "violated"
     with pytest.raises(AuditError, match="no accountant"):
