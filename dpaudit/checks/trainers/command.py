@@ -89,7 +89,7 @@ def _write(training: Training, paths: dict[str, Path]) -> dict[str, tuple[int, .
     parameters, records = arrays.problem(training)
     for name, values in (("parameters", parameters), ("records", records)):
         try:
-            np.savez(paths[name], allow_pickle=False, **values)
+            np.savez(paths[name], **values)  # type: ignore[arg-type]
         except OSError as error:
             raise AuditError(f"Cannot write {paths[name]}: {error.strerror}.") from None
     return {name: values.shape for name, values in parameters.items()}
