@@ -48,7 +48,7 @@ class SteepLinear(Adversary):
         public = setup.problem.public
         if isinstance(mechanism, Pazo) and mechanism.variant not in ("mix", "fisher") and public:
             # These variants can only move within the span of the public gradients.
-            direction = _gradients(
+            direction = gradient_sums(
                 public, start[None], max(1, len(public) // mechanism.public_gradients)
             )[0]
             direction = direction / direction.norm()
@@ -57,7 +57,7 @@ class SteepLinear(Adversary):
             # The same jitter in all coordinates, so that only their curvature tells them apart.
             jitter = gaussian_noise.normal(setup.rng, (8, len(start)), start).sign() * 0.1
             flattest = int(
-                _gradients(setup.problem.shared, start + jitter, 512).square().sum(0).argmin()
+                gradient_sums(setup.problem.shared, start + jitter, 512).square().sum(0).argmin()
             )
             direction = start.new_zeros(len(start))
             name = setup.problem.layout.describe(flattest)
@@ -68,7 +68,8 @@ class SteepLinear(Adversary):
         return Canary(records), direction, words
 
 
-def _gradients(records: Records, points: Tensor, most: int) -> Tensor:
+def gradient_sums(records: Records, points: Tensor, most: int) -> Tensor:
+    """At each point, the sum of the unclipped gradients of the first `most` records."""
     total = points.new_zeros(points.shape)
     records.add_gradients(points, np.arange(min(len(records), most)), Clipping(), total)
     return total

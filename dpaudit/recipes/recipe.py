@@ -72,13 +72,11 @@ class Recipe:
             for dotted, value in kind(table.get("name")).defaults.items():
                 section, _, key = dotted.partition(".")
                 sections[section].setdefault(key, value)
-        _refuse_foreign_keys(
-            "mechanism", mechanism, mechanism_kind(mechanism.get("name")), MECHANISMS
-        )
+        chosen = mechanism_kind(mechanism.get("name"))
+        _refuse_foreign_keys("mechanism", mechanism, chosen, MECHANISMS)
         _refuse_foreign_keys(
             "adversary", adversary, adversary_kind(adversary.get("name")), ADVERSARIES
         )
-        chosen = mechanism_kind(mechanism.get("name"))
         with plugins.user_code(f"mechanism.name: making {chosen.__name__}"):
             made = parse(chosen, mechanism, "mechanism")
         recipe = cls(

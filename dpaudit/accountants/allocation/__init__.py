@@ -15,7 +15,7 @@ import numpy as np
 
 from dpaudit.accountants.allocation import conditional, orders, random_allocation
 from dpaudit.core.errors import Refusal
-from dpaudit.core.events import AllocationEvent
+from dpaudit.core.events import AllocationEvent, RedrawnEvent
 from dpaudit.core.profiles import GaussianProfile, Profile
 
 
@@ -53,7 +53,7 @@ class _Shifted:
         return self.gaussian.epsilon(delta) + self.shift
 
 
-def _require_noise(event: AllocationEvent) -> None:
+def require_noise(event: AllocationEvent | RedrawnEvent) -> None:
     if not 1e-6 < event.noise_multiplier < 1e100:
         raise Refusal("it is unreliable at so extreme a noise multiplier")
 
@@ -73,7 +73,7 @@ def direct_add(event: AllocationEvent) -> Profile:
 @functools.lru_cache(maxsize=2)
 def renyi(event: AllocationEvent, delta: float) -> Directions:
     """The bound from the pair's Renyi divergences in each direction."""
-    _require_noise(event)
+    require_noise(event)
     remove, notes = orders.remove_profile(event.gram, delta)
     return Directions([remove], [orders.add_profile(event.gram)], notes)
 
@@ -81,7 +81,7 @@ def renyi(event: AllocationEvent, delta: float) -> Directions:
 @functools.lru_cache(maxsize=2)
 def conditional_composition(event: AllocationEvent, delta: float) -> Directions:
     """The bound from composing a dominating pair for each step, given the steps before it."""
-    _require_noise(event)
+    require_noise(event)
     remove, add = (conditional.profile(event.factor, delta / 2, side) for side in (True, False))
     found = Directions([remove], [add])
     found.epsilon(delta)  # Refuses here if delta is too small for it.
@@ -91,14 +91,14 @@ def conditional_composition(event: AllocationEvent, delta: float) -> Directions:
 @functools.lru_cache(maxsize=2)
 def allocation_pld(event: AllocationEvent, delta: float) -> Directions:
     """The bound from a random allocation with independent noise that dominates the pair."""
-    _require_noise(event)
+    require_noise(event)
     remove, add = random_allocation.best_reduction(event.gram, delta).profiles(delta)
     return Directions([remove], [add])
 
 
 def best_per_direction(event: AllocationEvent, delta: float) -> Directions:
     """The best of all the other bounds, taken in each direction apart."""
-    _require_noise(event)
+    require_noise(event)
     remove: list[Profile] = [unamplified(event, delta)]
     add = [*remove, direct_add(event)]
     for accountant in (renyi, conditional_composition, allocation_pld):

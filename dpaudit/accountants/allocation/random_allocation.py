@@ -35,6 +35,11 @@ class Allocation:
     """The mu^2 of the Gaussian mechanism."""
     epochs: int = 1
 
+    @property
+    def fits_grid(self) -> bool:
+        """Whether one step's privacy loss is neither too small nor too large for the grid."""
+        return 1e-4 <= math.sqrt(self.own) <= _LARGEST_MU
+
     def guess(self, delta: float) -> float:
         """A rough epsilon, from the loss's variance and from its one largest term."""
         spread = self.common + self.epochs * math.log1p(math.expm1(self.own) / self.bins)
@@ -80,13 +85,13 @@ class Allocation:
         """Remove and add. The second is refined only if it could decide epsilon."""
         if delta < _SMALLEST_DELTA:
             raise Refusal("delta is too close to the rounding error of its convolutions")
-        if not 1e-4 <= math.sqrt(self.own) <= _LARGEST_MU:
+        if not self.fits_grid:
             raise Refusal("one step's privacy loss does not fit its grid")
         remove = self.profile(True, delta)
+        epsilon = remove.epsilon(delta)
         for coarseness in (_ROUGH, _ROUGH / 2, 1):
-            if (add := self.profile(False, delta, coarseness)).epsilon(delta) <= remove.epsilon(
-                delta
-            ):
+            add = self.profile(False, delta, coarseness)
+            if add.epsilon(delta) <= epsilon:
                 break
         return remove, add
 
@@ -112,7 +117,7 @@ def reductions(gram: np.ndarray) -> Iterator[Allocation]:
 
 def best_reduction(gram: np.ndarray, delta: float) -> Allocation:
     """The best of the few that seem so by `guess`, on a coarse grid."""
-    fitting = [one for one in reductions(gram) if 1e-4 <= math.sqrt(one.own) <= _LARGEST_MU]
+    fitting = [one for one in reductions(gram) if one.fits_grid]
     if not fitting:
         raise Refusal("it needs two bins or more, and a step's privacy loss that fits its grid")
     few = sorted(fitting, key=lambda one: one.guess(delta))[:3]

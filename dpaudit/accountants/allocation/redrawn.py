@@ -4,17 +4,15 @@ import math
 
 import numpy as np
 
-from dpaudit.accountants.allocation import Directions, orders
+from dpaudit.accountants.allocation import Directions, orders, require_noise
 from dpaudit.accountants.allocation.random_allocation import Allocation
 from dpaudit.accountants.renyi import RenyiProfile
-from dpaudit.core.errors import Refusal
 from dpaudit.core.events import RedrawnEvent
 from dpaudit.core.profiles import GaussianProfile
 
 
 def _own(event: RedrawnEvent) -> float:
-    if not 1e-6 < event.noise_multiplier < 1e100:
-        raise Refusal("it is unreliable at so extreme a noise multiplier")
+    require_noise(event)
     return event.noise_multiplier**-2
 
 

@@ -15,9 +15,10 @@ from torch.special import ndtr
 
 from dpaudit.adversaries.base import OVERSIZE, Setup
 from dpaudit.adversaries.replay.paths import STRIDE, Replayer, Ridge, Walker
+from dpaudit.adversaries.steep import gradient_sums
 from dpaudit.canaries.waves import SquareWaves
 from dpaudit.core.events import sensitivity
-from dpaudit.core.training import Canary, Clipping, Release
+from dpaudit.core.training import Canary, Release
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.oracle import ChoiceQuery
 from dpaudit.mechanisms.pazo import Pazo
@@ -49,8 +50,7 @@ def _stillest(setup: Setup) -> Tensor:
     """
     start, records = setup.start, setup.problem.public or setup.problem.shared
     points = start + 0.1 * gaussian_noise.normal(setup.rng, (8, len(start)), start)
-    gradients = torch.zeros_like(points)
-    records.add_gradients(points, np.arange(min(len(records), 512)), Clipping(), gradients)
+    gradients = gradient_sums(records, points, 512)
     single = torch.zeros_like(start)
     single[gradients.square().sum(0).argmin()] = 1
     sizes = torch.tensor(setup.problem.layout.sizes)
