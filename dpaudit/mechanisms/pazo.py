@@ -59,7 +59,8 @@ class Pazo(DpZero):
             return (
                 "A step of this variant shows only which candidate won, while its accountant "
                 "charges for every noisy loss. A replay can read whether the perturbation was "
-                "kept, which is at most about 40% of that, so it needs far less noise to refute."
+                "kept, which we estimate at 40% of that or less, so it needs far less noise to "
+                "refute."
             )
         if "subspace" in self.variant:
             return (
