@@ -4,9 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dpaudit.core.training import Release
+
+_NUMBERS_AT_ONCE = 1 << 16  # Their copies in double precision stay in the cache.
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,11 @@ class Displacement:
 
     def __call__(self, release: Release) -> Tensor:
         gradient = self.gradient(release.steps) if callable(self.gradient) else self.gradient
-        return (self.start - release.parameters).double() @ gradient.double()
+        parameters, gradient = release.parameters, gradient.double()
+        runs = max(1, _NUMBERS_AT_ONCE // len(gradient)) if parameters.is_cpu else len(parameters)
+        return torch.cat(
+            [(self.start - some).double() @ gradient for some in parameters.split(runs)]
+        )
 
 
 @dataclass(frozen=True)

@@ -37,9 +37,10 @@ class LinearLosses:
             factors = clipping.factors(heights.square().expand(len(total), -1))
             total.index_add_(1, places, factors * heights)
             return
-        columns, slopes = self._narrowed
-        slopes = slopes[rows]
-        factors = clipping.factors(slopes.square().sum(1).expand(len(total), -1))
+        columns, slopes, norms = self._narrowed
+        if not np.array_equal(rows, np.arange(len(slopes))):
+            slopes, norms = slopes[rows], norms[rows]
+        factors = clipping.factors(norms.expand(len(total), -1))
         if columns is None:
             total.addmm_(factors, slopes)
         else:
@@ -54,14 +55,12 @@ class LinearLosses:
         return places, self.slopes[rows, places]
 
     @cached_property
-    def _narrowed(self) -> tuple[Tensor | None, Tensor]:
-        """The coordinates that have a slope, if they are few, and the slopes on those alone."""
-        if not self.slopes.is_cpu:
-            return None, self.slopes
-        columns = self.slopes.any(dim=0).nonzero()[:, 0]
-        if 16 * len(columns) > self.slopes.shape[1]:
-            return None, self.slopes
-        return columns, self.slopes[:, columns]
+    def _narrowed(self) -> tuple[Tensor | None, Tensor, Tensor]:
+        """The coordinates with a slope, if they are few; the slopes there; their squared norms."""
+        columns, slopes = None, self.slopes
+        if slopes.is_cpu and 16 * len(used := slopes.any(dim=0).nonzero()[:, 0]) <= slopes.shape[1]:
+            columns, slopes = used, slopes[:, used]
+        return columns, slopes, slopes.square().sum(1)
 
 
 def crafted(gradients: Tensor, adjacency: Adjacency, origin: Tensor | float = 0.0) -> LinearLosses:

@@ -1,4 +1,4 @@
-"""The fastest path: a chain of linear layers and element-wise activations, under cross-entropy.
+"""The path for a chain of linear layers and element-wise activations, under cross-entropy.
 
 It uses ghost clipping. A record's gradient for a linear layer is the outer product of the layer's
 error and its input. So its squared norm is the product of theirs, and the clipped sum is one matrix
@@ -9,19 +9,13 @@ and the runs share their batch, so the first layer of a whole block can be a sin
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dpaudit.core.training import Clipping
-from dpaudit.engine.compiled import fused
-from dpaudit.engine.compiled.simd import LANES
 from dpaudit.engine.layout import Layout
 
 Activation = Callable[[Tensor], Tensor]
-
-# Beyond this BLAS is faster. On wide vectors, that is as soon as a model leaves the first cache.
-_FUSED_PARAMETERS = 20_000 if LANES == 16 else 100_000
 
 
 @dataclass(frozen=True)
@@ -41,31 +35,18 @@ class Chain:
     def __init__(self, layout: Layout, links: list[Link]) -> None:
         self.layout = layout
         self.links = links
-        self._fused = self._fused_layers()
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         """[R, B, classes]: the logits."""
         return self._logits(parameters, inputs).mT
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
-        if arguments := self._for_kernel(parameters, inputs, targets):
-            losses = parameters.new_empty(len(parameters), len(inputs))
-            fused.cross_entropy(*arguments, losses.numpy())
-            return losses
         chosen = targets.expand(len(parameters), 1, -1)
         return self._logits(parameters, inputs).log_softmax(1).gather(1, chosen)[:, 0].neg_()
 
     def add_gradients(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
     ) -> None:
-        if clipping.is_flat and (arguments := self._for_kernel(parameters, inputs, targets)):
-            weights = np.ones((1, len(inputs))) if clipping.weights is None else clipping.weights
-            return fused.add_clipped_sum(
-                *arguments,
-                np.ascontiguousarray(weights, np.float32),
-                np.float32(clipping.norm),
-                total.numpy(),
-            )
         named = self.layout.views(parameters)
         columns = inputs.flatten(1).T
         seen = [columns]
@@ -100,33 +81,6 @@ class Chain:
             _add_product(into[link.weight], error.mul_(factors), value)
             if link.bias:
                 into[link.bias].add_(error.sum(2))
-
-    def _for_kernel(
-        self, parameters: Tensor, inputs: Tensor, targets: Tensor
-    ) -> list[np.ndarray] | None:
-        if self._fused is None or not parameters.is_cpu or parameters.dtype != torch.float32:
-            return None
-        arrays = [
-            tensor.contiguous().numpy() for tensor in (parameters, inputs.flatten(1), targets)
-        ]
-        return [arrays[0], self._fused, *arrays[1:]]
-
-    def _fused_layers(self) -> np.ndarray | None:
-        """The chain as `fused` describes one, if it is of the kind and size that it suits."""
-        relus = all(link.activation is torch.relu for link in self.links[:-1])
-        if not relus or self.layout.size > _FUSED_PARAMETERS:
-            return None
-        shapes = self.layout.shapes
-        starts = self.layout.starts
-        units, features = shapes[self.links[0].weight]
-        if features > 256 and units < 16:  # Too little work on each input to be worth reading it.
-            return None
-        return np.array(
-            [
-                [*shapes[link.weight][::-1], starts[link.weight], starts.get(link.bias or "", -1)]
-                for link in self.links
-            ]
-        )
 
     def _logits(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         named = self.layout.views(parameters)

@@ -1,5 +1,7 @@
 """Choosing the fastest path that is right for a module, by trying each against plain autograd."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -7,14 +9,18 @@ from torch.nn import functional as F
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
 from dpaudit.engine.chain import Chain
+from dpaudit.engine.compiled import program
 from dpaudit.engine.layered import Layered
+from dpaudit.engine.native import Native
 from dpaudit.engine.network import Network
 from dpaudit.engine.penalty import Penalised
+from dpaudit.engine.recording import record
 from dpaudit.engine.reference import Loss, Reference
 from dpaudit.engine.tracing import find_links
 from dpaudit.engine.validation import admit
 
 _MOST_NAMED = 5
+_LARGEST_FRAME = 1 << 30  # In bytes, for one tile of records.
 
 
 def stack(
@@ -28,13 +34,29 @@ def stack(
     reference = Reference(module, loss or F.cross_entropy)
     if reference.layout.size == 0:
         raise AuditError("task.model: the model has no trainable parameters.")
-    chain = None
-    if loss is None and targets.dim() == 1 and not targets.is_floating_point():
-        chain = _chain(reference, inputs, targets)
+    classifies = loss is None and targets.dim() == 1 and not targets.is_floating_point()
+    chain = _chain(reference, inputs, targets) if classifies else None
     if chain and not l2:
-        return chain, []
+        return _native(chain, reference, inputs, targets), []
     general, warnings = _general(Reference(module, reference.loss, l2), inputs, targets)
-    return (Penalised(chain or general, general, l2) if l2 else general), warnings
+    if l2:
+        fast = _native(chain, reference, inputs, targets) if chain else general
+        return Penalised(fast, general, l2), warnings
+    if classifies and not warnings:
+        general = _native(general, reference, inputs, targets)
+    return general, warnings
+
+
+def _native(general: Network, reference: Reference, inputs: Tensor, targets: Tensor) -> Network:
+    """The compiled form of the module if it has one, and otherwise `general`."""
+    graph = record(reference.module, inputs[0]) if inputs.dtype == torch.float32 else None
+    if graph is None or program.Plan(graph, 0, "sum").frame_bytes > _LARGEST_FRAME:
+        return general
+    native = Native(graph, general)
+    found, expected = (
+        _trial(network, reference, inputs, targets) for network in (native, reference)
+    )
+    return native if _alike(found, expected) else general
 
 
 def _chain(reference: Reference, inputs: Tensor, targets: Tensor) -> Chain | None:
@@ -49,7 +71,7 @@ def _chain(reference: Reference, inputs: Tensor, targets: Tensor) -> Chain | Non
 
 
 def _general(reference: Reference, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
-    expected = _trial(reference, inputs, targets)  # The user's own errors surface here.
+    expected = _trial(reference, reference, inputs, targets)  # The user's own errors surface here.
     layered = _layered(reference, inputs, targets, expected, sharing=True)
     if isinstance(layered, str):
         layered = _layered(reference, inputs, targets, expected, sharing=False)
@@ -76,16 +98,16 @@ def _layered(
     start = reference.layout.flatten(reference.module).repeat(2, 1)
     try:
         layered = Layered(reference.module, reference.loss, inputs[0], reference.penalty, sharing)
-        found = _trial(layered, inputs, targets)
+        found = _trial(layered, reference, inputs, targets)
         layered.add_gradients(start, inputs[:2], targets[:2], Clipping(), torch.zeros_like(start))
     except Exception as error:  # Whatever vmap cannot run, it fails on in its own way.
         return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
     return layered if _alike(found, expected) else "its gradients differ from autograd's"
 
 
-def _trial(network: Reference | Layered, inputs: Tensor, targets: Tensor) -> Tensor:
+def _trial(network: Any, reference: Reference, inputs: Tensor, targets: Tensor) -> Tensor:
     """The clipped sums of two unlike runs, in evaluation mode so that dropout is off."""
-    start = network.layout.flatten(network.module)
+    start = reference.layout.flatten(reference.module)
     parameters = torch.stack([start, start + 0.01 * torch.arange(len(start)).sin()])
     total = torch.zeros_like(parameters)
     network.training = False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,7 +28,9 @@ def normal(
         return torch.from_numpy(rng.normal(0.0, scale, shape)).to(like)
     from dpaudit.engine.compiled import gaussian
 
-    drawn = torch.empty(shape, dtype=torch.float32)
-    seeds = rng.bit_generator.random_raw((3, gaussian.LANES))
-    gaussian.fill(seeds, np.float32(scale), drawn.numpy().reshape(-1))
-    return drawn.to(like)
+    size = math.prod(shape)
+    rounds = -(-size // gaussian.ROUND)
+    drawn = torch.empty(rounds * gaussian.ROUND, dtype=torch.float32)
+    seeds = rng.bit_generator.random_raw((3, gaussian.GENERATORS))
+    gaussian.filler()(seeds, scale, drawn.numpy(), rounds)
+    return drawn[:size].view(shape).to(like)

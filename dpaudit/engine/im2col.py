@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.engine.compiled.im2col import gather, scatter
+from dpaudit.engine.compiled.im2col import mover
 
 Sizes = tuple[int, ...]
 
@@ -28,23 +28,25 @@ class Im2Col(torch.autograd.Function):
         if not _compiled(images):
             return view.clone(memory_format=torch.contiguous_format)
         windows = images.new_empty(view.shape)
-        starts = _starts(images.shape[1:], *geometry)
-        flat = images.detach().contiguous().view(len(images), -1)
-        gather(flat.numpy(), starts, windows.view(len(images), len(starts), -1).numpy())
+        _move(images.detach().contiguous(), windows, geometry, back=False)
         return windows
 
     @staticmethod
     def backward(context: Any, *errors: Tensor) -> Any:
         total = errors[0].new_zeros(context.shape)
         if _compiled(total):
-            starts = _starts(context.shape[1:], *context.geometry)
-            pieces = errors[0].reshape(len(total), len(starts), -1).contiguous()
-            scatter(pieces.numpy(), starts, total.view(len(total), -1).numpy())
+            _move(total, errors[0].contiguous(), context.geometry, back=True)
         else:  # One place of the kernel at a time, so that no two sums meet.
             view = _view(total, *context.geometry)
             for place in np.ndindex(*context.geometry[0]):
                 view[..., *place, :] += errors[0][..., *place, :]
         return total, None, None, None
+
+
+def _move(images: Tensor, windows: Tensor, geometry: tuple[Sizes, ...], back: bool) -> None:
+    starts = _starts(images.shape[1:], *geometry)
+    move, size = mover(windows[0].numel() // len(starts), back), images[0].numel()
+    move(images.numpy(), len(images), size, starts, len(starts), windows.numpy())
 
 
 def _compiled(images: Tensor) -> bool:
@@ -61,4 +63,4 @@ def _view(images: Tensor, size: Sizes, stride: Sizes, dilation: Sizes) -> Tensor
 def _starts(shape: Sizes, size: Sizes, stride: Sizes, dilation: Sizes) -> np.ndarray:
     """Where in a flat image each unbroken piece of the windows begins."""
     places = _view(torch.arange(math.prod(shape)).view(1, *shape), size, stride, dilation)[..., 0]
-    return (places[..., 0] if dilation[-1] == 1 else places).flatten().numpy().astype(np.uintp)
+    return (places[..., 0] if dilation[-1] == 1 else places).flatten().contiguous().numpy()

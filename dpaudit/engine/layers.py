@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd import graph
 from torch.nn import functional as F
 
+from dpaudit.engine.compiled.graph import Window
 from dpaudit.engine.ghost import Factors
 from dpaudit.engine.im2col import Im2Col
 
@@ -89,9 +90,7 @@ class Convolution:
     Channels come last in memory, which pooling layers are several times faster on.
     """
 
-    stride: tuple[int, ...]
-    padding: tuple[tuple[int, int], ...]
-    dilation: tuple[int, ...]
+    window: Window
     groups: int
 
     def __call__(self, values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
@@ -102,10 +101,12 @@ class Convolution:
         size = values.shape[-len(kernel) :]
         images = values.reshape(len(values), -1, groups, weight.shape[2], *size)
         images = images.transpose(1, 2).movedim(3, -1)
-        pads = [side for pair in reversed(self.padding) for side in pair]
+        pads = [side for pair in reversed(self.window.padding) for side in pair]
         if any(pads):
             images = F.pad(images, [0, 0, *pads])
-        windows = Im2Col.apply(images.flatten(0, 2), kernel, self.stride, self.dilation)
+        windows = Im2Col.apply(
+            images.flatten(0, 2), kernel, self.window.stride, self.window.dilation
+        )
         sides = windows.shape[1 : 1 + len(kernel)]
         columns = weight.shape[2] * math.prod(kernel)
         places = windows.view(len(values), groups, values.shape[1], -1, columns)

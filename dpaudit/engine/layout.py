@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,7 +53,7 @@ class Layout:
         """The entry at `coordinate`, such as `0.weight[3, 17]`."""
         for name, shape in self.shapes.items():
             if coordinate < shape.numel():
-                index = torch.unravel_index(torch.tensor(coordinate), shape)
+                index = np.unravel_index(coordinate, shape)
                 return f"{name}{[int(i) for i in index]}"
             coordinate -= shape.numel()
         raise IndexError(coordinate)

@@ -54,7 +54,7 @@ class NetworkRecords:
         correct = torch.zeros(len(parameters), device=parameters.device)
         batches = zip(*(t.split(_ROWS_AT_ONCE) for t in (self.inputs, self.targets)), strict=True)
         for inputs, targets in batches:
-            correct += (self.network.outputs(parameters, inputs).argmax(2) == targets).sum(1)
+            correct += (self.network.outputs(parameters, inputs).max(2).indices == targets).sum(1)
         return correct / len(self)
 
     def _select(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.engine import layers
+from dpaudit.engine.compiled.graph import Window
 
-_CONVOLUTIONS = {F.conv1d: 1, F.conv2d: 2, F.conv3d: 3}
+_CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d}
 _NORMS = {F.layer_norm, F.group_norm, F.rms_norm, F.instance_norm}
 # Our convolutions put the channels last in memory, which these cannot take.
 _CHANNELS_FIRST = {Tensor.view, Tensor.view_as, F.group_norm, F.instance_norm}
@@ -108,20 +109,10 @@ class Router(TorchFunctionMode):
         dilation: Any = 1,
         groups: int = 1,
     ) -> Tensor:
-        axes = _CONVOLUTIONS[func]
-
-        def each(value: Any) -> tuple[int, ...]:
-            value = (value,) if isinstance(value, int) else tuple(value)
-            return value * (axes // len(value))
-
-        if isinstance(padding, str):
-            spans = [d * (k - 1) for d, k in zip(each(dilation), weight.shape[2:], strict=True)]
-            pads = [(s // 2, s - s // 2) if padding == "same" else (0, 0) for s in spans]
-        else:
-            pads = [(side, side) for side in each(padding)]
-        layer = layers.Convolution(each(stride), tuple(pads), each(dilation), groups)
+        window = Window.of(tuple(weight.shape[2:]), stride, padding, dilation)
+        layer = layers.Convolution(window, groups)
         plain = functools.partial(func, input, weight, None, stride, padding, dilation, groups)
-        return self._shifted(self._product(layer, plain, input, weight), bias, axes)
+        return self._shifted(self._product(layer, plain, input, weight), bias, weight.dim() - 2)
 
     def _embedding(
         self,

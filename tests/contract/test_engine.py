@@ -1,6 +1,5 @@
 """Every path of the engine against plain autograd, one record and one model at a time."""
 
-import copy
 import itertools
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import torch
 import transformers
 from networks import ResNet, Transformer
+from oracles import assert_matches_autograd
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -19,44 +19,6 @@ from dpaudit.engine.dispatch import stack
 from dpaudit.tasks import models
 
 LAYERED = "layer by layer"
-
-
-def by_autograd(module, parameters, inputs, targets, clipping, loss=F.cross_entropy):
-    module, totals, losses = copy.deepcopy(module).double(), [], []
-    trained = [p for p in module.parameters() if p.requires_grad]
-    inputs = inputs.double() if inputs.is_floating_point() else inputs
-    for run, vector in enumerate(parameters.double()):
-        nn.utils.vector_to_parameters(vector, trained)
-        total = torch.zeros_like(vector)
-        for i, (x, y) in enumerate(zip(inputs, targets, strict=True)):
-            value = loss(module(x[None].clone()), y[None])
-            pieces = torch.autograd.grad(value, trained, materialize_grads=True)
-            gradient = torch.cat([piece.flatten() for piece in pieces])
-            weight = 1 if clipping.weights is None else clipping.weights[run, i]
-            total += weight * gradient * min(1, clipping.norm / gradient.norm())
-            losses.append(value.item())
-        totals.append(total)
-    return torch.stack(totals), torch.tensor(losses).view(len(parameters), -1)
-
-
-def assert_matches_autograd(module, inputs, targets, path, loss=None, runs=3, warning=None):
-    network, warnings = stack(module, inputs[:4], targets[:4], loss)
-    assert network.path == path, warnings
-    assert warning in warnings[0] if warning else not warnings
-    start = network.layout.flatten(module)
-    parameters = start + 0.1 * torch.randn(runs, len(start), dtype=start.dtype)
-    weights = np.random.default_rng(0).integers(0, 3, (runs, len(inputs)))
-    for clipping in (Clipping(1.5, weights), Clipping()):
-        total = torch.ones_like(parameters)
-        with torch.no_grad():
-            network.add_gradients(parameters, inputs, targets, clipping, total)
-            losses = network.losses(parameters, inputs, targets)
-        expected, expected_losses = by_autograd(
-            module, parameters, inputs, targets, clipping, loss or F.cross_entropy
-        )
-        scale = max(1.0, float(expected.abs().max()))
-        torch.testing.assert_close(total.double() - 1, expected, rtol=0, atol=1e-5 * scale)
-        torch.testing.assert_close(losses.float(), expected_losses, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -78,7 +40,7 @@ def test_random_chains(seed):
     [(5, 530, torch.float32), (2700, 6, torch.float32), (5, 9, torch.float64)],
     ids=["long batch", "wide model", "double precision"],
 )
-def test_chains_past_the_fused_kernels_limits(features, records, dtype):
+def test_chains_of_unusual_sizes(features, records, dtype):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(features, 40), nn.ReLU(), nn.Linear(40, 3)).to(dtype)
     inputs, targets = torch.randn(records, features, dtype=dtype), torch.randint(3, (records,))

@@ -1,25 +1,29 @@
 """The loops of im2col: copying an image's windows out, and adding their errors back."""
 
-import numpy as np
+import functools
 
-from dpaudit.engine.compiled.kernels import kernel
-
-
-@kernel
-def gather(images: np.ndarray, starts: np.ndarray, out: np.ndarray) -> None:
-    """Copy the pieces of `images` [N, size] that begin at `starts` to `out` [N, pieces, length]."""
-    for n in range(len(images)):
-        for piece in range(len(starts)):
-            start = starts[piece]
-            for i in range(out.shape[2]):
-                out[n, piece, i] = images[n, start + np.uintp(i)]
+from dpaudit.engine.compiled.jit import FLOATS, INT, INTS, LANES, Code, Kernel
 
 
-@kernel
-def scatter(pieces: np.ndarray, starts: np.ndarray, images: np.ndarray) -> None:
-    """Add `pieces` [N, pieces, length] to `images` [N, size] at `starts`: `gather`'s transpose."""
-    for n in range(len(images)):
-        for piece in range(len(starts)):
-            start = starts[piece]
-            for i in range(pieces.shape[2]):
-                images[n, start + np.uintp(i)] += pieces[n, piece, i]
+@functools.lru_cache(maxsize=256)
+def mover(length: int, back: bool) -> Kernel:
+    """`move(images, count, size, starts, places, pieces)`, for pieces of `length` floats.
+
+    It copies the pieces of `images` [count, size] that begin at `starts` [places] to `pieces`
+    [count, places, length]. With `back` it is the transpose, and adds them to `images`.
+    """
+    code = Code(FLOATS, INT, INT, INTS, INT, FLOATS)
+    images, count, size, starts, places, pieces = code.arguments
+    whole = length - length % LANES
+    for image in code.range(count):
+        for place in code.range(places):
+            inside = images + image * size + starts[place]
+            outside = pieces + (image * places + place) * length
+            for start, stop, lanes in ((0, whole, LANES), (whole, length, length - whole)):
+                for i in code.range(stop, start, lanes) if start < stop else ():
+                    source, piece = (inside + i).vectors(lanes), (outside + i).vectors(lanes)
+                    if back:
+                        source[0] += piece[0]
+                    else:
+                        piece[0] = source[0]
+    return code.compiled()

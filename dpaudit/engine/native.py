@@ -1,0 +1,73 @@
+"""The fastest path: a whole step of the network as machine code, for single precision on a CPU."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.core.training import Clipping
+from dpaudit.engine.compiled import program
+from dpaudit.engine.compiled.graph import Graph
+from dpaudit.engine.network import Network
+
+
+class Native:
+    """A `Network` that compiles `graph` where it can, and otherwise uses the `general` path."""
+
+    path = "compiled"
+
+    def __init__(self, graph: Graph, general: Network) -> None:
+        self.graph = graph
+        self.general = general
+        self.layout = general.layout
+
+    def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
+        if not self._suits(parameters, inputs):
+            return self.general.outputs(parameters, inputs)
+        return self._each("logits", parameters, inputs, torch.zeros(len(inputs))).mT
+
+    def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        if not self._suits(parameters, inputs, targets):
+            return self.general.losses(parameters, inputs, targets)
+        return self._each("losses", parameters, inputs, targets)[:, 0]
+
+    def add_gradients(
+        self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
+    ) -> None:
+        fits = total.shape == parameters.shape and total.is_contiguous() and _is_plain(total)
+        is_known = not clipping.tensors or (
+            clipping.tensors == self.layout.sizes and clipping.scale is None
+        )
+        if not (fits and is_known and self._suits(parameters, inputs, targets)):
+            return self.general.add_gradients(parameters, inputs, targets, clipping, total)
+        if clipping.scale is not None:  # The factors come from Python, between two passes.
+            norms = self._each("norms", parameters, inputs, targets)[:, 0]
+            clipping = Clipping(weights=clipping.factors(norms).numpy())
+        step = self._program("sum by tensor" if clipping.tensors else "sum")
+        arrays = _arrays(parameters, inputs, targets)
+        step.add(*arrays, clipping.weights, clipping.norm, total.numpy())
+
+    def _each(self, product: program.Product, *tensors: Tensor) -> Tensor:
+        return torch.from_numpy(self._program(product).each(*_arrays(*tensors)))
+
+    def _program(self, product: program.Product) -> program.Program:
+        return program.compiled(self.graph, self.layout.size, product)
+
+    def _suits(self, parameters: Tensor, inputs: Tensor, targets: Tensor | None = None) -> bool:
+        """Whether the compiled code can take these. It checks no bounds of its own."""
+        first = self.graph[0]
+        return (
+            _is_plain(parameters)
+            and _is_plain(inputs)
+            and parameters.shape[1:] == (self.layout.size,)
+            and inputs.numel() == len(inputs) * first.channels * first.positions
+            and (targets is None or targets.shape == inputs.shape[:1])
+        )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32 and not tensor.requires_grad
+
+
+def _arrays(*tensors: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    parameters, inputs, targets = (tensor.contiguous().numpy() for tensor in tensors)
+    return parameters, inputs, targets
