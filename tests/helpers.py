@@ -131,6 +131,16 @@ def toy(records=200):
     return inputs, (inputs[:, 0] > 0).long()
 
 
+def write_cifar(folder, each):
+    """Five binary files of `each` random pictures, and their records."""
+    records = np.random.default_rng(0).integers(256, size=(5, each, 3073), dtype=np.uint8)
+    records[..., 0] %= 10
+    Path(folder).mkdir(parents=True)
+    for number, some in enumerate(records, 1):
+        some.tofile(Path(folder, f"data_batch_{number}.bin"))
+    return records.reshape(-1, 3073)
+
+
 def gaussians(seed, size, mu=1.0):
     """The scores of members and of non-members."""
     return np.random.default_rng(seed).normal([[mu], [0]], size=(2, size))

@@ -1,6 +1,7 @@
 """The built-in data sets, and the user's own, as arrays. Nothing is downloaded."""
 
 import gzip
+import importlib.util
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,10 @@ from dpaudit.readers import files
 from dpaudit.readers.examples import Labelled
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_CIFAR_RECORD = 1 + 3 * 32 * 32
+_CIFAR_FILES = (
+    "It needs data_batch_1.bin to data_batch_5.bin, unpacked from cifar-10-binary.tar.gz."
+)
 
 
 @dataclass(frozen=True)
@@ -43,11 +48,12 @@ class Split(NamedTuple):
 
 
 def digits(folder: str | None) -> Examples:
-    """1,797 handwritten digits of 8 x 8 pixels, from scikit-learn."""
-    from sklearn.datasets import load_digits
-
-    inputs, targets = load_digits(return_X_y=True)
-    return checked(inputs / 16, targets)
+    """1,797 handwritten digits of 8 x 8 pixels, from scikit-learn, which is slow to import."""
+    package = importlib.util.find_spec("sklearn")
+    assert package is not None and package.origin is not None
+    path = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    table = np.loadtxt(path, delimiter=",")
+    return checked(table[:, :-1] / 16, table[:, -1].astype(int))
 
 
 def randhie(folder: str | None) -> Examples:
@@ -70,10 +76,47 @@ def fashion_mnist(folder: str | None) -> Examples:
     return checked(images.reshape(len(images), -1) / np.float32(255), labels)
 
 
+def cifar_10(folder: str | None) -> Examples:
+    """50,000 colour pictures of 32 x 32 pixels, from the binary version's training files."""
+    if folder is None:
+        raise AuditError(f"task.folder: name the folder of CIFAR-10. {_CIFAR_FILES}")
+    places = Path(folder), Path(folder, "cifar-10-batches-bin")
+    place = next((one for one in places if any(one.glob("data_batch_[1-5].bin"))), None)
+    if place is None:
+        pickles = "data_batch_1", "cifar-10-batches-py"
+        is_python = any(Path(folder, name).exists() for name in pickles)
+        found = (
+            "the Python version, whose pickles are never loaded" if is_python else "no such file"
+        )
+        raise AuditError(f"task.folder: {folder} holds {found}. {_CIFAR_FILES}")
+    paths = sorted(place.glob("data_batch_[1-5].bin"))
+    records = np.concatenate([_cifar_records(path) for path in paths])
+    images = records[:, 1:].reshape(-1, 3, 32, 32) / np.float32(255)
+    read = f"{len(records):,} pictures from {', '.join(path.name for path in paths)} in {place}."
+    short = [f"{place} holds {len(records):,} training pictures, and CIFAR-10 has 50,000."]
+    return replace(
+        checked(images, records[:, 0]), notes=short * (len(records) < 50_000), read=[read]
+    )
+
+
+def _cifar_records(path: Path) -> np.ndarray:
+    """[N, 3073]: each a label, and then the red, the green and the blue pixels."""
+    with files.opened(path) as file:
+        raw = np.frombuffer(file.read(10_000 * _CIFAR_RECORD + 1), np.uint8)
+    files.require_at_most(path, -(-len(raw) // _CIFAR_RECORD), 10_000, "pictures")
+    if len(raw) % _CIFAR_RECORD or raw[::_CIFAR_RECORD].max() > 9:
+        raise AuditError(
+            f"task.folder: {path} is cut short, or is no binary file of CIFAR-10, whose records "
+            f"are {_CIFAR_RECORD:,} bytes that start with a label from 0 to 9."
+        )
+    return raw.reshape(-1, _CIFAR_RECORD)
+
+
 BUILT_IN: dict[str, Callable[[str | None], Examples]] = {
     "digits": digits,
     "randhie": randhie,
     "fashion-mnist": fashion_mnist,
+    "cifar-10": cifar_10,
 }
 
 
@@ -134,7 +177,7 @@ def checked(inputs: np.ndarray, targets: np.ndarray) -> Examples:
         if values.dtype.kind not in "biuf":
             raise AuditError(f"task.data: each {name} must be numeric, not {values.dtype}.")
         with np.errstate(over="ignore"):
-            values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64)
+            values = values.astype(np.float32 if values.dtype.kind == "f" else np.int64, copy=False)
         if not (finite := np.isfinite(values).reshape(len(values), -1).all(axis=1)).all():
             raise AuditError(
                 f"task.data: the {name} at index {finite.argmin()} is NaN or infinite."

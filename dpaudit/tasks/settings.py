@@ -10,18 +10,22 @@ from dpaudit.core.settings import Settings
 QUADRATIC, FLAT = SYNTHETIC = "quadratic", "flat"
 FROM_PYTHON = "<python>"
 """Stands in a stored recipe for an object that was passed to `dpaudit.run`."""
+_WIDTHS = {"convnet": [120, 84], "resnet": [64, 128, 256, 512]}
 
 
 class TaskSettings(Settings):
     """A recipe's [task] section."""
 
     data: str = Field(
-        "digits", description="digits | randhie | fashion-mnist | quadratic | flat | a path"
+        "digits",
+        description="digits | randhie | fashion-mnist | cifar-10 | quadratic | flat | a path",
     )
-    model: str = Field("mlp", description="linear | mlp | cnn | file.py:factory")
+    model: str = Field("mlp", description="linear | mlp | cnn | convnet | resnet | file.py:factory")
     loss: str | None = Field(None, description="file.py:function, in place of cross-entropy")
     hidden: list[Annotated[int, Field(ge=1, le=10**9)]] = Field(
-        [32], max_length=1000, description="the widths of the hidden layers"
+        [32],
+        max_length=1000,
+        description="the widths of the hidden layers, or of a resnet's stages",
     )
     records: int | None = Field(
         None, ge=1, le=10**15, description="train on only this many records"
@@ -41,7 +45,7 @@ class TaskSettings(Settings):
     drop: list[str] | None = Field(None, description="a table's columns to leave out")
     header: bool | None = Field(None, description="whether a table's first row is names")
     decimal: Literal[".", ","] | None = Field(None, description="a table's decimal mark")
-    folder: str | None = Field(None, description="where the Fashion-MNIST files are")
+    folder: str | None = Field(None, description="where Fashion-MNIST's or CIFAR-10's files are")
     dimension: int | None = Field(
         None, ge=1, description="quadratic or flat: its parameters, 20 by default"
     )
@@ -51,6 +55,12 @@ class TaskSettings(Settings):
     smoothness: float | None = Field(
         None, ge=0, description="quadratic: the largest, by default the same"
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _published_widths(cls, values: Any) -> Any:
+        widths = _WIDTHS.get(str(values.get("model"))) if isinstance(values, dict) else None
+        return values if widths is None else {"hidden": widths} | values
 
     @field_validator("label", "drop", mode="before")
     @classmethod

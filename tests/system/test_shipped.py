@@ -4,12 +4,16 @@ import runpy
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, write_cifar
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "attacks").glob("*.toml")), ids=lambda p: p.stem)
 def test_every_shipped_recipe_runs(path, audit):
     pictures = {"task.data": "digits"} if "fashion-mnist" in path.read_text() else {}
+    if "cifar" in path.stem:
+        write_cifar("cifar", 10)
+        pictures = {"task.folder": "cifar", "task.hidden": [4], "mechanism.steps": 2}
+        pictures["mechanism.batch_size"] = 8
     result = audit({"models": 100} | pictures, recipe=path)
     assert (result.verdict == "violated") == ("broken" in path.stem)
 
