@@ -112,6 +112,11 @@ class Mechanism(Settings):
         """About how many distinct records one step evaluates."""
         return 2 if task.identical else task.records
 
+    @property
+    def short_name(self) -> str:
+        """Its name without any path, for a folder or a sentence."""
+        return self.name
+
     def footprint(self, task: TaskInfo, width: int) -> int:
         """About how many numbers one run holds at once, which sets the block size.
 

@@ -220,6 +220,10 @@ class Plugin(BatchMechanism):
         return AuditError(f"mechanism.name: {self.label}.{problem}.")
 
     @property
+    def short_name(self) -> str:
+        return type(self).__name__
+
+    @property
     def label(self) -> str:
         """Its file and class, for a message."""
         return self.name if plugins.is_plugin(self.name) else type(self).__name__

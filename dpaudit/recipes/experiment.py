@@ -59,9 +59,9 @@ class Experiment:
 
     @property
     def has_own_code(self) -> bool:
-        """Whether the user's code takes part, which can change while the recipe stays the same."""
+        """Whether the user's code or canaries take part. They can change under the same recipe."""
         names = self.recipe.task.model, self.recipe.adversary.name, self.recipe.mechanism.name
-        supplied = self.task.supplied.loss is not None
+        supplied = self.task.supplied.loss is not None or hasattr(self.recipe.adversary, "path")
         return supplied or any(name == FROM_PYTHON or plugins.is_plugin(name) for name in names)
 
     @property
@@ -164,8 +164,7 @@ class Experiment:
                     "settings make no claim. Give claim.epsilon."
                 )
             return None
-        name = type(claimed).__name__ if isinstance(claimed, Plugin) else claimed.name
-        words = f"the privacy curve of {name} with {settings}"
+        words = f"the privacy curve of {claimed.short_name} with {settings}"
         if claimed.own_epsilon(self, self.recipe.general.delta) is not None:
             words += ", by its own accountant"
         summary = ClaimSummary(kind="curve", epsilon=epsilon, description=words)

@@ -64,6 +64,11 @@ def require_plain(mechanism: Plugin) -> None:
 def _checked(kind: Any, name: str) -> type[Plugin]:
     if not (isinstance(kind, type) and issubclass(kind, Plugin)):
         raise AuditError(f"mechanism.name: {name} is no subclass of dpaudit.extend.Mechanism.")
+    if kind.train is not Plugin.train:
+        raise AuditError(
+            f"mechanism.name: {name} overrides `train`, which would show it each model's "
+            "membership. Write `update(self, step)` in its place."
+        )
     return kind
 
 

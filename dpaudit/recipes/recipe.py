@@ -68,22 +68,17 @@ class Recipe:
                 raise AuditError(f"{key}: unknown key. {_nearest_key(key)}")
         sections = {name: dict(values.get(name, {})) for name in SECTIONS}
         task, mechanism, adversary, claim = sections.values()
-        for kind, table in ((mechanism_kind, mechanism), (adversary_kind, adversary)):
-            for dotted, value in kind(table.get("name")).defaults.items():
-                section, _, key = dotted.partition(".")
-                sections[section].setdefault(key, value)
-        chosen = mechanism_kind(mechanism.get("name"))
+        _apply_defaults(chosen := mechanism_kind(mechanism.get("name")), sections)
+        _apply_defaults(attacker := adversary_kind(adversary.get("name")), sections)
         _refuse_foreign_keys("mechanism", mechanism, chosen, MECHANISMS)
-        _refuse_foreign_keys(
-            "adversary", adversary, adversary_kind(adversary.get("name")), ADVERSARIES
-        )
+        _refuse_foreign_keys("adversary", adversary, attacker, ADVERSARIES)
         with plugins.user_code(f"mechanism.name: making {chosen.__name__}"):
             made = parse(chosen, mechanism, "mechanism")
         recipe = cls(
             parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
             parse(TaskSettings, task, "task"),
             made,
-            parse(adversary_kind(adversary.get("name")), adversary, "adversary"),
+            parse(attacker, adversary, "adversary"),
             claim,
         )
         if (seen := recipe.adversary.sees) not in recipe.mechanism.threat_models:
@@ -98,8 +93,16 @@ class Recipe:
     def claimed(self) -> Mechanism | float:
         """The mechanism whose whole curve is claimed, or the one epsilon that is."""
         claim, seen = dict(self.claim), self.adversary.sees
-        if not claim and (own := getattr(self.mechanism, "claimed_epsilon", None)) is not None:
-            return own
+        own = getattr(self.mechanism, "claimed_epsilon", None)
+        if own is not None and "epsilon" not in claim:
+            if others := [key for key in claim if key != "threat_model"]:
+                raise AuditError(
+                    f"claim.{others[0]}: the mechanism claims one epsilon, by claimed_epsilon. "
+                    "Give either that or this key, not both."
+                )
+            if not claim:
+                return own
+            claim["epsilon"] = own
         # A whole curve is accounted for whichever observer attacks. One epsilon is the user's.
         made_for = claim.pop("threat_model", "final-model" if "epsilon" in claim else seen)
         if made_for not in (observers := self.mechanism.threat_models):
@@ -154,6 +157,12 @@ def adversary_kind(name: Any) -> type[Adversary]:
     if name not in ADVERSARIES:
         raise AuditError(f"adversary.name: unknown name {name!r}. {suggestion(name, ADVERSARIES)}")
     return ADVERSARIES[name]
+
+
+def _apply_defaults(kind: type[Mechanism | Adversary], sections: dict[str, dict[str, Any]]) -> None:
+    for dotted, value in kind.defaults.items():
+        section, _, key = dotted.partition(".")
+        sections[section].setdefault(key, value)
 
 
 def _refuse_foreign_keys(

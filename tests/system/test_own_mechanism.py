@@ -72,6 +72,19 @@ def test_one_epsilon_or_no_claim_at_all():
         dpaudit.run(FLAT, mechanism=Plain(epsilon=1.0))
 
 
+def test_a_plug_in_cannot_sidestep_its_claim_or_its_interface(audit):
+    class Peeking(Declared):
+        def train(self, block):
+            return super().train(block)
+
+    with pytest.raises(AuditError, match="overrides `train`"):
+        audit(mechanism=Peeking)
+    with pytest.raises(AuditError, match=r"claim\.steps: .* claimed_epsilon"):
+        audit({"claim.steps": 2}, mechanism=Declared(claimed_epsilon=1.0))
+    observed = audit({"claim.threat_model": "final-model"}, mechanism=Declared(claimed_epsilon=1.0))
+    assert observed.claim.epsilon == 1
+
+
 def test_the_example_runs_again_and_a_change_of_its_code_is_another_audit():
     for name in ("own-mechanism.toml", "own_mechanism.py"):
         shutil.copy(ROOT / "attacks" / name, name)
