@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-unit test-floors lint benchmark
+.PHONY: demo test test-unit test-floors lint benchmark gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/dpaudit run
@@ -24,6 +24,11 @@ lint: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/training.py
+
+gpu: $(VENV)/.installed
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: PyTorch sees no GPU.')"
+	$(BIN)/pytest -q -m cuda tests/contract/test_devices.py
+	$(BIN)/python benchmarks/gpu.py
 
 # Torch goes first and pinned, so that no other package chooses a build for it.
 $(VENV)/.installed: pyproject.toml constraints.txt

@@ -1,39 +1,57 @@
-"""Time DP-SGD per model and step on one core: Opacus's faster mode beside dpaudit.
+"""Time DP-SGD per model and step on one core: Opacus and JAX beside dpaudit.
 
 dpaudit is timed through a whole block, so its figure includes sampling, the canary, the noise,
-scoring and accuracy. Opacus is timed on batches that are already in memory, with no data loader.
-The two take turns, and each keeps its best time. The limit is the time that the model's matrix
-products would take at this core's rate on one large product.
+scoring and accuracy. The peers are timed on batches that are already in memory, Opacus in its
+faster mode and JAX at its best number of models. All take turns, and each keeps its best time.
+The last column is the time of the model's products alone, at the core's peak rate.
+
+The images of the last two rows are random, which changes no timing.
 """
 
 import argparse
 import copy
 import functools
+import os
 import time
 import warnings
 
+import numpy as np
 import torch
 from opacus import PrivacyEngine
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
 from dpaudit import AuditError
+from dpaudit.engine.compiled import jit
 from dpaudit.game.blocks import Job
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
-from dpaudit.tasks import models
 from dpaudit.tasks.settings import Supplied
 
+# The task, the batch, our steps, the peers' steps, and the numbers of models that JAX tries.
 CASES = {
-    "9-6-2, 400": ("randhie", "mlp", [6], 400, 250),
-    "64-32-10, 128": ("digits", "mlp", [32], 128, 250),
-    "784-64-10, 128": ("fashion-mnist", "mlp", [64], 128, 250),
-    "CNN, 128": ("fashion-mnist", "cnn", [32], 128, 100),
+    "9-6-2, 400": ({"data": "randhie", "hidden": [6]}, 400, 250, 50, (8, 64, 256)),
+    "64-32-10, 128": ({"data": "digits"}, 128, 250, 50, (2, 8, 64)),
+    "784-64-10, 128": ({"data": "fashion-mnist", "hidden": [64]}, 128, 250, 50, (2, 8, 32)),
+    "CNN, 128": ({"data": "fashion-mnist", "model": "cnn"}, 128, 100, 6, (2, 4)),
+    "ConvNet, 128": ({"model": "convnet"}, 128, 100, 4, (2, 4)),
+    "ResNet-18, 128": ({"model": "resnet"}, 128, 16, 1, (1,)),
 }
 
 
-def job_for(recipe):
-    return Job.of(Experiment.of(loading.load(recipe).recipes[0], Supplied()))
+def job_for(recipe, supplied=None):
+    return Job.of(Experiment.of(loading.load(recipe).recipes[0], supplied or Supplied()))
+
+
+def case_job(task, batch, steps):
+    rng = np.random.default_rng(0)
+    images = rng.random((1280, 3, 32, 32), np.float32), rng.integers(10, size=1280)
+    recipe = {
+        "task": task,
+        "mechanism": {"batch_size": batch, "steps": steps},
+        "adversary": {"name": "random-dimension"},
+    }
+    return job_for(recipe, Supplied(data=None if "data" in task else images))
 
 
 def best_times(*works, repeats=5):
@@ -48,7 +66,7 @@ def best_times(*works, repeats=5):
 
 
 def opacus_trainer(module, inputs, targets, mode, steps):
-    module = copy.deepcopy(module)
+    module = copy.deepcopy(module).to(inputs.device).train()
     model, optimizer, *rest = PrivacyEngine().make_private(
         module=module,
         optimizer=torch.optim.SGD(module.parameters(), lr=0.1),
@@ -65,46 +83,71 @@ def opacus_trainer(module, inputs, targets, mode, steps):
             optimizer.zero_grad()
             criterion(model(inputs), targets).backward()
             optimizer.step()
+        next(model.parameters()).sum().item()  # It waits for a GPU.
 
     return train
 
 
 def products_alone(module, inputs):
     with FlopCounterMode(display=False) as counter:
-        module(inputs).sum().backward()
-    square = torch.rand(1024, 1024)
-    (seconds,) = best_times(lambda: square @ square)
-    return counter.get_total_flops() * seconds / (2 * 1024**3)
+        copy.deepcopy(module)(inputs).sum().backward()
+    code = jit.Code(jit.VECTORS, jit.INT)
+    memory, rounds = code.arguments
+    sums, factor = [code.variable(memory[i]) for i in range(12)], memory[12]
+    for _ in code.range(rounds):
+        for cell in sums:
+            cell[0] = factor.times(factor, cell[0])
+    for i, cell in enumerate(sums):
+        memory[i] = cell[0]
+    zeros = np.zeros(13 * jit.LANES, np.float32)
+    (seconds,) = best_times(functools.partial(code.compiled(), zeros, 10**7))
+    return counter.get_total_flops() * seconds / (2 * 12 * jit.LANES * 10**7)
 
 
-def row(name, data, model, hidden, batch, steps):
-    task = {"data": data, "model": model, "hidden": hidden}
-    job = job_for({"task": task, "mechanism": {"batch_size": batch, "steps": steps}})
-    inputs, targets = job.problem.shared.inputs[:batch], job.problem.shared.targets[:batch]
-    module = models.BUILT_IN[model](inputs.shape[1:], job.problem.classes, hidden)
-    modes, fewer = ("hooks", "ghost"), steps // 5
+def row(name, task, batch, steps, fewer, stacks):
+    import jax_peer  # JAX counts its cores when it is imported.
+
+    job = case_job(task, batch, steps)
+    shared, module = job.problem.shared, job.problem.plain.module
+    inputs, targets = shared.inputs[:batch], shared.targets[:batch]
+    arrays = [tensor.numpy() for tensor in (job.problem.start, inputs, targets)]
+    modes = "hooks", "ghost"
     peers = [opacus_trainer(module, inputs, targets, mode, fewer) for mode in modes]
-    ours, *theirs = best_times(functools.partial(job, 0), *peers)
-    ours, peer = 1e6 * ours / (job.block_size * steps), 1e6 * min(theirs) / fewer
-    mode, limit = modes[theirs.index(min(theirs))], 1e6 * products_alone(module, inputs)
-    return f"| {name} | {peer:,.0f} ({mode}) | {ours:,.1f} | {peer / ours:.1f}x | {limit:,.1f} |"
+    peers += [jax_peer.trainer(shared.network.graph, *arrays, models, fewer) for models in stacks]
+    times = best_times(functools.partial(job, 0), *peers, repeats=2 if fewer == 1 else 7)
+    ours = 1e6 * times[0] / (job.block_size * steps)
+    opacus, mode = min((1e6 * t / fewer, mode) for t, mode in zip(times[1:3], modes, strict=True))
+    jax = min(1e6 * t / (fewer * models) for t, models in zip(times[3:], stacks, strict=True))
+    cells = [name, f"{shown(opacus)} ({mode})", shown(jax), shown(ours)]
+    cells += [f"{opacus / ours:.1f}x", f"{jax / ours:.1f}x"]
+    return f"| {' | '.join(cells)} | {shown(1e6 * products_alone(module, inputs))} |"
+
+
+def shown(microseconds):
+    return f"{microseconds:,.{int(microseconds < 100)}f}"
+
+
+def print_rows(row, wanted):
+    """Print `row` of each case that starts with one of the words `wanted`, or of all."""
+    warnings.simplefilter("ignore")
+    for name, case in CASES.items():
+        if name.startswith(tuple(wanted) or ""):
+            try:
+                print(row(name, *case), flush=True)
+            except AuditError as error:
+                print(f"| {name} | skipped: {error} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="only the cases that start with these words")
-    wanted = tuple(parser.parse_args().cases) or ""
     torch.set_num_threads(1)
-    warnings.simplefilter("ignore")
-    print(
-        "| Model, batch | Opacus (µs) | dpaudit (µs) | Ratio | Limit (µs) |\n|---|---|---|---|---|"
-    )
-    for name, case in CASES.items():
-        if name.startswith(wanted):
-            try:
-                print(row(name, *case), flush=True)
-            except AuditError as error:
-                print(f"| {name} | skipped: {error} |")
+    if hasattr(os, "sched_setaffinity"):  # Elsewhere JAX has all the cores, to its advantage.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    wanted = parser.parse_args().cases
+    print("| Model, batch | Opacus | JAX | dpaudit | Over Opacus | Over JAX | Products alone |")
+    print("|---" * 7 + "|")
+    print_rows(row, wanted)
 
 
 if __name__ == "__main__":
