@@ -98,7 +98,12 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
             raise Refusal(_DOES_NOT_FIT)
         stretches = [(_one_step(event, spacing), event.steps) for event in events]
         ends = [
-            [common.compute_self_convolve_bounds(pmf._probs, n, _TRUNCATED_MASS) for pmf in step]
+            [
+                common.compute_self_convolve_bounds(pmf._probs, n, _TRUNCATED_MASS)
+                if n > 1
+                else (0, pmf.size - 1)
+                for pmf in step
+            ]
             for step, n in stretches
         ]
         points = sum(max(high - low for low, high in both) for both in ends)

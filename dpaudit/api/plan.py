@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dpaudit.core.randomness import global_state_kept
+from dpaudit.execution.options import Execution
 from dpaudit.game import planning
 from dpaudit.recipes import loading
 from dpaudit.reports.display import Plan
@@ -21,13 +22,15 @@ def plan(
     data: Any = None,
     mechanism: Any = None,
     workers: int | None = None,
+    progress: bool = True,
 ) -> Plan:
     """Size an audit before running it.
 
     Args:
-        recipe, settings, model, data, mechanism, workers: As for `run`, without a sweep.
+        recipe, settings, model, data, mechanism, workers, progress: As for `run`, without a sweep.
         noise_ratio: The shortfall to expose, as a share of the claimed noise.
         trial: Whether to train for a few seconds to estimate the time.
     """
     supplied = Supplied(model, data, mechanism=mechanism)
-    return Plan.like(planning.size(recipe, settings, supplied, noise_ratio, trial, workers))
+    execution = Execution(workers, progress)
+    return Plan.like(planning.size(recipe, settings, supplied, noise_ratio, trial, execution))

@@ -1,5 +1,7 @@
 """The command line: a thin shell over the public functions, which it imports only when called."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -21,6 +23,9 @@ def main() -> None:
 
 
 def _command() -> int:
+    # Collecting garbage among the libraries' objects would take a fifth of a short audit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         from dpaudit.cli import commands, output
 

@@ -83,6 +83,13 @@ class Cluster(Executor):
     def restart(self) -> None:
         self.generation += 1
 
+    def most_on_one_machine(self) -> int:
+        threads: collections.Counter[str] = collections.Counter()
+        with self._connected():
+            for address, count in self.client.nthreads().items():
+                threads[distributed.comm.get_address_host(address)] += count
+        return max(threads.values(), default=1)
+
     def map(self, calls: Iterable[Any], timeout: float | None = None) -> Iterator[tuple[Any, Any]]:
         waiting = collections.deque((call, True) for call in calls)
         if not waiting:

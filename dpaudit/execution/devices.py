@@ -13,6 +13,7 @@ from dpaudit.core.errors import AuditError
 T = TypeVar("T")
 
 _BYTES_PER_NUMBER = 48  # In double precision, with room for the copies that a step makes.
+_CONTEXT_BYTES = 1 << 29  # An allowance for what CUDA itself takes in each process.
 _LARGEST_BLOCK = 4096  # Beyond this a GPU is no busier, and an interrupted block loses more.
 
 
@@ -31,12 +32,14 @@ def free_bytes(name: str) -> int:
     return torch.cuda.mem_get_info(checked(name))[0]
 
 
-def block_size(numbers_per_run: int, models: int, free: int) -> int:
-    """The most runs, as a power of two, that fit in half of `free` bytes."""
-    if (runs := free // (2 * _BYTES_PER_NUMBER * numbers_per_run)) == 0:
+def block_size(numbers_per_run: int, models: int, free: int, sharers: int = 1) -> int:
+    """The most runs, as a power of two, that fit in half of one process's part of `free` bytes."""
+    part = (free - (sharers - 1) * _CONTEXT_BYTES) // sharers
+    if (runs := part // (2 * _BYTES_PER_NUMBER * numbers_per_run)) <= 0:
+        shared = f", which {sharers} of Dask's threads share" if sharers > 1 else ""
         raise AuditError(
-            f"device: one model does not fit in the GPU's {free / 2**30:.1f} GiB of free memory. "
-            "Use a smaller mechanism.batch_size, or --device cpu."
+            f"device: one model does not fit in the GPU's {free / 2**30:.1f} GiB of free "
+            f"memory{shared}. Use a smaller mechanism.batch_size, or --device cpu."
         )
     return min(1 << runs.bit_length() - 1, _LARGEST_BLOCK, 1 << (models - 1).bit_length())
 

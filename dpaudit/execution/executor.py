@@ -36,6 +36,10 @@ class Executor(ABC):
     def restart(self) -> None:
         """Give later calls new processes."""
 
+    def most_on_one_machine(self) -> int:
+        """How many of its calls may share one machine's GPU."""
+        return 1
+
     def require(self, calls: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
         """Yield each call with its result, and raise at the first `Failure`."""
         for call, result in self.map(calls):

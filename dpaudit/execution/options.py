@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution.executor import Executor, Prepare
-from dpaudit.execution.processes import LocalPool, Sandbox
+from dpaudit.execution.processes import LocalPool, Sandbox, fitting
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Execution:
         """An executor that survives a call which crashes, or takes over `timeout` seconds."""
         if self.scheduler is not None:
             return _cluster(self.scheduler, prepare, timeout)
-        return Sandbox(prepare, self.workers or default_workers, timeout)
+        return Sandbox(prepare, self.workers or fitting(default_workers), timeout)
 
 
 def _cluster(address: str, prepare: Prepare, timeout: float) -> Executor:

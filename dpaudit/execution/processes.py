@@ -8,8 +8,8 @@ from concurrent import futures
 from typing import Any
 
 import loky
-import psutil
 
+from dpaudit.core import memory
 from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.execution.executor import Executor, Failure, Prepare
 from dpaudit.execution.worker import ONE_THREAD, Worker, pickled
@@ -21,6 +21,11 @@ _WORKER_DIED = (
     "A worker process died, perhaps for lack of memory. Finished work is kept: run the same "
     "command again, with fewer --workers."
 )
+
+
+def fitting(wanted: int, bytes_each: int = 0) -> int:
+    """As many of the `wanted` processes as there is memory for, and at least one."""
+    return max(1, min(wanted, memory.available() // (_WORKER_BYTES + bytes_each)))
 
 
 class LocalPool(Executor):
@@ -48,8 +53,7 @@ class LocalPool(Executor):
             began, first = time.monotonic(), waiting.popleft()
             yield first, self.serve(first)
             if (time.monotonic() - began) * len(waiting) > _WORTH_WORKERS:
-                room = psutil.virtual_memory().available // (_WORKER_BYTES + self.bytes_each)
-                self.size = min(loky.cpu_count(), room)
+                self.size = fitting(loky.cpu_count(), self.bytes_each)
         missing = min(self.size or 1, len(waiting)) - 1 - len(self.workers)
         if missing > 0:
             payload = pickled(self.prepare)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from rich import progress as bars
 from rich.console import Console
 
 _SECONDS_BETWEEN_LINES = 10
+_PATIENCE = 3.0
 
 
 @contextlib.contextmanager
@@ -26,6 +28,28 @@ def progress(label: str, done: int, total: int, shown: bool) -> Iterator[Callabl
             yield lambda amount: bar.advance(task, amount)
     else:
         yield _Lines(label, done, total).advance
+
+
+@contextlib.contextmanager
+def waiting(label: str, shown: bool) -> Iterator[None]:
+    """Say now and then what is going on, if work of unknown length lasts over a few seconds."""
+    began, ended = time.monotonic(), threading.Event()
+
+    def remind() -> None:
+        pause = _PATIENCE
+        while shown and not ended.wait(pause):
+            with contextlib.suppress(OSError):
+                print(
+                    f"{label}, {time.monotonic() - began:.0f} s so far", file=sys.stderr, flush=True
+                )
+            pause = min(2 * pause, 6 * _SECONDS_BETWEEN_LINES)
+
+    (thread := threading.Thread(target=remind, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 class _Lines:

@@ -38,6 +38,10 @@ class Call(ABC):
         """Whether running it again gave the stored result, but for rounding."""
         return stored.keys() == fresh.keys() and all(_close(stored[k], fresh[k]) for k in stored)
 
+    def resembles(self, stored: Arrays, fresh: Arrays) -> bool:
+        """Whether the two could be one result from processors that round differently."""
+        return self.repeats(stored, fresh)
+
 
 def _close(stored: np.ndarray, fresh: np.ndarray) -> bool:
     if stored.shape != np.shape(fresh) or stored.dtype.kind != "f":
@@ -68,6 +72,8 @@ class Runner:
     show_progress: bool
     confirms: bool = False
     """Whether to run one stored call of each kind again, as the user's code may have changed."""
+    rounds_otherwise: bool = False
+    """Whether the stored calls may come from other arithmetic. They are then confirmed loosely."""
     reused: set[str] = field(default_factory=set)
     """The names of the calls that were taken from the store."""
     _confirmed: set[str] = field(default_factory=set)
@@ -94,10 +100,11 @@ class Runner:
         return [found[call.name] for call in calls]
 
     def _confirm(self, stored: list[Call], found: dict[str, Arrays]) -> None:
-        if self.confirms:
+        if self.confirms or self.rounds_otherwise:
             due = {call.kind: call for call in stored[::-1] if call.kind not in self._confirmed}
             for call, result in self.executor.require(due.values()):
-                if not call.repeats(found[call.name], result):
+                agree = call.resembles if self.rounds_otherwise else call.repeats
+                if not agree(found[call.name], result):
                     raise Stale
                 self._confirmed.add(call.kind)
         self.reused.update(call.name for call in stored)

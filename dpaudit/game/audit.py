@@ -2,12 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators import alpha_spending
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.execution.options import Execution
+from dpaudit.execution.progress import waiting
 from dpaudit.execution.resume import Arrays, Runner, Stale
 from dpaudit.game import assessment, plugin_trial, training
 from dpaudit.game.blocks import Job
@@ -55,14 +57,13 @@ def conduct(
         except folders.Taken:  # A sweep's points know more of the user's code than it does.
             if out or not grid.is_sweep:
                 raise
-            place = _Place(None, place.passed_over + 1)
         except Stale:
             if out:
                 raise AuditError(
-                    f"--out: {out} holds a different audit (its loss, model, mechanism or "
+                    f"--out: {out} holds a different audit (its data, loss, model, mechanism or "
                     "adversary differ: a stored block does not repeat). Choose another folder."
                 ) from None
-            place = _Place(None, place.passed_over + 1)
+        place = _Place(None, place.passed_over + 1)
 
 
 def _sweep(grid: loading.Grid, supplied: Supplied, place: _Place, execution: Execution) -> Audit:
@@ -93,24 +94,34 @@ def _point(
     swept: dict[str, Any],
     label: str,
 ) -> Audit:
-    recipe, claim, job = experiment.recipe, experiment.claim(), Job.of(experiment)
-    identity = {
-        "recipe": _identity(recipe),
-        "fingerprint": job.fingerprint(_digest(experiment, job)),
-    }
+    with waiting("Preparing the model and the adversary", execution.progress):
+        recipe, claim, job = experiment.recipe, experiment.claim(), Job.of(experiment)
+        digest = _digest(experiment, job)
+    fingerprint, data = job.fingerprint(digest), job.data_digest(digest)
+    identity = {"recipe": _identity(recipe), "fingerprint": fingerprint}
     extras = {
+        "data": data,
         "block_size": training.block_size(job, execution),
         "versions": provenance.versions("torch", "dp-accounting"),
     }
-    name = type(job.mechanism).__name__ if isinstance(job.mechanism, Plugin) else job.mechanism.name
-    with Store.claimed(place.folder(name, identity), identity, extras) as store:
+    folder = place.folder(job.mechanism.short_name, identity)
+    stored = folders.stored_manifest(Path(folder))
+    # Release 1 kept no digest of the data. Our own code on the same data can only round otherwise.
+    if stored and (
+        "data" not in stored or (stored["data"] == data and not experiment.has_own_code)
+    ):
+        identity["fingerprint"] = stored.get("identity", {}).get("fingerprint")
+    with Store.claimed(folder, identity, extras) as store:
         job = dataclasses.replace(job, block_size=store.manifest["block_size"])
         if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
             job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)
         origin = Provenance("run", command, store.manifest["versions"], recipe.as_dict(), swept)
         store.save_recipe(recipe.as_dict(), origin.versions)
         with training.executor(job, execution) as executor:
-            runner = Runner(executor, store, execution.progress, experiment.has_own_code)
+            is_foreign = identity["fingerprint"] != fingerprint
+            runner = Runner(
+                executor, store, execution.progress, experiment.has_own_code, is_foreign
+            )
             runs, weight = _train(experiment, job, claim, runner, label)
         evidence = assessment.evidence(experiment, job, runs, weight)
         return store.save(Audit.of(judge(evidence, claim, recipe.general, origin)))

@@ -15,7 +15,7 @@ from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
 from dpaudit.core.training import Clipping, Release, Schedule, ThreatModel
-from dpaudit.engine import gaussian_noise
+from dpaudit.engine import gaussian_noise, precision
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.seeding import seeded
 from dpaudit.mechanisms import Mechanism
@@ -31,11 +31,14 @@ _BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working c
 
 @contextlib.contextmanager
 def repeatable(seed: np.random.SeedSequence, device: torch.device | None = None) -> Iterator[None]:
-    """Run torch on one thread, with seeded dropout. Sums split among threads round differently."""
+    """Run torch in full precision, with seeded dropout, and on one thread.
+
+    Sums that are split among threads round differently.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with seeded(seed, device), torch.no_grad():
+        with seeded(seed, device), precision.full(device), torch.no_grad():
             yield
     finally:
         torch.set_num_threads(threads)
@@ -84,7 +87,7 @@ class Job:
         if strategy.shared is not None:
             problem = replace(problem, shared=strategy.shared, test=None)
         # The size depends on the recipe alone, never on the machine, and so do the scores.
-        size = _block_size(numbers)
+        size = runs_per_block(numbers)
         models, stops = recipe.general.models, experiment.stops
         return cls(
             seed,
@@ -149,10 +152,18 @@ class Job:
             )
         return scores.reshape(shape)
 
+    def data_digest(self, more: str) -> str:
+        """A digest of the records and of `more`, which is the same on every processor."""
+        digest, shared = hashlib.sha256(more.encode()), self.problem.shared
+        for part in (shared.inputs, shared.targets) if isinstance(shared, NetworkRecords) else ():
+            digest.update(part.contiguous().numpy().data)
+        return digest.hexdigest()
+
     def fingerprint(self, more: str) -> str:
         """A digest of the data, the model and the adversary, which a recipe only names.
 
         Code is recognised by what it computes: the losses, gradients and scores at a fixed point.
+        So the digest also changes with a processor or a release that rounds them differently.
         """
         digest, shared, start = (
             hashlib.sha256(more.encode()),
@@ -178,7 +189,7 @@ class Job:
         return digest.hexdigest()
 
 
-def _block_size(numbers: int) -> int:
+def runs_per_block(numbers: int) -> int:
     """The runs in a block: as many as fit the cache, or for large models share a batch's cost."""
     runs = max(_CACHE_NUMBERS // numbers, min(32, 2 * _CACHE_NUMBERS // numbers), 1)
     return min(_LARGEST_BLOCK * (8 if numbers < _TINY_RUN else 1), 1 << runs.bit_length() - 1)

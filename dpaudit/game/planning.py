@@ -1,8 +1,6 @@
 """What an audit could show, and what it would cost, before it is run. All of it is estimated."""
 
-import dataclasses
 import math
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,13 +12,13 @@ from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
 from dpaudit.estimators import alpha_spending, auc, claims, tail
+from dpaudit.execution.options import Execution
+from dpaudit.execution.progress import waiting
 from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.results.schema import Sizing
 from dpaudit.tasks.settings import Supplied
-
-_TRIAL_SECONDS = 1.0
 
 
 def size(
@@ -29,7 +27,7 @@ def size(
     supplied: Supplied,
     noise_ratio: float,
     trial: bool,
-    workers: int | None,
+    execution: Execution,
 ) -> Sizing:
     """Estimate the models that expose `noise_ratio` of the noise, and with `trial` the time."""
     if not 0 < noise_ratio < 1:
@@ -37,13 +35,17 @@ def size(
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
     if grid.is_sweep:
         raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
-    experiment = Experiment.of(grid.recipes[0], supplied).checked()
+    with waiting("Reading the data and accounting for the claim", execution.progress):
+        experiment = Experiment.of(grid.recipes[0], supplied).checked()
     general, mechanism = experiment.recipe.general, experiment.recipe.mechanism
     if (claim := experiment.claim()) is None:
         raise AuditError(f"claim: {mechanism.name} makes no claim, so there is none to plan for.")
     if not 0 < claim.noise_ratio < math.inf:
         raise AuditError(f"mechanism.{mechanism.noise_key}: there is no noise to fall short of.")
-    claimed_noise, cores = mechanism.noise / claim.noise_ratio, workers or loky.cpu_count()
+    claimed_noise, cores = (
+        mechanism.noise / claim.noise_ratio,
+        execution.workers or loky.cpu_count(),
+    )
     models, weight = general.models, 1.0
     if general.anytime:
         *_, (models, weight) = alpha_spending.interim_analyses(general.models)
@@ -60,7 +62,11 @@ def size(
         return min(allowed, _ideal_separation(claim.curve, linear)) if linear else allowed
 
     needed = claims.models_needed(separation(noise_ratio), claim.curve, significance)
-    each = _seconds_per_model(experiment) / cores if trial else None
+    each = None
+    if trial:
+        from dpaudit.game import timing  # It imports torch.
+
+        each = timing.seconds_per_model(experiment, execution.progress) / cores
     detectable = claims.detectable_separation(claim.curve, sizes, significance)
     return Sizing(
         noise_ratio=noise_ratio,
@@ -85,18 +91,3 @@ def _ideal_separation(curve: TradeoffCurve, linear: Mixture | None) -> float:
         else float(linear.weights @ special.ndtr(linear.means / np.sqrt(2)))
     )
     return min(auc.separation(area), 16.0)
-
-
-def _seconds_per_model(experiment: Experiment) -> float:
-    """The time to train one model on one core, from a block trained for part of the steps."""
-    from dpaudit.game.blocks import Job
-
-    job, steps, trial = Job.of(experiment), experiment.recipe.mechanism.steps, experiment.stops[0]
-    job = dataclasses.replace(job, models=job.block_size, stops=[trial])
-    job(0)  # The first call loads the compiled kernels.
-    for trial in experiment.stops:
-        began = time.perf_counter()
-        dataclasses.replace(job, stops=[trial])(0)
-        if (seconds := time.perf_counter() - began) > _TRIAL_SECONDS:
-            break
-    return seconds * steps / trial / job.block_size

@@ -25,11 +25,13 @@ _HEAVY = 64  # A weight for the canary that is sure to show, if one run reads an
 
 
 def digest(job: Job, mechanism: Plugin) -> str:
-    """A hash of the mechanism's source and of what it computes. Raises if the trial fails."""
-    first = _trained(job, seed=0)
-    if problem := _problem(job, first):
+    """A hash of the mechanism's source. Raises if the trial fails.
+
+    Code that it calls is not covered, so a stored block is trained again before any is reused.
+    """
+    if problem := _problem(job, _trained(job, seed=0)):
         raise AuditError(f"mechanism.name: {mechanism.label}.update {problem}")
-    found = hashlib.sha256(first.numpy().data)
+    found = hashlib.sha256()
     for kind in type(mechanism).__mro__[: type(mechanism).__mro__.index(Plugin)]:
         with contextlib.suppress(TypeError, OSError):  # A class typed at a prompt has no source.
             found.update(inspect.getsource(kind).encode())

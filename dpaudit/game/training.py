@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dpaudit.core.errors import AuditError
+from dpaudit.engine import precision
 from dpaudit.execution import devices
 from dpaudit.execution.executor import Executor
 from dpaudit.execution.options import Execution
@@ -34,6 +35,17 @@ class BlockCall(Call):
     def is_whole(self, stored: Arrays) -> bool:
         return np.shape(stored.get("scores", 0))[:2] == (self.runs, self.stops)
 
+    def resembles(self, stored: Arrays, fresh: Arrays) -> bool:
+        """Training magnifies rounding in some runs, as where a ReLU flips, but not in most."""
+        if not np.array_equal(stored.get("member", 0), fresh["member"]):
+            return False
+        old, new = (
+            np.nan_to_num(arrays["scores"], posinf=0, neginf=0) for arrays in (stored, fresh)
+        )
+        accuracy = np.nan_to_num(stored["accuracy"] - fresh["accuracy"])
+        is_close = np.median(abs(old - new)) <= 1e-3 * (old.std() or abs(old).max())
+        return bool(is_close and np.median(abs(accuracy)) <= 0.003)
+
 
 def train(job: Job, models: int, runner: Runner, label: str = "Training") -> Arrays:
     """The arrays of the job's first `models` runs, as `Job` gives them for one block."""
@@ -58,12 +70,14 @@ def block_size(job: Job, execution: Execution) -> int:
         return job.block_size
     with execution.for_own_code(lambda: devices.free_bytes) as where:
         ((_, free),) = where.require([execution.device])
-    return devices.block_size(job.numbers_per_run, job.models, free)
+        sharers = where.most_on_one_machine()
+    return devices.block_size(job.numbers_per_run, job.models, free, sharers)
 
 
 def _server(job: Job, device: str) -> Callable[[BlockCall], Arrays]:
     if device != "cpu":
         job = devices.moved(job, devices.checked(device))
+        precision.require_full(device)
 
     def serve(call: BlockCall) -> Arrays:
         try:

@@ -71,4 +71,5 @@ def render(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     undated = {"CreationDate": None} if kind == "pdf" else None
     figure.savefig(buffer, format=kind, dpi=130, metadata=undated)
+    figure.set_layout_engine("none")  # A further format reuses this layout.
     return buffer.getvalue()

@@ -38,6 +38,11 @@ def default_for(name: str, identity: Identity) -> Path:
     return DEFAULT_PARENT / f"{name}-{digest[:8]}"
 
 
+def stored_manifest(folder: Path) -> dict[str, Any]:
+    """The manifest of the audit in `folder`, or an empty one."""
+    return files.read_json(folder / MANIFEST) if os.path.exists(folder / MANIFEST) else {}
+
+
 def results_in(folder: Path) -> list[Path]:
     """The files of a finished audit that are there, `result.json` first."""
     return [folder / name for name in _RESULTS if (folder / name).exists()]

@@ -12,13 +12,12 @@ import dpaudit
 from dpaudit import AuditError
 from dpaudit.adversaries import ADVERSARIES
 from dpaudit.core.training import Clipping
-from dpaudit.engine import gaussian_noise
+from dpaudit.engine import gaussian_noise, precision
 from dpaudit.engine.dispatch import stack
 from dpaudit.execution import devices
 from dpaudit.mechanisms import MECHANISMS, queries
 from dpaudit.tasks import models
 
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 MODELS = {
     "mlp": lambda: (models.mlp((64,), 10, [8]), torch.rand(8, 64)),
     "cnn": lambda: (models.cnn((1, 8, 8), 10, [8]), torch.rand(8, 1, 8, 8)),
@@ -27,7 +26,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=needs_a_gpu)])
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", MODELS)
 def test_gradients_on_another_device(name, device):
     torch.manual_seed(0)
@@ -63,6 +62,40 @@ def test_a_block_fits_the_memory():
     assert devices.block_size(100, 2000, 8 << 30) == 2048
     with pytest.raises(AuditError, match="does not fit"):
         devices.block_size(10**9, 5000, 8 << 30)
+    assert devices.block_size(10**6, 5000, 8 << 30, sharers=4) == 16
+    with pytest.raises(AuditError, match="32 of Dask's threads"):
+        devices.block_size(100, 5000, 8 << 30, sharers=32)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_the_callers_low_precision_is_set_aside_and_restored(audit, device):
+    def settings():
+        cuda, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        return torch.get_float32_matmul_precision(), cuda.allow_tf32, cudnn.allow_tf32
+
+    def loss(outputs, targets):
+        seen.add(settings())
+        return torch.nn.functional.cross_entropy(outputs, targets)
+
+    seen = set()
+    exact = audit(loss=loss, device=device).scores
+    seen.clear()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast(device, torch.bfloat16):
+            scores = audit(loss=loss, device=device).scores
+        assert settings() == ("medium", True, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    np.testing.assert_array_equal(scores, exact)
+    assert seen == {("highest", False, False)} or device == "cuda"  # There it is a copy's.
+
+
+def test_a_device_that_rounds_its_products_is_refused(monkeypatch):
+    precision.require_full("cpu")
+    monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: a.half().float().mm(b))
+    with pytest.raises(AuditError, match="less than single precision"):
+        precision.require_full("cpu")
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:x", "cuda:99"])
@@ -71,14 +104,14 @@ def test_a_missing_device_is_named(audit, device):
         audit(device=device)
 
 
-@needs_a_gpu
+@pytest.mark.cuda
 def test_noise_on_a_gpu_is_fresh_and_of_the_stated_size():
     rng, like = np.random.default_rng(0), torch.zeros(1, device="cuda")
     first, second = (gaussian_noise.normal(rng, (10**6,), like, 3.0) for _ in range(2))
     assert abs(first.std() - 3) < 0.01 and abs((first * second).mean()) < 0.04
 
 
-@needs_a_gpu
+@pytest.mark.cuda
 def test_an_audit_on_a_gpu_is_tight(audit):
     result = audit({"models": 5000}, device="cuda")
     assert result.verdict == "consistent" and result.mu_lower > 0.85 and sure(result).mu_lower < 1

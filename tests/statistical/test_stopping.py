@@ -80,6 +80,14 @@ def test_only_an_anytime_audit_can_grow(audit):
         audit(QUICK | {"models": 400}, out="b")
 
 
+def test_a_slow_model_is_planned_from_one_step_without_its_adversary(monkeypatch, capsys):
+    monkeypatch.setattr("dpaudit.game.timing._MOST_SECONDS", 0)
+    monkeypatch.setattr("dpaudit.execution.progress._PATIENCE", 1e-4)
+    monkeypatch.setattr("dpaudit.game.timing.Job", None)
+    plan = dpaudit.plan({"mechanism.steps": 10**6, "mechanism.noise_multiplier": 1000.0})
+    assert plan.seconds > 1000 and "Timing a few steps" in capsys.readouterr().err
+
+
 def test_the_planned_size_has_the_planned_power():
     plan = dpaudit.plan(
         QUICK, {"mechanism.steps": 4, "mechanism.noise_multiplier": 2.0}, noise_ratio=0.6

@@ -58,6 +58,8 @@ def kill_midway(process, folder):
 
 def test_a_killed_worker_changes_no_score(audit, dask):
     address, processes = dask
+    with clusters.Cluster(address, dict) as cluster:
+        assert cluster.most_on_one_machine() == 2
     local = audit(SETTINGS, out="local")
     kill_midway(processes[1], "remote")
     remote = audit(SETTINGS, out="remote", scheduler=address)

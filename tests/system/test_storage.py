@@ -65,6 +65,22 @@ def test_a_different_audit_is_never_mixed_in(audit):
     assert contents("a") == before
 
 
+@pytest.mark.parametrize("release_1", [False, True])
+def test_an_audit_from_other_arithmetic_resumes_if_a_block_nearly_repeats(audit, release_1):
+    whole, manifest = audit(out="a"), json.loads(Path("a/audit.json").read_text())
+    manifest["identity"]["fingerprint"] = "as another processor rounds"
+    if release_1:
+        del manifest["data"]
+    Path("a/audit.json").write_text(json.dumps(manifest))
+    Path("a/blocks/000001.npz").unlink()
+    block = Store(Path("a")).load_block("000000")
+    Store(Path("a")).save_block("000000", block | {"scores": block["scores"] * (1 + 1e-5)})
+    np.testing.assert_allclose(audit(out="a").scores, whole.scores, rtol=2e-5)
+    Store(Path("a")).save_block("000000", block | {"scores": block["scores"] * 1.05})
+    with pytest.raises(AuditError, match="does not repeat"):
+        audit(out="a")
+
+
 def test_a_users_own_files_are_never_overwritten(audit):
     Path("scores.csv").write_text("mine")
     with pytest.raises(AuditError, match="already holds scores"):

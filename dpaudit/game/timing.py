@@ -1,0 +1,59 @@
+"""A short trial of an audit's training, to estimate how long all of it would take."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from dpaudit.adversaries.base import Setup
+from dpaudit.core import memory, randomness
+from dpaudit.execution.progress import waiting
+from dpaudit.game.blocks import Job, repeatable, runs_per_block
+from dpaudit.recipes.experiment import Experiment
+
+_TRIAL_SECONDS = 1.0
+_MOST_SECONDS = 5.0  # For a trial with the adversary.
+_SHADOWS = 8  # About how many models an adversary trains to prepare.
+
+
+def seconds_per_model(experiment: Experiment, progress: bool) -> float:
+    """The time to train one model on one core, from a block trained for part of the steps.
+
+    The canary and the attack take part only if preparing them would be quick.
+    """
+    mechanism, steps = experiment.recipe.mechanism, experiment.recipe.mechanism.steps
+    seed = np.random.SeedSequence(0)
+    with waiting("Preparing the model", progress), repeatable(seed):
+        problem = experiment.task.problem
+    numbers = mechanism.footprint(experiment, problem.width)
+    memory.require(12 * numbers, "mechanism.batch_size", "one step of one model")
+    runs, rng = runs_per_block(numbers), randomness.generator(seed)
+
+    def bare(stop: int) -> None:
+        with repeatable(seed):
+            next(Setup(problem, mechanism, experiment.schedule, 0, [stop], rng).shadows(runs))
+
+    with waiting("Timing a few steps", progress):
+        each = _seconds_per_step(bare, sorted({min(n, steps) for n in (1, 4, 16)})) / runs
+        preparing = _SHADOWS * steps + (experiment.recipe.adversary.pretraining or 0)
+        if each * (preparing + 2 * runs * experiment.stops[0]) < _MOST_SECONDS:
+            whole = functools.partial(_block, Job.of(experiment))
+            each = _seconds_per_step(whole, experiment.stops) / runs
+    return each * steps
+
+
+def _block(job: Job, stop: int) -> None:
+    dataclasses.replace(job, models=job.block_size, stops=[stop])(0)
+
+
+def _seconds_per_step(train: Callable[[int], None], stops: Iterable[int]) -> float:
+    """Train for each number of steps in turn, until one takes long enough to time."""
+    first, *others = stops
+    for index, stop in enumerate([first, first, *others]):  # The first call may compile.
+        began = time.perf_counter()
+        train(stop)
+        if (seconds := time.perf_counter() - began) > (_TRIAL_SECONDS if index else _MOST_SECONDS):
+            break
+    return seconds / stop
