@@ -49,14 +49,11 @@ def stack(
 
 def _native(general: Network, reference: Reference, inputs: Tensor, targets: Tensor) -> Network:
     """The compiled form of the module if it has one, and otherwise `general`."""
-    graph = record(reference.module, inputs[0]) if inputs.dtype == torch.float32 else None
+    graph = record(reference.module, inputs) if inputs.dtype == torch.float32 else None
     if graph is None or program.Plan(graph, 0, "sum").frame_bytes > _LARGEST_FRAME:
         return general
     native = Native(graph, general)
-    found, expected = (
-        _trial(network, reference, inputs, targets) for network in (native, reference)
-    )
-    return native if _alike(found, expected) else general
+    return native if _agrees(native, reference, inputs, targets) else general
 
 
 def _chain(reference: Reference, inputs: Tensor, targets: Tensor) -> Chain | None:
@@ -71,10 +68,10 @@ def _chain(reference: Reference, inputs: Tensor, targets: Tensor) -> Chain | Non
 
 
 def _general(reference: Reference, inputs: Tensor, targets: Tensor) -> tuple[Network, list[str]]:
-    expected = _trial(reference, reference, inputs, targets)  # The user's own errors surface here.
-    layered = _layered(reference, inputs, targets, expected, sharing=True)
+    _trial(reference, reference, inputs, targets, 1)  # The user's own errors surface here.
+    layered = _layered(reference, inputs, targets, sharing=True)
     if isinstance(layered, str):
-        layered = _layered(reference, inputs, targets, expected, sharing=False)
+        layered = _layered(reference, inputs, targets, sharing=False)
     if isinstance(layered, str):
         kinds = [n for n, m in reference.module.named_modules() if isinstance(m, nn.RNNBase)]
         hint = f" For {_layers(reference.module, kinds)}, try opacus.layers." if kinds else ""
@@ -91,24 +88,24 @@ def _general(reference: Reference, inputs: Tensor, targets: Tensor) -> tuple[Net
     ]
 
 
-def _layered(
-    reference: Reference, inputs: Tensor, targets: Tensor, expected: Tensor, sharing: bool
-) -> Layered | str:
+def _layered(reference: Reference, inputs: Tensor, targets: Tensor, sharing: bool) -> Layered | str:
     """The module layer by layer, or why it cannot be trained so."""
     start = reference.layout.flatten(reference.module).repeat(2, 1)
     try:
         layered = Layered(reference.module, reference.loss, inputs[0], reference.penalty, sharing)
-        found = _trial(layered, reference, inputs, targets)
+        agrees = _agrees(layered, reference, inputs, targets)
         layered.add_gradients(start, inputs[:2], targets[:2], Clipping(), torch.zeros_like(start))
     except Exception as error:  # Whatever vmap cannot run, it fails on in its own way.
         return (str(error).strip() or type(error).__name__).splitlines()[0][:200].rstrip(".")
-    return layered if _alike(found, expected) else "its gradients differ from autograd's"
+    return layered if agrees else "its gradients differ from autograd's"
 
 
-def _trial(network: Any, reference: Reference, inputs: Tensor, targets: Tensor) -> Tensor:
+def _trial(
+    network: Any, reference: Reference, inputs: Tensor, targets: Tensor, pace: int
+) -> Tensor:
     """The clipped sums of two unlike runs, in evaluation mode so that dropout is off."""
     start = reference.layout.flatten(reference.module)
-    parameters = torch.stack([start, start + 0.01 * torch.arange(len(start)).sin()])
+    parameters = start + torch.tensor([[1e-4], [1e-2]]) * (pace * torch.arange(len(start))).sin()
     total = torch.zeros_like(parameters)
     network.training = False
     with torch.no_grad():
@@ -117,8 +114,13 @@ def _trial(network: Any, reference: Reference, inputs: Tensor, targets: Tensor) 
     return total / 1e-2
 
 
-def _alike(ours: Tensor, reference: Tensor) -> bool:
-    return bool((ours - reference).abs().max() <= 1e-3 * reference.abs().max() + 1e-6)
+def _agrees(network: Network, reference: Reference, inputs: Tensor, targets: Tensor) -> bool:
+    """Whether it gives autograd's gradients. Rounding can flip a ReLU, so it has a few tries."""
+    for pace in (1, 2, 3):
+        ours, expected = (_trial(n, reference, inputs, targets, pace) for n in (network, reference))
+        if (ours - expected).abs().max() <= 1e-3 * expected.abs().max() + 1e-6:
+            return True
+    return False
 
 
 def _layers(module: nn.Module, names: list[str]) -> str:

@@ -14,6 +14,7 @@ from dpaudit.engine.compiled.graph import Graph, Node, Sizes, Window, per_axis
 from dpaudit.engine.layout import Layout
 
 _MOST_POOLED = 64  # A pooling's taps are written out one by one.
+_SPARSE = 0.7  # The share of nonzero inputs below which skipping the others is faster.
 _SHAPE_QUERIES = {"size", "dim", "numel", "__len__", "shape", "ndim", "dtype", "device"}
 _RULES = {
     **dict.fromkeys(("conv1d", "conv2d", "conv3d"), "convolution"),
@@ -36,20 +37,24 @@ def _require(condition: object) -> None:
         raise _Unsupported
 
 
-def record(module: nn.Module, example: Tensor) -> Graph | None:
-    """The graph of `module` on inputs like `example`, if it has one. The caller verifies it."""
+def record(module: nn.Module, inputs: Tensor) -> Graph | None:
+    """The graph of `module` on a batch like `inputs`, if it has one. The caller verifies it."""
     if any(m._backward_hooks or m._backward_pre_hooks for m in module.modules()):
         return None
     graphs, before = set(), _random_state()
     try:
         for training in (True, True, False):  # It must do the same in every call.
-            recorder = _Recorder(module, given := example[None].clone())
+            recorder = _Recorder(module, given := inputs[:1].clone())
             with torch.enable_grad(), recorder:
                 output = module.train(training)(given)
             graphs.add(recorder.graph(output))
     except Exception:  # The user's own errors surface on the other paths.
         return None
-    return graphs.pop() if len(graphs) == 1 and _random_state() == before else None
+    if len(graphs) > 1 or _random_state() != before:
+        return None
+    first, *layers = graphs.pop()
+    is_sparse = int(inputs.count_nonzero()) < _SPARSE * inputs.numel()
+    return dataclasses.replace(first, is_sparse=is_sparse), *layers
 
 
 def _random_state() -> bytes:

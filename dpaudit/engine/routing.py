@@ -69,7 +69,7 @@ class Router(TorchFunctionMode):
             return self._convolve(func, *args, **kwargs)
         if func is F.embedding and (found := self._embedding(*args, **kwargs)) is not None:
             return found
-        first = [args[0].contiguous(), *args[1:]] if func in _CHANNELS_FIRST else args
+        first = [_channels_first(args[0]), *args[1:]] if func in _CHANNELS_FIRST else args
         result = func(*first, **kwargs)
         if next(_tensors(result), None) is not None:  # Asking for a shape or a type is no use.
             uses = self.elementwise if func in _NORMS else self.unknown
@@ -128,6 +128,11 @@ class Router(TorchFunctionMode):
             return None
         layer = functools.partial(layers.embedding, padding_idx)
         return self._product(layer, lambda: F.embedding(input, weight, padding_idx), input, weight)
+
+
+def _channels_first(value: Tensor) -> Tensor:
+    """A contiguous `value`. Unlike `contiguous`, this also resets the strides of a 1 x 1 image."""
+    return value.contiguous().view(-1).view(value.shape)
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:

@@ -11,7 +11,7 @@ from oracles import assert_right
 from torch import nn
 from torch.nn import functional as F
 
-from dpaudit.engine.compiled import elementary, gaussian, jit, program
+from dpaudit.engine.compiled import elementary, gaussian, jit, program, sparse
 from dpaudit.engine.dispatch import stack
 from dpaudit.engine.reference import Reference
 from dpaudit.mechanisms import clipping
@@ -136,6 +136,20 @@ def test_built_in_models_under_every_rule_of_clipping(make, hidden, ways):
     torch.testing.assert_close(*outputs, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("features", "units", "records", "share"),
+    [(32, 32, 1, 0.5), (70, 48, 150, 0.1), (200, 128, 530, 0.6), (784, 64, 40, 0.0)],
+)
+def test_a_first_layer_that_skips_zeros(features, units, records, share):
+    torch.manual_seed(0)
+    module, targets = models.mlp((features,), 3, [units]), torch.randint(3, (records,))
+    inputs = torch.randn(records, features) * (torch.rand(records, features) < share)
+    inputs[4:7] = torch.randn(features)  # It chose its path on the first four.
+    network = compiled(module, inputs, targets)
+    assert sparse.suits(network.graph[1], network.graph[0])
+    assert_right(network, module, inputs, targets, runs=2)
+
+
 def test_the_published_sizes():
     with torch.device("meta"):
         made = (
@@ -190,11 +204,11 @@ features = binding.get_host_cpu_features()
 features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex"))})
 binding.get_host_cpu_features = lambda: features
 import pytest
-sys.exit(pytest.main(["-q", "-k", "noise or hidden0 or hidden1", sys.argv[1]]))
+sys.exit(pytest.main(["-q", "-k", "noise or hidden0 or hidden1 or 70-48", sys.argv[1]]))
 """
 
 
 @pytest.mark.skipif(jit.LANES < 16, reason="every test already uses narrow vectors")
 def test_on_a_processor_without_avx_512():
     done = subprocess.run([sys.executable, "-c", NARROW, __file__], capture_output=True, text=True)
-    assert done.returncode == 0 and "3 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout

@@ -140,7 +140,12 @@ def test_a_library_transformer_with_causal_attention():
 
 
 @pytest.mark.parametrize(
-    ("make", "side"), [(ResNet, 8), (lambda: models.cnn((1, 28, 28), 10, [32]), 28)]
+    ("make", "side"),
+    [
+        (ResNet, 8),
+        (lambda: models.cnn((1, 28, 28), 10, [32]), 28),
+        (lambda: models.resnet((1, 8, 8), 10, [4, 67]), 8),
+    ],
 )
 def test_image_networks(make, side):
     torch.manual_seed(0)

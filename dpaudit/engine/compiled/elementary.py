@@ -1,4 +1,4 @@
-"""Elementary functions of vectors, to about 1e-7, and sums across their lanes."""
+"""Elementary functions of vectors, to about 1e-7, and operations across their lanes."""
 
 import math
 from collections.abc import Sequence
@@ -55,6 +55,16 @@ def zero_where(condition: Value, x: Value) -> Value:
 
 def larger(first: Value, second: Value) -> Value:
     return (first > second).select(first, second)
+
+
+def transposed(vectors: list[Value]) -> list[Value]:
+    """The columns of the square whose rows are `vectors`, by interleaving its halves in rounds."""
+    half = LANES // 2
+    order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        vectors = [a.lanes(part, b) for a, b in pairs for part in (order[:LANES], order[LANES:])]
+    return vectors
 
 
 def add_lane_sums(vectors: Sequence[Value], target: Pointer, offsets: Sequence[int]) -> None:

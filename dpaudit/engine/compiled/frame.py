@@ -13,6 +13,9 @@ import numpy as np
 from dpaudit.engine.compiled.graph import OUTSIDE
 from dpaudit.engine.compiled.jit import Code, Index, Pointer, Value
 
+MOST_RECORDS = 512
+"""The most records in all the frames that are in use at once."""
+
 
 @dataclass(frozen=True)
 class Image:
@@ -46,6 +49,8 @@ class Frame:
 
     def __init__(self, zeros: int) -> None:
         self._used = zeros
+        self.shared = 0
+        """The vectors before the first frame, which belong to no one tile."""
         self._slots: dict[int, int] = {}
         self.by_tensor = False
         """Whether each tensor has a norm, and a clipping factor, of its own."""
@@ -64,6 +69,11 @@ class Frame:
         """Set aside some vectors, and return where they start."""
         self._used += vectors
         return self._used - vectors
+
+    def share(self, vectors: int) -> int:
+        """Set aside some shared vectors, and return their offset from the first frame."""
+        self.shared += vectors
+        return -self.shared
 
     def image(self, positions: int, channels: int) -> Image:
         """Set aside an image, with a spare row that takes unwanted results."""

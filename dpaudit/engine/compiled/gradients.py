@@ -76,6 +76,11 @@ class Weight:
     def size(self) -> int:
         return self.errors.channels * self.columns
 
+    @property
+    def vector_starts(self) -> np.ndarray:
+        """Where each vector of a row starts, with the last one overlapping the one before."""
+        return np.minimum(np.arange(0, self.columns, LANES), self.columns - LANES)
+
     def gradients(self, frame: Frame, is_first: bool) -> Gradients:
         """The cheapest way to its gradients. If it `is_first`, all runs have the same inputs."""
         if self.errors.positions == 1:
@@ -162,7 +167,7 @@ class _Ghost:
         self._scale(scope)
         code, step = scope.code, max(1, _TERMS_AT_ONCE // self.weight.errors.positions)
         for first in code.range(scope.tiles, step=step):
-            last = (first + step < scope.tiles).select(first + step, scope.tiles)
+            last = (first + step).at_most(scope.tiles)
             for block, terms, group in _blocks(code, self.weight):
                 for index in code.range(last, first):
                     block.add(scope.tile(index), terms.rows(group))
@@ -200,13 +205,12 @@ class _First(_Outer):
     """A wide linear layer on the records themselves.
 
     These are transposed once for all runs, so that a vector holds LANES features of one record. The
-    clipped sum then needs no sum across lanes. The last vector overlaps the one before it.
+    clipped sum then needs no sum across lanes.
     """
 
     def __init__(self, frame: Frame, weight: Weight) -> None:
         super().__init__(frame, weight)
-        self.vectors = -(-weight.columns // LANES)
-        self.starts = np.minimum(LANES * np.arange(self.vectors), weight.columns - LANES)
+        self.starts, self.vectors = weight.vector_starts, len(weight.vector_starts)
         self.norm, self.rows = frame.take(1), frame.take(self.vectors * LANES)
 
     def prepare(self, scope: Scope) -> None:

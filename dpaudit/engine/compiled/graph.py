@@ -71,6 +71,8 @@ class Node:
     groups: int = 1
     epsilon: float = 0.0
     activation: Literal["relu", "tanh"] | None = None
+    is_sparse: bool = False
+    """For the input: whether so many of its values are zero that skipping them pays."""
 
     @property
     def positions(self) -> int:

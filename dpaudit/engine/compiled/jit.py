@@ -74,6 +74,9 @@ class Value:
         """`chosen` where this comparison holds, and `otherwise` elsewhere."""
         return self._new(self.builder.select(self.value, *chosen._alike(otherwise)))
 
+    def at_most(self, limit: Value) -> Value:
+        return (self < limit).select(self, limit)
+
     def times(self, factor: Value | float, plus: Value | float) -> Value:
         """self x `factor` + `plus`, for vectors, in one instruction where there is one."""
         return self.through("fmuladd", factor, plus)
@@ -141,7 +144,9 @@ class Pointer:
         return Value(self.builder, self.builder.sext(found, INT) if found.type == INT32 else found)
 
     def __setitem__(self, offset: Index, value: Value) -> None:
-        self.builder.store(value.value, (self + offset).value, align=4)
+        is_short = self.value.type.pointee == INT32
+        stored = self.builder.trunc(value.value, INT32) if is_short else value.value
+        self.builder.store(stored, (self + offset).value, align=4)
 
     def vectors(self, lanes: int = LANES) -> Pointer:
         """This address of numbers, as that of vectors of them."""
@@ -152,11 +157,15 @@ class Pointer:
         """This address of vectors, as that of their floats."""
         return Pointer(self.builder, self.builder.bitcast(self.value, FLOATS))
 
+    def integers(self) -> Pointer:
+        """This address of vectors, as that of integers of the same size."""
+        return Pointer(self.builder, self.builder.bitcast(self.value, INT32.as_pointer()))
+
     def prefetch(self) -> None:
-        """Start to bring this address into the cache."""
+        """Start to bring this address into the second cache."""
         kind = ir.FunctionType(ir.VoidType(), [FLOATS, INT32, INT32, INT32])
         function = self.builder.module.declare_intrinsic("llvm.prefetch", [FLOATS], kind)
-        self.builder.call(function, [self.floats().value, INT32(0), INT32(3), INT32(1)])
+        self.builder.call(function, [self.floats().value, INT32(0), INT32(2), INT32(1)])
 
 
 class Code:

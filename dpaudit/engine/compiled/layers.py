@@ -10,7 +10,7 @@ from dpaudit.engine.compiled.frame import Frame, Scope
 from dpaudit.engine.compiled.gradients import Gradients, Kept, Weight
 from dpaudit.engine.compiled.graph import OUTSIDE, Node
 from dpaudit.engine.compiled.jit import Code, Index, Pointer, Value
-from dpaudit.engine.compiled.products import Product, transposed
+from dpaudit.engine.compiled.products import Product, readers_of
 
 ACTIVATIONS: dict[str | None, tuple[Callable[[Value], Value], Callable[[Value, Value], Value]]] = {
     None: (lambda x: x, lambda y, error: error),
@@ -37,6 +37,9 @@ class Layer:
             place = self.errors.start if node.positions == 1 else None
             self._bias = Kept(frame, node.bias, node.channels, place)
             self.gradients.append(self._bias)
+
+    def load(self, scope: Scope) -> None:
+        """Do what its forward pass needs that is the same for all runs."""
 
     def forward(self, scope: Scope) -> None:
         """Set its values."""
@@ -112,7 +115,7 @@ class Convolution(Layer):
         weight, before = self.weight, self.inputs[0]
         if before.has_errors:
             store, strides = before.receiver(), (weight.sources.shape[1], weight.columns)
-            readers = transposed(weight.sources, before.errors.positions)
+            readers = readers_of(weight.sources, before.errors.positions)
             product = Product(self.errors, before.errors, readers, weight.start, strides)
             product.write(scope, lambda place, channel, error: store(place, error))
 

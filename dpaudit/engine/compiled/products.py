@@ -60,7 +60,7 @@ class Lists:
             yield self._rows + offset
 
 
-def transposed(sources: np.ndarray, positions: int) -> np.ndarray:
+def readers_of(sources: np.ndarray, positions: int) -> np.ndarray:
     """[input positions, taps]: the output position for which each tap reads each input."""
     readers = np.full((positions, sources.shape[1]), OUTSIDE)
     outputs, taps = np.nonzero(sources != OUTSIDE)

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from dpaudit.engine.compiled import sparse
 from dpaudit.engine.compiled.elementary import exp, larger, log
-from dpaudit.engine.compiled.frame import Frame, Scope
+from dpaudit.engine.compiled.frame import MOST_RECORDS, Frame, Scope
 from dpaudit.engine.compiled.graph import Graph
 from dpaudit.engine.compiled.jit import FLOAT, FLOATS, INT, LANES, VECTORS, Code, Pointer, Value
 from dpaudit.engine.compiled.layers import LAYERS, Layer
@@ -20,7 +21,6 @@ Product = Literal["logits", "losses", "norms", "sum", "sum by tensor"]
 
 _VECTOR_BYTES = 4 * LANES
 _CACHE_BYTES = 1 << 20
-_MOST_RECORDS = 512
 _MOST_BYTES = 1 << 27
 
 
@@ -34,13 +34,15 @@ class Plan:
         self.layers: list[Layer] = []
         for node in graph:
             inputs = [self.layers[index] for index in node.inputs]
-            self.layers.append(LAYERS[node.kind](node, inputs, frame, self.learns))
+            skips = bool(inputs) and sparse.suits(node, inputs[0].node)
+            kind = sparse.SparseLinear if skips else LAYERS[node.kind]
+            self.layers.append(kind(node, inputs, frame, self.learns))
         self.gradients = [one for layer in self.layers for one in layer.gradients]
         self.labels = frame.take(1)
         self.frame_bytes = frame.size * _VECTOR_BYTES
         # Each set of tiles passes over all the parameters, so large models are worth more of them.
         room = min(max(_CACHE_BYTES, size * _VECTOR_BYTES), _MOST_BYTES)
-        tiles = min(max(room // self.frame_bytes, 1), _MOST_RECORDS // LANES)
+        tiles = min(max(room // self.frame_bytes, 1), MOST_RECORDS // LANES)
         frame.tiles = 1 << tiles.bit_length() - 1
 
 
@@ -49,9 +51,10 @@ class Program:
 
     def __init__(self, graph: Graph, size: int, product: Product) -> None:
         self.plan, self.size, self.product = Plan(graph, size, product), size, product
-        floats = self.plan.frame.tiles * self.plan.frame.size * LANES
-        memory = np.zeros(floats + 16, np.float32)
-        self._frames = memory[-memory.ctypes.data // 4 % 16 :]  # It starts on a cache line.
+        frame = self.plan.frame
+        memory = np.zeros((frame.shared + frame.tiles * frame.size) * LANES + 16, np.float32)
+        line = -memory.ctypes.data // 4 % 16  # Vectors must not straddle the cache's lines.
+        self._frames = memory[line + frame.shared * LANES :]
         self._kernel = self._written().compiled()
 
     def each(self, parameters: np.ndarray, inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -128,13 +131,15 @@ class Program:
         """Deal the records to the lanes. The last one also fills those that are left over."""
         code, image = scope.code, self.plan.layers[0].values
         for slot in code.range(scope.tiles * LANES):
-            record = (slot < count).select(slot, count - 1)
+            record = slot.at_most(count - 1)
             tile, lane = scope.tile(slot // LANES), slot % LANES
             (tile + self.plan.labels).floats()[lane] = labels[record]
             for channel in code.range(image.channels):
                 source = inputs + (record * image.channels + channel) * image.positions
                 for position in code.range(image.positions):
                     (image.row(tile, position) + channel).floats()[lane] = source[position]
+        for layer in self.plan.layers:
+            layer.load(scope)
         for gradients in self.plan.gradients:
             gradients.prepare(scope)
 
