@@ -23,7 +23,7 @@ from dpaudit.accountants import (
     zeroth_order,
 )
 from dpaudit.accountants.allocation import redrawn
-from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.curves import Roc, TradeoffCurve
 from dpaudit.core.errors import AuditError, Refusal
 from dpaudit.core.events import (
     AllocationEvent,
@@ -87,6 +87,19 @@ class Accounting:
         if not self.profiles:
             return TradeoffCurve.from_epsilon(math.inf, 0.0)
         return TradeoffCurve.from_profiles(self.profiles.values(), reach=2 * self.epsilon + 1)
+
+    @functools.cached_property
+    def best_attack(self) -> Roc | None:
+        """The ROC that the best attack would have if these bounds were exact, if there are any."""
+        return Roc.best(self.profiles.values(), 2 * self.epsilon + 1) if self.profiles else None
+
+    @property
+    def is_amplified(self) -> bool:
+        """Whether the tightest bound counts on sampling, which makes its curve not Gaussian."""
+        gaussian_forms = ("gaussian", "unamplified", "hidden_state")
+        plain = min(self.epsilons.get(name, math.inf) for name in gaussian_forms)
+        sampled = self.epsilons.keys() & {"pld", "renyi", "allocation_pld"}
+        return bool(sampled) and self.epsilon < 0.999 * plain
 
 
 @functools.lru_cache(maxsize=4)

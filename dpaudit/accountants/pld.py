@@ -54,9 +54,12 @@ class PldProfile:
     directions: Sequence[LossDistribution]
     slack: float
 
+    def by_direction(self, epsilons: np.ndarray) -> np.ndarray:
+        each = np.array([direction.delta(epsilons) for direction in self.directions])
+        return np.clip(each + self.slack, self.slack, 1)
+
     def delta(self, epsilons: np.ndarray) -> np.ndarray:
-        worst = np.max([direction.delta(epsilons) for direction in self.directions], axis=0)
-        return np.clip(worst + self.slack, self.slack, 1)
+        return self.by_direction(epsilons).max(axis=0)
 
     def epsilon(self, delta: float) -> float:
         least_delta = max(direction.infinite_mass for direction in self.directions) + self.slack

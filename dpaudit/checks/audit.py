@@ -43,6 +43,7 @@ def conduct(
         "check",
         _command(train, target.name, settings, arguments),
         provenance.versions(*target.libraries),
+        provenance.hashes(*target.code),
     )
     with target.executor as executor, _workspace(out, identity) as store:
         evidence, claim = _gather(target, executor, store, execution.progress)

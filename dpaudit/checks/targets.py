@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,8 @@ class Target:
     """The user's code, ready to run."""
 
     name: str
+    code: Sequence[Any]
+    """Its function, or the names of its files."""
     fingerprint: str
     executor: Executor
     gather: Callable[[Runner], tuple[Evidence, Claim]]
@@ -84,13 +87,18 @@ def of(
         words = command.words_of(options.command)
         prepare = functools.partial(command.server, words, timeout, options.seed)
         # The command's own limit comes first, so that its output can be shown.
-        return Target("command", "", *_probed(prepare, timeout + 60, claimed, options, execution))
+        files = [word for word in words if os.path.isfile(word)]
+        return Target(
+            "command", files, "", *_probed(prepare, timeout + 60, claimed, options, execution)
+        )
     code = train if callable(train) else str(train)
     name = code if isinstance(code, str) else getattr(code, "__name__", "train")
     digest = source_digest(_file(code.rpartition(":")[0]) if isinstance(code, str) else code)
     prepare = functools.partial(arrays.server if options.arrays else _on_torch, code, options.seed)
     libraries = ("dp-accounting",) if options.arrays else ("torch", "dp-accounting")
-    return Target(name, digest, *_probed(prepare, timeout, claimed, options, execution), libraries)
+    return Target(
+        name, [code], digest, *_probed(prepare, timeout, claimed, options, execution), libraries
+    )
 
 
 def _file(name: str) -> Path:
@@ -129,13 +137,16 @@ def _script(
         raise AuditError(
             "check: --records, --arrays and --mechanism are for a function, as in FILE.py:train."
         )
+    if importlib.util.find_spec("opacus") is None:
+        raise AuditError("check: auditing a script needs Opacus: pip install opacus.")
     prepare = functools.partial(_under_instruments, path, list(arguments), options.seed)
     return Target(
         name,
+        [name],
         source_digest(path),
         execution.for_user_code(prepare, 1, options.timeout or _SCRIPT_SECONDS),
         lambda runner: script.gather(runner, claimed, options.runs or 1, options.stop_after),
-        ("torch", "dp-accounting"),
+        ("torch", "opacus", "dp-accounting"),
     )
 
 
@@ -146,8 +157,6 @@ def _on_torch(code: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]
 
 
 def _under_instruments(path: Path, arguments: list[str], seed: int) -> Callable[[Any], Any]:
-    if importlib.util.find_spec("opacus") is None:
-        raise AuditError("check: auditing a script needs Opacus: pip install opacus.")
     from dpaudit.checks.trainers.script import run
 
     return functools.partial(run.run, path, arguments, seed)

@@ -1,10 +1,12 @@
 """Trade-off curves: a privacy claim as f-DP, which bounds every attack's ROC curve."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from dpaudit.core.profiles import GaussianProfile, Profile
 
@@ -15,13 +17,8 @@ _LINES = 180
 
 
 @dataclass(frozen=True)
-class TradeoffCurve:
-    """A concave, piecewise-linear bound TPR <= g(FPR), symmetric in the two worlds.
-
-    It stores g = 1 - f, where f is the trade-off function of f-DP.
-
-    `fpr` and `tpr` are its corners, from FPR 0 to the point (1, 1).
-    """
+class Roc:
+    """A piecewise-linear ROC curve, by its corners from FPR 0 to the point (1, 1)."""
 
     fpr: np.ndarray
     tpr: np.ndarray
@@ -32,6 +29,34 @@ class TradeoffCurve:
     @property
     def auc(self) -> float:
         return float(np.trapezoid(self.tpr, self.fpr))
+
+    @property
+    def mirrored(self) -> "Roc":
+        """The same attack's curve when it looks for non-members."""
+        return Roc(np.append(1 - self.tpr[::-1], 1), np.append(1 - self.fpr[::-1], 1))
+
+    def repeated(self, times: int) -> "Roc":
+        """The curve applied `times` times, at its own corners."""
+        return Roc(self.fpr, functools.reduce(lambda tpr, _: self(tpr), range(times), self.fpr))
+
+    @staticmethod
+    def best(profiles: Iterable[Profile], reach: float) -> "Roc":
+        """The best attack's curve, if each direction of the least of `profiles` is exact."""
+        epsilons = _epsilons(reach)
+        found = (getattr(one, "by_direction", one.delta)(epsilons) for one in profiles)
+        remove, add = np.min([np.broadcast_to(both, (2, _LINES)) for both in found], axis=0)
+        fpr = np.array([0, *special.expit(np.linspace(-20, 20, 1601)), 1])[:, None]
+        slopes = np.exp(epsilons)
+        lines = np.minimum(slopes * fpr + remove, 1 - (1 - fpr - add) / slopes)
+        return Roc(fpr[:, 0], lines.min(axis=1).clip(0, 1))
+
+
+@dataclass(frozen=True)
+class TradeoffCurve(Roc):
+    """A concave bound TPR <= g(FPR) on every attack, symmetric in the two worlds.
+
+    It stores g = 1 - f, where f is the trade-off function of f-DP.
+    """
 
     def for_group(self, size: int) -> "TradeoffCurve":
         """The curve for worlds that differ by `size` records: g applied that many times."""
@@ -97,7 +122,11 @@ class TradeoffCurve:
     @classmethod
     def from_profiles(cls, profiles: Iterable[Profile], reach: float) -> "TradeoffCurve":
         """The curve from the best of `profiles` at each epsilon from 0 to `reach`."""
-        top = min(reach, _LARGEST_EPSILON) if math.isfinite(reach) else _LARGEST_EPSILON
-        epsilons = top * np.linspace(0, 1, _LINES) ** 2  # Most of the area is near epsilon 0.
+        epsilons = _epsilons(reach)
         deltas = np.min([profile.delta(epsilons) for profile in profiles], axis=0)
         return cls.from_points(epsilons, deltas)
+
+
+def _epsilons(reach: float) -> np.ndarray:
+    top = min(reach, _LARGEST_EPSILON) if math.isfinite(reach) else _LARGEST_EPSILON
+    return top * np.linspace(0, 1, _LINES) ** 2  # Most of the area is near epsilon 0.

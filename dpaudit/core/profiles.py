@@ -10,7 +10,10 @@ from scipy import special
 
 
 class Profile(Protocol):
-    """An upper bound on a mechanism's privacy profile, in both directions at once."""
+    """An upper bound on a mechanism's privacy profile, in both directions at once.
+
+    One that keeps them apart also has `by_direction(epsilons)`: the deltas of "remove" and "add".
+    """
 
     def delta(self, epsilons: np.ndarray) -> np.ndarray:
         """Delta at each of the ascending, non-negative `epsilons`."""

@@ -95,7 +95,7 @@ def p_value(tails: list[TailCount], curve: RocBound) -> float:
     return min(1.0, smallest * len(tails) / (1 - TIE_RISK))
 
 
-def region(epsilon: float, delta: float, copies: int = 1) -> RocBound:
+def region(epsilon: float | np.ndarray, delta: float, copies: int = 1) -> RocBound:
     """The trade-off curve of (epsilon, delta)-DP, for worlds that differ by `copies` records."""
     slope = np.exp(epsilon)
 

@@ -14,7 +14,7 @@ from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.recipes.recipe import General
-from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Accuracy, Stop
+from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Accuracy, Stop, Upper
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import Evidence, nan_lowest
@@ -84,7 +84,9 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
     if first.all() or not first.any():
         raise AuditError(f"models: all {len(first)} coins fell the same way. Train more models.")
     tests = [_test(job, runs, stop, weight) for stop in range(len(job.stops))]
-    uppers = [experiment.upper(steps) for steps in job.stops]
+    trajectory = [
+        _stop(experiment, steps, test) for steps, test in zip(job.stops, tests, strict=True)
+    ]
     assumptions = [
         job.strategy.description,
         _OBSERVERS[experiment.threat_model],
@@ -106,18 +108,19 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
         premises=experiment.premises(),
         if_too_small=_TOO_SMALL,
         if_too_weak=" ".join(why_little) or _TOO_WEAK,
-        upper=uppers[-1],
+        upper=Upper.like(trajectory[-1]),
+        accounting=experiment.accounting(),
         gaussian_condition=NOT_GAUSSIAN if job.strategy.not_gaussian else GAUSSIAN_CONDITION,
         accuracy=_accuracy(job, runs["accuracy"], first),
-        trajectory=[
-            Stop(
-                steps=steps,
-                **dict(metrics.lower_bounds(test.sample, recipe.general, weight)),
-                **dict(upper),
-            )
-            for steps, test, upper in zip(job.stops, tests, uppers, strict=True)
-        ],
+        trajectory=trajectory,
     )
+
+
+def _stop(experiment: Experiment, steps: int, test: AttackTest) -> Stop:
+    levels, upper = experiment.recipe.general, experiment.upper(steps)
+    lower = metrics.lower_bounds(test.sample, levels, test.weight)
+    attainable = test.attainable(experiment.accounting(steps), levels)
+    return Stop(steps=steps, **dict(lower), **dict(upper), epsilon_attainable=attainable)
 
 
 def _obscurity(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:

@@ -115,7 +115,9 @@ def _point(
         job = dataclasses.replace(job, block_size=store.manifest["block_size"])
         if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
             job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)
-        origin = Provenance("run", command, store.manifest["versions"], recipe.as_dict(), swept)
+        hashes = provenance.hashes(*experiment.own_code) | provenance.own_hash()
+        versions = store.manifest["versions"]
+        origin = Provenance("run", command, versions, hashes, recipe.as_dict(), swept)
         store.save_recipe(recipe.as_dict(), origin.versions)
         with training.executor(job, execution) as executor:
             is_foreign = identity["fingerprint"] != fingerprint

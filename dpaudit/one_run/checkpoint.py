@@ -22,5 +22,6 @@ def conduct(
     options = {"model": trained.model, "reference": trained.reference, **claimed.model_dump()}
     options["clip_share"] = trained.clip_share
     command = provenance.call("checkpoint", [path, trained.weights], options)
-    origin = Provenance("checkpoint", command, provenance.versions("torch"))
+    hashes = provenance.hashes(trained.weights, trained.model, trained.reference, path)
+    origin = Provenance("checkpoint", command, provenance.versions("torch"), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)

@@ -126,7 +126,8 @@ def conduct(
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
-    origin = Provenance("membership", command, provenance.versions("torch"))
+    hashes = provenance.hashes(trained.weights, trained.model, *attack.references, *given)
+    origin = Provenance("membership", command, provenance.versions("torch"), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
 
 

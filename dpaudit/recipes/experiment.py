@@ -65,6 +65,15 @@ class Experiment:
         return supplied or any(name == FROM_PYTHON or plugins.is_plugin(name) for name in names)
 
     @property
+    def own_code(self) -> list[object]:
+        """The user's files and objects that take part."""
+        task, adversary, supplied = self.recipe.task, self.recipe.adversary, self.task.supplied
+        names = task.model, task.loss, adversary.name, self.recipe.mechanism.name
+        given = [name for name in names if name and plugins.is_plugin(name)]
+        objects = supplied.model, supplied.loss, supplied.adversary, supplied.mechanism
+        return [*given, getattr(adversary, "path", None), *objects]
+
+    @property
     def records(self) -> int:
         return self.task.records
 
@@ -125,9 +134,10 @@ class Experiment:
         premise += [DECLARED] if isinstance(mechanism, Plugin) else []
         return Upper.like(upper, warnings=[*upper.warnings, *premise])
 
-    def accounting(self) -> accountants.Accounting:
-        """What dpaudit's accountants say of the training as it really runs."""
-        return self._account(self.recipe.mechanism.event(self))
+    def accounting(self, steps: int | None = None) -> accountants.Accounting:
+        """What dpaudit's accountants say of the training as it really runs, or of its start."""
+        mechanism = self.recipe.mechanism
+        return self._account((mechanism.stopped_after(steps) if steps else mechanism).event(self))
 
     def epsilon_of(self, mechanism: Mechanism) -> float | None:
         """The epsilon that `mechanism` claims by its user's accountant, or else by its event."""
@@ -165,10 +175,14 @@ class Experiment:
                 )
             return None
         words = f"the privacy curve of {claimed.short_name} with {settings}"
-        if claimed.own_epsilon(self, self.recipe.general.delta) is not None:
+        accounting = None
+        if claimed.own_epsilon(self, self.recipe.general.delta) is None:
+            accounting = self._account(claimed.event(self))
+        else:
             words += ", by its own accountant"
         summary = ClaimSummary(kind="curve", epsilon=epsilon, description=words)
-        return Claim(summary, curve, trained.noise / claimed.noise if claimed.noise else math.inf)
+        ratio = trained.noise / claimed.noise if claimed.noise else math.inf
+        return Claim(summary, curve, ratio, accounting=accounting)
 
     def premises(self) -> list[Premise]:
         """The settings in which a claimed curve differs from the training.

@@ -75,6 +75,10 @@ def conduct(
     needed = [curve.models_needed or math.inf for curve in curves]
     refuted = [a for a in answers if a.refuted] or [a for a in answers if a.refuted_jointly]
     ruling = decide(evidence)
+    words = [accountant, *([] if recipe is None else [recipe])]
+    options: dict[str, Any] = {key: [*values] for key, values in axes.items() if values}
+    options |= {"set": provenance.overrides(settings or {}), "threat_model": threat_model}
+    options |= {"false_alarm": false_alarm, "timeout": timeout}
     result = Search(
         kind="test-accountant",
         verdict=ruling.verdict,
@@ -88,7 +92,10 @@ def conduct(
         models_needed=None if math.inf in needed else max(map(int, needed), default=None),
         answers=answers,
         findings=findings,
-        versions=provenance.versions(),
+        command=provenance.call("test-accountant", words, options),
+        date=provenance.today(),
+        hashes=provenance.own_hash() if label == "dpaudit" else provenance.hashes(accountant),
+        versions=provenance.versions(*([label.partition(":")[0]] * (label in adapters.BUILT_IN))),
     )
     with Store.claimed(out, identity) as store:
         return store.save(Audit(result))

@@ -1,13 +1,11 @@
-"""The test of an accountant, in words and as a page."""
+"""The test of an accountant, in words and as tables."""
 
 from dataclasses import fields
-from pathlib import Path
-from typing import Any
 
 from dpaudit.core.events import Descent
 from dpaudit.core.rounding import down
-from dpaudit.reports import page, text, wording
-from dpaudit.results import files
+from dpaudit.reports import text, wording
+from dpaudit.reports.rows import Comparison
 from dpaudit.results.schema import Answer, Search
 
 
@@ -114,38 +112,24 @@ def summary(search: Search) -> str:
     return "\n\n".join(parts + text.remarks(search.warnings, search.findings))
 
 
-def figure(searches: list[Search]) -> Any:
-    """Each answer's ratio to the truth, against the true epsilon."""
-    from dpaudit.reports import canvas
-
-    result, grid = canvas.panels([search.accountant for search in searches], share=True)
-    for search, axes in zip(searches, grid, strict=True):
-        axes.axhline(1, color=canvas.GREY, linestyle=":", label="Equal to the lower bound")
-        for refuted, look in (
-            (False, (canvas.BLUE, "o", "Not refuted")),
-            (True, (canvas.RED, "x", "Refuted")),
-        ):
-            shown = [a for a in search.answers if a.refuted == refuted and a.looseness is not None]
-            ratios = [min(max(a.looseness or 0, 0), 2) for a in shown]
-            axes.plot(
-                [a.epsilon_lower for a in shown], ratios, look[1], color=look[0], label=look[2]
-            )
-        if any(answer.looseness is not None for answer in search.answers):
-            axes.set_xscale("log")
-            canvas.plain_ticks(axes.xaxis)
-        axes.set_xlabel("lower bound on the true epsilon")
-    result.supylabel("claimed over that bound (2 or more is drawn at 2)", fontsize=10)
-    canvas.legend(result)
-    return result
+def comparisons(search: Search) -> list[Comparison]:
+    """The counterexample's figures, or else those of the answer that came closest to being one."""
+    measured = [answer for answer in search.answers if answer.looseness is not None]
+    answer = search.counterexample or min(measured, key=lambda a: a.looseness or 0, default=None)
+    if answer is None or answer.epsilon_claimed is None:
+        return []
+    which = "counterexample" if search.counterexample else "closest setting"
+    claimed, least = f"{answer.epsilon_claimed:.4f}", f"at least {down(answer.epsilon_lower, 4)}"
+    found = [Comparison(f"Epsilon at the {which}", claimed, least, _label(answer))]
+    if answer.refuted and answer.delta_lower is not None:
+        delta = answer.setting["delta"]
+        times = f"at least {down(answer.delta_lower / delta, 2)} times that"
+        found.append(Comparison("Delta at that epsilon", f"{delta:g}", times))
+    return found
 
 
-def write(search: Search, folder: Path) -> Path:
-    from dpaudit.reports import canvas
-
-    with canvas.style():
-        images = page.save_figures({"gap": figure([search])}, folder)
-    words = {"heading": title(search), "explanation": explanation(search), "rows": table(search)}
-    files.write(
-        folder / "report.html", page.fill("accountant.html", result=search, images=images, **words)
+def significance(search: Search) -> str:
+    return (
+        "There is no single p-value. Each answer meets a lower bound, and all of those hold "
+        f"together except with probability {search.false_alarm:g}."
     )
-    return folder / "report.html"

@@ -4,14 +4,16 @@ The modules that draw are imported on use, as most results are only printed.
 """
 
 import datetime
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import Field, InstanceOf
 
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import down, up
-from dpaudit.reports import text, wording
+from dpaudit.reports import accountant, rows, summaries, text, wording
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.schema import (
     FORMAT,
@@ -23,6 +25,10 @@ from dpaudit.results.schema import (
     Sizing,
 )
 
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.figure import Figure
+
 
 class _AsText:
     """A result that shows in a notebook as it does in the terminal."""
@@ -33,8 +39,48 @@ class _AsText:
         return page.fill("text.html", text=str(self))
 
 
-class _AsCard:
-    """A result that shows in a notebook as a card with its verdict and its bounds."""
+class _Audited:
+    """One audit or several, as text, as a card in a notebook, as figures and as a table."""
+
+    def plot(
+        self,
+        kind: str | None = None,
+        ax: Any = None,
+        *,
+        series: Sequence[str] | None = None,
+        x: str | None = None,
+        where: Mapping[str, Any] | None = None,
+        size: tuple[float, float] | None = None,
+    ) -> "Figure":
+        """Draw one of the report's figures, and return it as a Matplotlib figure.
+
+        Args:
+            kind: "gap", "steps", "roc", "scores", "noise" or "accuracy". The default is "gap", or
+                "noise" for an audit that bounds no epsilon.
+            ax: Your own axes, or one for each panel. On a single one, a sweep's cases are overlaid.
+            series: For "gap" and "steps", any of "upper", "accountants", "most_used", "heuristics",
+                "claimed", "attainable", "gaussian", "lower", "clopper_pearson" and "ceiling".
+            x: The swept key that goes along the axis. The other keys make panels.
+            where: Values of swept keys, such as `{"adversary.period": 1}`, to draw only those.
+            size: A new figure's width and height, in inches.
+        """
+        from dpaudit.reports import canvas, plots
+
+        points = [Point(one, one.scores, one.member, one.claim_curve) for one in self._results()]
+        return plots.draw(kind, points, canvas.Sheet(ax, size), series, x, where)
+
+    def to_frame(self, steps: bool = False) -> "pandas.DataFrame":
+        """A data frame with a row for each audit, as in `summary.csv`.
+
+        Args:
+            steps: Give a row for each audit and each length of training at which it was scored.
+        """
+        import pandas
+
+        return pandas.DataFrame(summaries.records(self._results(), steps))
+
+    def _results(self) -> list["Result"]:
+        return getattr(self, "points", [self])
 
     def __str__(self) -> str:
         assert isinstance(self, Outcome | Collection)
@@ -47,23 +93,25 @@ class _AsCard:
         return page.card(self)
 
 
-class Result(_AsCard, Outcome):
+class Result(_Audited, Outcome):
     """One audit: the fields of `result.json`, and the following, which are not stored in it."""
 
     scores: InstanceOf[np.ndarray] = Field(exclude=True, repr=False)
     """[models]: the attack's score of each final model; [models, canaries] if it has several."""
     member: InstanceOf[np.ndarray] = Field(exclude=True, repr=False)
     """Whether each of those scores is a member's."""
+    claim_curve: InstanceOf[TradeoffCurve] | None = Field(None, exclude=True, repr=False)
+    """The most that the claim allows those scores: the corners `fpr` and `tpr` of its curve."""
     report: Path | None = Field(None, exclude=True)
     """Where `report.html` was written."""
 
     @classmethod
     def showing(cls, evidence: Point, report: Path | None) -> "Result":
-        found = evidence.outcome
-        return cls.like(found, scores=evidence.scores, member=evidence.member, report=report)
+        arrays = {"scores": evidence.scores, "member": evidence.member}
+        return cls.like(evidence.outcome, **arrays, claim_curve=evidence.claim, report=report)
 
 
-class Sweep(_AsCard, Collection):
+class Sweep(_Audited, Collection):
     """Several audits under one verdict. Each of `points` is a `Result`."""
 
     report: Path | None = Field(None, exclude=True)
@@ -75,22 +123,29 @@ class AccountantResult(_AsText, Search):
     report: Path | None = Field(None, exclude=True)
 
     def __str__(self) -> str:
-        from dpaudit.reports import accountant
-
         return accountant.summary(self)
+
+    def plot(self, ax: Any = None, *, size: tuple[float, float] | None = None) -> "Figure":
+        """Draw each answer over the lower bound on the truth, on `ax` or on a new figure."""
+        from dpaudit.reports import canvas, plots
+
+        return plots.of_accountants([self], canvas.Sheet(ax, size))
 
 
 def present(audit: Audit) -> Any:
     """The audit as a `Result`, `Sweep` or `AccountantResult`, with a report if it has a folder."""
     result, folder, report = audit.result, audit.folder, None
-    if isinstance(result, Search):
-        from dpaudit.reports import accountant
-
-        return AccountantResult.like(result, report=folder and accountant.write(result, folder))
     if folder is not None:
         from dpaudit.reports import page
 
-        report = page.write(result, audit.points, folder)
+        if isinstance(result, Search):
+            report = page.write_accountant(result, folder)
+        else:
+            report = page.write(result, audit.points, folder)
+        if isinstance(result, Collection):
+            summaries.write(result, folder)
+    if isinstance(result, Search):
+        return AccountantResult.like(result, report=report)
     points = [Result.showing(point, report) for point in audit.points]
     if isinstance(result, Outcome):
         return points[0]
@@ -108,7 +163,7 @@ class Account(_AsText, AccountedEvent):
             wording.label(self.swept),
             text.paragraph(f"At delta {self.delta:g}, for {heading}:"),
         ]
-        parts += [text.figures(wording.upper_rows(self)), *map(text.paragraph, refused)]
+        parts += [text.figures(rows.upper_rows(self)), *map(text.paragraph, refused)]
         return "\n".join(filter(None, parts + text.remarks(self.warnings, [])))
 
 
@@ -139,7 +194,7 @@ class Plan(_AsText, Sizing):
             return "" if seconds is None else f"about {shown} of training on {self.workers} cores"
 
         needed = "no number" if self.models_needed is None else f"{self.models_needed:,}"
-        rows = [
+        lines = [
             ("Claimed epsilon", up(self.epsilon_claimed), ""),
             (
                 f"Models to expose {self.noise_ratio:.0%} of the noise",
@@ -153,10 +208,10 @@ class Plan(_AsText, Sizing):
                 "of the claimed noise, or less",
             ),
             (
-                "  could certify at most",
+                "  could refute no epsilon above",
                 down(self.epsilon_ceiling),
-                "as epsilon, with a perfect attack",
+                "even if the attack never erred",
             ),
         ]
         caveat = "Estimates, at 80% power, for an ideal attack. A weaker one needs more models."
-        return f"{text.table(rows)}\n\n{caveat}"
+        return f"{text.table(lines)}\n\n{caveat}"

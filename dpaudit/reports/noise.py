@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from dpaudit.reports import canvas, wording
+from dpaudit.reports.canvas import Sheet
 from dpaudit.results.schema import Outcome
 
 _WIDEST = 3  # The axis ends at this many times the claimed noise.
 
 
-def figure(outcomes: Sequence[Outcome]) -> Figure:
+def figure(outcomes: Sequence[Outcome], sheet: Sheet) -> Figure:
     """One row for each outcome, all of which have an `apparent_noise_interval`."""
-    result = Figure(figsize=(8, 1.7 + 0.7 * len(outcomes)), layout="constrained")
-    axes = result.subplots()
+    (axes,) = sheet.panels([""], rows=len(outcomes) + 1)
     right = 1.25 * max(map(_reach, outcomes)) or 1.0
     for row, outcome in enumerate(outcomes):
         assert outcome.apparent_noise_interval is not None
         claimed = outcome.claim and outcome.claim.noise_multiplier
         if claimed:
             caught = claimed * (outcome.detectable_noise_ratio or 0)
-            label = "Would be caught, four times in five (an estimate)"
+            label = "Would be caught 4 times in 5 (estimate)"
             axes.barh(row, caught, 0.7, color=canvas.RED, alpha=0.12, label=label)
             axes.plot([claimed] * 2, [row - 0.35, row + 0.35], color="black", label="Claimed")
         low, high = (min(end, right) for end in outcome.apparent_noise_interval)
@@ -35,12 +35,9 @@ def figure(outcomes: Sequence[Outcome]) -> Figure:
                 right, row, ">", color=canvas.BLUE, label="Apparent: off the scale", clip_on=False
             )
     names = [wording.label(outcome.swept) if len(outcomes) > 1 else "" for outcome in outcomes]
-    axes.set_yticks(range(len(outcomes)), names)
-    axes.set(xlim=(0, right), ylim=(len(outcomes) - 0.5, -0.5), xlabel="noise multiplier")
-    axes.tick_params(axis="y", length=0)
-    axes.grid(axis="y", visible=False)
-    canvas.legend(result)
-    return result
+    canvas.name_rows(axes, names)
+    axes.set(xlim=(0, right), xlabel="noise multiplier")
+    return sheet.finished([axes])
 
 
 def _reach(outcome: Outcome) -> float:

@@ -3,18 +3,17 @@
 import base64
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import tomli_w
 
-from dpaudit.reports import wording
+from dpaudit.reports import accountant, rows, scope, wording
 from dpaudit.results import files
 from dpaudit.results.audit import Point
-from dpaudit.results.schema import Collection, Outcome
-
-_MOST_PANELS = 12
+from dpaudit.results.schema import Collection, Outcome, Search
 
 
 @functools.cache
@@ -23,11 +22,8 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.globals["wording"] = wording
+    environment.globals.update(wording=wording, rows=rows, scope=scope)
     environment.filters["toml"] = tomli_w.dumps
-    environment.filters["inline"] = lambda png: (
-        "data:image/png;base64," + base64.b64encode(png).decode()
-    )
     return environment
 
 
@@ -36,51 +32,57 @@ def fill(template: str, **values: Any) -> str:
 
 
 def card(result: Outcome | Collection) -> str:
-    """The verdict and the figures as a fragment of HTML, for a notebook."""
+    """The verdict and the main figures as a fragment of HTML, for a notebook."""
     return fill("card.html", result=result, single=isinstance(result, Outcome))
-
-
-def save_figures(figures: dict[str, Any], folder: Path) -> dict[str, bytes]:
-    """Write each as PNG and PDF, and return the PNGs."""
-    from dpaudit.reports import canvas
-
-    images = {}
-    for name, figure in figures.items():
-        images[name] = canvas.render(figure, "png")
-        files.write(folder / f"{name}.png", images[name])
-        files.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
-    return images
 
 
 def write(result: Outcome | Collection, points: Sequence[Point], folder: Path) -> Path:
     """Write `report.html` and its figures, and return the page's path."""
-    from dpaudit.reports import canvas, gap, noise, scores  # Matplotlib is slow to import.
+    from dpaudit.reports import plots, scores  # Matplotlib is slow to import.
 
     outcomes = [point.outcome for point in points]
-    # When not all fit, the audits that came closest to refuting their claims are shown.
-    scored = [i for i, point in enumerate(points) if point.scores.size]
-    closest = sorted(scored, key=lambda i: outcomes[i].p_value or 0)[:_MOST_PANELS]
-    shown = [points[i] for i in sorted(closest)]
-    with canvas.style():
-        figures = {}
-        if measured := [outcome for outcome in outcomes if outcome.apparent_noise_interval]:
-            figures["noise"] = noise.figure(measured)
-        if bounded := [outcome for outcome in outcomes if wording.has_bounds(outcome)]:
-            figures["gap"] = gap.figure(bounded)
-        if shown:
-            figures |= {"roc": scores.roc(shown), "scores": scores.histograms(shown)}
-        if len(outcomes) > 1 and any(outcome.accuracy for outcome in outcomes):
-            figures["accuracy"] = gap.accuracy_figure(outcomes)
-        images = save_figures(figures, folder)
+    figures = {kind: plots.draw(kind, points) for kind in plots.kinds_for(points)}
+    shown = plots.closest(points)
     html = fill(
         "audit.html",
         result=result,
         single=isinstance(result, Outcome),
         outcomes=outcomes,
-        images=images,
+        images=_saved(figures, folder),
         panels=len(shown),
+        strays=any(scores.strays(point) for point in shown if point.outcome.verdict != "violated"),
         assumptions=list(dict.fromkeys(words for o in outcomes for words in o.assumptions)),
         refusals={name: why for o in outcomes for name, why in o.refusals.items()},
     )
     files.write(folder / "report.html", html)
     return folder / "report.html"
+
+
+def write_accountant(search: Search, folder: Path) -> Path:
+    from dpaudit.reports import plots
+
+    images = _saved({"gap": plots.of_accountants([search])}, folder)
+    html = fill("accountant.html", result=search, images=images, accountant=accountant)
+    files.write(folder / "report.html", html)
+    return folder / "report.html"
+
+
+@dataclass(frozen=True)
+class _Image:
+    source: str
+    is_wide: bool
+    """Whether it has several columns of panels, and so would be illegible on a narrow screen."""
+
+
+def _saved(figures: dict[str, Any], folder: Path) -> dict[str, _Image]:
+    """Write each figure as PNG and PDF, and return the former for the page."""
+    from dpaudit.reports import canvas
+
+    images = {}
+    for name, figure in figures.items():
+        with canvas.style():
+            files.write(folder / f"{name}.png", png := canvas.render(figure, "png"))
+            files.write(folder / f"{name}.pdf", canvas.render(figure, "pdf"))
+        source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
+        images[name] = _Image(source, len(figure.axes) > 1)
+    return images

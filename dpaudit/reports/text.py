@@ -4,7 +4,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from dpaudit.reports import wording
+from dpaudit.reports import rows, wording
 from dpaudit.results.schema import Collection, Outcome
 
 
@@ -13,17 +13,17 @@ def paragraph(words: str) -> str:
     return textwrap.fill(words, width, break_long_words=False, break_on_hyphens=False)
 
 
-def table(rows: Iterable[Sequence[str]], right: Sequence[int] = (1,)) -> str:
+def table(lines: Iterable[Sequence[str]], right: Sequence[int] = (1,)) -> str:
     """Aligned columns, those at the positions `right` flush right."""
     columns = [
         [(cell.rjust if i in right else cell.ljust)(max(map(len, column))) for cell in column]
-        for i, column in enumerate(zip(*rows, strict=True))
+        for i, column in enumerate(zip(*lines, strict=True))
     ]
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 
 
-def figures(rows: Iterable[wording.Row]) -> str:
-    return table((row.name, row.value, row.note) for row in rows)
+def figures(found: Iterable[rows.Row]) -> str:
+    return table((row.name, row.value, row.note) for row in found)
 
 
 def remarks(warnings: Iterable[str], findings: Iterable[str]) -> list[str]:
@@ -31,16 +31,23 @@ def remarks(warnings: Iterable[str], findings: Iterable[str]) -> list[str]:
     return [paragraph(note) for note in notes + [f"Warning: {words}" for words in warnings]]
 
 
+def compared(comparisons: Iterable[rows.Comparison]) -> str:
+    cells = [(one.name, one.claimed, one.measured, one.note) for one in comparisons]
+    return table([("", "Claimed", "Measured", ""), *cells], right=())
+
+
 def summary(result: Outcome | Collection) -> str:
     parts = [wording.title(result), paragraph(wording.explanation(result))]
     if isinstance(result, Outcome):
+        parts += [compared(rows.comparisons(result)), paragraph(rows.significance(result))]
         if result.probes:
-            parts.append(table([wording.PROBE_COLUMNS, *wording.probe_rows(result)], range(2, 5)))
+            parts.append(table([rows.PROBE_COLUMNS, *rows.probe_rows(result)], range(2, 5)))
         if result.inspections:
-            parts.append(table([wording.INSPECTION_COLUMNS, *wording.inspection_rows(result)], ()))
-        parts.append(figures(wording.rows(result)))
+            parts.append(table([rows.INSPECTION_COLUMNS, *rows.inspection_rows(result)], ()))
+        parts += [paragraph(wording.gap(result)), figures(rows.further(result))]
     else:
-        cells = [wording.POINT_COLUMNS, *wording.point_rows(result)]
-        parts += [table(cells, right=range(2, 6)), paragraph(wording.POINT_NOTE)]
+        parts.append(table([rows.POINT_COLUMNS, *rows.point_rows(result)], right=range(2, 8)))
+        parts.append("\n".join(map(paragraph, rows.point_notes(result))))
+        parts.append(paragraph(rows.significance(result)))
     parts += map(paragraph, wording.what_was_read(result))
-    return "\n\n".join(parts + remarks(result.warnings, result.findings))
+    return "\n\n".join(filter(None, parts + remarks(result.warnings, result.findings)))

@@ -18,7 +18,7 @@ from dpaudit.results.schema import FORMAT
 
 DEFAULT_PARENT = Path("dpaudit-out")
 MANIFEST = "audit.json"
-_FIGURES = ("noise", "gap", "roc", "scores", "accuracy")
+_FIGURES = ("noise", "gap", "steps", "roc", "scores", "accuracy")
 _RESULTS = (
     *("result.json", "scores.csv", "claim.csv", "recipe.toml", "report.html"),
     *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")),

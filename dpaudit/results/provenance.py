@@ -1,5 +1,10 @@
-"""How to get an audit again: its command, and the libraries that it ran on."""
+"""How to get an audit again: its command, its code, and the libraries that it ran on."""
 
+import contextlib
+import datetime
+import functools
+import hashlib
+import inspect
 import json
 import os
 import platform
@@ -8,12 +13,18 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+from dpaudit.core import plugins
 from dpaudit.core.settings import flatten
 from dpaudit.tasks.settings import FROM_PYTHON
 
 _WORD = re.compile(r"(?!(true|false|nan|inf|infinity)$)[a-z][\w./:-]*", re.IGNORECASE)
+
+
+def today() -> str:
+    return datetime.datetime.now(datetime.UTC).date().isoformat()
 
 
 @dataclass(frozen=True)
@@ -23,14 +34,45 @@ class Provenance:
     kind: str
     command: str | None
     versions: dict[str, str]
+    hashes: dict[str, str]
     recipe: dict[str, Any] | None = None
     swept: dict[str, Any] = field(default_factory=dict)
+    date: str = field(default_factory=today)
 
 
 def versions(*libraries: str) -> dict[str, str]:
     """The versions of Python, dpaudit, NumPy, SciPy and `libraries`."""
     found = {name: metadata.version(name) for name in ("dpaudit", "numpy", "scipy", *libraries)}
     return found | {"python": platform.python_version()}
+
+
+def hashes(*audited: Any) -> dict[str, str]:
+    """The SHA-256 of each file, of each folder's files, and of each Python object's source.
+
+    `file.py:name` stands for its file. Anything else, such as an array, is left out.
+    """
+    found = {}
+    for thing in audited:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            if isinstance(thing, str | os.PathLike):
+                name = os.fspath(thing)
+                path = Path(name.rpartition(":")[0] if plugins.is_plugin(name) else name)
+                for file in sorted(path.iterdir()) if name and path.is_dir() else [path]:
+                    if file.is_file():
+                        with file.open("rb") as opened:
+                            found[str(file)] = hashlib.file_digest(opened, "sha256").hexdigest()
+            elif callable(thing):
+                code = thing if hasattr(thing, "__qualname__") else type(thing)
+                source = inspect.getsource(code).encode()
+                found[f"the source of {code.__qualname__}"] = hashlib.sha256(source).hexdigest()
+    return found
+
+
+@functools.cache
+def own_hash() -> dict[str, str]:
+    """One SHA-256 of all dpaudit's source, for the mechanisms and accountants that are its own."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return {"dpaudit's source": hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()}
 
 
 def command(values: Mapping[str, Any]) -> str:
@@ -47,11 +89,19 @@ def command(values: Mapping[str, Any]) -> str:
     if passed:
         kept = {key: value for key, value in settings.items() if value != FROM_PYTHON}
         return f"dpaudit.run({kept!r}, {', '.join(f'{name}=...' for name in passed)})"
-    words = ["dpaudit", "run"]
-    for key, value in settings.items():
+    words = [word for override in overrides(settings) for word in ("--set", override)]
+    return shlex.join(["dpaudit", "run", *words])
+
+
+def overrides(settings: Mapping[str, Any]) -> list[str]:
+    """Each setting as the KEY=VALUE that `--set` reads back."""
+    found = []
+    for key, value in flatten(settings):
         plain = isinstance(value, str) and _WORD.fullmatch(value)
-        words += ["--set", f"{key}={value if plain else json.dumps(value, ensure_ascii=False)}"]
-    return shlex.join(words)
+        found.append(
+            f"{key}={value if plain else json.dumps(value, ensure_ascii=False, default=str)}"
+        )
+    return found
 
 
 def flags(settings: Mapping[str, Any]) -> list[str]:

@@ -12,6 +12,7 @@ from dpaudit.estimators.clopper_pearson import ClopperPearson
 FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
+SAMPLED_CONDITION = f"{GAUSSIAN_CONDITION}; the claim's is not, because of its sampling"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
 DECLARED = (
     "The upper bounds are those of the privacy event that the user's mechanism declares. They hold "
@@ -90,6 +91,7 @@ class Stop(Upper, Lower):
     """The bounds for the models as they stood after `steps` steps."""
 
     steps: int
+    epsilon_attainable: float | None = None
 
 
 class ClaimSummary(Schema):
@@ -163,10 +165,14 @@ class _Headline(Schema):
 class Outcome(Upper, Lower, _Headline):
     """One audit. docs/results.md describes each field."""
 
+    epsilon_attainable: float | None = None
+    """An estimate of the best attack's `epsilon_lower`, if the upper bound were exact."""
     epsilon_gaussian_condition: str = GAUSSIAN_CONDITION
     clopper_pearson: ClopperPearson
     auc: float | None
     """None if there are no scores, as with a gauge alone or bare counts of guesses."""
+    auc_allowed: float | None = None
+    """The largest true AUC that the claim allows these scores."""
     claim: ClaimSummary | None = None
     p_value: float | None = None
     detectable_noise_ratio: float | None = None
@@ -195,6 +201,10 @@ class Outcome(Upper, Lower, _Headline):
     swept: dict[str, Any] = {}
     recipe: dict[str, Any] | None = Field(None, repr=False)
     command: str | None = None
+    date: str | None = None
+    """The day on which it was judged, in UTC. Release 1 stored neither this nor `hashes`."""
+    hashes: dict[str, str] = Field({}, repr=False)
+    """The SHA-256 of the code and the files that were audited, by name."""
     versions: dict[str, str] = Field({}, repr=False)
 
 
@@ -244,6 +254,9 @@ class Search(_Headline):
     answers: list[Answer]
     warnings: list[str] = []
     findings: list[str] = []
+    command: str | None = None
+    date: str | None = None
+    hashes: dict[str, str] = Field({}, repr=False)
     versions: dict[str, str] = Field({}, repr=False)
 
 

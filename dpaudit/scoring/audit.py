@@ -91,7 +91,10 @@ def conduct(
         evidence = _of_scores(source, claimed, direction, one_run)
     words = [*source.files, "--one-run"] if one_run.asked else source.files
     command = provenance.call("estimate", words, options)
-    origin = Provenance("estimate", command, provenance.versions())
+    named = [source.options.get(key) for key in ("members", "non_members", "memberships")]
+    files = [file for one in named for file in (one if isinstance(one, list) else [one])]
+    hashes = provenance.hashes(*source.files, *files)
+    origin = Provenance("estimate", command, provenance.versions(), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
 
 

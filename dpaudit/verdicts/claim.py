@@ -37,6 +37,8 @@ class Claim:
     """For one epsilon: the mu of the Gaussian mechanism that just meets it, and stands for it."""
     schedule: Schedule = ()
     """The run of Poisson DP-SGD that it asserts, if it asserts one."""
+    accounting: accountants.Accounting | None = None
+    """What dpaudit's accountants say of the claimed training, if the curve is theirs."""
 
     def separation(self, copies: int = 1) -> float:
         """The Gaussian separation that it allows worlds which differ by `copies` records."""
@@ -65,7 +67,7 @@ class Claim:
             description=words,
             noise_multiplier=event.noise_multiplier,
         )
-        return cls(summary, accounting.curve, schedule=(event,))
+        return cls(summary, accounting.curve, schedule=(event,), accounting=accounting)
 
 
 class ClaimSettings(Levels):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dpaudit.accountants import Accounting
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.results.schema import GAUSSIAN_CONDITION, Accuracy, Estimate, Inspection, Stop, Upper
 from dpaudit.verdicts.tests import Test
@@ -57,6 +58,8 @@ class Evidence:
     """The explanation and the remedy, should its canaries have left too weak a trace."""
     noise: ApparentNoise | None = None
     upper: Upper = field(default_factory=Upper)
+    accounting: Accounting | None = None
+    """The source of `upper`, if that is for the training as it ran, and not as it is claimed."""
     gaussian_condition: str = GAUSSIAN_CONDITION
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
     accuracy: Accuracy | None = None

@@ -4,10 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import down, up
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.provenance import Provenance
-from dpaudit.results.schema import NOT_GAUSSIAN, Collection, Outcome, ProbeSummary, Upper, Verdict
+from dpaudit.results.schema import (
+    NOT_GAUSSIAN,
+    SAMPLED_CONDITION,
+    Collection,
+    Outcome,
+    ProbeSummary,
+    Upper,
+    Verdict,
+)
 from dpaudit.verdicts.claim import Claim, Levels
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.tests import AttackTest, GaugeTest, Power, Test
@@ -64,14 +73,23 @@ def judge(
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
     gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise
     warnings = [*evidence.warnings, *evidence.upper.warnings]
+    attainable, curve, condition = None, None, evidence.gaussian_condition
+    claimed = claim.accounting if claim else None
+    if isinstance(shown, AttackTest):
+        attainable = shown.attainable(evidence.accounting or claimed, levels)
+        curve = shown.sample.tested(claim.curve) if claim else None
+    if claimed and claimed.is_amplified and condition != NOT_GAUSSIAN:
+        condition = SAMPLED_CONDITION
     outcome = Outcome(
         kind=origin.kind,
         verdict=ruling.verdict,
         **dict(figures.lower),
         **dict(Upper.like(evidence.upper, warnings=warnings)),
-        epsilon_gaussian_condition=evidence.gaussian_condition,
+        epsilon_attainable=attainable,
+        epsilon_gaussian_condition=condition,
         clopper_pearson=figures.clopper_pearson,
         auc=figures.auc,
+        auc_allowed=curve.auc if curve else None,
         claim=claim.summary if claim else None,
         p_value=min(p_values.values(), default=None),
         detectable_noise_ratio=power.noise_ratio if power else None,
@@ -99,9 +117,11 @@ def judge(
         swept=origin.swept,
         recipe=origin.recipe,
         command=origin.command,
+        date=origin.date,
+        hashes=origin.hashes,
         versions=origin.versions,
     )
-    return _with_scores(outcome, shown, claim)
+    return _with_scores(outcome, shown, curve)
 
 
 def _proofs(evidence: Evidence) -> Iterator[str | None]:
@@ -167,14 +187,13 @@ def _probe(test: Test, p_value: float, failed: bool) -> ProbeSummary:
     )
 
 
-def _with_scores(outcome: Outcome, shown: Test, claim: Claim | None) -> Point:
+def _with_scores(outcome: Outcome, shown: Test, curve: TradeoffCurve | None) -> Point:
     if not isinstance(shown, AttackTest):
         return Point.without_scores(outcome)
     scores, member = shown.scores, shown.member
     if scores.shape[1] == 1:
         scores, member = scores[:, 0].copy(), member[:, 0]
     not_gaussian = outcome.epsilon_gaussian_condition == NOT_GAUSSIAN
-    curve = shown.sample.tested(claim.curve) if claim else None
     return Point(outcome, scores, member, curve, replace(shown.terms, not_gaussian=not_gaussian))
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dpaudit.accountants import Accounting
 from dpaudit.core.terms import Terms
-from dpaudit.estimators import auc, one_run
+from dpaudit.estimators import attainable, auc, one_run
 from dpaudit.estimators.gauge import Reading
 from dpaudit.estimators.samples import Sample
 from dpaudit.results.schema import GaugeSummary
@@ -117,6 +118,13 @@ class AttackTest(Test):
 
     def figures(self, levels: Levels) -> metrics.Figures:
         return metrics.of_scores(self.sample, levels, self.weight)
+
+    def attainable(self, accounting: Accounting | None, levels: Levels) -> float | None:
+        """An estimate of the best attack's `epsilon_lower`, were `accounting` exact."""
+        if accounting is None or (roc := accounting.best_attack) is None:
+            return None
+        significance = self.weight * (1 - levels.confidence)
+        return attainable.epsilon(self.sample, roc, levels.delta, significance)
 
 
 @dataclass(frozen=True, eq=False)

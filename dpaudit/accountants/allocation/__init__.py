@@ -27,11 +27,14 @@ class Directions:
     add: Sequence[Profile]
     notes: Sequence[str] = ()
 
-    def delta(self, epsilons: np.ndarray) -> np.ndarray:
+    def by_direction(self, epsilons: np.ndarray) -> np.ndarray:
         best = [
             np.min([p.delta(epsilons) for p in side], axis=0) for side in (self.remove, self.add)
         ]
-        return np.maximum(*best)
+        return np.array(best)
+
+    def delta(self, epsilons: np.ndarray) -> np.ndarray:
+        return self.by_direction(epsilons).max(axis=0)
 
     def epsilon(self, delta: float) -> float:
         return max(min(p.epsilon(delta) for p in side) for side in (self.remove, self.add))

@@ -17,7 +17,7 @@ from dpaudit.engine.compiled.layers import Layer
 from dpaudit.engine.compiled.products import squares
 
 _UNITS_AT_ONCE = 64
-_BLOCK_FLOATS = 4096  # The dense factor's rows are taken in blocks that fill half of a first cache.
+_BLOCK_FLOATS = 8192  # The dense factor's rows are taken in blocks of a first cache's size.
 _CHAINS = 8  # Independent sums, to hide the latency of each addition.
 _FEATURES = range(32, 4097)
 
@@ -99,7 +99,7 @@ class SparseLinear(Layer):
         assert node.weight is not None
         self.weight = Weight(node.weight, inputs[0].values, self.errors, self._sources)
         self.units = min(node.channels, _UNITS_AT_ONCE)
-        # The features fill whole vectors. The last overlaps the one before, with zeros in its place.
+        # Where the last vector of features overlaps the one before, it reads zeros.
         self.starts = self.weight.vector_starts
         real = (self.starts[:, None] + np.arange(LANES)).ravel()
         is_new = real >= np.arange(len(real)) // LANES * LANES

@@ -1,0 +1,290 @@
+"""A result's tables, as rows of text for the terminal and the page."""
+
+from dataclasses import dataclass
+
+from dpaudit.core.rounding import down, up
+from dpaudit.estimators import by_run
+from dpaudit.reports.wording import accountant, has_bounds, is_inspection, label, percent
+from dpaudit.results.schema import (
+    DECLARED,
+    GAUSSIAN_CONDITION,
+    STANDARDISED,
+    Collection,
+    Estimate,
+    Outcome,
+    Upper,
+)
+
+_AT_THAT_NOISE = "epsilon_at_apparent_noise"
+_NO_TARGET = "the limit of this sample's size, whatever the mechanism; not a target"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A quantity as it is claimed and as it was measured."""
+
+    name: str
+    claimed: str
+    measured: str
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    value: str
+    note: str = ""
+
+
+def comparisons(result: Outcome) -> list[Comparison]:
+    """The few figures that a verdict rests on, with the noise first if it was measured."""
+    found, claim, sure = _noise(result), result.claim, percent(result.confidence)
+    name, stated = f"Epsilon at delta {result.delta:g}", up(claim.epsilon) if claim else "-"
+    if has_bounds(result):
+        found += [
+            Comparison(
+                name, stated, f"at least {down(result.epsilon_lower)}", f"at {sure} confidence"
+            ),
+            Comparison(
+                "  as if Gaussian",
+                "",
+                down(result.epsilon_gaussian),
+                result.epsilon_gaussian_condition,
+            ),
+        ]
+    elif at_that_noise := result.estimates.get(_AT_THAT_NOISE):
+        found.append(
+            Comparison(
+                name,
+                stated,
+                _with_interval(at_that_noise),
+                f"at that noise; {at_that_noise.condition}",
+            )
+        )
+    elif is_inspection(result) and result.epsilon_upper is not None:
+        note = "accounted for the steps that ran; a bound only if the other premises hold"
+        found.append(Comparison(name, stated, up(result.epsilon_upper), note))
+    else:
+        found.append(Comparison(name, stated, "-", "not measured"))
+    upper = result.epsilon_upper
+    if upper is not None and up(upper) != stated and not is_inspection(result):
+        note = "an upper bound, by " + _whose(result, as_claimed=result.recipe is None)
+        found.append(Comparison("  by the accountant", "", f"at most {up(upper)}", note))
+    if (auc := result.estimates.get("auc")) and result.gauge is None:
+        allowed = "-" if result.auc_allowed is None else f"at most {up(result.auc_allowed)}"
+        found.append(
+            Comparison(
+                "The attack's AUC",
+                allowed,
+                _with_interval(auc),
+                f"{sure} interval; {auc.condition}",
+            )
+        )
+    return found
+
+
+def _noise(result: Outcome) -> list[Comparison]:
+    noise, interval = result.apparent_noise_multiplier, result.apparent_noise_interval
+    if noise is None and interval is None:
+        return []
+    claimed = result.claim and result.claim.noise_multiplier
+    measured, note = "-" if noise is None else f"{noise:.3f}", "an estimate"
+    if interval is not None:
+        measured += f" ({down(interval[0])} to {up(interval[1])})"
+        note = f"{percent(result.confidence)} interval; {note}"
+    if is_inspection(result):
+        note += ", from the noise that was added to the clipped sums"
+    else:
+        note += ", if the sampling rate and steps are as claimed"
+    return [
+        Comparison("Noise multiplier", "-" if claimed is None else f"{claimed:.3f}", measured, note)
+    ]
+
+
+def _with_interval(estimate: Estimate) -> str:
+    assert estimate.interval is not None
+    return f"{estimate.value:.3f} ({down(estimate.interval[0])} to {up(estimate.interval[1])})"
+
+
+def significance(result: Outcome | Collection) -> str:
+    """The p-value beside its level, or nothing if no claim was tested."""
+    if result.p_value is None:
+        return ""
+    shown = "below 1e-300" if result.p_value < 1e-300 else f"{result.p_value:.2g}"
+    words = (
+        f"The p-value is {shown}, corrected for every test that was made. A claim is refuted at "
+        f"{result.false_alarm:g} or less."
+    )
+    if result.verdict == "violated" and result.p_value > result.false_alarm:
+        words += " This one is refuted by an inspection, which needs no test."
+    return words
+
+
+def further(result: Outcome) -> list[Row]:
+    """All the figures that `comparisons` leaves out, and the bounds in more detail."""
+    found = []
+    if gauge := result.gauge:
+        note = f"of {gauge.runs * gauge.weights:,}"
+        if gauge.allowed is not None:
+            note += f"; more than {gauge.allowed:,} would refute the claim"
+        found.append(Row("Gauge weights on their own side", f"{gauge.agreeing:,}", note))
+    estimates = dict(result.estimates)
+    if has_bounds(result):
+        found += _lower_rows(result)
+    else:
+        estimates.pop(_AT_THAT_NOISE, None)
+    if result.gauge is None:
+        estimates.pop("auc", None)
+    found += upper_rows(result, as_claimed=result.recipe is None)
+    found += map(_estimate_row, estimates.values())
+    if accuracy := result.accuracy:
+        where = "held-out" if accuracy.held_out else "training"
+        note = f"mean on {where} records; the commonest class gives {accuracy.majority:.1%}"
+        found.append(Row("Accuracy", f"{accuracy.mean:.1%}", note))
+    return found
+
+
+def _whose(upper: Upper, as_claimed: bool) -> str:
+    words = "the tightest accountant"
+    if upper.epsilon_upper_most_used is not None:
+        words += ", for the audited record"
+    if as_claimed or DECLARED in upper.warnings:
+        words += ", if the training is as claimed"
+    return words
+
+
+def _lower_rows(result: Outcome) -> list[Row]:
+    classical = result.clopper_pearson
+    hits, alarms = classical.true_positives, classical.false_positives
+    counts = (
+        f"TPR {classical.tpr:.4f} ({hits}/{hits + classical.false_negatives}), "
+        f"FPR {classical.fpr:.4f} ({alarms}/{alarms + classical.true_negatives})"
+    )
+    if classical.threshold is not None:
+        counts += f", {classical.rule.replace('threshold', f'{classical.threshold:.4g}')}"
+    assumes = "assumes only independent runs"
+    if result.canaries > 1 or result.auc is None:
+        assumes = "by Steinke et al.; assumes only a fair coin for each canary"
+        if by_run.suits(result.models, result.canaries):
+            assumes = "assumes only independent runs, and a fair coin for each canary"
+        counts = f"on one canary per model: {counts}" if result.models > 1 else "needs many models"
+    by_counts = down(result.epsilon_clopper_pearson) if result.models > 1 else "-"
+    return [
+        Row("Lower bound on epsilon", down(result.epsilon_lower), assumes),
+        Row("  by Clopper-Pearson", by_counts, counts),
+        Row("  had the attack never erred", down(result.epsilon_ceiling), _NO_TARGET),
+        Row("Lower bound on Gaussian-DP mu", down(result.mu_lower)),
+    ]
+
+
+def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
+    if upper.epsilon_upper is None:
+        return []
+    most_used = upper.epsilon_upper_most_used
+    rows = [Row("Upper bound on epsilon", up(upper.epsilon_upper), _whose(upper, as_claimed))]
+    rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
+    if most_used is not None:
+        covers = "what covers every record"
+        if STANDARDISED in upper.warnings:
+            covers += ", only if the features' statistics are public"
+        rows.append(Row("  for the most-used record", up(most_used), covers))
+    for name, value in upper.heuristics.items():
+        note, words = "a heuristic, not a bound", accountant(name)
+        if name == "exact_landscape":
+            note = "computed on a grid, for this pair of worlds alone; not a bound"
+        if interval := upper.heuristic_intervals.get(name):
+            note = "not a bound; 99% interval {:.3f} to {:.3f}".format(*interval)
+        rows.append(Row(words[0].upper() + words[1:], f"{value:.3f}", note))
+    return rows
+
+
+def _estimate_row(estimate: Estimate) -> Row:
+    if estimate.interval is None:
+        return Row(estimate.name, down(estimate.value), estimate.condition)
+    low, high = estimate.interval
+    return Row(
+        estimate.name, f"{estimate.value:.3f}", f"{down(low)} to {up(high)}: {estimate.condition}"
+    )
+
+
+PROBE_COLUMNS = ("Probe", "Outcome", "Runs", "AUC", "p-value")
+
+
+def probe_rows(result: Outcome) -> list[tuple[str, ...]]:
+    return [
+        (
+            p.name,
+            "FAILED" if p.failed else "no violation",
+            f"{p.runs:,}",
+            "-" if p.auc is None else f"{p.auc:.4f}",
+            f"{p.p_value:.2g}",
+        )
+        for p in result.probes
+    ]
+
+
+INSPECTION_COLUMNS = ("Premise", "Claimed", "Observed", "Holds")
+
+
+def inspection_rows(result: Outcome) -> list[tuple[str, ...]]:
+    def shown(value: object) -> str:
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    return [
+        (one.name, shown(one.claimed), shown(one.observed), "yes" if one.holds else "NO")
+        for one in result.inspections
+    ]
+
+
+POINT_COLUMNS = (
+    "Audit",
+    "Verdict",
+    "Claimed",
+    "Lower",
+    "Attainable*",
+    "Gaussian**",
+    "Upper",
+    "Accuracy",
+)
+
+
+def point_rows(result: Collection) -> list[tuple[str, ...]]:
+    return [
+        (
+            label(point.swept),
+            point.verdict or "no claim",
+            up(point.claim.epsilon) if point.claim else "-",
+            down(point.epsilon_lower) if has_bounds(point) else "-",
+            "-" if point.epsilon_attainable is None else f"{point.epsilon_attainable:.2f}",
+            down(point.epsilon_gaussian) if has_bounds(point) else "-",
+            "-" if point.epsilon_upper is None else up(point.epsilon_upper),
+            f"{point.accuracy.mean:.1%}" if point.accuracy else "-",
+        )
+        for point in result.points
+    ]
+
+
+def point_notes(result: Collection) -> list[str]:
+    """What the columns of `point_rows` mean."""
+    deltas, levels = (
+        " or ".join(dict.fromkeys(values))
+        for values in zip(
+            *((f"{p.delta:g}", percent(p.confidence)) for p in result.points), strict=True
+        )
+    )
+    unusual = dict.fromkeys(p.epsilon_gaussian_condition for p in result.points)
+    conditions = f"It is {next(iter(unusual))}."
+    if len(unusual) > 1:
+        unusual.pop(GAUSSIAN_CONDITION, None)
+        others = (f" For some rows it is {words}." for words in unusual)
+        conditions = f"It is {GAUSSIAN_CONDITION}.{''.join(others)}"
+    upper = "Upper bounds hold if the training is as claimed."
+    is_assumed = any(p.recipe is None or DECLARED in p.warnings for p in result.points)
+    return [
+        f"These are epsilons at delta {deltas}. Each lower bound holds at {levels} on its own, "
+        "not jointly.",
+        *([upper] if is_assumed else []),
+        "* An estimate of what the best attack would prove from as many models, were the upper "
+        "bound exact.",
+        f"** {conditions}",
+    ]

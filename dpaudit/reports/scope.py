@@ -1,0 +1,97 @@
+"""What an audit tested and what it did not, in a few lines each, for a reviewer."""
+
+from dataclasses import dataclass
+
+from dpaudit.reports import wording
+from dpaudit.results.schema import Collection, Outcome, Search
+
+_OBSERVERS = {
+    "final-model": "sees only the final weights",
+    "known-directions": "sees the final weights and each step's random directions",
+    "transcript": "sees every step's noisy sum",
+}
+_BEFORE = "Preprocessing, tuning and model selection on private data."
+_STRONGER = "Other records, and stronger attacks than this one."
+
+
+@dataclass(frozen=True)
+class Scope:
+    tested: list[str]
+    untested: list[str]
+
+
+def of(result: Outcome | Collection | Search) -> Scope:
+    if isinstance(result, Search):
+        return _of_accountant(result)
+    if isinstance(result, Outcome):
+        return _of_outcome(result)
+    each = [_of_outcome(point) for point in result.points]
+    tested = list(dict.fromkeys(words for one in each for words in one.tested))
+    untested = list(dict.fromkeys(words for one in each for words in one.untested))
+    return Scope(tested, [*untested, "Settings between or beyond those in the table."])
+
+
+def _of_outcome(result: Outcome) -> Scope:
+    """Release 1 stored no `kind`, so each kind is known by what it holds."""
+    if result.recipe is not None:
+        observer = _OBSERVERS.get(result.threat_model, result.threat_model)
+        return Scope(
+            [
+                f"{result.models:,} models that dpaudit trained, each with or without a canary by "
+                f"a fair coin, under {result.adjacency} adjacency.",
+                f"An attack that {observer}.",
+            ],
+            ["Any other implementation of this mechanism, such as a training script.", _STRONGER],
+        )
+    if wording.is_inspection(result):
+        return Scope(
+            [
+                "The script itself, on its own model and data.",
+                f"The {len(result.inspections)} premises of its accountant in the table above.",
+            ],
+            [
+                _BEFORE,
+                "Paths that this run did not take, and whatever else the script releases.",
+                "Membership inference: this audit gives no lower bound on epsilon.",
+            ],
+        )
+    if result.probes:
+        return Scope(
+            [f"The code's final models on crafted records, by {len(result.probes)} probes."],
+            ["The code on its real model and data, or with other settings.", _BEFORE],
+        )
+    if result.gauge:
+        return Scope(
+            [
+                f"The noise on {result.gauge.weights:,} added weights, against the push of "
+                f"{result.gauge.records:,} planted records, in one trained model."
+            ],
+            [
+                "The noise on the model's other tensors, and the clipping of real records.",
+                "The sampling rate and steps apart from the noise, and how batches were drawn.",
+                _BEFORE,
+            ],
+        )
+    count = result.members + result.non_members
+    if result.threat_model == "supplied-scores":
+        return Scope(
+            ["How well the given scores or guesses tell members from non-members."],
+            [
+                "How they were made, and whether membership was drawn as the bounds assume.",
+                _STRONGER,
+            ],
+        )
+    return Scope(
+        [f"Membership inference on {count:,} records of one trained model."], [_STRONGER, _BEFORE]
+    )
+
+
+def _of_accountant(search: Search) -> Scope:
+    answered = sum(answer.epsilon_claimed is not None for answer in search.answers)
+    against = "a lower bound for an observer of every step"
+    if search.threat_model != "transcript":
+        against = "an attack on the final weights of trained models"
+    return Scope(
+        [f"Its answers at {answered} of {len(search.answers)} settings, each against {against}."],
+        ["Any other setting.", "Whether real training meets the accountant's premises."],
+    )

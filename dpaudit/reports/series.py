@@ -1,0 +1,122 @@
+"""The series that a gap plot can show, each with its label and its look."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dpaudit.core.errors import AuditError, suggestion
+from dpaudit.reports import canvas, wording
+from dpaudit.reports.arrangement import Panel
+from dpaudit.results.schema import (
+    DECLARED,
+    GAUSSIAN_CONDITION,
+    NOT_GAUSSIAN,
+    STANDARDISED,
+    Outcome,
+    Stop,
+)
+
+_NOTABLY = 1.15  # By default, an accountant is drawn only if it is this much looser somewhere.
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    label: str
+    value: Callable[[Outcome | Stop, Outcome], float | None]
+    """Its value at a point of an audit."""
+    colour: str
+    line: str
+    marker: str = ""
+
+    def values(self, panel: Panel) -> np.ndarray:
+        """Its values in a panel, with NaN where it has none."""
+        return np.array(list(map(self.value, panel.points, panel.outcomes)), float)
+
+
+NAMES = (
+    *("upper", "accountants", "most_used", "heuristics", "claimed"),
+    *("ceiling", "attainable", "gaussian", "clopper_pearson", "lower"),
+)
+
+
+def chosen(names: Sequence[str] | str | None, panels: Sequence[Panel]) -> list[Series]:
+    """The series with these `names`, or by default those that add something to the picture."""
+    names = [names] if isinstance(names, str) else names
+    for name in names or ():
+        if name not in NAMES:
+            raise AuditError(f"series: there is no {name!r}. {suggestion(str(name), NAMES)}")
+    values = {one: np.concatenate([one.values(p) for p in panels]) for one in _all(panels)}
+    upper = next(iter(values.values()))
+
+    def is_wanted(one: Series) -> bool:
+        if names is not None:
+            return one.name in names
+        if one.name == "accountants":
+            return bool((values[one] > _NOTABLY * upper).any())
+        if one.name == "claimed":
+            return not (np.isclose(values[one], upper, rtol=5e-3) | np.isnan(values[one])).all()
+        if one.name == "heuristics":
+            return not (np.isclose(values[one], upper, rtol=1e-3) | np.isnan(values[one])).all()
+        return one.name in ("upper", "attainable", "gaussian", "lower")
+
+    return [one for one in values if is_wanted(one) and not np.isnan(values[one]).all()]
+
+
+def _all(panels: Sequence[Panel]) -> Iterator[Series]:
+    points = [point for panel in panels for point in panel.points]
+    outcomes = [outcome for panel in panels for outcome in panel.outcomes]
+    upper = "Upper bound"
+    if any(DECLARED in one.warnings or one.recipe is None for one in outcomes):
+        upper += ", if as claimed"
+    names = list(dict.fromkeys(name for point in points for name in point.upper_bounds))
+    tightest = [n for n in names if all(p.upper_bounds.get(n) == p.epsilon_upper for p in points)]
+    whose = f": {wording.accountant(tightest[0])}" if tightest else ": the tightest"
+    yield Series("upper", upper + whose, lambda p, _: p.epsilon_upper, canvas.RED, "-")
+    colours = itertools.cycle(
+        [canvas.PINK, canvas.BROWN, canvas.PURPLE, canvas.ORANGE, canvas.GREY]
+    )
+    for name, colour in zip((n for n in names if n not in tightest[:1]), colours, strict=False):
+        label = f"{upper}: {wording.accountant(name)}"
+        yield Series("accountants", label, _entry("upper_bounds", name), colour, "-.")
+    label = "Upper bound for the most-used record"
+    if any(STANDARDISED in one.warnings for one in outcomes):
+        label += ", if the statistics are public"
+    yield Series("most_used", label, lambda p, _: p.epsilon_upper_most_used, canvas.BROWN, ":")
+    heuristics = dict.fromkeys(name for point in points for name in point.heuristics)
+    for name, marker in zip(heuristics, itertools.cycle("+1234")):
+        label = f"Not a bound: {wording.accountant(name)}"
+        yield Series("heuristics", label, _entry("heuristics", name), "#333333", ":", marker)
+    yield Series("claimed", "Claimed", _claimed, "black", "", "X")
+    label = "Had the attack never erred (not a target)"
+    yield Series("ceiling", label, lambda p, _: p.epsilon_ceiling, canvas.GREY, ":")
+    label = "Best attack on as many models (estimate)"
+    yield Series("attainable", label, lambda p, _: p.epsilon_attainable, "#444444", "--")
+    label = _gaussian_label({one.epsilon_gaussian_condition for one in outcomes})
+    yield Series("gaussian", label, lambda p, _: p.epsilon_gaussian, canvas.GREEN, ":", "^")
+    label = "Lower bound: Clopper-Pearson"
+    yield Series(
+        "clopper_pearson", label, lambda p, _: p.epsilon_clopper_pearson, canvas.SKY, "-", "s"
+    )
+    yield Series("lower", "Lower bound", lambda p, _: p.epsilon_lower, canvas.BLUE, "-", "o")
+
+
+def _entry(field: str, name: str) -> Callable[[Outcome | Stop, Outcome], float]:
+    return lambda point, _: getattr(point, field).get(name, math.nan)
+
+
+def _claimed(point: Outcome | Stop, outcome: Outcome) -> float | None:
+    """The claim is about the final models only."""
+    is_final = isinstance(point, Outcome) or point is outcome.trajectory[-1]
+    return outcome.claim.epsilon if outcome.claim and is_final else None
+
+
+def _gaussian_label(conditions: set[str]) -> str:
+    if NOT_GAUSSIAN in conditions:
+        return "As if Gaussian (no bound: the output is not)"
+    if conditions != {GAUSSIAN_CONDITION}:
+        return "Lower bound only if Gaussian (the claim is not)"
+    return "Lower bound only if the curve is Gaussian"
