@@ -3,6 +3,7 @@
 With none, it is correct DP-SGD with noise 0.6, rate 0.01 and 200 steps.
 """
 
+import functools
 import sys
 import warnings
 
@@ -158,6 +159,10 @@ def batches(loader, given, optimizer):
 
 
 def step(model, private, optimizer, loss, x, y):
+    if on("wrapped") and not hasattr(optimizer, "is_wrapped"):  # As a logger would do it.
+        optimizer.is_wrapped = True
+        for name in ("pre_step", "clip_and_accumulate", "add_noise"):
+            setattr(optimizer, name, functools.partial(getattr(optimizer, name)))
     if on("reseed"):
         torch.manual_seed(1)
     if on("truncate"):

@@ -48,6 +48,7 @@ def test_the_example_runs_once_and_is_consistent_with_the_claim_of_its_engine():
         "tokens truncate",
         "by-hand functorch",
         "shared-input",
+        "wrapped pieces",
         "full-batch",
         "public",
         "records=100 batch=1",

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -14,3 +15,20 @@ def around(owner: Any, name: str, ours: Callable[..., Any]) -> None:
         return ours(original, *args, **kwargs)
 
     setattr(owner, name, replacement)
+
+
+@dataclass(eq=False)
+class Outermost:
+    """`ours(original, *arguments)`, only once where it stands on both sides of a wrapper."""
+
+    ours: Callable[..., Any]
+    is_running: bool = False
+
+    def __call__(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.is_running:
+            return original(*args, **kwargs)
+        self.is_running = True
+        try:
+            return self.ours(original, *args, **kwargs)
+        finally:
+            self.is_running = False

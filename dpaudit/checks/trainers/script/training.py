@@ -1,6 +1,7 @@
 """The watch on one private training: from a call of `make_private` to its last step."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from dpaudit.canaries import interception
 from dpaudit.checks.scripts import log
-from dpaudit.checks.trainers.script import replay
+from dpaudit.checks.trainers.script import patching, replay
 from dpaudit.checks.trainers.script.batches import BatchTracer
 from dpaudit.checks.trainers.script.buffers import Buffers
 from dpaudit.checks.trainers.script.gauge import Piece, ScriptGauge, row_counts
@@ -96,14 +97,15 @@ class WatchedTraining:
             for p, share in zip(self.parameters, shares, strict=True)
         ] + [log.TensorNoise(name="the gauge", share=1 if len(bounds) == 0 else 0)]
 
+    @functools.cached_property
+    def _watchers(self) -> dict[str, interception.Around]:
+        clip = "accumulate" if self.gauge.is_ghost else "clip_and_accumulate"
+        methods = {"pre_step": self._pre_step, clip: self._clip, "add_noise": self._add_noise}
+        return {name: patching.Outermost(ours) for name, ours in methods.items()}
+
     def intercept(self) -> None:
         """Watch the optimizer's methods, again if the script has since replaced one."""
-        clip = "accumulate" if self.gauge.is_ghost else "clip_and_accumulate"
-        for name, ours in (
-            ("pre_step", self._pre_step),
-            (clip, self._clip),
-            ("add_noise", self._add_noise),
-        ):
+        for name, ours in self._watchers.items():
             if getattr(vars(self.optimizer).get(name), "around", None) != ours:
                 interception.around_method(self.optimizer, name, ours)
 
