@@ -14,8 +14,10 @@ from dpaudit.estimators import tail
 from dpaudit.estimators.ranks import TIE_RISK
 from dpaudit.estimators.samples import IndependentRuns, ManyCanaries, Sample
 
-_TRIALS = 600
-_KNOTS = np.array([0, 0.25, 0.6, 0.9, 1])  # The quantiles of the hits at which a bound is solved.
+_TRIALS = 2000
+_KNOTS = np.array(
+    [0, 0.2, 0.5, 0.8, 0.95, 1]
+)  # The quantiles of the hits at which a bound is solved.
 _EDGES = np.arange(-2.4, 4.81, 0.12)  # Of the cells of a false-positive rate, in deviations.
 _MOST_TRIALS, _SCORES_DRAWN = 8, 100_000  # With many canaries.
 
@@ -50,7 +52,7 @@ def _of_runs(
         hits = rng.multinomial(members, shares / shares.sum(1, keepdims=True)).cumsum(1)[:, :-1].T
         knots = np.quantile(hits, _KNOTS, axis=1, method="nearest").T
         solved = _bounds(ranks, knots, (members, others), delta, corrected, sample.copies)
-        bounds += map(np.interp, hits, knots, solved)
+        bounds += map(np.interp, np.log1p(hits), np.log1p(knots), solved)
     return float(np.max(bounds, axis=0).mean())
 
 

@@ -1,5 +1,6 @@
 """The test of an accountant, in words and as tables."""
 
+import math
 from dataclasses import fields
 
 from dpaudit.core.events import Descent
@@ -27,6 +28,10 @@ def _label(answer: Answer, *hidden: str) -> str:
     return ", ".join(f"{key} {value}" for key, value in answer.setting.items() if key not in hidden)
 
 
+def _measured(search: Search) -> list[Answer]:
+    return [a for a in search.answers if a.looseness is not None and math.isfinite(a.looseness)]
+
+
 def explanation(search: Search) -> str:
     count, refuted = len(search.answers), sum(answer.refuted for answer in search.answers)
     observer = (
@@ -37,8 +42,7 @@ def explanation(search: Search) -> str:
     settings = "1 setting" if count == 1 else f"{count} settings"
     words = f"{search.accountant} was tested at {settings}, against {observer}."
     if (worst := search.counterexample) is None:
-        ratios = [answer.looseness for answer in search.answers if answer.looseness is not None]
-        if ratios:
+        if ratios := [answer.looseness or 0 for answer in _measured(search)]:
             spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
             words += f" Its epsilon is {spread} times our lower bound on the true one."
         ending = search.cause or "This is no proof that it is right elsewhere."
@@ -114,8 +118,8 @@ def summary(search: Search) -> str:
 
 def comparisons(search: Search) -> list[Comparison]:
     """The counterexample's figures, or else those of the answer that came closest to being one."""
-    measured = [answer for answer in search.answers if answer.looseness is not None]
-    answer = search.counterexample or min(measured, key=lambda a: a.looseness or 0, default=None)
+    closest = min(_measured(search), key=lambda answer: answer.looseness or 0, default=None)
+    answer = search.counterexample or closest
     if answer is None or answer.epsilon_claimed is None:
         return []
     which = "counterexample" if search.counterexample else "closest setting"

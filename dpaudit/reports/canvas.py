@@ -119,7 +119,7 @@ class Sheet:
                 and len({a.get_xlabel() for a in grid[index:]}) == 1
             ):
                 axes.set_xlabel("")
-        width = 0.062 * max(map(len, labels), default=0) + 0.6  # About that of an entry, in inches.
+        width = 0.058 * max(map(len, labels), default=0) + 0.5  # About that of an entry, in inches.
         columns = max(1, min(int(figure.get_figwidth() / width), 4))
         if self.size is None:
             figure.set_figheight(figure.get_figheight() + 0.19 * (len(labels) / columns - 3))

@@ -118,7 +118,11 @@ def _curves(axes: Axes, panel: Panel, shown: Sequence[Series], top: float) -> No
     for one in shown:
         values = one.values(panel)
         look: dict[str, Any] = {"color": one.colour, "linestyle": one.line, "marker": one.marker}
-        look |= {"zorder": 2 + (one.name == "upper"), "label": _label(one, values, top)}
+        look["markersize"] = 8 if one.name == "claimed" else None
+        look |= {
+            "zorder": 2 + (one.name in ("upper", "claimed")),
+            "label": _label(one, values, top),
+        }
         axes.plot(panel.places, values, **look)
     for low, high, look in _parts(panel, shown):
         axes.fill_between(panel.places, low, high, alpha=0.7, **look)

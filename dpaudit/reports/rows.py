@@ -90,7 +90,8 @@ def _noise(result: Outcome) -> list[Comparison]:
     claimed = result.claim and result.claim.noise_multiplier
     measured, note = "-" if noise is None else f"{noise:.3f}", "an estimate"
     if interval is not None:
-        measured += f" ({down(interval[0])} to {up(interval[1])})"
+        ends = f"{down(interval[0])} to {up(interval[1])}"
+        measured = ends if noise is None else f"{measured} ({ends})"
         note = f"{percent(result.confidence)} interval; {note}"
     if is_inspection(result):
         note += ", from the noise that was added to the clipped sums"
@@ -241,9 +242,9 @@ POINT_COLUMNS = (
     "Verdict",
     "Claimed",
     "Lower",
+    "Upper",
     "Attainable*",
     "Gaussian**",
-    "Upper",
     "Accuracy",
 )
 
@@ -255,9 +256,9 @@ def point_rows(result: Collection) -> list[tuple[str, ...]]:
             point.verdict or "no claim",
             up(point.claim.epsilon) if point.claim else "-",
             down(point.epsilon_lower) if has_bounds(point) else "-",
+            "-" if point.epsilon_upper is None else up(point.epsilon_upper),
             "-" if point.epsilon_attainable is None else f"{point.epsilon_attainable:.2f}",
             down(point.epsilon_gaussian) if has_bounds(point) else "-",
-            "-" if point.epsilon_upper is None else up(point.epsilon_upper),
             f"{point.accuracy.mean:.1%}" if point.accuracy else "-",
         )
         for point in result.points

@@ -1,5 +1,6 @@
 """What an audit tested and what it did not, in a few lines each, for a reviewer."""
 
+import math
 from dataclasses import dataclass
 
 from dpaudit.reports import wording
@@ -28,7 +29,8 @@ def of(result: Outcome | Collection | Search) -> Scope:
     each = [_of_outcome(point) for point in result.points]
     tested = list(dict.fromkeys(words for one in each for words in one.tested))
     untested = list(dict.fromkeys(words for one in each for words in one.untested))
-    return Scope(tested, [*untested, "Settings between or beyond those in the table."])
+    count = f"{len(each)} settings, each by an audit of its own:"
+    return Scope([count, *tested], [*untested, "Any setting between or beyond those."])
 
 
 def _of_outcome(result: Outcome) -> Scope:
@@ -87,11 +89,11 @@ def _of_outcome(result: Outcome) -> Scope:
 
 
 def _of_accountant(search: Search) -> Scope:
-    answered = sum(answer.epsilon_claimed is not None for answer in search.answers)
+    answered = sum(answer.epsilon_claimed not in (None, math.inf) for answer in search.answers)
     against = "a lower bound for an observer of every step"
     if search.threat_model != "transcript":
         against = "an attack on the final weights of trained models"
     return Scope(
-        [f"Its answers at {answered} of {len(search.answers)} settings, each against {against}."],
+        [f"Finite answers at {answered} of {len(search.answers)} settings, against {against}."],
         ["Any other setting.", "Whether real training meets the accountant's premises."],
     )

@@ -116,7 +116,7 @@ def _claimed(point: Outcome | Stop, outcome: Outcome) -> float | None:
 
 def _gaussian_label(conditions: set[str]) -> str:
     if NOT_GAUSSIAN in conditions:
-        return "As if Gaussian (no bound: the output is not)"
+        return "Not a bound: as if the output were Gaussian"
     if conditions != {GAUSSIAN_CONDITION}:
-        return "Lower bound only if Gaussian (the claim is not)"
+        return "A bound only if Gaussian (the claim is not)"
     return "Lower bound only if the curve is Gaussian"
