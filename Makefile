@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-unit test-floors lint benchmark gpu
+.PHONY: demo install test test-unit test-floors manual lint benchmark gpu
 
-demo: $(VENV)/.installed
+demo: install
 	$(BIN)/dpaudit run
+
+install: $(VENV)/.for-users
 
 test: $(VENV)/.installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
@@ -15,6 +17,9 @@ test-unit: $(VENV)/.installed
 
 test-floors:
 	.ci/floors
+
+manual: $(VENV)/.installed
+	$(BIN)/python tests/manual.py
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
@@ -31,8 +36,12 @@ gpu: $(VENV)/.installed
 	$(BIN)/python benchmarks/gpu.py
 
 # Torch goes first and pinned, so that no other package chooses a build for it.
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.for-users: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt torch
+	$(BIN)/pip install -q -c constraints.txt -e ".[opacus]"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.for-users
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
 	touch $@

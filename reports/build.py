@@ -1,12 +1,13 @@
 """Rebuild gap reports: `python reports/build.py [NAME...]`, by default all of them.
 
 Each folder here holds a recipe. Its audit runs under dpaudit-out/reports/, where it can resume and
-where the full HTML report stays. The result and the main figures are copied back.
+where the full HTML report stays. The result, its summary and the main figures are copied back. With
+`--redraw`, those come from the audit as it is stored there.
 """
 
+import argparse
 import json
 import shutil
-import sys
 import time
 import tomllib
 from pathlib import Path
@@ -15,9 +16,14 @@ from matplotlib.figure import Figure
 
 import dpaudit
 from dpaudit.core.rounding import down
-from dpaudit.reports import accountant, canvas
+from dpaudit.reports import accountant, canvas, plots
 
 HERE = Path(__file__).parent
+MAIN = ["upper", "attainable", "gaussian", "lower"]
+CHOICES = {
+    "adversaries": {"x": "adversary.name", "series": MAIN},
+}
+"""How a report's figure differs from that of its page."""
 
 
 def scorecard(folder, names):
@@ -36,8 +42,7 @@ def scorecard(folder, names):
     (folder / "result.json").write_text(
         "[\n" + ",\n".join(json.dumps(json.loads(s.to_json())) for s in searches) + "\n]\n"
     )
-    with canvas.style():
-        (folder / "gap.png").write_bytes(canvas.render(accountant.figure(searches), "png"))
+    save(plots.of_accountants(searches), folder / "gap.png")
 
 
 def observers(points):
@@ -62,21 +67,31 @@ def observers(points):
     return figure
 
 
-def build(folder):
+def save(figure, path):
+    with canvas.style():
+        path.write_bytes(canvas.render(figure, "png"))
+
+
+def build(folder, redraw):
     began, out = time.monotonic(), Path("dpaudit-out/reports") / folder.name
     if "accountants" in (recipe := tomllib.loads((folder / "recipe.toml").read_text())):
         return scorecard(folder, recipe["accountants"])
-    result = dpaudit.run(folder / "recipe.toml", out=out)
-    for name in ("result.json", "gap.png", "accuracy.png"):
-        # Only a report that is about accuracy keeps that figure, by already having it.
-        if name != "accuracy.png" or (folder / name).exists():
-            shutil.copyfile(out / name, folder / name)
+    result = dpaudit.report(out) if redraw else dpaudit.run(folder / "recipe.toml", out=out)
+    for name in ("result.json", "summary.csv"):
+        shutil.copyfile(out / name, folder / name)
     if folder.name == "zeroth-order-methods":
-        with canvas.style():
-            (folder / "gap.png").write_bytes(canvas.render(observers(result.points), "png"))
+        save(observers(result.points), folder / "gap.png")
+    else:
+        save(result.plot(**CHOICES.get(folder.name, {})), folder / "gap.png")
+    if folder.name == "federated":
+        save(result.plot("accuracy"), folder / "accuracy.png")
     print(f"# {folder.name}, in {time.monotonic() - began:.0f} s\n{result}\n", flush=True)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or sorted(path.parent.name for path in HERE.glob("*/recipe.toml")):
-        build(HERE / name)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME")
+    parser.add_argument("--redraw", action="store_true", help="train and account for nothing")
+    given = parser.parse_args()
+    for name in given.names or sorted(path.parent.name for path in HERE.glob("*/recipe.toml")):
+        build(HERE / name, given.redraw)

@@ -41,7 +41,9 @@ class Strategy:
     """A canary and its attack, both fixed before any audited run."""
 
     canary: Canary
+    """The records that differ between the worlds."""
     attack: Attack
+    """A function from a release to one score for each run, which is higher for a member."""
     description: str
     """One sentence for the report."""
     canaries: int = 1

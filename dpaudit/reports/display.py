@@ -112,7 +112,7 @@ class Result(_Audited, Outcome):
 
 
 class Sweep(_Audited, Collection):
-    """Several audits under one verdict. Each of `points` is a `Result`."""
+    """Several audits under one verdict, with the methods of `Result`. Each of `points` is one."""
 
     report: Path | None = Field(None, exclude=True)
 

@@ -34,6 +34,7 @@ class Schema(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     def to_json(self) -> str:
+        """The fields as JSON, as in `result.json`."""
         return json.dumps(_jsonable(self.model_dump()), indent=2, allow_nan=False)
 
     @classmethod
