@@ -52,7 +52,7 @@ def _native(general: Network, reference: Reference, inputs: Tensor, targets: Ten
     graph = record(reference.module, inputs) if inputs.dtype == torch.float32 else None
     if graph is None or program.Plan(graph, 0, "sum").frame_bytes > _LARGEST_FRAME:
         return general
-    native = Native(graph, general)
+    native = Native(graph, inputs.shape[1:], general)
     return native if _agrees(native, reference, inputs, targets) else general
 
 

@@ -45,11 +45,15 @@ class Gradients:
         """[R, B]: each record's squared gradient norm."""
         if self.whole is not None:
             return torch.linalg.vector_norm(self.whole, dim=(3, 4)).square_().sum(1)
-        terms = [
-            (_left_gram(a, b) * _gram(a.right, b.right)).sum((1, 3, 4)) * (1 if a is b else 2)
-            for a, b in itertools.combinations_with_replacement(self.uses, 2)
-        ]
-        return sum(terms[1:], terms[0]).clamp_(min=0)  # Rounding can take it just below.
+        terms, diagonals = [], []
+        for a, b in itertools.combinations_with_replacement(self.uses, 2):
+            products = _left_gram(a, b) * _gram(a.right, b.right)
+            terms.append(products.sum((1, 3, 4)) * (1 if a is b else 2))
+            if a is b:
+                diagonals.append(products.diagonal(dim1=3, dim2=4).sum((1, 3)))
+        # Where the terms cancel, their rounding must not make a gradient seem short.
+        rounding = 8 * torch.finfo(terms[0].dtype).eps * sum(diagonals[1:], diagonals[0])
+        return sum(terms[1:], terms[0]).clamp_(min=0) + rounding
 
     def weighted_sum(self, factors: Tensor) -> Tensor:
         """[R, G, rows, columns], with the records' gradients weighted by `factors` [R, B]."""

@@ -15,15 +15,18 @@ class Native:
 
     path = "compiled"
 
-    def __init__(self, graph: Graph, general: Network) -> None:
+    def __init__(self, graph: Graph, shape: torch.Size, general: Network) -> None:
         self.graph = graph
+        self.shape = shape
+        """That of one input."""
         self.general = general
         self.layout = general.layout
 
     def outputs(self, parameters: Tensor, inputs: Tensor) -> Tensor:
         if not self._suits(parameters, inputs):
             return self.general.outputs(parameters, inputs)
-        return self._each("logits", parameters, inputs, torch.zeros(len(inputs))).mT
+        logits = self._each("logits", parameters, inputs, torch.zeros(len(inputs))).mT
+        return logits.log_softmax(2) if self.graph[-1].is_normalised else logits
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         if not self._suits(parameters, inputs, targets):
@@ -54,14 +57,19 @@ class Native:
 
     def _suits(self, parameters: Tensor, inputs: Tensor, targets: Tensor | None = None) -> bool:
         """Whether the compiled code can take these. It checks no bounds of its own."""
-        first = self.graph[0]
         return (
             _is_plain(parameters)
             and _is_plain(inputs)
             and parameters.shape[1:] == (self.layout.size,)
-            and inputs.numel() == len(inputs) * first.channels * first.positions
-            and (targets is None or targets.shape == inputs.shape[:1])
+            and inputs.shape[1:] == self.shape
+            and (targets is None or self._are_classes(targets, len(inputs)))
         )
+
+    def _are_classes(self, targets: Tensor, count: int) -> bool:
+        if targets.shape != (count,) or targets.is_floating_point():
+            return False
+        labels = targets.numpy()
+        return labels.min(initial=0) >= 0 and labels.max(initial=0) < self.graph[-1].channels
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -22,6 +22,7 @@ _RULES = {
     **dict.fromkeys(("avg_pool1d", "avg_pool2d", "avg_pool3d"), "avg_pool"),
     **{f"adaptive_avg_pool{axes}d": "global_pool" for axes in (1, 2, 3)},
     **dict.fromkeys(("flatten", "unflatten", "view", "reshape", "contiguous"), "reshape"),
+    **dict.fromkeys(("squeeze", "unsqueeze"), "reshape"),
     **dict.fromkeys(("add", "add_", "__add__", "__iadd__"), "add"),
     **{f"{name}{end}": name for name in ("relu", "tanh") for end in ("", "_")},
     **{name: name for name in ("linear", "group_norm", "dropout", "log_softmax")},
@@ -41,8 +42,9 @@ def record(module: nn.Module, inputs: Tensor) -> Graph | None:
     """The graph of `module` on a batch like `inputs`, if it has one. The caller verifies it."""
     if any(m._backward_hooks or m._backward_pre_hooks for m in module.modules()):
         return None
-    graphs, before = set(), _random_state()
+    graphs = set()
     try:
+        before = _random_state(module)
         for training in (True, True, False):  # It must do the same in every call.
             recorder = _Recorder(module, given := inputs[:1].clone())
             with torch.enable_grad(), recorder:
@@ -50,15 +52,20 @@ def record(module: nn.Module, inputs: Tensor) -> Graph | None:
             graphs.add(recorder.graph(output))
     except Exception:  # The user's own errors surface on the other paths.
         return None
-    if len(graphs) > 1 or _random_state() != before:
+    if len(graphs) > 1 or _random_state(module) != before:
         return None
     first, *layers = graphs.pop()
     is_sparse = int(inputs.count_nonzero()) < _SPARSE * inputs.numel()
     return dataclasses.replace(first, is_sparse=is_sparse), *layers
 
 
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
+def _random_state(module: nn.Module) -> bytes:
+    """The state of Python's and NumPy's generators, and of any that the module holds."""
+    kinds = random.Random, np.random.RandomState, np.random.Generator
+    own = [
+        value for m in module.modules() for value in vars(m).values() if isinstance(value, kinds)
+    ]
+    return pickle.dumps((random.getstate(), np.random.get_state(), own))  # noqa: NPY002
 
 
 class _Recorder(TorchFunctionMode):
@@ -81,6 +88,7 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if name not in _SHAPE_QUERIES:
             _require(torch.is_grad_enabled() and self.last is None and len(result) == 1)
+            _require("pool" not in name or args[0].dim() == int(name[-2]) + 2)
             place = getattr(self, f"_{_RULES[name]}")(result, *args, **(kwargs or {}))
             if result is args[0] and place != self.places[id(result)]:  # Its views change too.
                 memory = result.data_ptr()
@@ -109,7 +117,7 @@ class _Recorder(TorchFunctionMode):
             else:
                 places.append(len(kept))
                 kept.append(dataclasses.replace(node, inputs=inputs))
-        return tuple(kept)
+        return *kept[:-1], dataclasses.replace(kept[-1], is_normalised=self.last is not None)
 
     def _node(self, kind: Any, result: Tensor, *inputs: int, **fields: Any) -> int:
         self.nodes.append(Node(kind, inputs, result.shape[1], tuple(result.shape[2:]), **fields))
@@ -233,7 +241,7 @@ class _Recorder(TorchFunctionMode):
         _require(p == 0 or not training)
         return self.places[id(input)]
 
-    def _log_softmax(self, result: Tensor, input: Tensor, dim: int, **others: Any) -> int:
-        _require(dim in (1, -1) and input.dim() == 2)
+    def _log_softmax(self, result: Tensor, input: Tensor, dim: int | None, **others: Any) -> int:
+        _require(dim in (1, -1, None) and input.dim() == 2)
         self.last = result
         return self.places[id(input)]

@@ -11,6 +11,7 @@ from oracles import assert_right
 from torch import nn
 from torch.nn import functional as F
 
+from dpaudit.core.training import Clipping
 from dpaudit.engine.compiled import elementary, gaussian, jit, program, sparse
 from dpaudit.engine.dispatch import stack
 from dpaudit.engine.reference import Reference
@@ -150,6 +151,38 @@ def test_a_first_layer_that_skips_zeros(features, units, records, share):
     assert_right(network, module, inputs, targets, runs=2)
 
 
+@pytest.mark.parametrize("level", [10, 1e4])
+def test_a_norm_whose_terms_cancel_never_lets_a_gradient_pass_the_clip(level):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(16, 16, 3), nn.GroupNorm(16, 16), nn.Tanh(), nn.Flatten(), nn.Linear(64, 3)
+    module, inputs, targets = (
+        nn.Sequential(*layers),
+        torch.randn(40, 16, 4, 4),
+        torch.arange(40) % 3,
+    )
+    network, flat = compiled(module, inputs, targets), level * (1 + 3e-4 * inputs)
+    parameters = network.layout.flatten(module).repeat(40, 1)
+    for path in (network, network.general):
+        total = torch.zeros_like(parameters)
+        path.add_gradients(parameters, flat, targets, Clipping(0.01, np.eye(40)), total)
+        assert 0 < total.norm(dim=1).max() < 0.0101
+
+
+def test_nan_and_overflow_are_not_hidden_and_labels_are_checked():
+    torch.manual_seed(0)
+    layers = nn.MaxPool1d(2), nn.Flatten(), nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 3)
+    module, targets = nn.Sequential(*layers, nn.LogSoftmax(1)), torch.arange(4) % 3
+    network = compiled(module, inputs := torch.randn(4, 1, 6), targets)
+    parameters, total = network.layout.flatten(module)[None], torch.zeros(1, network.layout.size)
+    torch.testing.assert_close(network.outputs(parameters, inputs)[0], module(inputs))
+    network.add_gradients(parameters, inputs[:1] * 1e20, targets[:1], Clipping(0.01), total)
+    assert not total.norm() > 0.0101
+    with pytest.raises((IndexError, RuntimeError)):
+        network.losses(parameters, inputs, targets + 1)
+    inputs[0, 0, 0] = torch.nan
+    assert network.losses(parameters, inputs, targets)[0].isnan().tolist() == [True] + [False] * 3
+
+
 def test_the_published_sizes():
     with torch.device("meta"):
         made = (
@@ -189,6 +222,7 @@ def changed_through_a_view(x):
         lambda x: x + x.detach(),
         lambda x: torch.add(x, x, alpha=1.0001),
         lambda x: x.relu() if random.random() < 0.999 else x,
+        lambda x: F.max_pool2d(x, 3, 1, 1),
         lambda x: F.max_pool1d(x.view(1, 2, 8), 3, 1, 1),
     ],
 )

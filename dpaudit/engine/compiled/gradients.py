@@ -16,6 +16,7 @@ from dpaudit.engine.compiled.jit import LANES, Code, Pointer, Value
 from dpaudit.engine.compiled.products import HELD, SUMS, Lists, Sums, squares
 
 _KEEPING_COST = 12  # Of one kept number, in multiplications: it is stored, fetched and summed.
+_ROUNDING = 2.0**-20  # Of a Gram sum's diagonal. It keeps a norm safe when the terms cancel.
 _TERMS_AT_ONCE = 64  # Enough to hide the cost of a sum across lanes, and few for the cache.
 
 _Span = tuple[Value, int]
@@ -271,16 +272,17 @@ class _Gram(_Ghost):
         for tile in scope.each_tile():
             self.errors.fill(code, tile)
             self.inputs.fill(code, tile)
-            norm = code.variable()
+            norm, part = code.variable(), code.variable()
             for index in code.range(2):
-                norm[0] *= 2  # Each pair of different positions stands for both of its orders.
+                norm[0], part[0] = part[0], code.vector(0)
                 for pair in pairs.rows(index):
                     window = code.variable()
                     for tap, size in code.blocks(sources.shape[1], 9):
                         terms = [tile[pair[tap + 1 + i]] for i in range(size)]
                         window[0] += sum(terms[1:], terms[0])
-                    norm[0] = window[0].times(tile[pair[0]], norm[0])
-            tile[self.slot] += zero_where(norm[0] < 0, norm[0])  # Rounding can take it just below.
+                    part[0] = window[0].times(tile[pair[0]], part[0])
+            whole = norm[0].times(2, part[0])  # Two different positions count in both orders.
+            tile[self.slot] += part[0].times(_ROUNDING, zero_where(whole < 0, whole))
 
 
 class _Pairs:

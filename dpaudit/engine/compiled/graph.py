@@ -13,7 +13,7 @@ OUTSIDE = -1
 
 def per_axis(value: Any, axes: int) -> Sizes:
     """A size for each axis, from one for all or from one for each."""
-    sizes = (value,) if isinstance(value, int) else tuple(value)
+    sizes = tuple(np.ravel(value).tolist())
     return sizes * (axes // len(sizes))
 
 
@@ -71,6 +71,8 @@ class Node:
     groups: int = 1
     epsilon: float = 0.0
     activation: Literal["relu", "tanh"] | None = None
+    is_normalised: bool = False
+    """For the logits: whether the module returns their log-softmax."""
     is_sparse: bool = False
     """For the input: whether so many of its values are zero that skipping them pays."""
 

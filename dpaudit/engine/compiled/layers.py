@@ -149,7 +149,7 @@ class Pooling(Layer):
                 for channel in code.range(self.node.channels):
                     terms = [(tap + channel)[before.values.start] for tap in taps]
                     if self.node.kind == "max":
-                        out[channel] = functools.reduce(larger, terms)
+                        out[channel] = functools.reduce(_larger_or_nan, terms)
                     else:
                         out[channel] = sum(terms[1:], terms[0]) * (1 / len(terms))
 
@@ -266,6 +266,10 @@ class GroupNorm(Layer):
             result = then(total[0] / (width * self.node.positions))
             for index in code.range(width):
                 group[index] = result
+
+
+def _larger_or_nan(first: Value, second: Value) -> Value:
+    return first.equals(first).select(larger(first, second), first)
 
 
 def _square(x: Value) -> Value:

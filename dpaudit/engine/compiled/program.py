@@ -191,7 +191,8 @@ class Program:
                 if self.product == "norms":
                     row.vectors()[index] = norm[0]
                 else:
-                    factor = (norm[0] > clip * clip).select(clip / norm[0].through("sqrt"), 1)
+                    is_short = norm[0] <= clip * clip  # A norm of NaN is not, so it stays in sight.
+                    factor = is_short.select(norm[0].constant(1), clip / norm[0].through("sqrt"))
                     norm[0] = factor * row.vectors()[index]
 
 
