@@ -14,6 +14,7 @@ Verdict = Literal["violated", "consistent", "inconclusive"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 SAMPLED_CONDITION = f"{GAUSSIAN_CONDITION}; the claim's is not, because of its sampling"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
+POWERLESS = "By our estimate it would have missed even a very large shortfall in noise."
 DECLARED = (
     "The upper bounds are those of the privacy event that the user's mechanism declares. They hold "
     "only if its code really is that event, which this audit can refute but not prove."

@@ -10,6 +10,7 @@ from dpaudit.results.audit import Audit, Point
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.schema import (
     NOT_GAUSSIAN,
+    POWERLESS,
     SAMPLED_CONDITION,
     Collection,
     Outcome,
@@ -164,13 +165,13 @@ def _contradictions(
 def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
     if power.noise_ratio >= LEAST_POWER:
         return
-    words = "By our estimate it would have missed even a very large shortfall in noise."
+    words = POWERLESS
     if power.by_design == 0:
         words = "At this size, even a perfect attack could not have refuted the claim."
     if percent := math.floor(100 * power.noise_ratio):
         words = (
             f"We estimate that it would catch training only if it had {percent}% of the claimed "
-            "noise or less, and a verdict needs 50%."
+            f"noise or less, and a verdict needs {LEAST_POWER:.0%}."
         )
     remedy = evidence.if_too_small if power.by_design < LEAST_POWER else evidence.if_too_weak
     yield f"{words} {remedy}".strip()
@@ -208,7 +209,13 @@ def judge_together(
         p_value = min(1.0, min(p for _, p in judged) * len(judged))
         unsettled = sum(verdict != "consistent" for verdict, _ in judged)
         doubt = f"{unsettled} of the {len(outcomes)} audits settled too little. Each says why."
-        ruling = _rule([None] if p_value <= false_alarm else [], [doubt] if unsettled else [])
+        # An inspection's proof took no significance, so there is none to correct for.
+        is_proved = any(
+            o.verdict == "violated" and (o.p_value or 0) > o.false_alarm for o in outcomes
+        )
+        ruling = _rule(
+            [None] if is_proved or p_value <= false_alarm else [], [doubt] if unsettled else []
+        )
     collection = Collection(
         kind=kind,
         verdict=ruling.verdict,

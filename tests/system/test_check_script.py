@@ -73,6 +73,14 @@ def test_the_instruments_leave_no_trace_in_the_saved_weights():
     assert set(torch.load("weights.pt")) == {"0.mean", "1.weight", "1.bias", "4.weight", "4.bias"}
 
 
+def test_a_violation_by_inspection_survives_a_joint_report():
+    script = SCRIPTS / "training.py"
+    bad = dpaudit.check(script, ["second-optimizer"], out="bad", progress=False)
+    dpaudit.estimate([1.0, 2.0], [0.0, 1.5], epsilon=1, out="other")
+    assert bad.verdict == "violated" and bad.p_value > bad.false_alarm
+    assert dpaudit.report("bad", "other").verdict == "violated"
+
+
 def test_a_start_method_and_loader_workers():
     status, result = cli_json(
         "check", SCRIPTS / "training.py", "--", "spawn", "workers", "epochs=1"
