@@ -39,7 +39,7 @@ def run(
         adversary: A gradient [P], a sequence of them [insertions, P], or a function of a `Setup`
             that returns either of those or a `Strategy`.
         mechanism: A subclass of `dpaudit.extend.Mechanism`, or an instance with its settings.
-        out: The audit's folder, by default a new one under `dpaudit-out/`. If it holds this audit
+        out: The audit's folder, by default its own under `dpaudit-out/`. If it holds this audit
             already, only the missing models are trained.
         workers: How many processes train. It never changes a score.
         device: "cpu", "cuda" or "cuda:N". A GPU draws other noise, so its scores differ.

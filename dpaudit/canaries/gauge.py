@@ -21,8 +21,9 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from dpaudit.canaries import interception
 from dpaudit.canaries.marks import Mark
 from dpaudit.core.errors import AuditError
+from dpaudit.readers.checkpoints import GAUGE_NAME
 
-NAME = "dpaudit_gauge"
+NAME = GAUGE_NAME
 BESIDE_ADAPTER = f"{NAME}.safetensors"
 """The file that holds the gauge in a peft adapter's folder, as peft saves only its own weights."""
 _OVERSIZE = 1e4

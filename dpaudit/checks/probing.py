@@ -108,7 +108,7 @@ class Prober:
 
     def _is_futile(self, test: AttackTest, most: int) -> bool:
         """Whether the scores are far less separated than `most` runs need in order to reject."""
-        hoped = auc.separation(max(test.sample.ranking.auc, 0.5)) + 2 * 2 / np.sqrt(test.runs)
+        hoped = auc.measured(test.sample.ranking) + 2 * 2 / np.sqrt(test.runs)
         return bool(hoped < self.claim.separation() + 3 * 2 / np.sqrt(most))
 
     def _tests(

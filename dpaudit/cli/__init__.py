@@ -38,12 +38,10 @@ def _command() -> int:
             if stop.code == 130:
                 print("Interrupted.", file=sys.stderr)
             return 0 if stop.code in (0, None) else FAILURE
-    except AuditError as error:
+    except (AuditError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
     except MemoryError:
         print("Error: out of memory. Use a smaller model, batch or file.", file=sys.stderr)
-    except OSError as error:
-        print(f"Error: {error}", file=sys.stderr)
     except BaseException:
         traceback.print_exc()
         print("Error: dpaudit failed unexpectedly. Please report the above.", file=sys.stderr)

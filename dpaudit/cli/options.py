@@ -11,7 +11,9 @@ Overrides = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Override a key, such as mechanism.steps=100."),
 ]
 Out = Annotated[Path | None, Option(metavar="DIR", help="The folder for the results and report.")]
-Workers = Annotated[int | None, Option(help="Training processes. By default, one for each core.")]
+Workers = Annotated[
+    int | None, Option(help="Training processes. By default, up to one for each core.")
+]
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Train on the workers of this Dask scheduler.")
 ]

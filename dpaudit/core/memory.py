@@ -49,5 +49,5 @@ def require(size: float, key: str, what: str) -> None:
     if size > 0.8 * capacity():
         raise AuditError(
             f"{key}: {what} would need about {size / 2**30:,.1f} GiB of memory, and this machine "
-            f"has {capacity() / 2**30:.1f} GiB for this job."
+            f"has {capacity() / 2**30:.1f} GiB for this job, of which dpaudit takes at most 80%."
         )

@@ -16,7 +16,6 @@ class Stream(enum.IntEnum):
     START = 1
     BATCHES = 2
     ADVERSARY = 3
-    DATA = 4
     WATCHED = 5
 
 

@@ -39,10 +39,6 @@ class Clipping:
         """The clipping of some of the runs and records."""
         return self if self.weights is None else replace(self, weights=self.weights[part])
 
-    @property
-    def is_flat(self) -> bool:
-        return self.scale is None and len(self.tensors) < 2
-
     def factors(self, squared_norms: Tensor) -> Tensor:
         """Each gradient's factor in the sum [R, B], from its squared norm [R, B]."""
         if self.scale is None:

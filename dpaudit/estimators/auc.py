@@ -14,7 +14,7 @@ from scipy import special
 
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
-from dpaudit.estimators.search import largest_rejected
+from dpaudit.estimators.search import PERFECT_MU, largest_rejected
 from dpaudit.estimators.tail import TailCount
 
 _GRID = 4096  # Points at which the law of the linear part is tabulated.
@@ -161,8 +161,13 @@ def mu_lower(ranking: Ranking, significance: float) -> float:
     return largest_rejected(
         lambda mu: AucLaw(TradeoffCurve.from_mu(mu), *ranking.sizes).p_value(auc),
         significance,
-        limit=16.0,
+        limit=PERFECT_MU,
     )
+
+
+def measured(ranking: Ranking) -> float:
+    """The separation of these scores, which is 0 if they point the wrong way. An estimate."""
+    return separation(max(ranking.auc, 0.5))
 
 
 def separation(auc: float) -> float:

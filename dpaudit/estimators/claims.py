@@ -9,6 +9,7 @@ from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.profiles import bisect
 from dpaudit.estimators import auc, tail
 from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.search import least_detected
 
 POWER = 0.8
 MARGIN = float(special.ndtri(POWER))
@@ -59,9 +60,7 @@ def detectable_separation(
     curve: TradeoffCurve, sizes: tuple[int, int], significance: float
 ) -> float:
     """The least mu that `detects` accepts: infinite if not even a perfect attack is enough."""
-    if not detects(16.0, curve, sizes, significance):
-        return math.inf
-    return bisect(lambda mu: detects(mu, curve, sizes, significance), precision=2e-3)
+    return least_detected(lambda mu: detects(mu, curve, sizes, significance), 2e-3)
 
 
 def models_needed(mu: float, curve: TradeoffCurve, significance: float) -> int | None:

@@ -13,6 +13,7 @@ from dpaudit.core.profiles import bisect
 from dpaudit.estimators import claims, clopper_pearson
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.search import least_detected
 
 
 @dataclass(frozen=True)
@@ -99,4 +100,4 @@ class Counts:
             )
             return self._with(*(min(rate, 1.0) for rate in unlucky))._refutes(curve, significance)
 
-        return bisect(detects, precision=2e-3) if detects(16.0) else math.inf
+        return least_detected(detects, 2e-3)

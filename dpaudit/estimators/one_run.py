@@ -19,7 +19,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.profiles import bisect
 from dpaudit.estimators.claims import MARGIN
 from dpaudit.estimators.ranks import TIE_RISK
-from dpaudit.estimators.search import largest_rejected
+from dpaudit.estimators.search import PERFECT_MU, largest_rejected, least_detected
 
 _NORMAL = statistics.NormalDist()
 _SHARES = (1, 0.4, 0.15, 0.05, 0.015, 0.004)
@@ -176,7 +176,7 @@ def mahloujifar(found: list[Guesses], significance: float) -> float:
 
         return 0.0 if _rejects(one, least_fpr, significance / len(found)) else 1.0
 
-    return _best(found, p, significance, limit=16.0)
+    return _best(found, p, significance, limit=PERFECT_MU)
 
 
 def curve_p_value(found: Guesses, curve: TradeoffCurve) -> float:
@@ -228,7 +228,7 @@ def detectable_separation(found: Guesses, curve: TradeoffCurve, significance: fl
     def detects(mu: float) -> bool:
         return curve_p_value(found.unlucky(mu), curve) <= significance
 
-    return bisect(detects, precision=0.01) if detects(16.0) else math.inf
+    return least_detected(detects, 0.01)
 
 
 def xiang(found: list[Guesses], significance: float) -> float:
@@ -248,7 +248,7 @@ def xiang(found: list[Guesses], significance: float) -> float:
             weights @ special.bdtr(one.made - one.correct, one.made, gaussian_error(shares, mu))
         )
 
-    return _best(found, p, significance, limit=16.0)
+    return _best(found, p, significance, limit=PERFECT_MU)
 
 
 def cosine_estimate(seen: np.ndarray, unseen: np.ndarray) -> float:

@@ -1,7 +1,6 @@
 """The kinds of sample that an audit can gather, each with the tests that are valid for it."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -10,13 +9,12 @@ import numpy as np
 from scipy import interpolate, special
 
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.core.profiles import bisect
 from dpaudit.estimators import auc, betting, by_run, claims, clopper_pearson, one_run, tail
 from dpaudit.estimators.by_run import ByRun
 from dpaudit.estimators.clopper_pearson import ClopperPearson
 from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import TIE_RISK, Ranking
-from dpaudit.estimators.search import largest_rejected
+from dpaudit.estimators.search import PERFECT_MU, largest_rejected, least_detected
 
 T = TypeVar("T")
 
@@ -187,7 +185,7 @@ class ManyCanaries:
         by_betting = largest_rejected(
             lambda mu: betting.p_value(self._accuracies, special.ndtr(mu / 2)),
             significance / 2,
-            limit=16.0,
+            limit=PERFECT_MU,
         )
         return max(by_betting, one_run.mahloujifar(self.pooled, significance * _UNTIED / 2))
 
@@ -244,9 +242,7 @@ class ManyCanaries:
 
     def detectable_separation(self, curve: TradeoffCurve, significance: float) -> float:
         significance *= 1 - _BY_RUN if self._by_run else 1
-        if not self._detects(16.0, curve, significance):
-            return math.inf
-        return bisect(lambda mu: self._detects(mu, curve, significance), precision=0.01)
+        return least_detected(lambda mu: self._detects(mu, curve, significance), 0.01)
 
 
 def _across_groups(outcomes: list[Guesses], curve: TradeoffCurve) -> float:

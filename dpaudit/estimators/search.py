@@ -5,7 +5,16 @@ from collections.abc import Callable
 
 from scipy import optimize
 
+from dpaudit.core.profiles import bisect
+
+PERFECT_MU = 16.0
+"""A separation at which an attack no longer errs in any sample."""
 _TOLERANCE = 1e-6
+
+
+def least_detected(detects: Callable[[float], bool], precision: float) -> float:
+    """The least mu that `detects` accepts: infinite if not even a perfect attack is enough."""
+    return bisect(detects, precision=precision) if detects(PERFECT_MU) else math.inf
 
 
 def largest_rejected(

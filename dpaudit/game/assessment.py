@@ -72,7 +72,7 @@ def can_stop(general: General, job: Job, claim: Claim | None, runs: Arrays, weig
         return True
     if general.precision is None:
         return False
-    measured = auc.separation(max(test.sample.ranking.auc, 0.5)) / job.strategy.copies
+    measured = auc.measured(test.sample.ranking) / job.strategy.copies
     bound = test.sample.mu_lower(weight * (1 - general.confidence))
     estimate, proven = (GaussianProfile(mu).epsilon(general.delta) for mu in (measured, bound))
     return estimate - proven <= general.precision
@@ -128,7 +128,7 @@ def _obscurity(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:
     if not isinstance(job.mechanism, ZerothOrder):
         return []
     allowed = min(auc.separation(experiment.accounting().curve.auc), _SATURATED)
-    measured = auc.separation(max(test.sample.ranking.auc, 0.5)) / job.strategy.copies
+    measured = auc.measured(test.sample.ranking) / job.strategy.copies
     if measured >= _LITTLE * allowed:
         return []
     name = experiment.recipe.adversary.name

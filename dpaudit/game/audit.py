@@ -105,12 +105,8 @@ def _point(
         "versions": provenance.versions("torch", "dp-accounting"),
     }
     folder = place.folder(job.mechanism.short_name, identity)
-    stored = folders.stored_manifest(Path(folder))
-    # Release 1 kept no digest of the data. Our own code on the same data can only round otherwise.
-    if stored and (
-        "data" not in stored or (stored["data"] == data and not experiment.has_own_code)
-    ):
-        identity["fingerprint"] = stored.get("identity", {}).get("fingerprint")
+    if stored := _rounded_otherwise(Path(folder), data, experiment):
+        identity["fingerprint"] = stored
     with Store.claimed(folder, identity, extras) as store:
         job = dataclasses.replace(job, block_size=store.manifest["block_size"])
         if recipe.general.anytime:  # Whole blocks only, so that a longer audit finds the same ones.
@@ -127,6 +123,16 @@ def _point(
             runs, weight = _train(experiment, job, claim, runner, label)
         evidence = assessment.evidence(experiment, job, runs, weight)
         return store.save(Audit.of(judge(evidence, claim, recipe.general, origin)))
+
+
+def _rounded_otherwise(folder: Path, data: str, experiment: Experiment) -> str | None:
+    """The stored fingerprint, if only rounding may set it apart. A stored block will tell."""
+    stored = folders.stored_manifest(folder)
+    if "data" in stored:
+        may_be_ours = stored["data"] == data and not experiment.has_own_code
+    else:  # Release 1 kept no digest of the data.
+        may_be_ours = Store(folder).load_block(training.BlockCall(0, 0, 0).name) is not None
+    return stored.get("identity", {}).get("fingerprint") if may_be_ours else None
 
 
 def _train(

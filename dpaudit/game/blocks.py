@@ -11,10 +11,11 @@ import torch
 from dpaudit.adversaries import ADVERSARIES
 from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.adversaries.pretraining import pretrained
+from dpaudit.adversaries.steep import gradient_sums
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
-from dpaudit.core.training import Clipping, Release, Schedule, ThreatModel
+from dpaudit.core.training import Release, Schedule, ThreatModel
 from dpaudit.engine import gaussian_noise, precision
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.seeding import seeded
@@ -22,6 +23,7 @@ from dpaudit.mechanisms import Mechanism
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.problem import Problem
 
+BYTES_PER_NUMBER = 12  # With the copies that a step makes.
 _CACHE_NUMBERS = 1 << 22
 _LARGEST_BLOCK = 256
 _MOST_ROUNDING = 0.01  # Of a sum, in clip norms. More could make correct training look leaky.
@@ -72,9 +74,7 @@ class Job:
                     f"round the canary's share of it in {problem.start.dtype}. Use "
                     '"float64", or fewer records in a step.'
                 )
-            numbers = mechanism.footprint(experiment, problem.width)
-            key = "directions" if hasattr(mechanism, "directions") else "batch_size"
-            memory.require(12 * numbers, f"mechanism.{key}", "one step of one model")
+            numbers = numbers_per_run(experiment)
             rng, supplied = randomness.generator(own), experiment.task.supplied.adversary
             notes: list[str] = []
             if steps := recipe.adversary.pretraining:
@@ -86,7 +86,7 @@ class Job:
         strategy = replace(strategy, description=" ".join([strategy.description, *notes]))
         if strategy.shared is not None:
             problem = replace(problem, shared=strategy.shared, test=None)
-        # The size depends on the recipe alone, never on the machine, and so do the scores.
+        # On a CPU the size depends on the recipe alone, and so do the scores.
         size = runs_per_block(numbers)
         models, stops = recipe.general.models, experiment.stops
         return cls(
@@ -153,7 +153,7 @@ class Job:
         return scores.reshape(shape)
 
     def data_digest(self, more: str) -> str:
-        """A digest of the records and of `more`, which is the same on every processor."""
+        """A digest of the records and of `more`, which no training enters."""
         digest, shared = hashlib.sha256(more.encode()), self.problem.shared
         for part in (shared.inputs, shared.targets) if isinstance(shared, NetworkRecords) else ():
             digest.update(part.contiguous().numpy().data)
@@ -179,14 +179,21 @@ class Job:
             if isinstance(shared, NetworkRecords):
                 parts += [shared.inputs, shared.targets]
             for records in (shared, self.strategy.canary.at(self.schedule.period - 1)):
-                rows = np.arange(min(len(records), 4))
-                parts.append(torch.zeros_like(point))
-                records.add_gradients(point, rows, Clipping(), parts[-1])
+                parts.append(gradient_sums(records, point, 4))
             if self.threat_model == "final-model":  # Only built-in attacks see more.
                 parts.append(torch.from_numpy(self._score(Release(point, self.mechanism.steps))))
         for part in parts:
             digest.update(part.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def numbers_per_run(experiment: Experiment) -> int:
+    """About how many numbers one run holds at once. Raises if they do not fit in memory."""
+    mechanism = experiment.recipe.mechanism
+    numbers = mechanism.footprint(experiment, experiment.task.problem.width)
+    key = next((k for k in ("directions", "clients") if hasattr(mechanism, k)), "batch_size")
+    memory.require(BYTES_PER_NUMBER * numbers, f"mechanism.{key}", "one step of one model")
+    return numbers
 
 
 def runs_per_block(numbers: int) -> int:

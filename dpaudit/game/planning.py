@@ -12,6 +12,7 @@ from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
 from dpaudit.estimators import alpha_spending, auc, claims, tail
+from dpaudit.estimators.search import PERFECT_MU
 from dpaudit.execution.options import Execution
 from dpaudit.execution.progress import waiting
 from dpaudit.mechanisms.plugin import Plugin
@@ -90,4 +91,4 @@ def _ideal_separation(curve: TradeoffCurve, linear: Mixture | None) -> float:
         if linear is None
         else float(linear.weights @ special.ndtr(linear.means / np.sqrt(2)))
     )
-    return min(auc.separation(area), 16.0)
+    return min(auc.separation(area), PERFECT_MU)

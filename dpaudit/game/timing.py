@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from dpaudit.adversaries.base import Setup
-from dpaudit.core import memory, randomness
+from dpaudit.core import randomness
 from dpaudit.execution.progress import waiting
-from dpaudit.game.blocks import Job, repeatable, runs_per_block
+from dpaudit.game.blocks import Job, numbers_per_run, repeatable, runs_per_block
 from dpaudit.recipes.experiment import Experiment
 
 _TRIAL_SECONDS = 1.0
 _MOST_SECONDS = 5.0  # For a trial with the adversary.
-_SHADOWS = 8  # About how many models an adversary trains to prepare.
+_SHADOWS = 8  # About how many models an adversary trains to prepare, if no key says.
 
 
 def seconds_per_model(experiment: Experiment, progress: bool) -> float:
@@ -27,9 +27,7 @@ def seconds_per_model(experiment: Experiment, progress: bool) -> float:
     seed = np.random.SeedSequence(0)
     with waiting("Preparing the model", progress), repeatable(seed):
         problem = experiment.task.problem
-    numbers = mechanism.footprint(experiment, problem.width)
-    memory.require(12 * numbers, "mechanism.batch_size", "one step of one model")
-    runs, rng = runs_per_block(numbers), randomness.generator(seed)
+    runs, rng = runs_per_block(numbers_per_run(experiment)), randomness.generator(seed)
 
     def bare(stop: int) -> None:
         with repeatable(seed):
@@ -37,7 +35,10 @@ def seconds_per_model(experiment: Experiment, progress: bool) -> float:
 
     with waiting("Timing a few steps", progress):
         each = _seconds_per_step(bare, sorted({min(n, steps) for n in (1, 4, 16)})) / runs
-        preparing = _SHADOWS * steps + (experiment.recipe.adversary.pretraining or 0)
+        adversary = experiment.recipe.adversary
+        calibrates = getattr(adversary, "score", None) in ("lira", "classifier")
+        shadows = getattr(adversary, "shadows" if calibrates else "simulations", _SHADOWS)
+        preparing = shadows * steps + (adversary.pretraining or 0)
         if each * (preparing + 2 * runs * experiment.stops[0]) < _MOST_SECONDS:
             whole = functools.partial(_block, Job.of(experiment))
             each = _seconds_per_step(whole, experiment.stops) / runs

@@ -13,7 +13,7 @@ from dpaudit.execution import devices
 from dpaudit.execution.executor import Executor
 from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Arrays, Call, Runner
-from dpaudit.game.blocks import Job
+from dpaudit.game.blocks import BYTES_PER_NUMBER, Job
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class BlockCall(Call):
             np.nan_to_num(arrays["scores"], posinf=0, neginf=0) for arrays in (stored, fresh)
         )
         accuracy = np.nan_to_num(stored["accuracy"] - fresh["accuracy"])
-        is_close = np.median(abs(old - new)) <= 1e-3 * (old.std() or abs(old).max())
+        gaps, member = abs(old - new).transpose(0, 2, 1), fresh["member"]
+        worst = max(np.median(gaps[world]) for world in (member, ~member) if world.any())
+        is_close = worst <= 1e-3 * (old.std() or abs(old).max())
         return bool(is_close and np.median(abs(accuracy)) <= 0.003)
 
 
@@ -61,7 +63,7 @@ def require_device(execution: Execution) -> None:
 
 def executor(job: Job, execution: Execution) -> Executor:
     prepare = functools.partial(_server, job, execution.device)
-    return execution.for_own_code(prepare, 12 * job.numbers_per_run * job.block_size)
+    return execution.for_own_code(prepare, BYTES_PER_NUMBER * job.numbers_per_run * job.block_size)
 
 
 def block_size(job: Job, execution: Execution) -> int:

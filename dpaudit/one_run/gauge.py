@@ -24,6 +24,7 @@ from dpaudit.readers import checkpoints
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
+from dpaudit.verdicts.judge import LEAST_POWER
 from dpaudit.verdicts.tests import GaugeTest
 
 _NEEDS_PARAMETERS = (
@@ -180,7 +181,7 @@ def _announcement(request: Request, manifest: Manifest) -> str:
         f"steps, we estimate that the run will detect "
         f"training with {percent}% of the noise or less, four times in five."
     )
-    if percent < 50:
+    if percent < 100 * LEAST_POWER:
         words += " That is too little for a verdict of consistent: try another count."
     return textwrap.fill(words, 100)
 
@@ -220,8 +221,12 @@ def _powerless(reading: Reading, claimed: ClaimSettings) -> str | None:
 
 
 def _cause(apparent: float | None, event: GaussianEvent) -> str:
+    seen = "The gauge moved further than the claim allows"
+    if apparent is not None:
+        seen = (
+            f"The noise multiplier appears to be {apparent:.3g}, not {event.noise_multiplier:.3g}"
+        )
     return (
-        f"The noise multiplier appears to be {apparent or 0:.3g}, not "
-        f"{event.noise_multiplier:.3g}. Too little noise does that, and so do missing clipping, "
-        "larger batches or more steps than claimed."
+        f"{seen}. Too little noise does that, and so do missing clipping, larger batches or more "
+        "steps than claimed."
     )

@@ -126,6 +126,8 @@ def conduct(
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
+    if attack.trained_on is not None or attack.population is not None:  # They have no flags.
+        command = None
     hashes = provenance.hashes(trained.weights, trained.model, *attack.references, *given)
     origin = Provenance("membership", command, provenance.versions("torch"), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dpaudit.readers import huggingface, state_dicts, weight_files
 
-_GAUGE = "dpaudit_gauge"
+GAUGE_NAME = "dpaudit_gauge"
 
 
 def read_state(source: Any, only: str = "") -> dict[str, Tensor]:
@@ -35,8 +35,8 @@ def load_into(model: nn.Module, source: Any) -> nn.Module:
         source: As for `read_state`.
     """
     state, file = read_state(source), _file(source)
-    if not any(_GAUGE in key for key in model.state_dict()):
-        state = {key: tensor for key, tensor in state.items() if _GAUGE not in key}
+    if not any(GAUGE_NAME in key for key in model.state_dict()):
+        state = {key: tensor for key, tensor in state.items() if GAUGE_NAME not in key}
     if file and file.name in weight_files.ADAPTERS:
         return huggingface.with_adapter(model, state, file.parent)
     model = huggingface.without_adapter(model, state)

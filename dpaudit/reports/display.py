@@ -4,6 +4,7 @@ The modules that draw are imported on use, as most results are only printed.
 """
 
 import datetime
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -204,7 +205,7 @@ class Plan(_AsText, Sizing):
             ("Models in the recipe", f"{self.models:,}", lasting(self.seconds)),
             (
                 "  would expose",
-                f"{self.detectable_noise_ratio:.0%}",
+                f"{math.floor(100 * self.detectable_noise_ratio)}%",
                 "of the claimed noise, or less",
             ),
             (

@@ -32,10 +32,7 @@ def figure(
             return _overlaid({"": panels}, sheet, names)
         panels = [Panel.of_all(outcomes)]
     shown = series.chosen(names, panels)
-    top, numeric = _top(shown, panels), all(panel.is_numeric for panel in panels)
-    rows = 0 if numeric else max(len(panel.places) for panel in panels)
-    alike = all(panel.places == panels[0].places for panel in panels)
-    grid = sheet.panels([p.title for p in panels], (alike or not numeric, alike or numeric), rows)
+    top, (grid, numeric) = _top(shown, panels), _grid(sheet, panels)
     for panel, axes in zip(panels, grid, strict=True):
         (_curves if numeric else _bars)(axes, panel, shown, top)
     _label_epsilon(grid, outcomes, top, numeric)
@@ -82,6 +79,15 @@ def _overlaid(groups: dict[str, list[Panel]], sheet: Sheet, names: Sequence[str]
         grid[0].plot([], [], color=colour, linewidth=5, label=canvas.shortened(title))
     _label_epsilon(grid, [case.outcomes[0] for case in cases], top, numeric=True)
     return sheet.finished(grid)
+
+
+def _grid(sheet: Sheet, panels: Sequence[Panel]) -> tuple[list[Axes], bool]:
+    """The panels' axes, and whether their places are numbers."""
+    numeric = all(panel.is_numeric for panel in panels)
+    rows = 0 if numeric else max(len(panel.places) for panel in panels)
+    alike = all(panel.places == panels[0].places for panel in panels)
+    share = alike or not numeric, alike or numeric
+    return sheet.panels([panel.title for panel in panels], share, rows), numeric
 
 
 def _top(shown: Sequence[Series], panels: Sequence[Panel]) -> float:
@@ -172,10 +178,7 @@ def accuracy(outcomes: Sequence[Outcome], sheet: Sheet, axis: str | None) -> Fig
     """The models' accuracy over a sweep, laid out like its gap plot."""
     is_one = sheet.is_one_axes or len(outcomes) == 1
     panels = [Panel.of_all(outcomes)] if is_one else arrange(outcomes, axis)
-    numeric = all(panel.is_numeric for panel in panels)
-    rows = 0 if numeric else max(len(panel.places) for panel in panels)
-    alike = all(panel.places == panels[0].places for panel in panels)
-    grid = sheet.panels([p.title for p in panels], (alike or not numeric, alike or numeric), rows)
+    grid, numeric = _grid(sheet, panels)
     for panel, axes in zip(panels, grid, strict=True):
         known = [one.accuracy for one in panel.outcomes]
         mean, deviation, majority = (

@@ -18,7 +18,8 @@ def figure(searches: Sequence[Search], sheet: Sheet) -> Figure:
             (False, (canvas.BLUE, "o", "Not refuted")),
             (True, (canvas.RED, "x", "Refuted")),
         ):
-            shown = [a for a in search.answers if a.refuted == refuted and a.looseness is not None]
+            measured = (answer for answer in search.answers if answer.looseness is not None)
+            shown = [a for a in measured if (a.refuted or a.refuted_jointly) == refuted]
             ratios = [min(max(a.looseness or 0, 0), 2) for a in shown]
             axes.plot(
                 [a.epsilon_lower for a in shown], ratios, look[1], color=look[0], label=look[2]

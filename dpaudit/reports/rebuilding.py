@@ -29,8 +29,10 @@ def rebuild(stored: Sequence[Place], out: Place | None) -> Any:
     if others:
         audit = _joined(audits)
     identity = {"command": "report"}  # A report holds no work, so another may replace it.
-    with Store.claimed(out or folders.DEFAULT_PARENT / "report", identity) as claimed:
-        return present(dataclasses.replace(audit, folder=claimed.folder))
+    folder = Path(out or folders.DEFAULT_PARENT / "report")
+    with Store.claimed(folder, identity):
+        folders.remove_figures(folder)
+        return present(dataclasses.replace(audit, folder=folder))
 
 
 def _joined(audits: dict[Path, Audit]) -> Audit:
@@ -51,7 +53,7 @@ def _labelled(points: list[Point], names: list[str]) -> list[Point]:
     shared = [key for key in recipes[0] if key != "false_alarm" and all(key in r for r in recipes)]
     varied = [key for key in shared if len({repr(recipe[key]) for recipe in recipes}) > 1]
     labels = [{key: recipe[key] for key in varied} for recipe in recipes]
-    if len(varied) > 3:
+    if len(varied) > 3 or not varied:
         labels = [{"case": name} for name in names]
     if len(set(map(repr, labels))) < len(labels):
         labels = [{"audit": f"#{number}", **label} for number, label in enumerate(labels, 1)]

@@ -1,10 +1,18 @@
 """A result's tables, as rows of text for the terminal and the page."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dpaudit.core.rounding import down, up
 from dpaudit.estimators import by_run
-from dpaudit.reports.wording import accountant, has_bounds, is_inspection, label, percent
+from dpaudit.reports.wording import (
+    accountant,
+    has_bounds,
+    is_assumed,
+    is_inspection,
+    label,
+    percent,
+    spares_a_record,
+)
 from dpaudit.results.schema import (
     DECLARED,
     GAUSSIAN_CONDITION,
@@ -16,6 +24,7 @@ from dpaudit.results.schema import (
 )
 
 _AT_THAT_NOISE = "epsilon_at_apparent_noise"
+_AS_IT_RAN = "accounted for the steps that ran; a bound only if the other premises hold"
 _NO_TARGET = "the limit of this sample's size, whatever the mechanism; not a target"
 
 
@@ -62,13 +71,12 @@ def comparisons(result: Outcome) -> list[Comparison]:
             )
         )
     elif is_inspection(result) and result.epsilon_upper is not None:
-        note = "accounted for the steps that ran; a bound only if the other premises hold"
-        found.append(Comparison(name, stated, up(result.epsilon_upper), note))
+        found.append(Comparison(name, stated, up(result.epsilon_upper), _AS_IT_RAN))
     else:
         found.append(Comparison(name, stated, "-", "not measured"))
     upper = result.epsilon_upper
     if upper is not None and up(upper) != stated and not is_inspection(result):
-        note = "an upper bound, by " + _whose(result, as_claimed=result.recipe is None)
+        note = "an upper bound, by " + _whose(result, is_assumed(result))
         found.append(Comparison("  by the accountant", "", f"at most {up(upper)}", note))
     if (auc := result.estimates.get("auc")) and result.gauge is None:
         allowed = "-" if result.auc_allowed is None else f"at most {up(result.auc_allowed)}"
@@ -136,7 +144,10 @@ def further(result: Outcome) -> list[Row]:
         estimates.pop(_AT_THAT_NOISE, None)
     if result.gauge is None:
         estimates.pop("auc", None)
-    found += upper_rows(result, as_claimed=result.recipe is None)
+    bounds = upper_rows(result, is_assumed(result))
+    if bounds and is_inspection(result):
+        bounds[0] = replace(bounds[0], note=_AS_IT_RAN)
+    found += bounds
     found += map(_estimate_row, estimates.values())
     if accuracy := result.accuracy:
         where = "held-out" if accuracy.held_out else "training"
@@ -279,12 +290,15 @@ def point_notes(result: Collection) -> list[str]:
         unusual.pop(GAUSSIAN_CONDITION, None)
         others = (f" For some rows it is {words}." for words in unusual)
         conditions = f"It is {GAUSSIAN_CONDITION}.{''.join(others)}"
-    upper = "Upper bounds hold if the training is as claimed."
-    is_assumed = any(p.recipe is None or DECLARED in p.warnings for p in result.points)
+    upper = []
+    if any(map(is_assumed, result.points)):
+        upper.append("Upper bounds hold only if the training is as claimed.")
+    if any(map(spares_a_record, result.points)):
+        upper.append("Upper bounds are for the audited record. The most-used one's can be larger.")
     return [
         f"These are epsilons at delta {deltas}. Each lower bound holds at {levels} on its own, "
         "not jointly.",
-        *([upper] if is_assumed else []),
+        *upper,
         "* An estimate of what the best attack would prove from as many models, were the upper "
         "bound exact.",
         f"** {conditions}",

@@ -11,7 +11,6 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.reports import canvas, wording
 from dpaudit.reports.arrangement import Panel
 from dpaudit.results.schema import (
-    DECLARED,
     GAUSSIAN_CONDITION,
     NOT_GAUSSIAN,
     STANDARDISED,
@@ -70,7 +69,9 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
     points = [point for panel in panels for point in panel.points]
     outcomes = [outcome for panel in panels for outcome in panel.outcomes]
     upper = "Upper bound"
-    if any(DECLARED in one.warnings or one.recipe is None for one in outcomes):
+    if any(map(wording.spares_a_record, outcomes)):
+        upper = "The canary's upper bound"
+    if any(map(wording.is_assumed, outcomes)):
         upper += ", if as claimed"
     names = list(dict.fromkeys(name for point in points for name in point.upper_bounds))
     tightest = [n for n in names if all(p.upper_bounds.get(n) == p.epsilon_upper for p in points)]

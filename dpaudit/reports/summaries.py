@@ -14,7 +14,7 @@ from dpaudit.results.schema import Collection, Outcome, Stop
 
 _BOUNDS = ("epsilon_lower", "epsilon_clopper_pearson", "mu_lower", "epsilon_gaussian")
 _OTHERS = ("p_value", "detectable_noise_ratio", "auc", "apparent_noise_multiplier")
-_CSV_MARK, _TEX_MARK = "verdict,models,delta,confidence,", "% A summary by dpaudit."
+_CSV_MARK, _TEX_MARK = "epsilon_claimed,epsilon_lower,", "% A summary by dpaudit."
 _TEX = {
     **{mark: f"\\{mark}" for mark in "#$%&_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*-'"},  # These could join what is beside them.

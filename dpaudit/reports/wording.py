@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from dpaudit.core.rounding import down, up
 from dpaudit.results.schema import (
+    DECLARED,
+    POWERLESS,
     Collection,
     Outcome,
 )
@@ -98,6 +100,16 @@ def is_inspection(result: Outcome) -> bool:
     return not has_bounds(result) and result.gauge is None
 
 
+def is_assumed(result: Outcome) -> bool:
+    """Whether its upper bound holds only if the training is as claimed."""
+    return result.recipe is None or DECLARED in result.warnings
+
+
+def spares_a_record(result: Outcome) -> bool:
+    """Whether some other record has a larger upper bound than the audited one."""
+    return (result.epsilon_upper_most_used or 0) > (result.epsilon_upper or 0)
+
+
 def _by_attack(result: Outcome) -> bool:
     return has_bounds(result) and result.gauge is None
 
@@ -121,7 +133,7 @@ def _models(result: Outcome) -> str:
 def _power(result: Outcome) -> str:
     share = math.floor(100 * (result.detectable_noise_ratio or 0))
     if share == 0:
-        return "By our estimate it would have missed even a very large shortfall in noise."
+        return POWERLESS
     return (
         f"We estimate that it would catch training with only {share}% of the claimed noise, four "
         "times in five."
@@ -134,7 +146,7 @@ def _of_collection(result: Collection) -> str:
         return f"These {count} audits give lower bounds only."
     covered = f"One false-alarm level of {percent(result.false_alarm)} covers all {count} audits."
     if result.verdict == "violated":
-        return f"At least one attack did better than its claim allows. {covered}"
+        return f"At least one claim was refuted. {covered}"
     if result.verdict == "consistent":
         return f"No claim was refuted, which is no proof of privacy. {covered}"
     open_points = sum(point.verdict not in ("consistent", None) for point in result.points)
@@ -145,6 +157,8 @@ def gap(result: Outcome) -> str:
     """What the distance between the bounds is made of, if that can be estimated."""
     lower, best, upper = result.epsilon_lower, result.epsilon_attainable, result.epsilon_upper
     if best is None or upper is None or not lower < upper < math.inf:
+        return ""
+    if result.verdict == "violated" and is_assumed(result):  # That upper bound was just refuted.
         return ""
     sample = (
         _models(result)

@@ -48,6 +48,12 @@ def results_in(folder: Path) -> list[Path]:
     return [folder / name for name in _RESULTS if (folder / name).exists()]
 
 
+def remove_figures(folder: Path) -> None:
+    for path in results_in(folder):
+        if path.stem in _FIGURES and path.suffix != ".csv":
+            path.unlink()
+
+
 def fresh_for(name: str) -> Path:
     """A folder that no audit has used, for code whose inputs may have changed unseen."""
     return DEFAULT_PARENT / f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"

@@ -67,7 +67,7 @@ def of_guesses(found: Guesses, levels: Levels, weight: float) -> Figures:
     return Figures(1, lower, canaries=found.canaries, estimates=estimates)
 
 
-def lower_bounds(sample: Sample, levels: Levels, weight: float = 1.0) -> Lower:
+def lower_bounds(sample: Sample, levels: Levels, weight: float) -> Lower:
     """The bounds that `sample` proves with the part `weight` of the significance level."""
     delta, significance = levels.delta, weight * (1 - levels.confidence)
     mu = sample.mu_lower(significance)
@@ -123,7 +123,7 @@ def _separations(fixed: ClopperPearson, ranking: Ranking) -> dict[str, Estimate]
         ),
         "mu_by_auc": Estimate(
             name="Mu by the AUC",
-            value=auc.separation(max(ranking.auc, 0.5)),
+            value=auc.measured(ranking),
             condition="an estimate",
         ),
     }

@@ -76,7 +76,9 @@ def test_an_audit_from_other_arithmetic_resumes_if_a_block_nearly_repeats(audit,
     block = Store(Path("a")).load_block("000000")
     Store(Path("a")).save_block("000000", block | {"scores": block["scores"] * (1 + 1e-5)})
     np.testing.assert_allclose(audit(out="a").scores, whole.scores, rtol=2e-5)
-    Store(Path("a")).save_block("000000", block | {"scores": block["scores"] * 1.05})
+    member = block["member"][:, None]
+    few = member if member.mean() < 0.5 else ~member  # A changed canary moves only one world.
+    Store(Path("a")).save_block("000000", block | {"scores": block["scores"] + 0.01 * few})
     with pytest.raises(AuditError, match="does not repeat"):
         audit(out="a")
 
