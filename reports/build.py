@@ -22,6 +22,9 @@ HERE = Path(__file__).parent
 MAIN = ["upper", "attainable", "gaussian", "lower"]
 CHOICES = {
     "adversaries": {"x": "adversary.name", "series": MAIN},
+    "federated": {"series": MAIN},
+    "matrix-bins": {"size": (9, 3.6)},
+    "matrix-mechanisms": {"size": (9, 4.6)},
 }
 """How a report's figure differs from that of its page."""
 

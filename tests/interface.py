@@ -41,10 +41,19 @@ def describe():
         **{f"ACCOUNTANTS[{event.__name__}]": list(each) for event, each in ACCOUNTANTS.items()},
     }
     calls = {name: _signature(f) for name, f in public.items() if inspect.isfunction(f)}
-    calls["testing.assert_private"] = _signature(dpaudit.testing.assert_private)
+    for name in ("assert_private", "assert_mechanism"):
+        calls[f"testing.{name}"] = _signature(getattr(dpaudit.testing, name))
+    names["extend"] = dpaudit.extend.__all__
+    for name in ("update", "privacy_event", "accountant", "gaussian_steps"):
+        calls[f"extend.Mechanism.{name}"] = _signature(getattr(dpaudit.extend.Mechanism, name))
+    for name, method in inspect.getmembers(dpaudit.extend.Step, inspect.isfunction):
+        if not name.startswith("_"):
+            calls[f"extend.Step.{name}"] = _signature(method)
     for owner, kind in _result_types().items():
         names |= _result_fields(owner, kind)
-        calls[f"{owner}.to_json"] = _signature(kind.to_json)
+        for name in ("to_json", "plot", "to_frame"):
+            if hasattr(kind, name):
+                calls[f"{owner}.{name}"] = _signature(getattr(kind, name))
     for kind in (dpaudit.Setup, dpaudit.Strategy, dpaudit.Canary, Release):
         members = {n: m for n, m in inspect.getmembers(kind) if not n.startswith("_")}
         names[kind.__name__] = sorted({*members, *(f.name for f in dataclasses.fields(kind))})

@@ -55,7 +55,9 @@ def chosen(names: Sequence[str] | str | None, panels: Sequence[Panel]) -> list[S
         if names is not None:
             return one.name in names
         if one.name == "accountants":
-            return bool((values[one] > _NOTABLY * upper).any())
+            earlier = itertools.takewhile(lambda other: other is not one, values)
+            repeats = any(np.allclose(values[one], values[other], 1e-3) for other in earlier)
+            return bool((values[one] > _NOTABLY * upper).any()) and not repeats
         if one.name == "claimed":
             return not (np.isclose(values[one], upper, rtol=5e-3) | np.isnan(values[one])).all()
         if one.name == "heuristics":
@@ -74,7 +76,7 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
     if any(map(wording.is_assumed, outcomes)):
         upper += ", if as claimed"
     names = list(dict.fromkeys(name for point in points for name in point.upper_bounds))
-    tightest = [n for n in names if all(p.upper_bounds.get(n) == p.epsilon_upper for p in points)]
+    tightest = [n for n in names if all(_is_tightest(n, point) for point in points)]
     whose = f": {wording.accountant(tightest[0])}" if tightest else ": the tightest"
     yield Series("upper", upper + whose, lambda p, _: p.epsilon_upper, canvas.RED, "-")
     colours = itertools.cycle(
@@ -103,6 +105,10 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
         "clopper_pearson", label, lambda p, _: p.epsilon_clopper_pearson, canvas.SKY, "-", "s"
     )
     yield Series("lower", "Lower bound", lambda p, _: p.epsilon_lower, canvas.BLUE, "-", "o")
+
+
+def _is_tightest(name: str, point: Outcome | Stop) -> bool:
+    return point.upper_bounds.get(name, math.nan) <= 1.0001 * (point.epsilon_upper or 0)
 
 
 def _entry(field: str, name: str) -> Callable[[Outcome | Stop, Outcome], float]:

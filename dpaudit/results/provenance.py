@@ -34,7 +34,7 @@ class Provenance:
     kind: str
     command: str | None
     versions: dict[str, str]
-    hashes: dict[str, str]
+    hashes: dict[str, str] = field(default_factory=dict)
     recipe: dict[str, Any] | None = None
     swept: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=today)

@@ -50,7 +50,17 @@ def assert_scores(result, name, tolerance=0.0):
     np.testing.assert_array_equal(result.member.ravel(), table[:, 1] == 1)
 
 
-@pytest.mark.parametrize("name", ["format-1", *(f"release-1/{kind}" for kind in KINDS)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "format-1",
+        *(f"release-1/{kind}" for kind in KINDS),
+        *(
+            f"release-2/{kind}"
+            for kind in ("sweep", "check-script", "checkpoint-gauge", "accountant")
+        ),
+    ],
+)
 def test_a_stored_result_opens_whole(name):
     stored = json.loads((STORED / name / "result.json").read_text())
     result = dpaudit.report(copied(name))
@@ -60,7 +70,7 @@ def test_a_stored_result_opens_whole(name):
     if "points" in stored:
         for index, point in enumerate(result.points):
             assert_scores(point, f"{name}/points/{index:03d}")
-    elif "accountant" not in stored:
+    elif stored.get("auc") is not None:
         assert_scores(result, name)
 
 
