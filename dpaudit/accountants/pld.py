@@ -93,6 +93,10 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
     if steps > _MOST_STEPS or not all(1e-3 <= event.noise_multiplier <= 1e6 for event in events):
         raise Refusal(_DOES_NOT_FIT)
     spacing = max(map(_finest_spacing, events))
+    if (
+        len(events) == 1 and events[0].sample_rate == 1
+    ):  # The exact Gaussian bound stands beside it.
+        spacing *= 4
     if coarse:
         typical = max(event.sample_rate / event.noise_multiplier for event in events)
         spacing = max(spacing, min(20 * spacing, typical / 5))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import sys
@@ -80,7 +81,13 @@ def _exit_with(parent: psutil.Process) -> None:
 def _function() -> Callable[[Any], Any]:
     if sys.platform == "linux":  # What a data loader's own workers expect.
         multiprocessing.set_start_method("fork", force=True)
-    return cloudpickle.loads(_payload)()
+    gc.disable()  # Unpickling imports the libraries, which collections only slow down.
+    try:
+        prepare = cloudpickle.loads(_payload)
+    finally:
+        gc.freeze()
+        gc.enable()
+    return prepare()
 
 
 def _prepare() -> None:

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import loky
 import numpy as np
 import torch
 
@@ -12,8 +13,11 @@ from dpaudit.engine import precision
 from dpaudit.execution import devices
 from dpaudit.execution.executor import Executor
 from dpaudit.execution.options import Execution
+from dpaudit.execution.processes import fitting
 from dpaudit.execution.resume import Arrays, Call, Runner
 from dpaudit.game.blocks import BYTES_PER_NUMBER, Job
+
+_LONG = 8e9  # Numbers in all steps of all runs. Past it, workers start before a block is timed.
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,10 @@ def require_device(execution: Execution) -> None:
 
 def executor(job: Job, execution: Execution) -> Executor:
     prepare = functools.partial(_server, job, execution.device)
-    return execution.for_own_code(prepare, BYTES_PER_NUMBER * job.numbers_per_run * job.block_size)
+    each = BYTES_PER_NUMBER * job.numbers_per_run * job.block_size
+    if execution.workers is None and job.models * job.stops[-1] * job.numbers_per_run > _LONG:
+        execution = replace(execution, workers=fitting(loky.cpu_count(), each))
+    return execution.for_own_code(prepare, each)
 
 
 def block_size(job: Job, execution: Execution) -> int:

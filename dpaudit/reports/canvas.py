@@ -28,6 +28,8 @@ _UNNAMED = re.compile(r"|_(child\d+|container\d+|nolegend_)")
 _STYLE: Any = {
     "text.parse_math": False,  # Labels can hold a user's text.
     "text.usetex": False,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 10,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -151,7 +153,10 @@ def plain_ticks(*axes: Any) -> None:
 
 def render(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
+    figure.set_dpi(150)
+    if layout := figure.get_layout_engine():  # Saving would draw the figure once more, to do this.
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     undated = {"CreationDate": None} if kind == "pdf" else None
     figure.savefig(buffer, format=kind, dpi=150, metadata=undated)
-    figure.set_layout_engine("none")  # A further format reuses this layout.
     return buffer.getvalue()
