@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from dpaudit.engine.compiled.jit import FLOAT, INT32, LANES, Pointer, Value
 
 # Taylor coefficients, highest power first.
@@ -58,13 +60,25 @@ def larger(first: Value, second: Value) -> Value:
 
 
 def transposed(vectors: list[Value]) -> list[Value]:
-    """The columns of the square whose rows are `vectors`, by interleaving its halves in rounds."""
-    half = LANES // 2
-    order = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [a.lanes(part, b) for a, b in pairs for part in (order[:LANES], order[LANES:])]
-    return vectors
+    """The columns of the square whose rows are `vectors`.
+
+    Lanes move cheaply only within a group of four or as whole groups. So this moves the 4 x 4
+    squares to their places, and then transposes each.
+    """
+    groups = [vectors[i::4] for i in range(4)]
+    moved = [_interleaved(rows, 4, LANES) for rows in groups]
+    return [v for rows in zip(*moved, strict=True) for v in _interleaved(list(rows), 1, 4)]
+
+
+def _interleaved(rows: list[Value], size: int, span: int) -> list[Value]:
+    """Transpose the square of cells, of `size` lanes each, in every `span` lanes of `rows`."""
+    half = len(rows) // 2
+    cell, lane = np.divmod(np.arange(LANES) % span, size)
+    low = np.arange(LANES) // span * span + cell // 2 * size + lane + cell % 2 * LANES
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.lanes((low + shift).tolist(), b) for a, b in pairs for shift in (0, span // 2)]
+    return rows
 
 
 def add_lane_sums(vectors: Sequence[Value], target: Pointer, offsets: Sequence[int]) -> None:

@@ -86,7 +86,8 @@ class Weight:
         """The cheapest way to its gradients. If it `is_first`, all runs have the same inputs."""
         if self.errors.positions == 1:
             is_wide = is_first and self.inputs.positions == self.sources.size == 1
-            return (_First if is_wide and self.columns >= LANES else _Outer)(frame, self)
+            is_filled = 4 * (-self.columns % LANES) <= self.columns >= LANES
+            return (_First if is_wide and is_filled else _Outer)(frame, self)
         grams = sum(image.positions**2 * image.channels for image in (self.inputs, self.errors))
         cost = grams / 2 + self.errors.positions * self.sources.size
         return (_Gram if cost < _KEEPING_COST * self.size else _Formed)(frame, self)

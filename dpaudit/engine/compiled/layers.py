@@ -14,7 +14,8 @@ from dpaudit.engine.compiled.products import Product, readers_of
 
 ACTIVATIONS: dict[str | None, tuple[Callable[[Value], Value], Callable[[Value, Value], Value]]] = {
     None: (lambda x: x, lambda y, error: error),
-    "relu": (lambda x: larger(x.constant(0), x), lambda y, error: zero_where(y <= 0, error)),
+    # Adding 0 keeps LLVM from storing the error through a mask, which is slow on AMD's processors.
+    "relu": (lambda x: larger(x.constant(0), x), lambda y, error: zero_where(y <= 0, error) + 0),
     "tanh": (tanh, lambda y, error: error * (1 - y * y)),
 }
 """Each function, and the error before it, from its output `y` and the error after it."""

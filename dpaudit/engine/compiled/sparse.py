@@ -17,7 +17,7 @@ from dpaudit.engine.compiled.layers import Layer
 from dpaudit.engine.compiled.products import squares
 
 _UNITS_AT_ONCE = 64
-_BLOCK_FLOATS = 8192  # The dense factor's rows are taken in blocks of a first cache's size.
+_BLOCK_FLOATS = 6144  # The dense factor's rows are taken in blocks that fit the first cache.
 _CHAINS = 8  # Independent sums, to hide the latency of each addition.
 _FEATURES = range(32, 4097)
 
