@@ -38,6 +38,14 @@ class LinearLosses:
             total.index_add_(1, places, factors * heights)
             return
         columns, slopes, norms = self._narrowed
+        is_tiny = slopes.numel() <= 4 and total.dtype == torch.float32
+        if is_tiny and columns is not None and clipping.scale is None:  # NumPy's calls cost less.
+            with np.errstate(all="ignore"):
+                scales = np.minimum(1 / np.sqrt(norms.numpy()[rows]) * clipping.norm, 1)
+            if clipping.weights is not None:
+                scales = scales * clipping.weights.astype(scales.dtype, copy=False)
+            total.numpy()[:, columns.numpy()] += scales.dot(slopes.numpy()[rows])
+            return
         if not np.array_equal(rows, np.arange(len(slopes))):
             slopes, norms = slopes[rows], norms[rows]
         factors = clipping.factors(norms.expand(len(total), -1))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution.executor import Executor, Prepare
-from dpaudit.execution.processes import LocalPool, Sandbox, fitting
+from dpaudit.execution.processes import LocalPool, Sandbox, Standby, fitting
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,8 @@ class Execution:
     progress: bool = True
     device: str = "cpu"
     scheduler: str | None = None
+    standby: Standby | None = None
+    """The local workers, if they are to serve several executors."""
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.workers < 1:
@@ -25,7 +27,8 @@ class Execution:
         """An executor that may use this process. Each call needs `bytes_each` of memory."""
         if self.scheduler is not None:
             return _cluster(self.scheduler, prepare, math.inf)
-        return LocalPool(prepare, self.workers if self.device == "cpu" else 1, bytes_each)
+        size = self.workers if self.device == "cpu" else 1
+        return LocalPool(prepare, size, bytes_each, self.standby)
 
     def for_user_code(self, prepare: Prepare, default_workers: int, timeout: float) -> Executor:
         """An executor that survives a call which crashes, or takes over `timeout` seconds."""

@@ -28,15 +28,42 @@ def fitting(wanted: int, bytes_each: int = 0) -> int:
     return max(1, min(wanted, memory.available() // (_WORKER_BYTES + bytes_each)))
 
 
+class Standby:
+    """Workers that outlast the pools that use them. Each starts once, and can start early."""
+
+    def __init__(self) -> None:
+        self.workers: list[Worker] = []
+
+    def preload(self, count: int, module: str) -> None:
+        """Start `count` workers, which import `module` while this process does other things."""
+        for worker in self.first(count):
+            worker.preload(module)
+
+    def first(self, count: int) -> list[Worker]:
+        self.workers += [Worker(b"", ONE_THREAD) for _ in range(count - len(self.workers))]
+        return self.workers[:count]
+
+    def close(self) -> None:
+        while self.workers:
+            self.workers.pop().stop()
+
+
 class LocalPool(Executor):
     """This process and `size - 1` workers, for trusted code. Calls have no time limit.
 
     With no `size`, it times the first call and starts as many workers as pay off, given that each
-    call needs `bytes_each` of memory.
+    call needs `bytes_each` of memory. Workers from `standby` go on running after the pool's end.
     """
 
-    def __init__(self, prepare: Prepare, size: int | None = 1, bytes_each: int = 0) -> None:
+    def __init__(
+        self,
+        prepare: Prepare,
+        size: int | None = 1,
+        bytes_each: int = 0,
+        standby: Standby | None = None,
+    ) -> None:
         self.prepare, self.size, self.bytes_each = prepare, size, bytes_each
+        self.standby, self.borrows = standby or Standby(), standby is not None
         self.workers: list[Worker] = []
 
     @functools.cached_property
@@ -44,21 +71,27 @@ class LocalPool(Executor):
         return self.prepare()
 
     def restart(self) -> None:
-        while self.workers:
-            self.workers.pop().stop()
+        self.workers.clear()
+        self.standby.close()
+
+    def __exit__(self, *error: object) -> None:
+        if not self.borrows or any(error):
+            self.restart()
 
     def map(self, calls: Iterable[Any], timeout: float | None = None) -> Iterator[tuple[Any, Any]]:
-        waiting = collections.deque(calls)
-        if self.size is None and waiting:
+        waiting, started = collections.deque(calls), 1 + len(self.standby.workers)
+        if self.size is None and waiting and started < loky.cpu_count():
             began, first = time.monotonic(), waiting.popleft()
             yield first, self.serve(first)
             if (time.monotonic() - began) * len(waiting) > _WORTH_WORKERS:
                 self.size = fitting(loky.cpu_count(), self.bytes_each)
-        missing = min(self.size or 1, len(waiting)) - 1 - len(self.workers)
-        if missing > 0:
-            payload = pickled(self.prepare)
-            self.workers += [Worker(payload, ONE_THREAD) for _ in range(missing)]
+        wanted = min(self.size or fitting(started, self.bytes_each), len(waiting)) - 1
         try:
+            if wanted > len(self.workers):
+                payload = pickled(self.prepare)
+                for worker in self.standby.first(wanted)[len(self.workers) :]:
+                    worker.assign(payload)
+                    self.workers.append(worker)
             yield from self._share(waiting)
         except loky.BrokenProcessPool:
             raise AuditError(_WORKER_DIED) from None

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -39,9 +40,19 @@ class Worker:
     """
 
     def __init__(self, payload: bytes, environment: dict[str, str]) -> None:
+        self._payload = bytearray(payload)  # A process that replaces this one gets the latest.
         self.pool = loky.ProcessPoolExecutor(
-            1, initializer=_start, initargs=(payload, os.getpid()), env=environment
+            1, initializer=_start, initargs=(self._payload, os.getpid()), env=environment
         )
+
+    def preload(self, module: str) -> None:
+        """Start the process, and let it import `module` before it has any work."""
+        self.pool.submit(_import, module)
+
+    def assign(self, payload: bytes) -> None:
+        """Serve later calls from another factory, whose code may lie on a path added since."""
+        self._payload[:] = payload
+        self.pool.submit(_assign, payload, sys.path.copy())
 
     def prepare(self) -> Future[Failure | None]:
         """Make the function now, so that the first call's time does not include it."""
@@ -66,6 +77,12 @@ def _start(payload: bytes, parent: int) -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
+def _assign(payload: bytes, path: list[str]) -> None:
+    global _payload
+    _payload, sys.path[:] = payload, path
+    _function.cache_clear()
+
+
 def _exit_with(parent: psutil.Process) -> None:
     try:
         while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
@@ -77,16 +94,30 @@ def _exit_with(parent: psutil.Process) -> None:
         os._exit(2)
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Pause the collector, which only slows imports down, and then hide the libraries from it."""
+    is_first = not gc.get_freeze_count()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()
+
+
+def _import(module: str) -> None:
+    with _importing():
+        importlib.import_module(module)
+
+
 @functools.cache
 def _function() -> Callable[[Any], Any]:
     if sys.platform == "linux":  # What a data loader's own workers expect.
         multiprocessing.set_start_method("fork", force=True)
-    gc.disable()  # Unpickling imports the libraries, which collections only slow down.
-    try:
+    with _importing():
         prepare = cloudpickle.loads(_payload)
-    finally:
-        gc.freeze()
-        gc.enable()
     return prepare()
 
 

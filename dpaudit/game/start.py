@@ -1,15 +1,23 @@
 """The ways into the game. They import torch only once the recipe is known to be good."""
 
+import contextlib
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+
+import loky
 
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.execution.options import Execution
+from dpaudit.execution.processes import Standby, fitting
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.results.audit import Audit
 from dpaudit.results.store import Place
 from dpaudit.tasks.settings import Supplied
+
+_STEPS_EACH = 100_000  # Of all models. At least about a second of training for each process.
 
 
 def play(
@@ -21,9 +29,20 @@ def play(
 ) -> Audit:
     """Run or resume the audits that a recipe describes."""
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
-    from dpaudit.game import audit
+    with contextlib.closing(Standby()) as standby:
+        standby.preload(_early_workers(grid, execution), "dpaudit.game.training")
+        from dpaudit.game import audit
 
-    return audit.conduct(grid, supplied, out, execution)
+        return audit.conduct(grid, supplied, out, replace(execution, standby=standby))
+
+
+def _early_workers(grid: loading.Grid, execution: Execution) -> int:
+    """How many workers are worth importing torch while this process does."""
+    steps = sum(recipe.general.models * recipe.mechanism.steps for recipe in grid.recipes)
+    is_local = execution.device == "cpu" and execution.scheduler is None
+    if not is_local or "torch" in sys.modules:
+        return 0
+    return fitting(min(execution.workers or loky.cpu_count(), steps // _STEPS_EACH)) - 1
 
 
 def final_scores(experiment: Experiment, execution: Execution) -> Ranking:

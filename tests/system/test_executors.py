@@ -1,15 +1,19 @@
 """What every executor on this machine promises, and the resume loop on top of them."""
 
+import contextlib
 import dataclasses
 import functools
+import importlib
 import os
+import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from dpaudit import AuditError
-from dpaudit.execution.processes import LocalPool, Sandbox
+from dpaudit.execution.processes import LocalPool, Sandbox, Standby
 from dpaudit.execution.resume import Call, Runner
 from dpaudit.results.store import Store
 
@@ -62,3 +66,23 @@ def test_a_worker_that_is_replaced_for_its_growth_is_prepared_again():
 
     with Sandbox(prepare, 1, timeout=60) as executor:
         assert len({pid for _, pid in executor.require(range(3))}) == 2
+
+
+def test_workers_on_standby_start_once_and_serve_each_pool_its_own_code(tmp_path, monkeypatch):
+    def served(function):
+        def serve(call):
+            return os.getpid(), function(call), "colorsys" in sys.modules
+
+        with LocalPool(lambda: serve, 2, standby=standby) as pool:
+            results = dict(pool.require(range(6)))
+        theirs = {(pid, loaded) for pid, _, loaded in results.values() if pid != os.getpid()}
+        return [results[call][1] for call in range(6)], theirs
+
+    with contextlib.closing(Standby()) as standby:
+        standby.preload(1, "colorsys")
+        doubles, ((worker, is_loaded),) = served(lambda call: 2 * call)
+        (tmp_path / "late_module.py").write_text("def negated(call):\n    return -call\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        negatives, again = served(importlib.import_module("late_module").negated)
+    assert doubles == [0, 2, 4, 6, 8, 10] and negatives == [0, -1, -2, -3, -4, -5]
+    assert is_loaded and again == {(worker, True)} and not psutil.pid_exists(worker)
