@@ -7,6 +7,9 @@ import pytest
 import torch
 from helpers import job_for, toy
 
+from dpaudit.canaries.gradient import LinearLosses
+from dpaudit.core.training import Clipping
+
 
 @pytest.mark.parametrize(
     ("simulation", "ranking"),
@@ -40,5 +43,7 @@ def test_gradients_on_one_coordinate_are_clipped_and_weighted(heights, is_weight
     total, expected = torch.ones(5, 40), np.ones((5, 40))
     clipping = Clipping(0.5, weights if is_weighted else None)
     LinearLosses(slopes).add_gradients(torch.zeros(5, 40), rows, clipping, total)
-    expected[:, 7] += (weights if is_weighted else 0 * weights + 1) @ np.clip(heights, -0.5, 0.5)[rows]
+    expected[:, 7] += (weights if is_weighted else 0 * weights + 1) @ np.clip(heights, -0.5, 0.5)[
+        rows
+    ]
     np.testing.assert_allclose(total, expected, atol=1e-6)

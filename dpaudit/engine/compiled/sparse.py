@@ -4,6 +4,8 @@ All runs share the batch, so its nonzero entries are listed once: by record for 
 and by feature for the clipped sum. Here a vector holds LANES units, and not records.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -12,13 +14,15 @@ from dpaudit.engine.compiled.elementary import transposed
 from dpaudit.engine.compiled.frame import MOST_RECORDS, Frame, Scope
 from dpaudit.engine.compiled.gradients import Weight
 from dpaudit.engine.compiled.graph import Node
-from dpaudit.engine.compiled.jit import LANES, Index, Pointer, Value
+from dpaudit.engine.compiled.jit import LANES, REGISTERS, Index, Pointer, Value
 from dpaudit.engine.compiled.layers import Layer
-from dpaudit.engine.compiled.products import squares
+from dpaudit.engine.compiled.products import Sums, squares
 
 _UNITS_AT_ONCE = 64
 _BLOCK_FLOATS = 6144  # The dense factor's rows are taken in blocks that fit the first cache.
 _CHAINS = 8  # Independent sums, to hide the latency of each addition.
+_BAND = 2  # Rows that share a list. They gain a few zeros, and load the dense factor once.
+_ENTRY = 1 + _BAND
 _FEATURES = range(32, 4097)
 
 
@@ -31,17 +35,17 @@ def suits(node: Node, before: Node) -> bool:
 
 
 class _Matrix:
-    """A sparse matrix, as a list of (place, value) for each block of columns and each row.
+    """A sparse matrix, as a list of (place, values) for each block of columns and band of rows.
 
     It multiplies a dense factor of `width` vectors a row, which the caller puts in `factor`.
     """
 
     def __init__(self, frame: Frame, rows: int, columns: int, width: int) -> None:
-        self.width, self.step = width, -(-_CHAINS // width)
+        self.width, self.step = width, -(-_CHAINS // (width * _BAND))
         self.block = _BLOCK_FLOATS // (width * LANES) // LANES * LANES
-        lists = rows * -(-columns // self.block)
+        lists, entries = rows // _BAND * -(-columns // self.block), rows // _BAND * columns
         self._edges = frame.share(lists // LANES + 1)
-        self._entries = frame.share(2 * (rows * columns + (lists + 1) * self.step) // LANES + 1)
+        self._entries = frame.share(_ENTRY * (entries + (lists + 1) * self.step) // LANES + 1)
         self.factor, self.product = frame.share(self.block * width), frame.share(rows * width)
 
     def fill(
@@ -49,17 +53,20 @@ class _Matrix:
     ) -> None:
         """List the nonzero values of `entry(row, column)`, padding each list to whole steps."""
         code, (edges, places, values) = scope.code, self._tables(scope)
-        count = code.variable(rows.constant(0))
+        count, stride = code.variable(rows.constant(0)), _ENTRY * self.step
         for block, first, last in self._blocks(scope, columns):
-            for row in code.range(rows):
+            for row in code.range(rows, step=_BAND):
                 for column in code.range(last, first):
                     places[count[0]] = (column - first) * (self.width * LANES)
-                    values[count[0]] = value = entry(row, column)
-                    count[0] = value.equals(0).select(count[0], count[0] + 2)
-                for spare in range(0, 2 * self.step - 2, 2):
-                    places[count[0] + spare] = places[count[0] + spare + 1] = rows.constant(0)
-                count[0] = (count[0] + (2 * self.step - 1)) // (2 * self.step) * (2 * self.step)
-                edges[block * rows + row + 1] = count[0]
+                    band = [entry(row + j, column) for j in range(_BAND)]
+                    for j, value in enumerate(band):
+                        values[count[0] + j] = value
+                    is_empty = functools.reduce(operator.and_, (v.equals(0) for v in band))
+                    count[0] = is_empty.select(count[0], count[0] + _ENTRY)
+                for spare in range(stride - _ENTRY):
+                    places[count[0] + spare] = rows.constant(0)
+                count[0] = (count[0] + (stride - 1)) // stride * stride
+                edges[(block * rows + row) // _BAND + 1] = count[0]
 
     def multiply(self, scope: Scope, rows: Value, columns: Value) -> Iterator[tuple[Value, Value]]:
         """Set `product`. It first yields each block's columns, whose rows go into `factor`."""
@@ -67,20 +74,17 @@ class _Matrix:
         factor = (scope.frames + self.factor).floats()
         for block, first, last in self._blocks(scope, columns):
             yield first, last
-            for row in code.range(rows):
-                out, edge = (
-                    scope.frames + row * self.width + self.product,
-                    edges + block * rows + row,
-                )
-                sums = [[code.variable() for _ in range(self.step)] for _ in range(self.width)]
-                for entry in code.range(edge[1], edge[0], 2 * self.step):
-                    for turn in range(self.step):
-                        dense = (factor + (places + entry)[2 * turn]).vectors()
-                        value = (values + entry)[2 * turn]
-                        for i, cells in enumerate(sums):
-                            cells[turn][0] = dense[i].times(value, cells[turn][0])
-                for i, cells in enumerate(sums):
-                    out[i] = sum((cell[0] for cell in cells), (block > 0).select(out[i], 0))
+            for row in code.range(rows, step=_BAND):
+                edge = edges + (block * rows + row) // _BAND
+                turns = [Sums(code, _BAND, self.width) for _ in range(self.step)]
+                for entry in code.range(edge[1], edge[0], _ENTRY * self.step):
+                    for turn, sums in enumerate(turns):
+                        dense = (factor + (places + entry)[_ENTRY * turn]).vectors()
+                        band = ((values + entry)[_ENTRY * turn + j] for j in range(_BAND))
+                        sums.add(band, [dense[i] for i in range(self.width)])
+                for j, i in np.ndindex(_BAND, self.width):
+                    out = scope.frames + (row + j) * self.width + i + self.product
+                    out[0] = sum((sums[j, i] for sums in turns), (block > 0).select(out[0], 0))
 
     def _blocks(self, scope: Scope, columns: Value) -> Iterator[tuple[Value, Value, Value]]:
         for first in scope.code.range(columns, step=self.block):
@@ -98,7 +102,8 @@ class SparseLinear(Layer):
         super().__init__(node, inputs, frame, learns)
         assert node.weight is not None
         self.weight = Weight(node.weight, inputs[0].values, self.errors, self._sources)
-        self.units = min(node.channels, _UNITS_AT_ONCE)
+        most = min(_UNITS_AT_ONCE, REGISTERS // 4 * LANES)
+        self.units = max(u for u in range(LANES, most + 1, LANES) if node.channels % u == 0)
         # Where the last vector of features overlaps the one before, it reads zeros.
         self.starts = self.weight.vector_starts
         real = (self.starts[:, None] + np.arange(LANES)).ravel()
