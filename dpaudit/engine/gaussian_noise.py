@@ -30,7 +30,8 @@ def normal(
 
     size = math.prod(shape)
     rounds = -(-size // gaussian.ROUND)
-    drawn = torch.empty(rounds * gaussian.ROUND, dtype=torch.float32)
+    room = np.empty(rounds * gaussian.ROUND + 16, np.float32)
+    drawn = room[-room.ctypes.data // 4 % 16 :]  # It starts on a line of the cache.
     seeds = rng.bit_generator.random_raw((3, gaussian.GENERATORS))
-    gaussian.filler()(seeds, scale, drawn.numpy(), rounds)
-    return drawn[:size].view(shape).to(like)
+    gaussian.filler()(seeds, scale, drawn, rounds)
+    return torch.from_numpy(drawn[:size].reshape(shape)).to(like)

@@ -68,8 +68,8 @@ class Native:
     def _are_classes(self, targets: Tensor, count: int) -> bool:
         if targets.shape != (count,) or targets.is_floating_point():
             return False
-        labels = targets.numpy()
-        return labels.min(initial=0) >= 0 and labels.max(initial=0) < self.graph[-1].channels
+        labels = targets.numpy().astype(np.uint64)  # A negative one becomes huge.
+        return not np.count_nonzero(labels >= self.graph[-1].channels)
 
 
 def _is_plain(tensor: Tensor) -> bool:

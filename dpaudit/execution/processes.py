@@ -100,13 +100,14 @@ class LocalPool(Executor):
         """Deal the calls to the workers and to this process.
 
         Few calls are in flight, so that memory does not grow with their number. Each worker has a
-        spare one to start while this process is busy, until the end is near.
+        spare one to start while this process is busy, unless it may still be starting at the end.
         """
         running: dict[futures.Future[Any], tuple[Worker, Any]] = {}
-        size = len(self.workers)
+        size, have_started = len(self.workers), False
         while waiting or running:
             load = collections.Counter(worker for worker, _ in running.values())
-            while len(waiting) > 1 and len(running) < size * (2 if len(waiting) > size + 1 else 1):
+            each = 2 if have_started or len(waiting) > 2 * size + 1 else 1
+            while len(waiting) > 1 and len(running) < size * each:
                 worker, call = min(self.workers, key=load.__getitem__), waiting.popleft()
                 running[worker.submit(call)] = worker, call
                 load[worker] += 1
@@ -114,6 +115,7 @@ class LocalPool(Executor):
                 call = waiting.popleft()
                 yield call, self.serve(call)
             done, _ = futures.wait(running, 0 if waiting else None, futures.FIRST_COMPLETED)
+            have_started |= bool(done)
             for future in sorted(done, key=lambda future: future.exception() is not None):
                 yield running.pop(future)[1], future.result()
 

@@ -231,18 +231,24 @@ def test_what_only_looks_like_a_known_network_is_not_compiled(middle):
     assert network.path != "compiled"
 
 
-NARROW = """
+OTHER_WIDTH = """
 import sys
 from llvmlite import binding
-features = binding.get_host_cpu_features()
-features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex"))})
-binding.get_host_cpu_features = lambda: features
+
+class Claimed(type(binding.get_host_cpu_features())):
+    def flatten(self):
+        return real.flatten()
+
+real, lanes = binding.get_host_cpu_features(), int(sys.argv[2])
+claimed = Claimed(real | {"avx512f": lanes == 16, "avx": lanes >= 8})
+binding.get_host_cpu_features = lambda: claimed
 import pytest
 sys.exit(pytest.main(["-q", "-k", "noise or hidden0 or hidden1 or 70-48", sys.argv[1]]))
 """
 
 
-@pytest.mark.skipif(jit.LANES < 16, reason="every test already uses narrow vectors")
-def test_on_a_processor_without_avx_512():
-    done = subprocess.run([sys.executable, "-c", NARROW, __file__], capture_output=True, text=True)
+@pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {jit.LANES}))
+def test_the_code_for_other_processors_vectors(lanes):
+    words = [sys.executable, "-c", OTHER_WIDTH, __file__, str(lanes)]
+    done = subprocess.run(words, capture_output=True, text=True)
     assert done.returncode == 0 and "4 passed" in done.stdout, done.stdout

@@ -59,15 +59,18 @@ def larger(first: Value, second: Value) -> Value:
     return (first > second).select(first, second)
 
 
-def transposed(vectors: list[Value]) -> list[Value]:
-    """The columns of the square whose rows are `vectors`.
+def transposed(rows: list[Pointer]) -> list[Value]:
+    """The columns of the square whose rows are the vectors at `rows`.
 
     Lanes move cheaply only within a group of four or as whole groups. So this moves the 4 x 4
     squares to their places, and then transposes each.
     """
-    groups = [vectors[i::4] for i in range(4)]
-    moved = [_interleaved(rows, 4, LANES) for rows in groups]
-    return [v for rows in zip(*moved, strict=True) for v in _interleaved(list(rows), 1, 4)]
+    if LANES == 8:  # Loading the halves is cheaper than exchanging them.
+        halves = [row.floats().vectors(4) for row in rows]
+        moved = [[halves[i][h].lanes(range(8), halves[i + 4][h]) for h in (0, 1)] for i in range(4)]
+    else:
+        moved = [_interleaved([row[0] for row in rows[i::4]], 4, LANES) for i in range(4)]
+    return [v for four in zip(*moved, strict=True) for v in _interleaved(list(four), 1, 4)]
 
 
 def _interleaved(rows: list[Value], size: int, span: int) -> list[Value]:
@@ -77,7 +80,7 @@ def _interleaved(rows: list[Value], size: int, span: int) -> list[Value]:
     low = np.arange(LANES) // span * span + cell // 2 * size + lane + cell % 2 * LANES
     for _ in range(half.bit_length()):
         pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [a.lanes((low + shift).tolist(), b) for a, b in pairs for shift in (0, span // 2)]
+        rows = [a.lanes(low + shift, b) for a, b in pairs for shift in (0, span // 2)]
     return rows
 
 

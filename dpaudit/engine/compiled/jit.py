@@ -94,9 +94,9 @@ class Value:
         kind = ir.VectorType(element, self.value.type.count)
         return self._new(getattr(self.builder, instruction)(self.value, kind))
 
-    def lanes(self, chosen: Sequence[int], after: Value | None = None) -> Value:
+    def lanes(self, chosen: Sequence[int] | np.ndarray, after: Value | None = None) -> Value:
         """The `chosen` lanes of this vector, which those of `after` follow."""
-        indices = ir.VectorType(INT32, len(chosen))(list(chosen))
+        indices = ir.VectorType(INT32, len(chosen))([int(lane) for lane in chosen])
         second = self if after is None else after
         return self._new(self.builder.shuffle_vector(self.value, second.value, indices))
 

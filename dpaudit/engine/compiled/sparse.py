@@ -134,16 +134,14 @@ class SparseLinear(Layer):
                         for row in rows:  # The next block can arrive meanwhile.
                             (row.floats() + matrix.block).prefetch()
                         column = self._column(scope, matrix.factor, feature - first, i)
-                        for place, vector in zip(
-                            column, transposed([r[0] for r in rows]), strict=True
-                        ):
+                        for place, vector in zip(column, transposed(rows), strict=True):
                             place[0] = vector
             for index in code.range(scope.tiles):
                 for i in code.range(matrix.width):
                     first = unit + i * LANES
                     out = self.values.row(scope.tile(index), 0) + first
                     column = self._column(scope, matrix.product, index * LANES, i)
-                    for j, vector in enumerate(transposed([place[0] for place in column])):
+                    for j, vector in enumerate(transposed(column)):
                         out[j] = self.activate(self._shifted(scope, first + j, vector))
 
     def measure(self, scope: Scope) -> None:
@@ -158,19 +156,15 @@ class SparseLinear(Layer):
                 for record in code.range(last, first, LANES):
                     tile = scope.tile(record // LANES)
                     for i in code.range(matrix.width):
-                        errors, factor = (
-                            self.errors.row(tile, 0) + unit + i * LANES,
-                            tile[self.slot],
-                        )
-                        vectors = transposed([errors[j] * factor for j in range(LANES)])
+                        errors = self.errors.row(tile, 0) + unit + i * LANES
                         column = self._column(scope, matrix.factor, record - first, i)
-                        for place, vector in zip(column, vectors, strict=True):
-                            place[0] = vector
+                        for j, vector in enumerate(transposed([errors + j for j in range(LANES)])):
+                            column[j][0] = vector * (tile + self.slot).floats()[j]
             for i in code.range(matrix.width):
                 for index in code.range(len(self.starts)):
                     column = self._column(scope, matrix.product, index * LANES, i)
                     rows = self._rows(scope.result, unit + i * LANES, starts[index])
-                    for row, vector in zip(rows, transposed([p[0] for p in column]), strict=True):
+                    for row, vector in zip(rows, transposed(column), strict=True):
                         (row + 2).prefetch()
                         row[0] += vector
 
