@@ -40,6 +40,7 @@ $(VENV)/.for-users: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -c constraints.txt torch
 	$(BIN)/pip install -q -c constraints.txt -e ".[opacus]"
+	$(BIN)/python -m compileall -q dpaudit
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.for-users

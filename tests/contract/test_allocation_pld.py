@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import os
+import subprocess
+import sys
 
 import numpy as np
 import PLD_accounting
@@ -108,6 +111,18 @@ def test_calibration_uses_it():
     result = dpaudit.account(BALLS_IN_BINS, settings)
     assert result.upper_bounds["allocation_pld"] == pytest.approx(1, abs=0.01)
     assert result.epsilon_upper <= 1 < result.upper_bounds["renyi"]
+
+
+def test_the_package_runs_compiled_and_writes_no_cache(monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", "cache")
+    code = (
+        "from dpaudit.accountants.allocation.random_allocation import Allocation\n"
+        "Allocation(own=0.25, common=0, bins=4, epochs=1).profile(True, 1e-3, coarseness=8)\n"
+        "from PLD_accounting.geometric_convolution import _numba_geometric_kernel as kernel\n"
+        "assert kernel.signatures"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert not os.path.exists("cache")
 
 
 def test_the_event_carries_the_strategys_matrix():

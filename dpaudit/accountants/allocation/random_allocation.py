@@ -4,6 +4,8 @@ The package covers independent noise: a record joins one of b Gaussian steps. A 
 dpaudit's own brings any strategy to that case. docs/matrix-mechanisms.md has the argument.
 """
 
+import functools
+import importlib
 import math
 import warnings
 from collections.abc import Iterator
@@ -22,6 +24,17 @@ _POINTS = 15_000  # Of one step's grid. The time grows with their square.
 _PRECISION = 0.008  # The grid's rounding, as a share of epsilon. About half of it is felt.
 _ROUGH = 4  # How much coarser a grid is, when it only has to compare two epsilons.
 _LARGEST_MU, _SMALLEST_DELTA = 12.0, 1e-10
+
+
+@functools.cache
+def _package() -> Any:
+    """pld-accounting, with Numba's cache off: a failed write to that would end the audit."""
+    from unittest import mock
+
+    from numba import njit
+
+    with mock.patch("numba.njit", lambda *given, **keys: njit(*given, **keys | {"cache": False})):
+        return importlib.import_module("PLD_accounting")
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ class Allocation:
         self, remove: bool, delta: float, coarseness: float = 1, upper: bool = True
     ) -> Any:
         """One direction's privacy loss distribution, as dp-accounting holds it."""
-        import PLD_accounting as package
+        package = _package()
         from PLD_accounting.dp_accounting_support import linear_dist_to_dp_accounting_pmf
 
         mu, stages = math.sqrt(self.own), 2 + 1.4 * math.log2(self.bins)
