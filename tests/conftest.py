@@ -20,9 +20,11 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def audit(monkeypatch):
-    """`dpaudit.run` on a small recipe, without the figures, which take most of its time."""
+def audit(monkeypatch, request):
+    """`dpaudit.run` on a small recipe, without the figures and most stops, which take its time."""
     monkeypatch.setattr("dpaudit.reports.page.write", lambda result, points, folder: folder)
+    if not request.node.get_closest_marker("every_stop"):
+        monkeypatch.setattr("dpaudit.adversaries.base.Adversary.stops", 2)
 
     def run(settings=None, recipe=None, **options):
         small = {"models": 200, "mechanism.steps": 4, "mechanism.noise_multiplier": 2.0}

@@ -17,6 +17,8 @@ from dpaudit.execution.worker import ONE_THREAD, Worker, pickled
 _WORKER_BYTES = 400 << 20  # An interpreter with torch loaded.
 _WORTH_WORKERS = 4.0  # Seconds of work below which starting processes gains nothing.
 _START_SECONDS = 300  # Importing torch and the user's file is not part of a call's time.
+# Loky replaces a worker that grows after its first task, and these get torch and data after theirs.
+_ON_STANDBY = ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 _WORKER_DIED = (
     "A worker process died, perhaps for lack of memory. Finished work is kept: run the same "
     "command again, with fewer --workers."
@@ -40,7 +42,7 @@ class Standby:
             worker.preload(module)
 
     def first(self, count: int) -> list[Worker]:
-        self.workers += [Worker(b"", ONE_THREAD) for _ in range(count - len(self.workers))]
+        self.workers += [Worker(b"", _ON_STANDBY) for _ in range(count - len(self.workers))]
         return self.workers[:count]
 
     def close(self) -> None:

@@ -97,12 +97,12 @@ def _exit_with(parent: psutil.Process) -> None:
 @contextlib.contextmanager
 def _importing() -> Iterator[None]:
     """Pause the collector, which only slows imports down, and then hide the libraries from it."""
-    is_first = not gc.get_freeze_count()
+    known = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if is_first:
+        if len(sys.modules) > known:
             gc.freeze()
         gc.enable()
 

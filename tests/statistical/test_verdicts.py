@@ -10,6 +10,7 @@ from dpaudit.estimators import auc, tail
 from dpaudit.estimators.ranks import Ranking
 
 
+@pytest.mark.every_stop
 def test_correct_training_is_consistent_and_the_audit_tight(audit):
     result = audit({"models": 5000, "mechanism.steps": 16, "mechanism.epsilon": 4.0})
     assert result.verdict == "consistent" and result.detectable_noise_ratio > 0.75

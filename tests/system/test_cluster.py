@@ -18,7 +18,7 @@ from dpaudit import AuditError
 from dpaudit.execution import dask as clusters
 from dpaudit.execution.executor import Failure
 
-SETTINGS = {"models": 6000, "mechanism.steps": 20}
+SETTINGS = {"models": 6000, "mechanism.steps": 10}
 
 
 @pytest.fixture

@@ -86,3 +86,12 @@ def test_workers_on_standby_start_once_and_serve_each_pool_its_own_code(tmp_path
         negatives, again = served(importlib.import_module("late_module").negated)
     assert doubles == [0, 2, 4, 6, 8, 10] and negatives == [0, -1, -2, -3, -4, -5]
     assert is_loaded and again == {(worker, True)} and not psutil.pid_exists(worker)
+
+
+def test_a_pools_worker_is_not_replaced_for_loading_its_data():
+    def prepare():
+        data = b"x" * 400_000_000
+        return lambda call: time.sleep(0.6) or (os.getpid(), len(data))
+
+    with LocalPool(prepare, 2) as pool:
+        assert len({pid for _, (pid, _) in pool.require(range(10))}) == 2

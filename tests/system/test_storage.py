@@ -22,7 +22,7 @@ def contents(folder):
 
 
 def test_a_killed_audit_resumes_to_the_same_scores(audit):
-    settings = {"models": 4000, "mechanism.steps": 30}
+    settings = {"models": 4000, "mechanism.steps": 15}
     words = ["run", *sets(settings), "--out", "killed", "--workers", "2"]
     process = subprocess.Popen([*COMMAND, *words], stdout=subprocess.DEVNULL)
     while len(list(Path("killed/blocks").glob("*.npz"))) < 2:
