@@ -31,8 +31,7 @@ def _package() -> Any:
     """pld-accounting, with Numba's cache off: a failed write to that would end the audit."""
     from unittest import mock
 
-    from numba import njit
-
+    njit = importlib.import_module("numba").njit
     with mock.patch("numba.njit", lambda *given, **keys: njit(*given, **keys | {"cache": False})):
         return importlib.import_module("PLD_accounting")
 
