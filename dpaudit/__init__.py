@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from dpaudit.core.training import Canary
     from dpaudit.reports.display import Result, Sweep
 
-__version__ = "0.1.0"
 __all__ = [
     "AuditError",
     "Canary",
@@ -66,6 +65,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("dpaudit")
     if name in ("testing", "extend"):
         return importlib.import_module(f"dpaudit.{name}")
     if name not in _HOMES:

@@ -2,7 +2,7 @@
 
 Each folder here holds a recipe. Its audit runs under dpaudit-out/reports/, where it can resume and
 where the full HTML report stays. The result, its summary and the main figures are copied back. With
-`--redraw`, those come from the audit as it is stored there.
+`--redraw`, the figures are drawn again from the result that is here.
 """
 
 import argparse
@@ -17,6 +17,10 @@ from matplotlib.figure import Figure
 import dpaudit
 from dpaudit.core.rounding import down
 from dpaudit.reports import accountant, canvas, plots
+from dpaudit.reports.display import present
+from dpaudit.results import files
+from dpaudit.results.audit import Audit, Point
+from dpaudit.results.schema import Collection
 
 HERE = Path(__file__).parent
 MAIN = ["upper", "attainable", "gaussian", "lower"]
@@ -79,9 +83,13 @@ def build(folder, redraw):
     began, out = time.monotonic(), Path("dpaudit-out/reports") / folder.name
     if "accountants" in (recipe := tomllib.loads((folder / "recipe.toml").read_text())):
         return scorecard(folder, recipe["accountants"])
-    result = dpaudit.report(out) if redraw else dpaudit.run(folder / "recipe.toml", out=out)
-    for name in ("result.json", "summary.csv"):
-        shutil.copyfile(out / name, folder / name)
+    if redraw:
+        stored = Collection.model_validate(files.read_json(folder / "result.json"))
+        result = present(Audit(stored, list(map(Point.without_scores, stored.points))))
+    else:
+        result = dpaudit.run(folder / "recipe.toml", out=out)
+        for name in ("result.json", "summary.csv"):
+            shutil.copyfile(out / name, folder / name)
     if folder.name == "zeroth-order-methods":
         save(observers(result.points), folder / "gap.png")
     else:

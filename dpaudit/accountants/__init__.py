@@ -133,7 +133,33 @@ def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, 
             with contextlib.suppress(Refusal):
                 mu = min(mu, hidden_state.account(probe, delta).mu)
         return gaussian.noise_for(mu, epsilon, delta)
-    return least(lambda noise: account(event_at(noise), delta).epsilon, epsilon, key)
+    noise = least(lambda noise: account(event_at(noise), delta).epsilon, epsilon, key)
+    return _vouched(event_at, noise, epsilon, delta, key)
+
+
+def _vouched(
+    event_at: Callable[[float], Event], noise: float, epsilon: float, delta: float, key: str
+) -> float:
+    """`noise`, unless it marks where the accountants give out, and not what the target needs."""
+    event = event_at(noise)
+    found, refusals = account(event, delta), {}
+    if isinstance(event, GaussianEvent) and event.sample_rate < 1 and "pld" in found.refusals:
+        # Renyi DP stands in well, until its largest order sets a floor under epsilon.
+        stand_in = found.profiles.get("renyi")
+        is_sound = isinstance(stand_in, renyi.RenyiProfile) and not stand_in.is_at_floor(delta)
+        if not is_sound and not found.epsilons.get("hidden_state", math.inf) <= epsilon:
+            refusals = {"pld": found.refusals["pld"]}
+    elif found.epsilon < 0.95 * epsilon:  # The bound jumps here.
+        before = account(event_at(noise / 1.01), delta).refusals
+        refusals = {name: why for name, why in before.items() if name not in found.refusals}
+    if refusals:
+        name, why = next(iter(refusals.items()))
+        raise AuditError(
+            f"{key}: no accountant can find the noise for an epsilon of {epsilon:g} at delta "
+            f"{delta:g}. The accountant {name!r} refuses ({why}), and the others would ask for far "
+            "more noise than is needed. Choose a larger delta or epsilon, or give the noise."
+        )
+    return noise
 
 
 def least(
@@ -186,4 +212,5 @@ def least_noise(
     noise = least(lambda noise: quick_epsilon(at(noise), delta), epsilon, "epsilon")
     if quick:
         return noise
-    return least(lambda noise: account(at(noise), delta).epsilon, epsilon, "epsilon", noise, 1.005)
+    noise = least(lambda noise: account(at(noise), delta).epsilon, epsilon, "epsilon", noise, 1.005)
+    return _vouched(at, noise, epsilon, delta, "epsilon")

@@ -117,10 +117,14 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
         if points <= _COMPOSED_POINTS:
             break
         spacing *= 1.1 * points / _COMPOSED_POINTS
-    wholes = [
-        [pmf.self_compose(n, _TRUNCATED_MASS) if n > 1 else pmf for pmf in step]
-        for step, n in stretches
-    ]
+    try:
+        with np.errstate(over="raise"):
+            wholes = [
+                [pmf.self_compose(n, _TRUNCATED_MASS) if n > 1 else pmf for pmf in step]
+                for step, n in stretches
+            ]
+    except FloatingPointError:
+        raise Refusal(_DOES_NOT_FIT) from None
     join = functools.partial(pld_pmf.compose_pmfs, tail_mass_truncation=_TRUNCATED_MASS)
     directions = [
         functools.reduce(join, (whole[side % len(whole)] for whole in wholes))

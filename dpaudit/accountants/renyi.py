@@ -35,6 +35,11 @@ class RenyiProfile:
         a = self.orders
         return self.divergences + np.log1p(-1 / a) - np.log(delta * a) / (a - 1)
 
+    def is_at_floor(self, delta: float) -> bool:
+        """Whether epsilon is mostly what the largest order gives with no privacy loss at all."""
+        floor = RenyiProfile(self.orders, np.zeros_like(self.divergences)).epsilon(delta)
+        return self.epsilon(delta) < 2 * floor
+
     def epsilon(self, delta: float) -> float:
         return max(0.0, float(self.by_order(delta).min()) * (1 + 1e-12))
 

@@ -18,6 +18,7 @@ def audit_membership(
     non_members: Any,
     model: Any = None,
     *,
+    fair_coin: bool = False,
     attack: str = "loss",
     references: Sequence[Any] = (),
     trained_on: Any = None,
@@ -34,12 +35,15 @@ def audit_membership(
 ) -> Result:
     """Attack a classifier that was trained without canaries, on its own records.
 
-    This bounds epsilon only if a fair coin split the records into members and non-members.
+    It measures how well the attack does. It bounds epsilon, and tests a claim, only with
+    `fair_coin`.
 
     Args:
         checkpoint, model: As for `audit_checkpoint`.
-        members, non_members: Training and held-out records, about as many of each:
-            `(inputs, labels)`, a `Dataset`, or a file, exactly as the model takes them.
+        members, non_members: Training and held-out records: `(inputs, labels)`, a `Dataset`, or a
+            file, exactly as the model takes them.
+        fair_coin: Declare that each of these records became a member by its own fair coin, before
+            training. A split by time, source or the order of a file is not one.
         attack: "loss", or "lira" or "rmia", which need `references`.
         references: Other models trained the same way, as modules or checkpoints.
         trained_on: [references, records]: which reference had which record, members first. By
@@ -58,4 +62,4 @@ def audit_membership(
     )
     chosen = Attack(attack, references, trained_on, population)
     trained = Checkpoint(checkpoint, model)
-    return present(conduct(trained, members, non_members, chosen, claimed, out, label))
+    return present(conduct(trained, members, non_members, chosen, claimed, out, label, fair_coin))

@@ -7,17 +7,10 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from dpaudit.core.randomness import global_state_kept
-from dpaudit.one_run import coins, planting
+from dpaudit.one_run import planting
 from dpaudit.one_run.base import Request
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
-
-
-class _Default(int):
-    """A default that can be told apart from the same number given."""
-
-
-_COUNT = _Default(coins.DEFAULT_COUNT)
 
 
 @global_state_kept()
@@ -25,7 +18,7 @@ def plant(
     dataset: Any,
     manifest: Place,
     kind: str = "mislabelled",
-    count: int | None = _COUNT,
+    count: int | None = None,
     *,
     model: nn.Module | None = None,
     noise_multiplier: float | None = None,
@@ -51,8 +44,8 @@ def plant(
             coin, and give a lower bound on epsilon. "gradient": a crafted gradient on a weight
             added to `model`. "mislabelled": a record taken out of the data set, with a wrong
             label. "blank": an empty input with a few features lit. "text": random tokens.
-        count: The number of coins, or of the gauge's records. If it is left out, the gauge takes
-            as many as the plan needs.
+        count: The number of coins, or of the gauge's records. If it is left out, there are 1,000
+            coins, and the gauge takes as many records as the plan needs.
         model: For "gauge" and "gradient". It is changed in place, so plant after freezing layers
             or adding an adapter, and before making the optimizer.
         noise_multiplier, sample_rate, steps: For the gauge, the plan. Each may be off by 30%.
@@ -70,8 +63,7 @@ def plant(
         steps=steps,
         delta=delta,
     )
-    given = None if count is _COUNT else count
-    request = Request(dataset, given, model, classes, plan, head, clip_share)
+    request = Request(dataset, count, model, classes, plan, head, clip_share)
     return planting.plant(request, Path(manifest), kind, seed)
 
 

@@ -12,7 +12,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.readers.files import read_arrays
 
 _FORMAT = 2
-"""Format 1 has canaries with coins. Format 2 adds the gauge, and text with class labels."""
+"""Each format has only added kinds and settings, so an earlier one loads as it is."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,7 @@ class Manifest:
 
     def save(self, path: Path) -> None:
         """Write it for its owner alone to read, and never over another file."""
-        version = 1 if self.settings.keys() == {"kind", "count", "records"} else _FORMAT
-        header = np.array(json.dumps({"format": version, **self.settings}))
+        header = np.array(json.dumps({"format": _FORMAT, **self.settings}))
         arrays = {name: value for name, value in vars(self).items() if name != "settings"}
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,12 +9,13 @@ from typing import Any
 
 from dpaudit.checks import targets
 from dpaudit.checks.targets import Options, Target
+from dpaudit.checks.trainers import command
 from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.core.settings import flatten
 from dpaudit.execution.executor import Executor
 from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Arrays, Runner, Stale
-from dpaudit.results import provenance
+from dpaudit.results import provenance, redaction
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.store import Place, Store, resuming
@@ -37,7 +38,10 @@ def conduct(
     target = targets.of(train, arguments, claimed, options, execution)
     settings = dict(flatten(claimed.model_dump() | options.model_dump(exclude={"timeout"})))
     settings = {key: value for key, value in settings.items() if value is not False}
-    identity = {"check": target.name, "arguments": list(arguments), **settings}
+    arguments = redaction.words(arguments)
+    if options.command is not None:
+        settings["command"] = redaction.line(options.command, command.words_of(options.command))
+    identity = {"check": target.name, "arguments": arguments, **settings}
     identity |= {"fingerprint": target.fingerprint, "strict": None}
     origin = Provenance(
         "check",

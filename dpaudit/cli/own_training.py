@@ -127,8 +127,11 @@ def checkpoint(
 def membership(
     checkpoint: Annotated[Path, Argument(help="The weights: a file, or a Hugging Face folder.")],
     members: Annotated[Path, Argument(help="Training records: a table, or an NPZ of x and y.")],
-    non_members: Annotated[Path, Argument(help="About as many held-out records.")],
+    non_members: Annotated[Path, Argument(help="Held-out records.")],
     model: options.Model = None,
+    fair_coin: Annotated[
+        bool, Option("--fair-coin", help="Declare that a fair coin made each record a member.")
+    ] = False,
     label: Annotated[str | None, Option(help="A table's column of class indices.")] = None,
     attack: Annotated[str, Option(help="loss, lira or rmia.")] = "loss",
     reference: Annotated[
@@ -146,7 +149,7 @@ def membership(
 ) -> None:
     """Attack one model trained without canaries.
 
-    This bounds epsilon only if a fair coin split the records into members and non-members.
+    It bounds epsilon, and tests a claim, only with --fair-coin.
     """
     finish(
         dpaudit.audit_membership,
@@ -156,6 +159,7 @@ def membership(
         members=members,
         non_members=non_members,
         model=model,
+        fair_coin=fair_coin,
         attack=attack,
         label=label,
         epsilon=epsilon,

@@ -20,6 +20,12 @@ def is_plugin(name: str) -> bool:
     return ".py:" in name
 
 
+def shown(file: str) -> str:
+    """The name of a file that Python found, from the working folder if it is in there."""
+    path = Path(file).resolve()
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+
+
 @contextlib.contextmanager
 def user_code(what: str) -> Iterator[None]:
     """Report any failure inside as the fault of `what`, with its traceback."""

@@ -17,6 +17,7 @@ class Terms:
         "declared_guesses": (int, 2, 1e9),
         "fair_coins": (bool, 0, 1),
         "not_gaussian": (bool, 0, 1),
+        "unknown_split": (bool, 0, 1),
     }
 
     copies: int = 1
@@ -28,6 +29,8 @@ class Terms:
     fair_coins: bool = False
     """Whether dpaudit drew the coins of a run's many canaries."""
     not_gaussian: bool = False
+    unknown_split: bool = False
+    """Whether these are records of one model, of which nobody declared that coins split them."""
 
     def columns(self) -> dict[str, float]:
         usual = asdict(Terms())

@@ -18,7 +18,7 @@ from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.recipes.recipe import Recipe
 from dpaudit.results import folder as folders
-from dpaudit.results import provenance
+from dpaudit.results import provenance, redaction
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.store import Place, Store
@@ -113,7 +113,8 @@ def _point(
             job = dataclasses.replace(job, models=job.models + -job.models % job.block_size)
         hashes = provenance.hashes(*experiment.own_code) | provenance.own_hash()
         versions = store.manifest["versions"]
-        origin = Provenance("run", command, versions, hashes, recipe.as_dict(), swept)
+        stated = map(redaction.settings, (recipe.as_dict(), swept))
+        origin = Provenance("run", command, versions, hashes, *stated)
         store.save_recipe(recipe.as_dict(), origin.versions)
         with training.executor(job, execution) as executor:
             is_foreign = identity["fingerprint"] != fingerprint
@@ -128,10 +129,10 @@ def _point(
 def _rounded_otherwise(folder: Path, data: str, experiment: Experiment) -> str | None:
     """The stored fingerprint, if only rounding may set it apart. A stored block will tell."""
     stored = folders.stored_manifest(folder)
-    if "data" in stored:
-        may_be_ours = stored["data"] == data and not experiment.has_own_code
-    else:  # Release 1 kept no digest of the data.
+    if stored.get("data") is None:  # Without a digest of the data, only a block can tell.
         may_be_ours = Store(folder).load_block(training.BlockCall(0, 0, 0).name) is not None
+    else:
+        may_be_ours = stored["data"] == data and not experiment.has_own_code
     return stored.get("identity", {}).get("fingerprint") if may_be_ours else None
 
 
@@ -159,8 +160,8 @@ def _digest(experiment: Experiment, job: Job) -> str:
 def _identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that make two audits the same. An anytime audit may grow."""
     free = ("models", "precision") if recipe.general.anytime else ()
-    values = recipe.as_dict()
-    values["task"].pop("loss", None)  # The fingerprint covers it, and release 1 did not store it.
+    values = provenance.identity(recipe.as_dict())
+    values["task"].pop("loss", None)  # The fingerprint covers it.
     return {key: value for key, value in values.items() if key not in free}
 
 

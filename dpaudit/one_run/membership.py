@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from dpaudit.attacks import membership
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators import one_run
-from dpaudit.estimators.samples import ManyCanaries
+from dpaudit.estimators.ranks import Ranking
+from dpaudit.estimators.samples import IndependentRuns, ManyCanaries
 from dpaudit.one_run.scoring import Checkpoint, nan_findings, scores_under
 from dpaudit.readers.columns import Format
 from dpaudit.readers.examples import read_examples
@@ -21,7 +22,13 @@ from dpaudit.results.provenance import Provenance
 from dpaudit.tasks import data
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, Evidence, nan_lowest
+from dpaudit.verdicts.evidence import (
+    NO_DESIGN,
+    ONE_RUN_ASSUMPTION,
+    UNKNOWN_SPLIT,
+    Evidence,
+    nan_lowest,
+)
 from dpaudit.verdicts.judge import judge
 from dpaudit.verdicts.tests import AttackTest
 
@@ -29,8 +36,8 @@ _ATTACKS = ("loss", "lira", "rmia")
 _RMIA_OFFSET = 0.3
 _REMEDY = 'To test the claim, plant the gauge before training: dpaudit.plant(..., "gauge").'
 _SPLIT = (
-    "These figures bound epsilon only if a fair coin decided which records were members. If the "
-    "two sets differ in source, time or preprocessing, they measure that difference instead."
+    "It was declared, and not checked, that a fair coin decided which records were members. If the "
+    "two sets differ in source, time or preprocessing, the bounds measure that difference instead."
 )
 
 
@@ -88,13 +95,15 @@ def conduct(
     attack: Attack,
     claimed: ClaimSettings,
     out: store.Place | None,
-    label: str | None = None,
+    label: str | None,
+    fair_coin: bool,
 ) -> Audit:
     """Score the model's training records and as many held-out ones, and judge the scores."""
     given = (members, non_members, attack.population)
     sets = [_examples(part, label) for part in given if part is not None]
     member = np.arange(len(sets[0]) + len(sets[1])) < len(sets[0])
-    one_run.require_fair_coins(member)
+    if fair_coin:
+        one_run.require_fair_coins(member)
     if len({part.inputs.shape[1:] for part in sets}) > 1:
         raise AuditError("non_members: their inputs do not have the shape of the members'.")
     inputs = np.concatenate([part.inputs for part in sets])
@@ -105,24 +114,23 @@ def conduct(
         lambda model: membership.margins(model, inputs, labels),
     )
     scores = attack.scores(margins, len(member))
-    sample = ManyCanaries(nan_lowest(scores)[None], member[None], own_coins=False)
-    words = f"The records of one trained model were scored by the {attack.name!r} attack."
-    notes = dict.fromkeys(note for part in sets for note in part.notes)
+    ranked = nan_lowest(scores)
+    ranking = IndependentRuns(Ranking.of(ranked[member], ranked[~member]))
     evidence = Evidence(
-        [AttackTest(sample, sample.scores, sample.member)],
+        [AttackTest(ranking, ranked[None], member[None])],
         "final-model",
         "add-remove",
-        [words, ONE_RUN_ASSUMPTION],
-        warnings=[_SPLIT, *([NO_DESIGN] if claimed.claim else []), *notes],
+        [f"The records of one trained model were scored by the {attack.name!r} attack."],
+        warnings=list(dict.fromkeys(note for part in sets for note in part.notes)),
         read=[words for part in sets for words in part.read],
         findings=nan_findings(scores),
-        if_too_small=_REMEDY,
-        if_too_weak=_REMEDY,
+        no_bound=UNKNOWN_SPLIT.format(flag="--fair-coin"),
         upper=claimed.upper,
-        estimates=metrics.of_one_run(sample, claimed),
     )
+    if fair_coin:
+        evidence = _with_bounds(evidence, ManyCanaries(ranked[None], member[None], False), claimed)
     options = {"model": trained.model, "attack": attack.name, "reference": list(attack.references)}
-    options["label"] = label
+    options |= {"label": label, "fair_coin": fair_coin or None}
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
@@ -131,6 +139,19 @@ def conduct(
     hashes = provenance.hashes(trained.weights, trained.model, *attack.references, *given)
     origin = Provenance("membership", command, provenance.versions("torch"), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+
+
+def _with_bounds(evidence: Evidence, sample: ManyCanaries, claimed: ClaimSettings) -> Evidence:
+    return replace(
+        evidence,
+        tests=[AttackTest(sample, sample.scores, sample.member)],
+        assumptions=[*evidence.assumptions, ONE_RUN_ASSUMPTION],
+        warnings=[_SPLIT, *([NO_DESIGN] if claimed.claim else []), *evidence.warnings],
+        no_bound=None,
+        if_too_small=_REMEDY,
+        if_too_weak=_REMEDY,
+        estimates=metrics.of_one_run(sample, claimed),
+    )
 
 
 def _examples(source: Any, label: str | None) -> data.Examples:

@@ -20,26 +20,18 @@ from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers import files
 from dpaudit.recipes import own_mechanism
 from dpaudit.recipes.recipe import Recipe, assign, mechanism_kind
+from dpaudit.results.provenance import PATH_KEYS
 from dpaudit.tasks.data import BUILT_IN
 from dpaudit.tasks.settings import SYNTHETIC
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
+_NAMES = (*BUILT_IN, *SYNTHETIC, *STRATEGIES)
 _MOST_POINTS = 1000
 _MOST_BYTES = 1 << 20
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 _CASE = re.compile(rf"cases\.({_QUOTED}|[^.]+)(?:\.|$)")
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){32}""")
-_PATH_KEYS = (
-    "task.loss",
-    "task.data",
-    "task.folder",
-    "task.model",
-    "adversary.name",
-    "mechanism.name",
-    "adversary.path",
-    "mechanism.strategy",
-)
 
 
 @dataclass(frozen=True)
@@ -183,12 +175,8 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _located(key: str, value: Any, folder: Path) -> Any:
-    """A path as an absolute one: beside the recipe if it is there, else from where we run."""
-    if (
-        key not in _PATH_KEYS
-        or type(value) is not str
-        or value in (*BUILT_IN, *SYNTHETIC, *STRATEGIES)
-    ):
+    """A path from where we run: of the file beside the recipe if it is there, else as given."""
+    if key not in PATH_KEYS or type(value) is not str or value in _NAMES:
         return value
     file, suffix = value, ""
     if plugins.is_plugin(value):
@@ -198,5 +186,8 @@ def _located(key: str, value: Any, folder: Path) -> Any:
         return value
     for path in (folder / os.path.expanduser(file), Path(file)):
         if os.path.exists(path):
-            return f"{path.resolve()}{suffix}"
+            short = os.path.normpath(path)  # Through a link, ".." can lead elsewhere.
+            is_same = os.path.exists(short) and path.samefile(short)
+            short = os.path.join(os.curdir, short) if short in _NAMES else short
+            return f"{short if is_same else path}{suffix}"
     return value

@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import inspect
-import os
 from typing import Any
 
 from dpaudit.core import plugins
@@ -81,5 +80,5 @@ def _reference(kind: type) -> str | None:
     ):
         with contextlib.suppress(TypeError, OSError):
             if (path := inspect.getfile(kind)).endswith(".py"):
-                return f"{os.path.realpath(path)}:{kind.__name__}"
+                return f"{plugins.shown(path)}:{kind.__name__}"
     return None

@@ -11,6 +11,7 @@ from dpaudit.reports.wording import (
     is_inspection,
     label,
     percent,
+    shows_gaussian,
     spares_a_record,
 )
 from dpaudit.results.schema import (
@@ -24,6 +25,7 @@ from dpaudit.results.schema import (
 )
 
 _AT_THAT_NOISE = "epsilon_at_apparent_noise"
+_AS_IF_GAUSSIAN = ("xiang_epsilon", "cosine_epsilon")
 _AS_IT_RAN = "accounted for the steps that ran; a bound only if the other premises hold"
 _NO_TARGET = "the limit of this sample's size, whatever the mechanism; not a target"
 
@@ -50,17 +52,11 @@ def comparisons(result: Outcome) -> list[Comparison]:
     found, claim, sure = _noise(result), result.claim, percent(result.confidence)
     name, stated = f"Epsilon at delta {result.delta:g}", up(claim.epsilon) if claim else "-"
     if has_bounds(result):
-        found += [
-            Comparison(
-                name, stated, f"at least {down(result.epsilon_lower)}", f"at {sure} confidence"
-            ),
-            Comparison(
-                "  as if Gaussian",
-                "",
-                down(result.epsilon_gaussian),
-                result.epsilon_gaussian_condition,
-            ),
-        ]
+        least = f"at least {down(result.epsilon_lower)}"
+        found.append(Comparison(name, stated, least, f"at {sure} confidence"))
+        if shows_gaussian(result):
+            figure = down(result.epsilon_gaussian)
+            found.append(Comparison("  as if Gaussian", "", figure, GAUSSIAN_CONDITION))
     elif at_that_noise := result.estimates.get(_AT_THAT_NOISE):
         found.append(
             Comparison(
@@ -144,6 +140,8 @@ def further(result: Outcome) -> list[Row]:
         estimates.pop(_AT_THAT_NOISE, None)
     if result.gauge is None:
         estimates.pop("auc", None)
+    if not shows_gaussian(result):
+        estimates = {key: one for key, one in estimates.items() if key not in _AS_IF_GAUSSIAN}
     bounds = upper_rows(result, is_assumed(result))
     if bounds and is_inspection(result):
         bounds[0] = replace(bounds[0], note=_AS_IT_RAN)
@@ -269,7 +267,7 @@ def point_rows(result: Collection) -> list[tuple[str, ...]]:
             down(point.epsilon_lower) if has_bounds(point) else "-",
             "-" if point.epsilon_upper is None else up(point.epsilon_upper),
             "-" if point.epsilon_attainable is None else f"{point.epsilon_attainable:.2f}",
-            down(point.epsilon_gaussian) if has_bounds(point) else "-",
+            down(point.epsilon_gaussian) if shows_gaussian(point) else "-",
             f"{point.accuracy.mean:.1%}" if point.accuracy else "-",
         )
         for point in result.points
@@ -284,12 +282,9 @@ def point_notes(result: Collection) -> list[str]:
             *((f"{p.delta:g}", percent(p.confidence)) for p in result.points), strict=True
         )
     )
-    unusual = dict.fromkeys(p.epsilon_gaussian_condition for p in result.points)
-    conditions = f"It is {next(iter(unusual))}."
-    if len(unusual) > 1:
-        unusual.pop(GAUSSIAN_CONDITION, None)
-        others = (f" For some rows it is {words}." for words in unusual)
-        conditions = f"It is {GAUSSIAN_CONDITION}.{''.join(others)}"
+    conditions = f"It is {GAUSSIAN_CONDITION}."
+    if not all(map(shows_gaussian, result.points)):
+        conditions += " It is left out where the claim or the scores do not have that shape."
     upper = []
     if any(map(is_assumed, result.points)):
         upper.append("Upper bounds hold only if the training is as claimed.")

@@ -34,8 +34,7 @@ def of(result: Outcome | Collection | Search) -> Scope:
 
 
 def _of_outcome(result: Outcome) -> Scope:
-    """Release 1 stored no `kind`, so each kind is known by what it holds."""
-    if result.recipe is not None:
+    if result.kind == "run":
         observer = _OBSERVERS.get(result.threat_model, result.threat_model)
         return Scope(
             [
@@ -75,7 +74,7 @@ def _of_outcome(result: Outcome) -> Scope:
             ],
         )
     count = result.members + result.non_members
-    if result.threat_model == "supplied-scores":
+    if result.kind == "estimate":
         return Scope(
             ["How well the given scores or guesses tell members from non-members."],
             [

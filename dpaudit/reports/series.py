@@ -10,13 +10,7 @@ import numpy as np
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.reports import canvas, wording
 from dpaudit.reports.arrangement import Panel
-from dpaudit.results.schema import (
-    GAUSSIAN_CONDITION,
-    NOT_GAUSSIAN,
-    STANDARDISED,
-    Outcome,
-    Stop,
-)
+from dpaudit.results.schema import STANDARDISED, Outcome, Stop
 
 _NOTABLY = 1.15  # By default, an accountant is drawn only if it is this much looser somewhere.
 
@@ -98,8 +92,8 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
     yield Series("ceiling", label, lambda p, _: p.epsilon_ceiling, canvas.GREY, ":")
     label = "Best attack on as many models (estimate)"
     yield Series("attainable", label, lambda p, _: p.epsilon_attainable, "#444444", "--")
-    label = _gaussian_label({one.epsilon_gaussian_condition for one in outcomes})
-    yield Series("gaussian", label, lambda p, _: p.epsilon_gaussian, canvas.GREEN, ":", "^")
+    label = "Lower bound only if the curve is Gaussian"
+    yield Series("gaussian", label, _gaussian, canvas.GREEN, ":", "^")
     label = "Lower bound: Clopper-Pearson"
     yield Series(
         "clopper_pearson", label, lambda p, _: p.epsilon_clopper_pearson, canvas.SKY, "-", "s"
@@ -121,9 +115,5 @@ def _claimed(point: Outcome | Stop, outcome: Outcome) -> float | None:
     return outcome.claim.epsilon if outcome.claim and is_final else None
 
 
-def _gaussian_label(conditions: set[str]) -> str:
-    if NOT_GAUSSIAN in conditions:
-        return "Not a bound: as if the output were Gaussian"
-    if conditions != {GAUSSIAN_CONDITION}:
-        return "A bound only if Gaussian (the claim is not)"
-    return "Lower bound only if the curve is Gaussian"
+def _gaussian(point: Outcome | Stop, outcome: Outcome) -> float | None:
+    return point.epsilon_gaussian if wording.shows_gaussian(outcome) else None

@@ -51,6 +51,8 @@ def explanation(result: Outcome | Collection) -> str:
     if isinstance(result, Collection):
         return _of_collection(result)
     claim, proven = result.claim, _proven(result)
+    if result.no_bound:
+        return f"The attack told members from non-members with an AUC of {result.auc:.3f}. {proven}"
     if claim is None:
         caveat = "A lower bound can expose leakage, but never shows that there is none."
         return f"{proven} {caveat}" if has_bounds(result) else proven
@@ -92,17 +94,21 @@ def what_was_read(result: Outcome | Collection) -> list[str]:
 
 def has_bounds(result: Outcome) -> bool:
     """Whether the audit had canaries with coins. A gauge alone bounds no epsilon."""
-    return result.canaries > 0
+    return result.canaries > 0 and not result.no_bound
+
+
+def shows_gaussian(result: Outcome) -> bool:
+    return has_bounds(result) and result.epsilon_gaussian_applies
 
 
 def is_inspection(result: Outcome) -> bool:
     """Whether the audit watched a script from the inside."""
-    return not has_bounds(result) and result.gauge is None
+    return result.canaries == 0 and result.gauge is None
 
 
 def is_assumed(result: Outcome) -> bool:
     """Whether its upper bound holds only if the training is as claimed."""
-    return result.recipe is None or DECLARED in result.warnings
+    return result.kind != "run" or DECLARED in result.warnings
 
 
 def spares_a_record(result: Outcome) -> bool:
@@ -117,6 +123,8 @@ def _by_attack(result: Outcome) -> bool:
 def _proven(result: Outcome) -> str:
     if is_inspection(result):
         return ""
+    if result.no_bound:
+        return result.no_bound
     if not has_bounds(result):
         return "The gauge measures the noise, and gives no lower bound on epsilon."
     return (

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core.errors import AuditError
+from dpaudit.results.migration import migrate
 from dpaudit.results.schema import FORMAT
 
 
@@ -36,15 +37,14 @@ def write(path: Path, content: str | bytes) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A stored JSON object, if its format is one that this release knows."""
+    """A stored JSON object, as this release would have written it."""
     try:
         stored = json.loads(path.read_bytes())
-        version = int(stored["format"])
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        if (version := int(stored["format"])) <= FORMAT:
+            return migrate(stored)
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise AuditError(f"{path} is damaged, or was not written by dpaudit ({error}).") from None
-    if version > FORMAT:
-        raise AuditError(f"{path} has format {version}, from a newer dpaudit. Upgrade to read it.")
-    return stored
+    raise AuditError(f"{path} has format {version}, from a newer dpaudit. Upgrade to read it.")
 
 
 def write_columns(

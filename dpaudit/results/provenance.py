@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -18,8 +18,14 @@ from typing import Any
 
 from dpaudit.core import plugins
 from dpaudit.core.settings import flatten
+from dpaudit.results import redaction
 from dpaudit.tasks.settings import FROM_PYTHON
 
+PATH_KEYS = (
+    *("task.loss", "task.data", "task.folder", "task.model"),
+    *("adversary.name", "adversary.path", "mechanism.name", "mechanism.strategy"),
+)
+"""The keys of a recipe whose value may be a file, or `file.py:name`."""
 _WORD = re.compile(r"(?!(true|false|nan|inf|infinity)$)[a-z][\w./:-]*", re.IGNORECASE)
 
 
@@ -60,7 +66,8 @@ def hashes(*audited: Any) -> dict[str, str]:
                 for file in sorted(path.iterdir()) if name and path.is_dir() else [path]:
                     if file.is_file():
                         with file.open("rb") as opened:
-                            found[str(file)] = hashlib.file_digest(opened, "sha256").hexdigest()
+                            digest = hashlib.file_digest(opened, "sha256").hexdigest()
+                        found[redaction.path(str(file))] = digest
             elif callable(thing):
                 code = thing if hasattr(thing, "__qualname__") else type(thing)
                 source = inspect.getsource(code).encode()
@@ -75,9 +82,23 @@ def own_hash() -> dict[str, str]:
     return {"dpaudit's source": hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()}
 
 
+def identity(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """A recipe with each file by its bare name. Its content tells it apart, and not its place."""
+    return with_paths(redaction.settings(recipe), os.path.basename)
+
+
+def with_paths(values: Any, change: Callable[[str], str], key: str = "") -> Any:
+    """A recipe's `values`, its cases and its sweep, with `change` made to what may be a path."""
+    if isinstance(values, Mapping):
+        return {name: with_paths(v, change, f"{key}.{name}") for name, v in values.items()}
+    if isinstance(values, list):
+        return [with_paths(value, change, key) for value in values]
+    return change(values) if isinstance(values, str) and key.endswith(PATH_KEYS) else values
+
+
 def command(values: Mapping[str, Any]) -> str:
     """The `dpaudit run` of a recipe's `values`, as one line that needs no recipe file."""
-    settings = dict(flatten(values))
+    settings = dict(flatten(redaction.settings(values)))
     objects = {
         "task.model": "model",
         "task.data": "data",
@@ -96,7 +117,7 @@ def command(values: Mapping[str, Any]) -> str:
 def overrides(settings: Mapping[str, Any]) -> list[str]:
     """Each setting as the KEY=VALUE that `--set` reads back."""
     found = []
-    for key, value in flatten(settings):
+    for key, value in flatten(redaction.settings(settings)):
         plain = isinstance(value, str) and _WORD.fullmatch(value)
         found.append(
             f"{key}={value if plain else json.dumps(value, ensure_ascii=False, default=str)}"

@@ -12,7 +12,6 @@ from dpaudit.estimators.clopper_pearson import ClopperPearson
 FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
-SAMPLED_CONDITION = f"{GAUSSIAN_CONDITION}; the claim's is not, because of its sampling"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
 POWERLESS = "By our estimate it would have missed even a very large shortfall in noise."
 DECLARED = (
@@ -158,7 +157,7 @@ class Estimate(Schema):
 class _Headline(Schema):
     format: int = FORMAT
     kind: str | None = None
-    """The command that made the result. Release 1 did not store it."""
+    """The command that made the result."""
     verdict: Verdict | None = None
     cause: str | None = None
     """The likely cause of a violation, or why the claim is unsettled and what would settle it."""
@@ -170,6 +169,10 @@ class Outcome(Upper, Lower, _Headline):
     epsilon_attainable: float | None = None
     """An estimate of the best attack's `epsilon_lower`, if the upper bound were exact."""
     epsilon_gaussian_condition: str = GAUSSIAN_CONDITION
+    epsilon_gaussian_applies: bool = True
+    """Whether nothing speaks against that condition. Only then is the figure shown."""
+    no_bound: str | None = None
+    """Why the scores bound no epsilon and test no claim, if they do not. The bounds are then 0."""
     clopper_pearson: ClopperPearson
     auc: float | None
     """None if there are no scores, as with a gauge alone or bare counts of guesses."""
@@ -204,7 +207,7 @@ class Outcome(Upper, Lower, _Headline):
     recipe: dict[str, Any] | None = Field(None, repr=False)
     command: str | None = None
     date: str | None = None
-    """The day on which it was judged, in UTC. Release 1 stored neither this nor `hashes`."""
+    """The day on which it was judged, in UTC."""
     hashes: dict[str, str] = Field({}, repr=False)
     """The SHA-256 of the code and the files that were audited, by name."""
     versions: dict[str, str] = Field({}, repr=False)

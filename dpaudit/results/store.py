@@ -14,9 +14,10 @@ import numpy as np
 import pydantic
 import tomli_w
 
+from dpaudit.core import plugins
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
-from dpaudit.results import files
+from dpaudit.results import files, provenance, redaction
 from dpaudit.results import folder as folders
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.schema import Collection, Outcome, Search
@@ -78,7 +79,18 @@ class Store:
     def save_recipe(self, values: Mapping[str, Any], versions: Mapping[str, str]) -> None:
         if self.folder:
             made_with = ", ".join(f"{name} {version}" for name, version in versions.items())
+            values = redaction.settings(provenance.with_paths(values, self._from_here))
             files.write(self.folder / "recipe.toml", f"# {made_with}\n\n{tomli_w.dumps(values)}")
+
+    def _from_here(self, name: str) -> str:
+        """A relative path as seen from this folder, unless that would spell out where we run."""
+        assert self.folder is not None
+        file = name.rpartition(":")[0] if plugins.is_plugin(name) else name
+        folder, here = self.folder.resolve(), Path.cwd()
+        if os.path.isabs(file) or not Path(file).suffix or not os.path.exists(file):
+            return name
+        up = os.path.relpath(here, folder)
+        return os.path.join(up, name) if folder.is_relative_to(here) else name
 
     def point_folder(self, index: int) -> Path | None:
         """The folder of a sweep's point, which is a stored audit of its own."""

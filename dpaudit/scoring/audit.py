@@ -21,7 +21,7 @@ from dpaudit.scoring import sources
 from dpaudit.scoring.sources import Source
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, Evidence
+from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, UNKNOWN_SPLIT, Evidence
 from dpaudit.verdicts.judge import judge
 from dpaudit.verdicts.tests import AttackTest, GuessTest, Test
 
@@ -150,14 +150,15 @@ def _of_scores(
         )
     estimates: dict[str, Estimate] = {}
     rows = _rows_by_run(read.runs, len(scores), one_run.asked)
-    if rows is None:
+    is_unknown = terms.unknown_split and not one_run.asked
+    if rows is None or is_unknown:
         ranking = Ranking.of(scores[member], scores[~member])
         sample: Sample = IndependentRuns(ranking, terms.copies)
         if terms.declared_threshold is not None and not lower:
             sample = FixedThreshold(ranking, terms.copies, terms.declared_threshold)
         test = AttackTest(sample, scores[:, None], member[:, None], weight=terms.alpha_share)
-        assumptions = [_INDEPENDENT]
-        warnings.append(_INDEPENDENT)
+        assumptions = [] if is_unknown else [_INDEPENDENT]
+        warnings += assumptions
     else:
         guesses = _declared(
             terms.declared_guesses if one_run.guesses is None else one_run.guesses, scores
@@ -184,6 +185,7 @@ def _of_scores(
     return replace(
         _evidence(test, claimed, assumptions, warnings, powerless, estimates),
         read=[_what_was_read(read, lower)] if read.origin else [],
+        no_bound=UNKNOWN_SPLIT.format(flag="--one-run") if is_unknown else None,
         gaussian_condition=NOT_GAUSSIAN if terms.not_gaussian else GAUSSIAN_CONDITION,
     )
 

@@ -16,6 +16,11 @@ ONE_RUN_ASSUMPTION = (
     "that each record's membership was its own fair coin, and that the scores were computed "
     "without knowing the coins."
 )
+UNKNOWN_SPLIT = (
+    "The scores bound epsilon only if a fair coin decided which records were members. Two sets "
+    "that differ in source, time or preprocessing can be told apart under any model. If each "
+    "record did get its own fair coin, declare that with {flag}."
+)
 NO_DESIGN = (
     "These scores have no design, so their power is that of their measured separation. This result "
     "cannot tell a tight attack on correct training from a weak attack on leaky training."
@@ -52,6 +57,8 @@ class Evidence:
     """Whether a computation has refuted the claim, without a test."""
     powerless: str | None = None
     """Why "not refuted" would mean nothing here."""
+    no_bound: str | None = None
+    """The premise that the scores lack, without which they bound nothing and refute nothing."""
     if_too_small: str = ""
     """The remedy, should the main test's design have too little power."""
     if_too_weak: str = ""

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import down, up
+from dpaudit.estimators import shape
+from dpaudit.estimators.counts import Counts
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.schema import (
+    GAUSSIAN_CONDITION,
     NOT_GAUSSIAN,
     POWERLESS,
-    SAMPLED_CONDITION,
     Collection,
     Outcome,
     ProbeSummary,
@@ -58,12 +60,15 @@ def judge(
     If it is `strict`, a finding is a doubt.
     """
     tests = evidence.tests
-    p_values = {test: test.p_value(claim) for test in tests} if claim else {}
+    p_values = {t: t.p_value(claim) for t in tests} if claim and not evidence.no_bound else {}
     rejecting = [test for test, p in p_values.items() if p <= levels.false_alarm]
     rejecting.sort(key=lambda test: -test.priority)
     shown = next((t for t in [*rejecting[:1], *tests] if isinstance(t, AttackTest)), tests[0])
     figures, power, ruling = shown.figures(levels), None, Ruling()
-    if claim is not None:
+    if evidence.no_bound:
+        figures = figures.without_bounds()
+        ruling = _rule([], [evidence.no_bound]) if claim else ruling
+    elif claim is not None:
         power = tests[0].power(claim, levels.false_alarm)
         refutations = [*_proofs(evidence), *(test.cause for test in rejecting[:1])]
         doubts = [
@@ -74,13 +79,12 @@ def judge(
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
     gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise
     warnings = [*evidence.warnings, *evidence.upper.warnings]
-    attainable, curve, condition = None, None, evidence.gaussian_condition
+    attainable, curve, condition = None, None, _gaussian_condition(evidence, claim, shown)
     claimed = claim.accounting if claim else None
     if isinstance(shown, AttackTest):
-        attainable = shown.attainable(evidence.accounting or claimed, levels)
+        if not evidence.no_bound:
+            attainable = shown.attainable(evidence.accounting or claimed, levels)
         curve = shown.sample.tested(claim.curve) if claim else None
-    if claimed and claimed.is_amplified and condition != NOT_GAUSSIAN:
-        condition = SAMPLED_CONDITION
     outcome = Outcome(
         kind=origin.kind,
         verdict=ruling.verdict,
@@ -88,6 +92,8 @@ def judge(
         **dict(Upper.like(evidence.upper, warnings=warnings)),
         epsilon_attainable=attainable,
         epsilon_gaussian_condition=condition,
+        epsilon_gaussian_applies=condition == GAUSSIAN_CONDITION,
+        no_bound=evidence.no_bound,
         clopper_pearson=figures.clopper_pearson,
         auc=figures.auc,
         auc_allowed=curve.auc if curve else None,
@@ -123,6 +129,21 @@ def judge(
         versions=origin.versions,
     )
     return _with_scores(outcome, shown, curve)
+
+
+def _gaussian_condition(evidence: Evidence, claim: Claim | None, shown: Test) -> str:
+    """When `epsilon_gaussian` is a bound, with whatever speaks against that here."""
+    if evidence.gaussian_condition == NOT_GAUSSIAN:
+        return NOT_GAUSSIAN
+    accounting = claim.accounting if claim else evidence.accounting
+    if accounting and accounting.is_amplified:
+        return f"{GAUSSIAN_CONDITION}; the claim's is not, because of its sampling"
+    if claim and not accounting:
+        return f"{GAUSSIAN_CONDITION}; the claim's is not known to be"
+    sample = shown.sample if isinstance(shown, AttackTest) else None
+    if sample and not isinstance(sample, Counts) and shape.rejects_gaussian(sample.ranking):
+        return f"{GAUSSIAN_CONDITION}; the scores reject that shape"
+    return GAUSSIAN_CONDITION
 
 
 def _proofs(evidence: Evidence) -> Iterator[str | None]:
@@ -195,7 +216,8 @@ def _with_scores(outcome: Outcome, shown: Test, curve: TradeoffCurve | None) -> 
     if scores.shape[1] == 1:
         scores, member = scores[:, 0].copy(), member[:, 0]
     not_gaussian = outcome.epsilon_gaussian_condition == NOT_GAUSSIAN
-    return Point(outcome, scores, member, curve, replace(shown.terms, not_gaussian=not_gaussian))
+    terms = replace(shown.terms, not_gaussian=not_gaussian, unknown_split=bool(outcome.no_bound))
+    return Point(outcome, scores, member, curve, terms)
 
 
 def judge_together(
@@ -203,7 +225,7 @@ def judge_together(
 ) -> Audit:
     """One verdict for all `points`, by Bonferroni's correction."""
     outcomes = [point.outcome for point in points]
-    judged = [(o.verdict, o.p_value) for o in outcomes if o.p_value is not None]
+    judged = [(o.verdict, 1.0 if o.p_value is None else o.p_value) for o in outcomes if o.verdict]
     p_value, ruling = None, Ruling()
     if judged:
         p_value = min(1.0, min(p for _, p in judged) * len(judged))
@@ -211,7 +233,8 @@ def judge_together(
         doubt = f"{unsettled} of the {len(outcomes)} audits settled too little. Each says why."
         # An inspection's proof took no significance, so there is none to correct for.
         is_proved = any(
-            o.verdict == "violated" and (o.p_value or 0) > o.false_alarm for o in outcomes
+            o.verdict == "violated" and (o.p_value is None or o.p_value > o.false_alarm)
+            for o in outcomes
         )
         ruling = _rule(
             [None] if is_proved or p_value <= false_alarm else [], [doubt] if unsettled else []

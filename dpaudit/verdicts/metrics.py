@@ -38,6 +38,12 @@ class Figures:
     non_members: int = 0
     estimates: dict[str, Estimate] = field(default_factory=dict)
 
+    def without_bounds(self) -> "Figures":
+        """The attack's own figures, for the records of one model that no known coin split."""
+        kept = {key: one for key, one in self.estimates.items() if not key.endswith("epsilon")}
+        bare = Figures(1, canaries=self.members + self.non_members, estimates=kept)
+        return replace(bare, auc=self.auc, members=self.members, non_members=self.non_members)
+
 
 def of_scores(sample: Sample, levels: Levels, weight: float) -> Figures:
     significance, sizes = weight * (1 - levels.confidence), sample.ranking.sizes

@@ -8,7 +8,8 @@ from helpers import ROOT
 
 import dpaudit
 
-PAGES = [ROOT / "README.md", ROOT / "reports/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "reports/README.md"]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 
 
 def test_the_reference_is_that_of_the_docstrings_and_is_whole():

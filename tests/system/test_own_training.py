@@ -191,11 +191,30 @@ def test_a_model_without_canaries():
     members, others, elsewhere = (TensorDataset(*data[i : i + 200]) for i in (0, 200, 400))
     model = overfit(network(), members)
     references = [overfit(network(), elsewhere) for _ in range(3)]
-    attack = functools.partial(dpaudit.audit_membership, model, members, others)
+    attack = functools.partial(dpaudit.audit_membership, model, members, others, fair_coin=True)
     for result in (
         attack(),
         *(attack(attack=name, references=references) for name in ("lira", "rmia")),
     ):
-        assert result.auc > 0.7 and "only if a fair coin" in result.warnings[0]
+        assert result.auc > 0.7 and "declared, and not checked" in result.warnings[0]
     with pytest.raises(AuditError, match="fair coins"):
-        dpaudit.audit_membership(model, data, others)
+        dpaudit.audit_membership(model, data, others, fair_coin=True)
+
+
+def test_no_bound_unless_a_fair_coin_is_declared():
+    """The model saw neither set, and only their sources differ."""
+    model, inputs = nn.Linear(1, 2), torch.linspace(1, 2, 300)[:, None]
+    model.weight.data = torch.tensor([[-1.0], [1.0]])
+    sets = [(sign * inputs, torch.ones(300).long()) for sign in (1, -1)]
+    result = dpaudit.audit_membership(model, *sets, epsilon=1.0, out="split")
+    assert (result.verdict, result.auc, result.p_value) == ("inconclusive", 1.0, None)
+    assert result.epsilon_lower == result.mu_lower == result.epsilon_gaussian == 0
+    assert "--fair-coin" in result.cause and "at least" not in str(result)
+    assert "at least" not in result.report.read_text() and not Path("split/gap.png").exists()
+    assert dpaudit.report("split").verdict == "inconclusive"
+    again = functools.partial(dpaudit.estimate, file="split/scores.csv", epsilon=1.0)
+    assert (again().verdict, again(one_run=True).verdict) == ("inconclusive", "violated")
+    unequal = dpaudit.audit_membership(model, sets[0], [part[:30] for part in sets[1]])
+    assert unequal.verdict is None and unequal.epsilon_lower == 0
+    declared = dpaudit.audit_membership(model, *sets, epsilon=1.0, fair_coin=True)
+    assert declared.verdict == "violated"

@@ -55,6 +55,25 @@ def test_a_sampled_claim_is_said_not_to_be_gaussian():
     assert "the claim's is not" in condition(0.01) and "is not" not in condition(1.0)
 
 
+@pytest.mark.parametrize(
+    ("noise", "claim", "shown"),
+    [
+        ("normal", {}, True),
+        ("normal", {"noise_multiplier": 1.0, "sample_rate": 1.0, "steps": 1}, True),
+        ("normal", {"noise_multiplier": 0.5, "sample_rate": 0.1, "steps": 100}, False),
+        ("laplace", {"epsilon": 1.0}, False),
+        ("laplace", {}, False),
+    ],
+)
+def test_the_gaussian_figure_is_shown_only_where_it_could_be_a_bound(noise, claim, shown):
+    scores = getattr(np.random.default_rng(0), noise)([[1], [0]], size=(2, 2000))
+    result = dpaudit.estimate(*scores, **claim)
+    drawn = result.plot(series=["gaussian", "lower"]).legends[0].get_texts()
+    assert result.epsilon_gaussian > 3 and result.epsilon_gaussian_applies == shown
+    assert ("if Gaussian" in str(result)) == ("if Gaussian" in result._repr_html_()) == shown
+    assert any("Gaussian" in text.get_text() for text in drawn) == shown
+
+
 def test_the_sampling_band_holds_the_true_curve():
     from scipy.stats import norm
 

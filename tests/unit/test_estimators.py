@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.proportion import proportion_confint
 
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.estimators import auc, clopper_pearson, tail
+from dpaudit.estimators import auc, clopper_pearson, shape, tail
 from dpaudit.estimators.ranks import Ranking
 
 
@@ -53,3 +53,13 @@ def test_the_reported_counts_are_those_of_the_reported_threshold(seed):
     assert bound.true_positives == guess(members, bound.threshold).sum()
     assert bound.false_positives == guess(others, bound.threshold).sum()
     assert ranking.auc == pytest.approx(roc_auc_score([1] * 400 + [0] * 400, [*members, *others]))
+
+
+@pytest.mark.parametrize(
+    ("law", "size", "least", "most"),
+    [("normal", 100, 0, 8), ("normal", 2000, 0, 8), ("laplace", 2000, 195, 200)],
+)
+def test_the_shape_test_keeps_its_level_and_sees_laplace_noise(law, size, least, most):
+    draw = getattr(np.random.default_rng(0), law)
+    pairs = (Ranking.of(*draw([[1], [0]], size=(2, size))) for _ in range(200))
+    assert least <= sum(map(shape.rejects_gaussian, pairs)) <= most
