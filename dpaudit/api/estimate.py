@@ -32,6 +32,9 @@ def estimate(
     member_label: str | None = None,
     decimal: str | None = None,
     header: bool | None = None,
+    sheet: str | int | None = None,
+    in_column: str | None = None,
+    out_column: str | None = None,
     guesses: int | None = None,
     correct: int | None = None,
     canaries: int | None = None,
@@ -58,6 +61,9 @@ def estimate(
             right, and how many records had a coin.
         score_column, member_column, member_label, decimal: For a file that is ambiguous.
         header: Whether the first row names the columns, where that cannot be told.
+        sheet: A workbook's sheet, by its name or its number from 1.
+        in_column, out_column: The members' and the non-members' scores, in a file that has each
+            world as a column.
         out: A folder for the result and its report.
     """
     claimed = ClaimSettings.of(
@@ -69,7 +75,10 @@ def estimate(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    reading = Reading(score_column, member_column, member_label, decimal, header)
+    sheet = None if sheet is None else str(sheet)
+    reading = Reading(
+        score_column, member_column, member_label, decimal, header, sheet, in_column, out_column
+    )
     source = Source(members, non_members, file, memberships, reading)
     one_model = audit.OneRun(one_run, guesses, correct, canaries)
     return present(audit.conduct(source, counts, claimed, direction, one_model, out))

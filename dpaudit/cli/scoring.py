@@ -43,6 +43,11 @@ def estimate(
     member_label: Annotated[str | None, Option(help="The value in it that means a member.")] = None,
     decimal: Annotated[str | None, Option(help="The decimal mark, '.' or ','.")] = None,
     header: Annotated[bool | None, Option(help="Whether the first row is names.")] = None,
+    sheet: Annotated[str | None, Option(help="A workbook's sheet: its name or number.")] = None,
+    in_column: Annotated[
+        str | None, Option(help="The members' scores, if each world is a column.")
+    ] = None,
+    out_column: Annotated[str | None, Option(help="The non-members' scores, likewise.")] = None,
     tp: Annotated[int | None, Option(help="True positives, in place of a file.")] = None,
     fn: Annotated[int | None, Option(help="False negatives.")] = None,
     fp: Annotated[int | None, Option(help="False positives.")] = None,
@@ -82,5 +87,8 @@ def estimate(
         member_label=member_label,
         decimal=decimal,
         header=header,
+        sheet=sheet,
+        in_column=in_column,
+        out_column=out_column,
         out=out,
     )

@@ -32,6 +32,11 @@ def name_key(name: str) -> str:
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()).strip("_")
 
 
+def shape(text: str) -> str:
+    """The cell with each run of digits as one zero: `$37` and `$5` have the same."""
+    return re.sub(r"\d+", "0", text)
+
+
 def number(text: str, decimal: str) -> float:
     """The cell's value under the decimal mark `decimal`, or NaN if it is not a number."""
     text = tidy(text).replace("\u2212", "-").replace("\u2013", "-")

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from dpaudit.core.errors import AuditError
+from dpaudit.core.errors import AuditError, clipped
 from dpaudit.readers import cells
 from dpaudit.readers.columns import Format
 
@@ -43,14 +43,15 @@ def sniff(lines: list[str], source: str, form: Format) -> Dialect:
     if form.header is not None:
         header = (first if header is None else header) if form.header else None
     elif header is None and _is_numbering(rows[first], sample):
-        header = first if form.numbered or _numbers_are_names(rows[first], sample, source) else None
+        are_names = form.numbered or _numbers_are_names(rows[first], sample, source, form)
+        header = first if are_names else None
         notes = [] if header is None else [f"read line {first + 1} as the columns' names."]
     names = None if header is None else rows[header]
     if names is not None and len(names) == width - 1 and sample[-1][0]:
         names = ["", *names]  # R leaves the index column without a name.
     skipped = first if header is None else header + 1
     data = [row for i, row in rows.items() if i >= skipped and len(row) == width]
-    marks = _decimals(list(zip(*data, strict=True)), separator, source, form.decimal is None)
+    marks = _decimals(list(zip(*data, strict=True)), names, separator, source, form)
     titles = [i + 1 for i in rows if i < skipped and i != header and lines[i][:4] != "sep="]
     if titles:
         notes.append(f"read line {', '.join(map(str, titles))} as a title, not as data.")
@@ -66,7 +67,9 @@ def _is_numbering(row: list[str], sample: list[tuple[str, ...]]) -> bool:
     return bool(numbers) and numbers == [str(i) for i in range(len(numbers))] and words_are_new
 
 
-def _numbers_are_names(row: list[str], sample: list[tuple[str, ...]], source: str) -> bool:
+def _numbers_are_names(
+    row: list[str], sample: list[tuple[str, ...]], source: str, form: Format
+) -> bool:
     pairs = [(cell, column) for cell, column in zip(row, sample, strict=False) if any(column)]
     is_unlike = any(
         2 * sum(c.lstrip("-").isdecimal() for c in column) < len(column) for _, column in pairs
@@ -78,8 +81,7 @@ def _numbers_are_names(row: list[str], sample: list[tuple[str, ...]], source: st
     if all(cell for cell, _ in pairs) and (is_unlike or has_words or len(pairs) > 2):
         raise AuditError(
             f"{source}: its first row, {', '.join(row)[:40]}, could be data or the numbers that "
-            "pandas gives to columns. Say which with --header or --no-header (in a recipe, "
-            "task.header)."
+            f"pandas gives as a header. {form.ask_header}"
         )
     return False
 
@@ -174,8 +176,12 @@ def _could_name(cell: str, column: tuple[str, ...], position: int, first: bool) 
     word = cells.tidy(cell)
     # A word that the column holds is data, but for a header said again, and "member" as both.
     usual = sum(cells.tidy(value) == word for value in column) > len(column) / 20
+    # So is an amount or a date, above others that are written like it.
+    shape = cells.shape(word)
+    is_alike = shape != word and not word[0].isalpha() and shape in map(cells.shape, column)
     return not (
         cells.is_number(cell)
+        or is_alike
         or word in cells.MISSING
         or (usual and not (first and word == "member"))
     )
@@ -190,17 +196,22 @@ def _first_data_line(rows: dict[int, list[str]], sample: list[tuple[str, ...]]) 
 
 
 def _decimals(
-    columns: list[tuple[str, ...]], separator: str, source: str, strict: bool
+    columns: list[tuple[str, ...]],
+    names: list[str] | None,
+    separator: str,
+    source: str,
+    form: Format,
 ) -> list[str]:
     proven = [cells.decimal_mark(column[:300]) for column in columns]
     agreed = {mark for mark in proven if mark}
     usual = agreed.pop() if len(agreed) == 1 else None
-    for column, mark in zip(columns, proven, strict=True):
+    for i, (column, mark) in enumerate(zip(columns, proven, strict=True)):
         doubtful = [c for c in column if "," in c and not math.isnan(cells.number(c, ","))]
-        if strict and doubtful and not (mark or usual) and separator != ";":
+        if doubtful and not (form.decimal or mark or usual) and separator != ";":
+            name = clipped(repr(names[i])) if names and i < len(names) else i + 1
             raise AuditError(
-                f"{source}: {doubtful[0]!r} could have a decimal comma or a thousands separator. "
-                "Name the decimal mark with --decimal (in a recipe, task.decimal)."
+                f"{source}: in the column {name}, {doubtful[0]!r} could have a decimal comma or a "
+                f"thousands separator. {form.ask_decimal}"
             )
     fallback = (
         "," if separator == ";" and not any("." in c for col in columns for c in col) else "."

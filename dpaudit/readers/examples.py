@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from dpaudit.core.errors import AuditError
-from dpaudit.readers import cells
+from dpaudit.core.errors import AuditError, listed
+from dpaudit.readers import cells, features, labels, matching
 from dpaudit.readers.columns import Column, Format, Table
-from dpaudit.readers.files import MOST_CELLS, read_arrays, require_at_most
+from dpaudit.readers.files import read_arrays, require_workbook
 
-_LABELS = ("label", "labels", "target", "targets", "class", "y")
 _INPUTS = ("x", "inputs", "features", "data", "images")
 _TOTALS = ("total", "totals", "grand total", "sum")
-_TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_MOST_ROWS, _MOST_CATEGORIES = 20_000_000, 1000
+_MOST_ROWS = 20_000_000
 
 
 @dataclass(frozen=True)
 class Labelled:
+    """Records from a file. `read` and `warnings` are stored, so they never quote a cell."""
+
     inputs: np.ndarray
     labels: np.ndarray
     read: str
@@ -30,135 +30,116 @@ class Labelled:
 def read_examples(
     path: Path, label: str | None, form: Format, drop: Sequence[str] = (), as_given: bool = False
 ) -> Labelled:
-    """The inputs [N, ...] and their classes [N], which are numbered in sorted order.
+    """The inputs [N, ...] and their classes [N], which are numbered in sorted order."""
+    return _read([path], label, form, drop, as_given)[0]
 
-    If they are to stay `as_given`, for a model that exists, they must be class indices and numbers.
+
+def read_together(
+    paths: Sequence[Path], label: str | None, form: Format, drop: Sequence[str] = ()
+) -> list[Labelled]:
+    """Each file's records for a model that exists, with the columns in the first file's order.
+
+    Nothing is encoded, so the labels must be class indices and the inputs numbers.
     """
-    key = "--label" if as_given else "task.label"
-    if (arrays := read_arrays(path)) is not None:
-        if drop:
-            raise AuditError(f"task.drop: {path} holds arrays, which have no columns to drop.")
-        inputs, table = _from_arrays(arrays, path, label, key)
-        target, read = table.columns[0], f"inputs of the shape {inputs.shape[1:]}"
-    else:
-        from dpaudit.readers.tables import read_table  # Pandas is slow to import.
+    return _read(paths, label, form, drop, as_given=True) if paths else []
 
-        table = read_table(path, _MOST_ROWS, form)
-        if len({len(column.numbers) for column in table.columns}) > 1:
-            raise AuditError(f"{path}: its lists have different lengths.")
-        if any(cells.tidy(column.text(-1)).rstrip(":") in _TOTALS for column in table.columns[:1]):
-            raise AuditError(f"{path}, row {table.lines[-1]}: this looks like totals. Remove it.")
-        dropped = {id(table.column(name, "task.drop")) for name in drop}
-        kept = [column for column in table.columns if id(column) not in dropped]
-        target = table.column(label, key) if label else _label_column(table, kept, key)
-        is_odd = target.codes[0] >= 0 and (target.codes == target.codes[0]).sum() == 1
+
+def _read(
+    paths: Sequence[Path], label: str | None, form: Format, drop: Sequence[str], as_given: bool
+) -> list[Labelled]:
+    if form.sheet is not None:
+        require_workbook(paths, form.option("sheet"))
+    contents = [read_arrays(path) or _table(path, form) for path in paths]
+    tables = [one for one in contents if isinstance(one, Table)]
+    if len(tables) == len(paths):
+        return _of_tables(tables, label, form, drop, as_given)
+    bare = next(path for path, one in zip(paths, contents, strict=True) if isinstance(one, dict))
+    if named := [table for table in tables if table.named]:
+        raise matching.unnamed(named[0].source, bare)
+    if drop:
+        raise AuditError(f"{form.option('drop')}: {bare} holds arrays, with no columns to drop.")
+    found = []
+    for path, one in zip(paths, contents, strict=True):
+        if isinstance(one, Table):
+            found += _of_tables([one], label, form, (), as_given)
+            continue
+        if len(one) == 1 and (matrix := next(iter(one.values()))).ndim == 2 and matrix.size:
+            label = label or str(labels.find_in_matrix(matrix, path, form) + 1)
+            inputs, table = _of_matrix(matrix, path, label, form)
+        else:
+            inputs, table = _of_arrays(one, path, label, form)
+        read = f"inputs of the shape {inputs.shape[1:]}"
+        found.append(_labelled(table, table.columns[0], inputs, read, form, as_given))
+    return found
+
+
+def _table(path: Path, form: Format) -> Table:
+    from dpaudit.readers.tables import read_table  # Pandas is slow to import.
+
+    table = read_table(path, _MOST_ROWS, form)
+    if len({len(column.numbers) for column in table.columns}) > 1:
+        raise AuditError(f"{path}: its lists have different lengths: {table.lengths}.")
+    if any(cells.tidy(column.text(-1)).rstrip(":") in _TOTALS for column in table.columns[:1]):
+        raise AuditError(f"{path}, row {table.lines[-1]}: this looks like totals. Remove it.")
+    return table
+
+
+def _of_tables(
+    tables: list[Table], label: str | None, form: Format, drop: Sequence[str], as_given: bool
+) -> list[Labelled]:
+    first, kept = tables[0], matching.matched(tables, drop, form)
+    target = first.column(label, form.option("label")) if label else None
+    target = target or labels.find(first, kept[0], form)
+    if (place := next((i for i, c in enumerate(kept[0]) if c is target), None)) is None:
+        raise AuditError(f"{form.option('drop')}: {first.quoted(target)} is the label.")
+    is_header = bool(first.called(label)) if label else target.key in labels.NAMES
+    others = [i for i in range(len(kept[0])) if i != place]
+    indices = {i for i in others if any(columns[i].is_index for columns in kept)}
+    found = []
+    for table, columns in zip(tables, kept, strict=True):
+        table, codes = table.vouched(columns if is_header else []), columns[place].codes
+        is_odd = codes[0] >= 0 and (codes == codes[0]).sum() == 1
         if is_odd and not table.named and form.header is None:
-            raise AuditError(f"{path}: its first row may be a header. Say so with task.header.")
-        inputs, read = _features(table, [c for c in kept if c is not target], as_given)
-    labels, names = _classes(table, target, key, as_given)
+            raise AuditError(f"{table.source}: its first row may be a header. {form.ask_header}")
+        for i in sorted(indices):
+            table.notes.append(f"Left out {table.stored(columns[i])}, which numbers the rows.")
+        used = [columns[i] for i in others if i not in indices]
+        inputs, read = features.read(table, used, form, as_given)
+        found.append(_labelled(table, columns[place], inputs, read, form, as_given))
+    return found
+
+
+def _labelled(
+    table: Table, target: Column, inputs: np.ndarray, read: str, form: Format, as_given: bool
+) -> Labelled:
+    classes, count = labels.classes(table, target, form, as_given)
     read = (
-        f"{len(labels):,} records from {path.name}, with {read}. The label is {target.name!r}, "
-        f"with {len(names):,} classes: {_listed(names)}."
+        f"{len(classes):,} records from {Path(table.source).name}, with {read}. The label is "
+        f"{table.stored(target)}, with {count:,} classes."
     )
-    return Labelled(inputs, labels, read, table.notes)
+    return Labelled(inputs, classes, read, table.notes)
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(name[:40] for name in names[:12]) + ", ..." * (len(names) > 12)
-
-
-def _from_arrays(
-    arrays: dict[str, np.ndarray], path: Path, label: str | None, key: str
+def _of_matrix(
+    matrix: np.ndarray, path: Path, label: str, form: Format
 ) -> tuple[np.ndarray, Table]:
-    if len(arrays) == 1 and (only := next(iter(arrays.values()))).ndim == 2 and only.size:
-        if label and not (label.isdecimal() and 1 <= int(label) <= only.shape[1]):
-            raise AuditError(f"{key}: should be a column of {path}, from 1 to {only.shape[1]}.")
-        place = int(label or only.shape[1]) - 1
-        arrays = {"x": np.delete(only, place, 1), (label := f"column {place + 1}"): only[:, place]}
-    inputs = [a for name, a in arrays.items() if name.lower() in _INPUTS]
-    names = [name for name in arrays if name == label or (not label and name.lower() in _LABELS)]
-    if len(inputs) != 1 or len(names) != 1:
-        raise AuditError(f"{path}: expected the arrays 'x' and 'y', found {', '.join(arrays)}.")
-    return inputs[0], Table.of(path, [Column.of(names[0], arrays[names[0]].reshape(-1))])
-
-
-def _label_column(table: Table, columns: list[Column], key: str) -> Column:
-    named = [column for column in columns if column.key in _LABELS]
-    if len(named) > 1 or not columns:
-        names = _listed([repr(column.name) for column in named])
-        raise AuditError(f"{key}: name the label's column of {table.source}, among {names}.")
-    if not named:
-        table.notes.append(
-            f"{table.source} has no column called label, so the last, {columns[-1].name!r}, was "
-            f"taken for it. {key} names another."
-        )
-    return (named or columns)[-1]
-
-
-def _features(table: Table, columns: list[Column], as_given: bool) -> tuple[np.ndarray, str]:
-    """The columns as numbers, with one indicator for each word of a categorical one."""
-    features, names, rows = [], [], len(table.lines)
-    for column in columns:
-        remedy = f"Mend it, or leave the column out with task.drop = [{column.name!r}]."
-        values = column.mapped(lambda word: _TRUTH.get(word, np.nan))
-        if column.is_index:
-            table.notes.append(f"The column {column.name!r} numbers the rows, and is no feature.")
-            continue
-        names.append(column.name)
-        if as_given or np.isfinite(values).mean() > 0.5 or np.isfinite(values).all():
-            table.require(column, np.isfinite(values), "a finite number", remedy * (not as_given))
-            features.append(values[:, None])
-            continue
-        codes, words = _categories(table, column, "a category", remedy)
-        if len(words) > min(_MOST_CATEGORIES, max(rows / 2, 2)):
-            raise AuditError(
-                f"{table.source}: the column {column.name!r} has {len(words):,} different texts, "
-                f"too many for categories. Leave it out with task.drop = [{column.name!r}]."
-            )
-        width = sum(part.shape[1] for part in features) + len(words)
-        require_at_most(table.source, rows * width, MOST_CELLS, "cells, as indicators")
-        features.append(codes[:, None] == np.arange(len(words)))
-        names[-1] += f" ({len(words)} categories)"
-    if not features:
-        raise AuditError(f"{table.source} has no feature columns beside the label.")
-    inputs = np.concatenate(features, axis=1, dtype=np.float64)
-    return inputs, f"{inputs.shape[1]:,} features from the columns {_listed(names)}"
-
-
-def _categories(
-    table: Table, column: Column, what: str, remedy: str
-) -> tuple[np.ndarray, list[str]]:
-    """Each row's index into the sorted values: numbers first, then words without regard to case."""
-    words = {cells.tidy(word) for word in column.words}
-    words -= cells.MISSING if words <= cells.MISSING and (column.codes < 0).any() else cells.BLANK
-    numbers = np.unique(column.numbers[np.isfinite(column.numbers)])
-    order = {word: len(numbers) + i for i, word in enumerate(sorted(words))}
-    codes = column.mapped(lambda word: order.get(word, np.nan))
-    table.require(column, np.isfinite(codes), what, remedy)
-    codes[column.codes < 0] = np.searchsorted(numbers, codes[column.codes < 0])
-    used, codes = np.unique(codes.astype(int), return_inverse=True)
-    names = [*(f"{number:g}" for number in numbers), *order]
-    return codes, [names[i] for i in used]
-
-
-def _classes(
-    table: Table, column: Column, key: str, as_given: bool
-) -> tuple[np.ndarray, list[str]]:
-    remedy = f"dpaudit reads classes, not real-valued targets. {key} names the label's column."
-    table.require(column, (column.codes >= 0) | (column.numbers % 1 == 0), "a class", remedy)
-    labels, names = _categories(table, column, "a class", "Fill it in, or remove the row.")
-    if as_given:
-        table.require(column, column.numbers >= 0, "a class index")
-        return column.numbers.astype(int), names
-    lone = [name for name, count in zip(names, np.bincount(labels), strict=True) if count == 1]
-    if len(names) < 2 or len(lone) > max(10, len(labels) / 2):
+    if not (label.isdecimal() and 1 <= int(label) <= matrix.shape[1]):
         raise AuditError(
-            f"{table.source}: the label {column.name!r} has {len(names):,} different values in "
-            f"{len(labels):,} records. {remedy}"
+            f"{form.option('label')}: should be a column of {path}, from 1 to {matrix.shape[1]}."
         )
-    spellings = {word for word in column.words if cells.tidy(word) in names}
-    if len(spellings) > len(set(map(cells.tidy, spellings))):
-        table.notes.append(f"Classes of {column.name!r} that differ only in case were joined.")
-    if lone:
-        table.notes.append(f"These classes of {column.name!r} have one record: {_listed(lone)}.")
-    return labels, names
+    target = Column.of(label, matrix[:, int(label) - 1])
+    return np.delete(matrix, int(label) - 1, 1), Table.of(path, [target], named=False)
+
+
+def _of_arrays(
+    arrays: dict[str, np.ndarray], path: Path, label: str | None, form: Format
+) -> tuple[np.ndarray, Table]:
+    inputs = [name for name in arrays if name.lower() in _INPUTS]
+    if len(inputs) != 1 or len(arrays) == 1:
+        raise AuditError(f"{path}: expected the arrays 'x' and 'y', found {listed(arrays)}.")
+    others = [name for name in arrays if name not in inputs]
+    names = [n for n in others if (n == label if label else n.lower() in labels.NAMES)]
+    if len(names) != 1:
+        raise labels.question(path, map(repr, names or others), form, "array")
+    target = Column.of(names[0], arrays[names[0]].reshape(-1))
+    return arrays[inputs[0]], Table.of(path, [target]).vouched([target])

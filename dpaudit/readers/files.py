@@ -5,7 +5,7 @@ import gzip
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -29,6 +29,7 @@ _REFUSED = {
     b"\xfd7zXZ": "compressed with xz",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
 }
+_WORKBOOK = "xl/workbook.xml"
 FORMATS = "Save it as CSV, JSON, Parquet, xlsx, NPY or NPZ."
 
 
@@ -59,6 +60,15 @@ def starts_with(file: IO[bytes], mark: bytes) -> bool:
     head = file.read(len(mark))
     file.seek(0)
     return head == mark
+
+
+def require_workbook(paths: Iterable[Path], option: str) -> None:
+    """Refuse the name of a sheet, which was given as `option`, if no file has sheets."""
+    for path in paths:
+        with opened(path) as file:
+            if starts_with(file, b"PK\x03\x04") and _WORKBOOK in zipfile.ZipFile(file).namelist():
+                return
+    raise AuditError(f"{option}: only an xlsx workbook has sheets, and none was given.")
 
 
 def require_at_most(path: object, count: int, most: int, what: str) -> None:
@@ -102,7 +112,7 @@ def read_arrays(path: Path, most_numbers: int = MOST_BYTES // 4) -> dict[str, np
         parts = {path.stem: file}
         if starts_with(file, b"PK\x03\x04") or starts_with(file, b"PK\x05\x06"):
             names = (archive := zipfile.ZipFile(file)).namelist()
-            if "xl/workbook.xml" in names:
+            if _WORKBOOK in names:
                 return None
             if not names or not all(name.endswith(".npy") for name in names):
                 raise AuditError(f"{path} is a ZIP archive without NumPy arrays. {FORMATS}")

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from dpaudit.core.errors import AuditError
+from dpaudit.core.errors import AuditError, listed
 from dpaudit.core.terms import Terms
-from dpaudit.readers import cells, roles
+from dpaudit.readers import cells, quantities, roles
 from dpaudit.readers.columns import Column, Format, Table
 from dpaudit.readers.files import read_arrays, require_at_most
 
 MOST_SCORES = 20_000_000
+
+_World = list[tuple[Table, Column]]
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,32 @@ class Reading:
     member_label: str | None = None
     decimal: str | None = None
     header: bool | None = None
+    sheet: str | None = None
+    in_column: str | None = None
+    out_column: str | None = None
+
+    def __post_init__(self) -> None:
+        self.form()
+        if (self.in_column is None) != (self.out_column is None):
+            raise AuditError("--in-column and --out-column: give both, one for each world.")
+        if self.in_column and (self.score_column or self.member_column or self.member_label):
+            raise AuditError(
+                "--in-column: with --out-column, it takes the place of --score-column, "
+                "--member-column and --member-label."
+            )
+
+    def form(self, one_column: bool = False) -> Format:
+        return Format(self.decimal, self.header, self.sheet, one_column=one_column)
 
 
 @dataclass(frozen=True)
 class Scores:
     values: np.ndarray
     member: np.ndarray
-    name: str
-    """That of the scores' column or array."""
+    sound_lower: bool = False
+    """Whether the file calls the scores a loss or the like."""
     origin: str = ""
-    """Where the scores and the memberships were found, in words."""
+    """Where the scores and the memberships were found, in words that quote no cell."""
     notes: list[str] = field(default_factory=list)
     runs: np.ndarray | None = None
     """The model of each row, if the file says so."""
@@ -44,13 +62,14 @@ class Scores:
 def read_one(path: Path, reading: Reading) -> Scores:
     """Scores with their memberships, or the two worlds as two columns or arrays."""
     table = _table(path, reading, one_column=False)
-    pair = [column for column in table.columns if not column.is_index]
-    pair.sort(key=lambda column: -roles.side(column.name))
+    if reading.in_column and reading.out_column:
+        inside = table.column(reading.in_column, "--in-column")
+        if inside is (outside := table.column(reading.out_column, "--out-column")):
+            raise AuditError("--out-column: it names the same column as --in-column.")
+        return _of_worlds([(table, inside)], [(table, outside)], reading)
     is_told = reading.member_column or reading.score_column
-    if [roles.side(column.name) for column in pair] == [1, 0] and not is_told:
-        inside, outside = map(_until_blank, pair)
-        if roles.is_binary(inside) == roles.is_binary(outside):  # Or else one is the membership.
-            return _of_worlds([(table, inside)], [(table, outside)])
+    if not is_told and (pair := roles.world_columns(table)):
+        return _of_worlds([(table, pair[0])], [(table, pair[1])], reading)
     if len(table.columns) == 1:
         raise AuditError(
             f"{path} has one column. Give the memberships with --memberships, or the other world "
@@ -59,17 +78,21 @@ def read_one(path: Path, reading: Reading) -> Scores:
     label = _label(table, reading)
     others = [c for c in table.columns if c is not label and len(c.codes) == len(label.codes)]
     if not others:
-        sizes = ", ".join(f"{column.name} {len(column.codes):,}" for column in table.columns[:20])
-        raise AuditError(f"{path}: each score needs a membership, but the lengths are {sizes}.")
+        raise AuditError(
+            f"{path}: each score needs a membership, but the lengths are {table.lengths}. "
+            f"{roles.NAME_THE_WORLDS}"
+        )
     score = _score(table, others, reading)
     if len(score.codes) != len(label.codes):
         raise AuditError(f"{path}: {score.name!r} and {label.name!r} have different lengths.")
     named = {column.key: column for column in others}
-    origin = f"{path}: the score is {score.name!r} and the membership {label.name!r}"
+    origin = f"{path}: the score is {table.stored(score)} and the membership {table.stored(label)}"
     run = named.get("run")
     runs = None if run is None else np.where(run.codes < 0, run.numbers, -0.5 - run.codes)
-    values, member = _numbers(table, score), _members(table, label, reading)
-    return Scores(values, member, score.name, origin, table.notes, runs, _terms(table, named))
+    values, member = _numbers(table, score, reading), _members(table, label, reading)
+    return Scores(
+        values, member, _sounds_lower(table, score), origin, table.notes, runs, _terms(table, named)
+    )
 
 
 def read_worlds(members: Sequence[Path], non_members: Sequence[Path], reading: Reading) -> Scores:
@@ -81,7 +104,7 @@ def read_worlds(members: Sequence[Path], non_members: Sequence[Path], reading: R
         table = _table(path, reading, one_column=True)
         parts.append((table, _score(table, table.columns, reading)))
         require_at_most("estimate", sum(len(c.codes) for _, c in parts), MOST_SCORES, "scores")
-    return _of_worlds(parts[: len(members)], parts[len(members) :])
+    return _of_worlds(parts[: len(members)], parts[len(members) :], reading)
 
 
 def read_apart(scores: Path, memberships: Path, reading: Reading) -> Scores:
@@ -94,9 +117,10 @@ def read_apart(scores: Path, memberships: Path, reading: Reading) -> Scores:
             f"{scores} and {memberships} should have as many rows, but have {sizes}. If they are "
             "the two worlds, name them with --members and --non-members."
         )
-    origin = f"{scores}: the score is {score.name!r} and the membership is in {memberships}"
-    values, member = _numbers(table, score), _members(labels, label, reading)
-    return Scores(values, member, score.name, origin, [*table.notes, *labels.notes])
+    origin = f"{scores}: the score is {table.stored(score)} and the membership is in {memberships}"
+    values, member = _numbers(table, score, reading), _members(labels, label, reading)
+    notes = [*table.notes, *labels.notes]
+    return Scores(values, member, _sounds_lower(table, score), origin, notes)
 
 
 def read_two(first: Path, second: Path, reading: Reading, by_name: bool) -> Scores:
@@ -121,7 +145,10 @@ def _table(path: Path, reading: Reading, one_column: bool) -> Table:
     if (arrays := read_arrays(path, 3 * MOST_SCORES)) is None:
         from dpaudit.readers.tables import read_table  # Pandas is slow to import.
 
-        return read_table(path, MOST_SCORES, Format(reading.decimal, reading.header, one_column))
+        table = read_table(path, MOST_SCORES, reading.form(one_column))
+        told = reading.score_column, reading.member_column, reading.in_column, reading.out_column
+        typed = [column for name in told if name for column in table.called(name)]
+        return table.vouched([*typed, *filter(roles.is_known_name, table.columns)])
     columns, notes = [], []
     for name, array in arrays.items():
         if array.dtype.names:
@@ -136,7 +163,7 @@ def _table(path: Path, reading: Reading, one_column: bool) -> Table:
         elif array.ndim:
             require_at_most(path, array.size, MOST_SCORES, "scores")
             columns.append(Column.of(name, array.ravel()))
-    return replace(Table.of(path, columns), notes=notes)
+    return replace(Table.of(path, columns), notes=notes).vouched(columns)
 
 
 def _label(table: Table, reading: Reading, alone: bool = False) -> Column:
@@ -156,35 +183,42 @@ def _score(table: Table, columns: list[Column], reading: Reading) -> Column:
     return roles.score_column(table, columns)
 
 
-def _until_blank(column: Column) -> Column:
-    """One of two columns of unequal length."""
-    blank = (column.mapped(lambda word: float(word in cells.BLANK)) == 1) & (column.codes >= 0)
-    end = np.flatnonzero(~blank).max(initial=-1) + 1
-    return Column(column.name, column.numbers[:end], column.codes[:end], column.words)
+def _sounds_lower(table: Table, column: Column) -> bool:
+    return roles.sounds_lower(f"{column.name} {table.subject}")
 
 
-def _of_worlds(*worlds: list[tuple[Table, Column]]) -> Scores:
-    parts = [part for world in worlds for part in world]
-    if len({roles.sounds_lower(column.name) for _, column in parts}) > 1:
-        names = " and ".join(dict.fromkeys(repr(column.name) for _, column in parts))
+def _of_worlds(members: _World, non_members: _World, reading: Reading) -> Scores:
+    parts = [*members, *non_members]
+    lower = {_sounds_lower(*part) for part in parts}
+    if len(lower) > 1 and not reading.in_column:
+        names = listed(dict.fromkeys(repr(column.name) for _, column in parts))
         raise AuditError(f"{names} seem to be different kinds of score. Give them one name.")
-    values = np.concatenate([_numbers(*part) for part in parts])
-    member = np.arange(len(values)) < sum(len(column.codes) for _, column in worlds[0])
-    places = [" and ".join(f"{c.name!r} of {t.source}" for t, c in world) for world in worlds]
+    is_padded = members[0][0] is non_members[0][0]  # As the shorter of one table's columns is.
+    values = [_numbers(table, column, reading, is_padded) for table, column in parts]
+    member = np.arange(sum(map(len, values))) < sum(map(len, values[: len(members)]))
+    places = [
+        " and ".join(f"{table.stored(column)} of {table.source}" for table, column in world)
+        for world in (members, non_members)
+    ]
     notes = list(dict.fromkeys(note for table, _ in parts for note in table.notes))
     origin = f"{places[0]} as members, and {places[1]} as non-members"
-    return Scores(values, member, parts[0][1].name, origin, notes)
+    return Scores(np.concatenate(values), member, any(lower), origin, notes)
 
 
-def _numbers(table: Table, column: Column) -> np.ndarray:
-    table.require(column, ~np.isnan(column.numbers), "a score that is a number and not NaN")
-    return column.numbers
+def _numbers(table: Table, column: Column, reading: Reading, is_padded: bool = False) -> np.ndarray:
+    values = column.numbers
+    if (column.codes >= 0).any() and (found := quantities.read(table, column, reading.form())):
+        values = found[0] if found[1] == "amounts" else values
+    values = values[: len(column.until_blank().codes)] if is_padded else values
+    table.require(column, ~np.isnan(values), "a score that is a number and not NaN")
+    return values
 
 
 def _members(table: Table, column: Column, reading: Reading) -> np.ndarray:
     if reading.member_label is None:
         labels, expected = roles.memberships(column), "1/0, true/false or in/out"
-        table.require(column, ~np.isnan(labels), expected, "See --member-column, --member-label.")
+        remedy = "Name the value that means a member with --member-label, or see --member-column."
+        table.require(column, ~np.isnan(labels), expected, remedy)
         return labels == 1
     wanted, words = cells.tidy(reading.member_label), sorted(set(map(cells.tidy, column.words)))
     codes = column.mapped(lambda word: math.nan if word in cells.BLANK else words.index(word) + 0.5)

@@ -59,7 +59,7 @@ def read(content: bytes, path: Path, form: Format) -> Table:
             if not isinstance(frame.index, pd.RangeIndex):  # Pandas took extra cells as an index.
                 raise AuditError(f"{path}, row {first}: more cells than the {width} columns.")
             lines, first = np.arange(first, first + len(frame), dtype=np.int32), first + len(frame)
-            keep = _rows_of_data(frame, dialect, path, lines, notes)
+            keep = _rows_of_data(frame, dialect, form, path, lines, notes)
             frame = frame if keep.all() else frame[keep]
             columns = [_column(names[i], frame[i], marks[i]) for i in range(width)]
             parts.append(Table(str(path), columns, lines[keep], dialect.names is not None, notes))
@@ -82,7 +82,12 @@ def _column(name: str, values: pd.Series, mark: str) -> Column:
 
 
 def _rows_of_data(
-    frame: pd.DataFrame, dialect: Dialect, path: Path, lines: np.ndarray, notes: list[str]
+    frame: pd.DataFrame,
+    dialect: Dialect,
+    form: Format,
+    path: Path,
+    lines: np.ndarray,
+    notes: list[str],
 ) -> np.ndarray:
     """Which rows are neither empty nor the header again."""
     empty = frame.isna().to_numpy(copy=True)
@@ -101,8 +106,7 @@ def _rows_of_data(
         raise AuditError(f"{path}, row {row}: more cells than the {dialect.width} columns.")
     if repeats.sum() > 1 + len(frame) / 10:
         raise AuditError(
-            f"{path}, row {lines[repeats][0]}: many rows equal the header. If the file has none, "
-            "say --no-header (in a recipe, task.header = false)."
+            f"{path}, row {lines[repeats][0]}: many rows equal the header. {form.ask_header}"
         )
     notes += [f"{path.name}: line {n} repeats the header, and was skipped." for n in lines[repeats]]
     return ~(empty.all(axis=1) | repeats)

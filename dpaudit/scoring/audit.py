@@ -11,7 +11,6 @@ from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.estimators.samples import IndependentRuns, ManyCanaries, Sample
-from dpaudit.readers import roles
 from dpaudit.readers.scores import Scores
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
@@ -29,6 +28,10 @@ _DIRECTIONS = ("higher", "lower")
 _INDEPENDENT = (
     "The bounds assume that each score comes from its own independent training run. If the scores "
     "are different records under one model, as from Privacy Meter or LiRA, use --one-run."
+)
+_LOWER = (
+    "The scores are called a loss or the like, so a lower one was taken to mean a member. "
+    "--direction overrides that."
 )
 _FIXED = "The threshold behind the counts must have been fixed before these runs were scored."
 _DECLARED = "The number of guesses must have been fixed before any membership was looked at."
@@ -139,9 +142,9 @@ def _of_scores(
     read = source.read()
     member, warnings, terms = read.member, list(read.notes), read.terms
     lower = direction == "lower"
-    if direction is None and roles.sounds_lower(read.name):
+    if direction is None and read.sound_lower:
         lower = True
-        warnings.append(f"Took a lower {read.name!r} to mean a member. --direction overrides that.")
+        warnings.append(_LOWER)
     scores = -read.values if lower else read.values
     if member.all() or not member.any():
         world = "members" if member.all() else "non-members"

@@ -15,6 +15,7 @@ from dpaudit.estimators.counts import Counts
 from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.readers import scores as reader
+from dpaudit.readers.files import require_workbook
 from dpaudit.results.files import read_json
 from dpaudit.results.store import Place
 
@@ -28,10 +29,6 @@ class Source:
     file: Place | Sequence[Place] | None
     memberships: Place | None
     reading: reader.Reading
-
-    def __post_init__(self) -> None:
-        if self.reading.decimal not in (None, ".", ","):
-            raise AuditError("decimal: should be '.' or ','.")
 
     @property
     def files(self) -> list[Path]:
@@ -52,6 +49,11 @@ class Source:
     def read(self) -> reader.Scores:
         files, members, non_members = self.files, self.members, self.non_members
         inside, outside = _paths(members), _paths(non_members)
+        if self.reading.sheet is not None:
+            others = [*inside, *outside, *_paths(self.memberships)]
+            require_workbook([*files, *others], "--sheet")
+        if self.reading.in_column and (len(files) != 1 or inside or outside or self.memberships):
+            raise AuditError("--in-column: it is for one file that holds both worlds.")
         if inside:
             files, members = [*inside, *files], None
         if members is None and files and outside and not self.memberships:
@@ -72,7 +74,7 @@ class Source:
             raise AuditError(
                 f"estimate: {size:,} scores are over the limit of {reader.MOST_SCORES:,}."
             )
-        return reader.Scores(*as_rows(Ranking.of(members, non_members)), "score")
+        return reader.Scores(*as_rows(Ranking.of(members, non_members)))
 
 
 def _paths(world: Any) -> list[Path]:

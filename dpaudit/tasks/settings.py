@@ -45,6 +45,7 @@ class TaskSettings(Settings):
     drop: list[str] | None = Field(None, description="a table's columns to leave out")
     header: bool | None = Field(None, description="whether a table's first row is names")
     decimal: Literal[".", ","] | None = Field(None, description="a table's decimal mark")
+    sheet: str | None = Field(None, description="a workbook's sheet: its name or number")
     folder: str | None = Field(None, description="where Fashion-MNIST's or CIFAR-10's files are")
     dimension: int | None = Field(
         None, ge=1, description="quadratic or flat: its parameters, 20 by default"
@@ -62,10 +63,10 @@ class TaskSettings(Settings):
         widths = _WIDTHS.get(str(values.get("model"))) if isinstance(values, dict) else None
         return values if widths is None else {"hidden": widths} | values
 
-    @field_validator("label", "drop", mode="before")
+    @field_validator("label", "drop", "sheet", mode="before")
     @classmethod
     def _columns_as_text(cls, value: Any, info: ValidationInfo) -> Any:
-        """A column may be named by a number, and one to drop need not be in a list."""
+        """A column or a sheet may be a number, and a column to drop need not be in a list."""
         given = value if isinstance(value, list) else [value]
         names = [str(name) if type(name) is int else name for name in given]
         return names if info.field_name == "drop" or isinstance(value, list) else names[0]

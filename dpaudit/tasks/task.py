@@ -106,7 +106,7 @@ class Task:
         elif settings.data == FROM_PYTHON:
             raise AuditError("task.data: this audit's data came from Python. Pass `data=` again.")
         elif Path(settings.data).is_file():
-            form = Format(settings.decimal, settings.header)
+            form = Format(settings.decimal, settings.header, settings.sheet, in_recipe=True)
             found = read_examples(Path(settings.data), settings.label, form, settings.drop or ())
             examples = data.from_file(found)
         else:

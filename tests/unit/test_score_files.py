@@ -161,6 +161,8 @@ def test_a_first_row_without_its_score_is_not_taken_for_a_header(header):
         ("is_train,member,score", "{m},{m},{s}", "--member-column"),
         ("score,in_top_half,truth", "{s},{m},{m}", "--member-column"),
         ("is_test,score", "{m},{s}", "--member-column"),
+        ("class,loss", "{m},{loss}", "--member-column"),
+        ("epoch,train_loss,val_loss", "{i},{s},{loss}", "--in-column"),
         ("0,1", "{s},{m}", "--header"),
     ],
 )
@@ -226,3 +228,106 @@ def test_one_split_in_every_run_is_refused():
     pd.DataFrame(rows).to_csv("a.csv")
     with pytest.raises(AuditError, match="same memberships"):
         dpaudit.estimate(file="a.csv")
+
+
+@pytest.mark.parametrize(
+    ("words", "label"),
+    [
+        (("validation", "train"), None),
+        (("B", "A"), "a"),
+        (("2", "1"), "1"),
+        (("x", "train"), "train"),
+    ],
+)
+def test_a_class_is_not_taken_beside_a_column_that_could_be_the_membership(words, label):
+    sets, classes = np.array(words)[MEMBER * 1], np.arange(120) % 2
+    pd.DataFrame({"set": sets, "label": classes, "score": SCORES}).to_csv("a.csv", index=False)
+    with pytest.raises(AuditError, match=r"'set', 'label'.*--member-column"):
+        dpaudit.estimate(file="a.csv")
+    if label:
+        with pytest.raises(AuditError, match="--member-label"):
+            dpaudit.estimate(file="a.csv", member_column="set")
+    assert_same("a.csv", member_column="set", member_label=label)
+
+
+def save_worlds(names, sign=1):
+    worlds = pd.Series(sign * SCORES[MEMBER]), pd.Series(sign * SCORES[~MEMBER])
+    pd.DataFrame(dict(zip(names, worlds, strict=True))).iloc[:, ::-1].to_csv("a.csv", index=False)
+
+
+@pytest.mark.parametrize(
+    ("names", "sign"),
+    [
+        (("with_canary", "without_canary"), 1),
+        (("Score with target", "Score without target"), 1),
+        (("val_in", "val_out"), 1),
+        (("train_loss", "val_loss"), -1),
+        (("loss/train", "loss/eval"), -1),
+    ],
+)
+def test_two_worlds_are_told_by_their_names(names, sign):
+    save_worlds(names, sign)
+    assert_same("a.csv")
+
+
+@pytest.mark.parametrize("names", [("D", "D'"), ("with_dp", "without_dp"), ("val", "test")])
+def test_two_worlds_under_other_names_get_a_question_whose_flags_work(names):
+    save_worlds(names)
+    with pytest.raises(AuditError, match="--in-column and --out-column"):
+        dpaudit.estimate(file="a.csv")
+    assert_same("a.csv", in_column=names[0], out_column=names[1])
+    with pytest.raises(AuditError, match="give both"):
+        dpaudit.estimate(file="a.csv", in_column=names[0])
+
+
+INSIDE, OUTSIDE = SCORES[MEMBER].tolist(), SCORES[~MEMBER].tolist()
+RECORDS = [{"score": s, "member": bool(m)} for s, m in zip(SCORES, MEMBER, strict=True)]
+NESTED = {
+    "beside a curve": {
+        "name": "loss",
+        "predictions": {"member": [-s for s in INSIDE], "nonmember": [-s for s in OUTSIDE]},
+        "metrics": {"auc": 0.9, "fpr": [0, 0.1, 1], "tpr": [0, 0.9, 1]},
+    },
+    "worlds first": {"out": {"scores": OUTSIDE}, "in": {"scores": INSIDE}},
+    "under a world's name": {"test_run": {"members": INSIDE, "non_members": OUTSIDE}},
+    "records by world": {
+        world: [{"id": 7 * i, "label": i % 2, "score": s} for i, s in enumerate(values)]
+        for world, values in (("train", INSIDE), ("test", OUTSIDE))
+    },
+    "wrapped records": {"config": {"layers": [8, 4], "seed": 1}, "results": {"rows": RECORDS}},
+    "nested records": [
+        {"attack": {"score": r["score"]}, "is": {"member": r["member"]}} for r in RECORDS
+    ],
+    "wrapped columns": [{"result": {"score": SCORES.tolist(), "member": MEMBER.tolist()}}],
+    "a wrapped frame": {"seed": 1, "table": pd.DataFrame(RECORDS).to_dict()},
+    "a wrapped matrix": {"rows": np.c_[SCORES, MEMBER].tolist()},
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_nested_json(name):
+    Path("a.json").write_text(json.dumps(NESTED[name]))
+    assert_same("a.json")
+
+
+def test_one_of_several_nested_attacks_is_named_by_its_path():
+    attacks = {"lira": {"in": INSIDE, "out": OUTSIDE}, "rmia": {"in": OUTSIDE, "out": INSIDE}}
+    Path("a.json").write_text(json.dumps(attacks))
+    with pytest.raises(AuditError, match=r"'lira\.in'.*--in-column"):
+        dpaudit.estimate(file="a.json")
+    assert_same("a.json", in_column="lira.in", out_column="lira.out")
+
+
+def test_a_sheet_of_scores_is_named():
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.DataFrame(RECORDS[:30]).to_excel(book, sheet_name="pilot")
+        pd.DataFrame(RECORDS).to_excel(book, sheet_name="final")
+    with pytest.raises(AuditError, match=r"'pilot', 'final'.*--sheet"):
+        dpaudit.estimate(file="a.xlsx")
+    assert_same("a.xlsx", sheet="final")
+    assert_same("a.xlsx", sheet=2)
+
+
+def test_scores_may_be_percentages():
+    Path("a.csv").write_text(table("score,member", "{s}%,{m}"))
+    np.testing.assert_allclose(dpaudit.estimate(file="a.csv").scores, SCORES / 100)

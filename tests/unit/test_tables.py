@@ -21,7 +21,7 @@ FRAME = pd.DataFrame(X, columns=["NO", "id", "c"]).assign(label=Y)
 
 def read(frame, label=None, drop=(), **options):
     frame.to_csv("a.csv", **{"index": False} | options)
-    return read_examples(Path("a.csv"), label, Format(), drop)
+    return read_examples(Path("a.csv"), label, Format(in_recipe=True), drop)
 
 
 @pytest.mark.parametrize("index", [False, True])
@@ -29,25 +29,25 @@ def read(frame, label=None, drop=(), **options):
 def test_names_change_no_feature(names, index):
     found = read(FRAME.set_axis(names, axis=1), index=index)
     assert np.array_equal(found.inputs, X) and np.array_equal(found.labels, Y)
-    assert "60 records" in found.read and "3 classes: 0, 1, 2" in found.read
+    assert "60 records" in found.read and "3 classes." in found.read
 
 
 def test_categories_and_a_class_called_none():
     frame = FRAME.assign(c=np.array(["F", "M"])[Y % 2], label=np.array(["None", "b", "a"])[Y])
     found = read(frame, drop=["NO"])
     assert np.array_equal(found.inputs, np.column_stack([X[:, 1], Y % 2 == 0, Y % 2]))
-    assert np.array_equal(found.labels, 2 - Y) and "c (2 categories)" in found.read
+    assert np.array_equal(found.labels, 2 - Y) and "'c' (2 categories)" in found.read
 
 
 def test_a_late_accent_in_windows_text_tells_two_classes_apart():
     labels = ["red"] * 9000 + ["ros\u00e9", "ros\u00e8"] * 5
     found = read(pd.DataFrame({"x": 0.125, "label": labels}), encoding="cp1252")
-    assert "3 classes: red, ros\u00e8, ros\u00e9" in found.read
+    assert np.bincount(found.labels).tolist() == [9000, 5, 5]
 
 
-def test_a_label_that_was_only_assumed_and_lone_classes_get_warnings():
-    found = read(FRAME.rename(columns={"label": "kind"}).assign(age=[*Y[1:], 41]))
-    assert "the last, 'age'" in found.warnings[0] and "one record: 41" in found.warnings[1]
+def test_lone_classes_get_a_warning():
+    found = read(FRAME.assign(label=[*Y[1:], 41]))
+    assert found.warnings == ["The label has only one record in 1 of its classes."]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_a_refusal_names_the_remedy(changes, message):
 
 def test_a_table_of_words_with_no_header_keeps_every_row():
     words = pd.DataFrame(np.array(list("abc"))[np.column_stack([Y, Y[::-1]])])
-    assert len(read(words, header=False).labels) == 60
+    assert len(read(words, "2", header=False).labels) == 60
 
 
 def test_a_header_of_numbers_is_asked_about_and_a_row_of_totals_refused():
