@@ -24,7 +24,7 @@ _INFINITY = re.compile(r"[+-]?(?:inf|infinity|\u221e)")
 def tidy(text: str) -> str:
     """The cell without padding, invisible marks or a spreadsheet's text prefix, in lower case."""
     text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
-    return text.strip().removeprefix("'").casefold()
+    return text.replace("\u00a0", " ").strip().removeprefix("'").casefold()
 
 
 def name_key(name: str) -> str:

@@ -104,7 +104,7 @@ def _separator(lines: list[str], one_column: bool) -> str:
         widths = Counter(len(_split(line, separator)) for line in body).most_common(1)
         if not widths or widths[0][0] == 1 or widths[0][1] < 0.6 * len(body):
             continue
-        if separator == "," and _are_spaced_decimals(body):
+        if separator == "," and _are_spaced_decimals(filled, body):
             continue
         if separator == "," and one_column and _are_decimal_commas(filled, body):
             break
@@ -116,8 +116,11 @@ def _separator(lines: list[str], one_column: bool) -> str:
     return next(iter(found), "\t")
 
 
-def _are_spaced_decimals(body: list[str]) -> bool:
-    """Lines like `0,53 1`, in which every comma is inside a number."""
+def _are_spaced_decimals(filled: list[str], body: list[str]) -> bool:
+    """Lines like `0,53 1`, in which every comma is inside a number, under no header like `a,b`."""
+    for line in filled[:_TITLE_ROWS]:
+        if re.search(r',"?[^\W\d]', line) and line.count(",") == body[0].count(","):
+            return False
     rows = [_split(line, " ") for line in body]
     commas = [cell for row in rows for cell in row if "," in cell]
     inside = all(re.fullmatch(r"[+-]?\d+,\d+(e[+-]?\d+)?", cell, re.IGNORECASE) for cell in commas)
@@ -178,7 +181,7 @@ def _could_name(cell: str, column: tuple[str, ...], position: int, first: bool) 
     usual = sum(cells.tidy(value) == word for value in column) > len(column) / 20
     # So is an amount or a date, above others that are written like it.
     shape = cells.shape(word)
-    is_alike = shape != word and not word[0].isalpha() and shape in map(cells.shape, column)
+    is_alike = "0" in shape and not word[0].isalpha() and shape in map(cells.shape, column)
     return not (
         cells.is_number(cell)
         or is_alike

@@ -64,7 +64,7 @@ def _read(
             found += _of_tables([one], label, form, (), as_given)
             continue
         if len(one) == 1 and (matrix := next(iter(one.values()))).ndim == 2 and matrix.size:
-            label = label or str(labels.find_in_matrix(matrix, path, form) + 1)
+            label = label or str(labels.find_in_matrix(matrix, path, form, as_given) + 1)
             inputs, table = _of_matrix(matrix, path, label, form)
         else:
             inputs, table = _of_arrays(one, path, label, form)
@@ -89,7 +89,7 @@ def _of_tables(
 ) -> list[Labelled]:
     first, kept = tables[0], matching.matched(tables, drop, form)
     target = first.column(label, form.option("label")) if label else None
-    target = target or labels.find(first, kept[0], form)
+    target = target or labels.find(first, kept[0], form, as_given)
     if (place := next((i for i, c in enumerate(kept[0]) if c is target), None)) is None:
         raise AuditError(f"{form.option('drop')}: {first.quoted(target)} is the label.")
     is_header = bool(first.called(label)) if label else target.key in labels.NAMES

@@ -15,26 +15,29 @@ _RIVAL = re.compile(r"(^|_)(labels?|targets?|outcome)($|_)")
 _FEW = 20
 
 
-def find(table: Table, columns: list[Column], form: Format) -> Column:
+def find(table: Table, columns: list[Column], form: Format, as_given: bool) -> Column:
     """The label among `columns`, if no other could be meant."""
     named = [column for column in columns if column.key in NAMES]
     others = [column for column in columns if column.key not in NAMES and not column.is_index]
     if not named:
-        fitting = [column for column in others if could_be_classes(column)]
+        fitting = [column for column in others if _could_be_label(column, as_given)]
     else:
         # A passenger has a class, and a point has an x and a y.
         key = named[0].key
         is_loose = key == "class" or (key == "y" and any(c.key == "x" for c in others))
         rivals = [c for c in others if is_loose or _RIVAL.search(c.key)]
-        fitting = named + [c for c in rivals if could_be_classes(c) and len(c.counts) <= _FEW]
+        fitting = named + [
+            c for c in rivals if _could_be_label(c, as_given) and len(c.counts) <= _FEW
+        ]
     if len(fitting) != 1:
         raise question(table.source, map(table.quoted, fitting or columns), form)
     return fitting[0]
 
 
-def find_in_matrix(matrix: np.ndarray, source: object, form: Format) -> int:
+def find_in_matrix(matrix: np.ndarray, source: object, form: Format, as_given: bool) -> int:
     """The index of the only column that could be the label."""
-    places = (i for i, values in enumerate(matrix.T) if could_be_classes(Column.of("", values)))
+    columns = (Column.of("", values) for values in matrix.T)
+    places = (i for i, column in enumerate(columns) if _could_be_label(column, as_given))
     if len(fitting := list(itertools.islice(places, 2))) != 1:
         raise AuditError(
             f"{source}: cannot tell which column is the label. Give its number, from 1 to "
@@ -52,9 +55,14 @@ def question(
     )
 
 
-def could_be_classes(column: Column) -> bool:
-    """Whether its values repeat, and all but a few faulty ones are words or whole numbers."""
-    return (np.modf(column.numbers)[0] ** 2 > 0).mean() < 0.2 and not _are_lone(column.counts)
+def _could_be_label(column: Column, as_given: bool) -> bool:
+    """Whether its values repeat, and all but a few faulty ones are words or whole numbers.
+
+    Training needs two classes, but records for a model that exists may all be of one.
+    """
+    if (np.abs(np.modf(column.numbers)[0]) > 0).mean() >= 0.2:
+        return False
+    return not _are_lone(counts := column.counts) and (as_given or len(counts) > 1)
 
 
 def _are_lone(counts: np.ndarray) -> bool:

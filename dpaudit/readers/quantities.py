@@ -25,10 +25,14 @@ _AMOUNT = re.compile(
     r"\s*(?P<after>[^\d\s.,+()-][^\d()]{0,15}?[23]?)?(?P<end>\)?)"
 )
 _CODE = re.compile(rf"(?!(?:{_CURRENCY})\W*\d)[^\W\d_][\w -]*")
-_MONTH = re.compile(r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\b")
+_MONTH = re.compile(
+    r"\b(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
+)
 _CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?\s*(?:([ap])\.?m\.?)?$")
 _DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%b %Y", "%m %Y")
 _DAY = 86_400
+_MOST_SPACED_CODES = 99
 
 
 def read(table: Table, column: Column, form: Format) -> tuple[np.ndarray, str] | None:
@@ -55,12 +59,13 @@ def read(table: Table, column: Column, form: Format) -> tuple[np.ndarray, str] |
 
 
 def look_numeric(words: Sequence[str]) -> bool:
-    """Whether most hold digits, and are no codes such as `B12` or `ward 7`."""
-    count = sum(
-        bool(re.search(r"\d", word) and (_MONTH.search(word) or not _CODE.fullmatch(word)))
-        for word in words
-    )
-    return 2 * count > len(words)
+    """Whether most hold digits, and are no codes such as `B12` or, in tens at most, `ward 7`."""
+
+    def is_code(word: str) -> bool:
+        is_phrase = " " in word and len(words) > _MOST_SPACED_CODES
+        return bool(_CODE.fullmatch(word)) and not (is_phrase or _MONTH.search(word))
+
+    return 2 * sum(any(map(str.isdigit, word)) and not is_code(word) for word in words) > len(words)
 
 
 def _amounts(words: list[str], marks: str) -> list[list[float]]:

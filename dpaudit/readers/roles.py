@@ -113,6 +113,11 @@ def sounds_lower(name: str) -> bool:
     return bool(_LOWER.search(key)) and not _NEGATED.search(key) and name[:1] != "-"
 
 
+def is_loss(subject: str) -> bool:
+    """Whether a file's subject is such a thing itself, as "loss" is and "loss attack" is not."""
+    return sounds_lower(subject) and sounds_lower(cells.name_key(subject).rpartition("_")[2])
+
+
 def membership_column(table: Table, columns: list[Column]) -> Column:
     columns = [c for c in columns if not _SCORE.search(c.key) and c.key not in Terms.RANGES]
     named = [

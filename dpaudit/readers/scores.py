@@ -184,7 +184,7 @@ def _score(table: Table, columns: list[Column], reading: Reading) -> Column:
 
 
 def _sounds_lower(table: Table, column: Column) -> bool:
-    return roles.sounds_lower(f"{column.name} {table.subject}")
+    return roles.sounds_lower(column.name) or roles.is_loss(table.subject)
 
 
 def _of_worlds(members: _World, non_members: _World, reading: Reading) -> Scores:

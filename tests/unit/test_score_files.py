@@ -288,7 +288,7 @@ NESTED = {
         "predictions": {"member": [-s for s in INSIDE], "nonmember": [-s for s in OUTSIDE]},
         "metrics": {"auc": 0.9, "fpr": [0, 0.1, 1], "tpr": [0, 0.9, 1]},
     },
-    "worlds first": {"out": {"scores": OUTSIDE}, "in": {"scores": INSIDE}},
+    "worlds first": {"name": "loss attack", "out": {"scores": OUTSIDE}, "in": {"scores": INSIDE}},
     "under a world's name": {"test_run": {"members": INSIDE, "non_members": OUTSIDE}},
     "records by world": {
         world: [{"id": 7 * i, "label": i % 2, "score": s} for i, s in enumerate(values)]

@@ -47,6 +47,7 @@ def test_a_doubtful_label_gets_a_question_whose_key_works(columns, label):
         {"label": TWO, "ward": THREE},
         {"age": AGE, "class": TWO, "bmi": REAL},
         {"x1": THREE, "y": TWO},
+        {"sick": TWO, "site": 1, "bmi": REAL},
         {"row": np.arange(ROWS), "sick": TWO, "bmi": REAL},
     ],
 )
@@ -140,6 +141,20 @@ def test_the_decimal_mark_settles_thousands(pattern):
     with pytest.raises(AuditError, match=r"column 'pay'.*task\.decimal"):
         read(columns)
     assert np.array_equal(read(columns, decimal=".").inputs[:, 0], 1000 * AGE)
+
+
+def test_a_word_before_hundreds_of_numbers_is_no_code():
+    with pytest.raises(AuditError, match="column 'price' seems to hold amounts"):
+        read({"price": spelled("about {}", np.arange(600) % 200), "label": np.arange(600) % 2})
+
+
+def test_a_space_that_does_not_break_makes_no_other_category():
+    wards = np.array(["east side", "east\u00a0side", "market 2024"])[THREE]
+    assert np.array_equal(read({"ward": wards, "label": TWO}).inputs, np.c_[THREE < 2, THREE == 2])
+
+
+def test_a_price_before_a_comma_is_no_decimal():
+    assert np.array_equal(read({"price": spelled("USD {}"), "label": TWO}).inputs[:, 0], WHOLE)
 
 
 def test_bands_and_codes_stay_categories():
