@@ -24,12 +24,17 @@ _INFINITY = re.compile(r"[+-]?(?:inf|infinity|\u221e)")
 def tidy(text: str) -> str:
     """The cell without padding, invisible marks or a spreadsheet's text prefix, in lower case."""
     text = unicodedata.normalize("NFC", text).replace("\ufeff", "").replace("\u200b", "")
-    return text.strip().removeprefix("'").casefold()
+    return text.replace("\u00a0", " ").strip().removeprefix("'").casefold()
 
 
 def name_key(name: str) -> str:
     """A column's name without its letter case and punctuation: `Is Member` is `is_member`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).casefold()).strip("_")
+
+
+def shape(text: str) -> str:
+    """The cell with each run of digits as one zero: `$37` and `$5` have the same."""
+    return re.sub(r"\d+", "0", text)
 
 
 def number(text: str, decimal: str) -> float:
