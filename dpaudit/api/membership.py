@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from dpaudit.core.randomness import global_state_kept
-from dpaudit.one_run.membership import Attack, conduct
+from dpaudit.one_run.membership import Attack, Tables, conduct
 from dpaudit.one_run.scoring import Checkpoint
+from dpaudit.readers.columns import Format
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
@@ -24,6 +25,10 @@ def audit_membership(
     trained_on: Any = None,
     population: Any = None,
     label: str | None = None,
+    drop: Sequence[str] = (),
+    sheet: str | None = None,
+    header: bool | None = None,
+    decimal: str | None = None,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
     sample_rate: float | None = None,
@@ -49,7 +54,9 @@ def audit_membership(
         trained_on: [references, records]: which reference had which record, members first. By
             default none had any. It must not depend on the audited model's own split.
         population: For "rmia", further records to compare with. By default, all those given.
-        label: The column of the class indices, in a table that has none called label.
+        label: A table's column of class indices, if more than one could be meant.
+        drop: Columns that the model does not take. The others are matched by name to the members'.
+        sheet, header, decimal: For a file that is ambiguous, as for `estimate`.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -62,4 +69,5 @@ def audit_membership(
     )
     chosen = Attack(attack, references, trained_on, population)
     trained = Checkpoint(checkpoint, model)
-    return present(conduct(trained, members, non_members, chosen, claimed, out, label, fair_coin))
+    tables = Tables(label, drop, Format(decimal=decimal, header=header, sheet=sheet))
+    return present(conduct(trained, members, non_members, chosen, claimed, out, tables, fair_coin))

@@ -133,6 +133,10 @@ def membership(
         bool, Option("--fair-coin", help="Declare that a fair coin made each record a member.")
     ] = False,
     label: Annotated[str | None, Option(help="A table's column of class indices.")] = None,
+    drop: Annotated[list[str] | None, Option(help="A column to leave out. Repeat it.")] = None,
+    sheet: options.Sheet = None,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
     attack: Annotated[str, Option(help="loss, lira or rmia.")] = "loss",
     reference: Annotated[
         list[Path] | None, Option(help="A model trained on neither set. Repeat it.")
@@ -162,6 +166,10 @@ def membership(
         fair_coin=fair_coin,
         attack=attack,
         label=label,
+        drop=drop or (),
+        sheet=sheet,
+        header=header,
+        decimal=decimal,
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
         sample_rate=sample_rate,

@@ -41,9 +41,9 @@ def estimate(
     score_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
     member_column: Annotated[str | None, Option(help="Its name, or its number from 1.")] = None,
     member_label: Annotated[str | None, Option(help="The value in it that means a member.")] = None,
-    decimal: Annotated[str | None, Option(help="The decimal mark, '.' or ','.")] = None,
-    header: Annotated[bool | None, Option(help="Whether the first row is names.")] = None,
-    sheet: Annotated[str | None, Option(help="A workbook's sheet: its name or number.")] = None,
+    decimal: options.Decimal = None,
+    header: options.Header = None,
+    sheet: options.Sheet = None,
     in_column: Annotated[
         str | None, Option(help="The members' scores, if each world is a column.")
     ] = None,

@@ -161,7 +161,6 @@ def _identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that make two audits the same. An anytime audit may grow."""
     free = ("models", "precision") if recipe.general.anytime else ()
     values = provenance.identity(recipe.as_dict())
-    values["task"].pop("loss", None)  # The fingerprint covers it.
     return {key: value for key, value in values.items() if key not in free}
 
 

@@ -15,7 +15,7 @@ from dpaudit.estimators.ranks import Ranking
 from dpaudit.estimators.samples import IndependentRuns, ManyCanaries
 from dpaudit.one_run.scoring import Checkpoint, nan_findings, scores_under
 from dpaudit.readers.columns import Format
-from dpaudit.readers.examples import read_examples
+from dpaudit.readers.examples import read_together
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
@@ -88,6 +88,31 @@ class Attack:
         return table
 
 
+@dataclass(frozen=True)
+class Tables:
+    """How the files of records are to be read."""
+
+    label: str | None
+    drop: Sequence[str]
+    form: Format
+
+    def read(self, sources: Sequence[Any]) -> list[data.Examples]:
+        """Each set of records. The files' columns are matched by name to those of the first."""
+        paths = [Path(one) for one in sources if isinstance(one, str | os.PathLike)]
+        files = map(data.from_file, read_together(paths, self.label, self.form, self.drop))
+        return [
+            next(files) if isinstance(one, str | os.PathLike) else data.from_object(one)
+            for one in sources
+        ]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        form = self.form
+        found = {"label": self.label, "drop": [*self.drop], "sheet": form.sheet}
+        header = {} if form.header is None else {"header" if form.header else "no_header": True}
+        return found | {"decimal": form.decimal} | header
+
+
 def conduct(
     trained: Checkpoint,
     members: Any,
@@ -95,12 +120,12 @@ def conduct(
     attack: Attack,
     claimed: ClaimSettings,
     out: store.Place | None,
-    label: str | None,
+    tables: Tables,
     fair_coin: bool,
 ) -> Audit:
     """Score the model's training records and as many held-out ones, and judge the scores."""
     given = (members, non_members, attack.population)
-    sets = [_examples(part, label) for part in given if part is not None]
+    sets = tables.read([part for part in given if part is not None])
     member = np.arange(len(sets[0]) + len(sets[1])) < len(sets[0])
     if fair_coin:
         one_run.require_fair_coins(member)
@@ -130,7 +155,7 @@ def conduct(
     if fair_coin:
         evidence = _with_bounds(evidence, ManyCanaries(ranked[None], member[None], False), claimed)
     options = {"model": trained.model, "attack": attack.name, "reference": list(attack.references)}
-    options |= {"label": label, "fair_coin": fair_coin or None}
+    options |= tables.options | {"fair_coin": fair_coin or None}
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
@@ -152,9 +177,3 @@ def _with_bounds(evidence: Evidence, sample: ManyCanaries, claimed: ClaimSetting
         if_too_weak=_REMEDY,
         estimates=metrics.of_one_run(sample, claimed),
     )
-
-
-def _examples(source: Any, label: str | None) -> data.Examples:
-    if isinstance(source, str | os.PathLike):
-        return data.from_file(read_examples(Path(source), label, Format(), as_given=True))
-    return data.from_object(source)

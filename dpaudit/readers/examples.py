@@ -28,10 +28,10 @@ class Labelled:
 
 
 def read_examples(
-    path: Path, label: str | None, form: Format, drop: Sequence[str] = (), as_given: bool = False
+    path: Path, label: str | None, form: Format, drop: Sequence[str] = ()
 ) -> Labelled:
     """The inputs [N, ...] and their classes [N], which are numbered in sorted order."""
-    return _read([path], label, form, drop, as_given)[0]
+    return _read([path], label, form, drop, as_given=False)[0]
 
 
 def read_together(

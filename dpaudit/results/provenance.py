@@ -83,8 +83,10 @@ def own_hash() -> dict[str, str]:
 
 
 def identity(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe with each file by its bare name. Its content tells it apart, and not its place."""
-    return with_paths(redaction.settings(recipe), os.path.basename)
+    """A recipe without what its fingerprint covers: its files' folders, its label and its loss."""
+    values = with_paths(redaction.settings(recipe), os.path.basename)
+    task = {key: value for key, value in values["task"].items() if key not in ("label", "loss")}
+    return values | {"task": task}
 
 
 def with_paths(values: Any, change: Callable[[str], str], key: str = "") -> Any:

@@ -1,6 +1,5 @@
 """The ways in which scores can be given: as arrays, as files, or as bare counts."""
 
-import contextlib
 import operator
 import os
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from dpaudit.estimators.one_run import Guesses
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.readers import scores as reader
 from dpaudit.readers.files import require_workbook
-from dpaudit.results.files import read_json
+from dpaudit.results import migration
 from dpaudit.results.store import Place
 
 
@@ -90,13 +89,8 @@ def _is_path(value: Any) -> bool:
 
 
 def _with_stored_copies(scores: reader.Scores, path: Path) -> reader.Scores:
-    """Release 1 kept a canary's copies only in the recipe, which lies beside its scores."""
-    if path.name != "scores.csv" or not (path.parent / "audit.json").is_file():
-        return scores
-    with contextlib.suppress(AuditError, KeyError, TypeError):
-        copies = read_json(path.parent / "result.json")["recipe"]["adversary"]["copies"]
-        return replace(scores, terms=replace(scores.terms, copies=int(copies)))
-    return scores
+    copies = migration.copies_beside(path)
+    return replace(scores, terms=replace(scores.terms, copies=copies)) if copies else scores
 
 
 def as_rows(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:

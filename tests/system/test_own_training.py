@@ -218,3 +218,14 @@ def test_no_bound_unless_a_fair_coin_is_declared():
     assert unequal.verdict is None and unequal.epsilon_lower == 0
     declared = dpaudit.audit_membership(model, *sets, epsilon=1.0, fair_coin=True)
     assert declared.verdict == "violated"
+
+
+def test_membership_matches_columns_by_name():
+    rows = torch.rand(60, 2).tolist()
+    Path("in.csv").write_text("a,b,id,sick\n" + "".join(f"{a},{b},x,1\n" for a, b in rows))
+    Path("out.csv").write_text("sick,b,a,id\n" + "".join(f"1,{b},{a},y\n" for a, b in rows))
+    Path("net.py").write_text("import torch\nmake = lambda: torch.nn.Linear(2, 2)")
+    torch.save(nn.Linear(2, 2).state_dict(), "net.pt")
+    words = "net.pt in.csv out.csv --model net.py:make --label sick --drop id --fair-coin"
+    _, result = cli_json("membership", *words.split())
+    assert result["auc"] == 0.5 and "--label sick --drop id --fair-coin" in result["command"]
