@@ -1,12 +1,12 @@
 """A model's saved weights, as torch, transformers, peft, Lightning and Opacus write them."""
 
-from collections.abc import Mapping
+import os
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from dpaudit.readers import huggingface, state_dicts, weight_files
+from dpaudit.readers import flattening, huggingface, state_dicts, weight_entries, weight_files
 
 GAUGE_NAME = "dpaudit_gauge"
 
@@ -18,10 +18,10 @@ def read_state(source: Any, only: str = "") -> dict[str, Tensor]:
         source: A file, a folder from `save_pretrained`, a module or a state dict.
         only: Read just the keys that contain this text, of which there may be none.
     """
-    if file := _file(source):
-        return state_dicts.unwrapped(weight_files.read(file, only))
-    saved = source.state_dict() if isinstance(source, nn.Module) else source
-    return state_dicts.unwrapped(weight_files.tensors_in(saved, only, "The checkpoint"))
+    state = _state(source, only)
+    if not _file(source):
+        return state
+    return {key: tensor for key, tensor in state.items() if not weight_entries.is_log(key)}
 
 
 def load_into(model: nn.Module, source: Any) -> nn.Module:
@@ -34,7 +34,7 @@ def load_into(model: nn.Module, source: Any) -> nn.Module:
         model: The architecture, which is changed in place.
         source: As for `read_state`.
     """
-    state, file = read_state(source), _file(source)
+    state, file = _without_notes(_state(source, ""), model), _file(source)
     if not any(GAUGE_NAME in key for key in model.state_dict()):
         state = {key: tensor for key, tensor in state.items() if GAUGE_NAME not in key}
     if file and file.name in weight_files.ADAPTERS:
@@ -52,5 +52,25 @@ def load_into(model: nn.Module, source: Any) -> nn.Module:
     return model
 
 
+def _state(source: Any, only: str) -> dict[str, Tensor]:
+    if file := _file(source):
+        return state_dicts.unwrapped(weight_files.read(file, only))
+    if isinstance(source, nn.Module):
+        state = weight_entries.tensors_of(source.state_dict(), "the module")
+    else:
+        state = weight_entries.only_state(flattening.flat(source), "The checkpoint")
+    return state_dicts.unwrapped({k: v.detach().cpu() for k, v in state.items() if only in k})
+
+
+def _without_notes(state: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """`state` without entries such as `loss` or `step`, unless the model has one of that name."""
+    own = {key.rpartition(".")[2] for key in model.state_dict()}
+    return {
+        key: tensor
+        for key, tensor in state.items()
+        if key in own or not (weight_entries.is_log(key) or weight_entries.is_setting(key))
+    }
+
+
 def _file(source: Any) -> Path | None:
-    return None if isinstance(source, nn.Module | Mapping) else weight_files.locate(Path(source))
+    return weight_files.locate(Path(source)) if isinstance(source, str | os.PathLike) else None

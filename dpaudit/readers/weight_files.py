@@ -1,19 +1,16 @@
-"""The files of a checkpoint: safetensors, torch's pickles, and the shards that an index lists."""
+"""The files of a checkpoint, and the shards that an index lists. Nothing in them is executed."""
 
 import contextlib
 import json
-import pickle
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
-from torch import Tensor, serialization
-from torch.torch_version import TorchVersion
+from torch import Tensor
 
 from dpaudit.core.errors import AuditError
+from dpaudit.readers import flattening, weight_archives, weight_entries, weight_formats
 
 PRETRAINED = (
     "model.safetensors",
@@ -22,7 +19,6 @@ PRETRAINED = (
     "pytorch_model.bin.index.json",
 )
 ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
-_NESTS = ("state_dict", "model_state_dict", "module_state_dict", "model")
 
 
 def locate(path: Path) -> Path:
@@ -39,121 +35,100 @@ def locate(path: Path) -> Path:
     return path / found[0]
 
 
+def contents(path: Path) -> dict[str, Any]:
+    """Every tensor, number and string of a checkpoint, under a path such as `model/fc.weight`.
+
+    A path joins the keys of dicts, the positions in lists and the attributes of objects. In a key,
+    `%` and `/` are written `%25` and `%2F`. Arrays become tensors, and a tensor that cannot be
+    read, such as a sparse one, an `Unread`. The values are copies, so the file may change later.
+    `weight_entries.weights` tells which of the entries are weights.
+    """
+    file = locate(path)
+    with _reading(file):
+        return _copied(_entries(file, ""))
+
+
 def read(path: Path, only: str) -> dict[str, Tensor]:
-    """The tensors in a file or an index whose keys contain `only`."""
+    """The tensors whose keys contain `only`, of the one state dict in a file or an index."""
+    with _reading(path):
+        entries = _entries(path, only)
+        state = _top(entries, path) if _is_index(path) else weight_entries.only_state(entries, path)
+        return _copied({key: tensor for key, tensor in state.items() if only in key})
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        return _read_shards(path, only) if path.suffix == ".json" else _read_file(path, only)
+        yield
     except AuditError:
         raise
+    except MemoryError:
+        raise AuditError(f"Cannot read {path}: it does not fit in memory.") from None
     except OSError as error:
         raise AuditError(
             f"Cannot read {error.filename or path}: {error.strerror or error}."
         ) from None
     except Exception as error:  # Each library has its own errors for a damaged file.
-        raise AuditError(
-            f"{path} is not a whole checkpoint ({error}). Copy or save it again."
-        ) from None
+        raise weight_formats.damaged(path, error) from None
 
 
-def tensors_in(saved: Any, only: str, origin: object) -> dict[str, Tensor]:
-    """The tensors of the state dict that `saved` is, or that it holds under a usual name."""
-    states = dict(_state_dicts(saved, ""))
-    if not states:
-        raise AuditError(f"{origin} holds no state dict. Save `model.state_dict()`.")
-    if len(states) > 1:
-        raise AuditError(
-            f"{origin} holds several state dicts: {', '.join(states)}. Save the one to audit alone."
+def _is_index(path: Path) -> bool:
+    return path.suffix == ".json"
+
+
+def _entries(path: Path, only: str) -> dict[str, Any]:
+    """The contents, with tensors that are still in the file. `only` spares an index's shards."""
+    return _shards(path, only) if _is_index(path) else _file(path)
+
+
+def _top(entries: dict[str, Any], origin: Path) -> dict[str, Tensor]:
+    top = {flattening.split(path)[1]: value for path, value in entries.items() if "/" not in path}
+    return weight_entries.tensors_of(top, origin)
+
+
+def _shards(index: Path, only: str) -> dict[str, Any]:
+    saved = json.loads(index.read_bytes())
+    if not isinstance(saved, dict) or not (listed := saved.get("weight_map")):
+        raise weight_formats.unsupported(
+            index, "JSON, and not an index of shards", "Give the checkpoint's file or folder."
         )
-    (state,) = states.values()
-    return {k: v.detach().cpu() for k, v in state.items() if isinstance(v, Tensor) and only in k}
-
-
-def _state_dicts(saved: Any, place: str) -> list[tuple[str, Mapping[str, Any]]]:
-    if not isinstance(saved, Mapping):
-        return []
-    nested = [found for key in _NESTS for found in _state_dicts(saved.get(key), f"{place}[{key}]")]
-    if not nested and any(isinstance(value, Tensor) for value in saved.values()):
-        return [(place, saved)]
-    return nested
-
-
-def _read_shards(index: Path, only: str) -> dict[str, Tensor]:
-    listed = json.loads(index.read_bytes()).get("weight_map")
-    if not listed:
-        raise AuditError(f"{index} is not an index of shards. Give the checkpoint's folder.")
-    state: dict[str, Tensor] = {}
+    entries: dict[str, Any] = {}
     for name in sorted({name for key, name in listed.items() if only in key}):
         # By name and not by `resolve`, because the hub's cache links to files outside the folder.
         if Path(name).anchor or ".." in Path(name).parts:
             raise AuditError(f"{index} names a shard outside its folder, {name!r}. Save it again.")
-        shard = _read_file(index.parent / name, only)
-        if odd := shard.keys() ^ {key for key in listed if listed[key] == name and only in key}:
+        with _reading(index.parent / name):
+            shard = _file(index.parent / name)
+        keys = _top(shard, index.parent / name).keys()
+        if odd := [k for k in keys ^ {k for k in listed if listed[k] == name} if only in k]:
             raise AuditError(f"{index} and {name} disagree about {min(odd)!r}. Save them again.")
-        state |= shard
-    return state
+        entries |= shard
+    return entries
 
 
-def _read_file(path: Path, only: str) -> dict[str, Tensor]:
-    with path.open("rb") as file:
-        start = file.read(9)
-    is_zip = start.startswith(b"PK\x03\x04")
-    if start[8:] == b"{":
-        with safe_open(path, "pt") as saved:
-            keys = saved.keys()
-            return {key: saved.get_tensor(key) for key in keys if only in key}
-    if not is_zip and not start.startswith(pickle.PROTO):
-        raise AuditError(
-            f"{path} is not a whole checkpoint: it is neither safetensors nor from torch.save. "
-            "Copy or save it again."
-        )
-    if not only:
-        return tensors_in(_unpickle(path, mmap=False), only, path)
-    mapped = tensors_in(_unpickle(path, mmap=is_zip), only, path)
-    return {key: tensor.clone() for key, tensor in mapped.items()}
+def _file(path: Path) -> dict[str, Any]:
+    return flattening.flat(_saved(path), weight_archives.most_bytes(path))
 
 
-def _unpickle(path: Path, mmap: bool) -> Any:
-    if TorchVersion(torch.__version__) < "2.10":
-        raise AuditError(
-            f"{path} is a pickle, and torch {torch.__version__} cannot read one safely "
-            "(CVE-2026-24747). Save the weights as safetensors, or upgrade to torch 2.10 or later."
-        )
-    try:
-        with _skipping_numpy():
-            return torch.load(path, "cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        named = re.search(r"(?:GLOBAL|NumPy's) (\S+)", str(error))
-        cause = f" (it refers to `{named[1]}`)" if named else ""
-        raise AuditError(
-            f"{path} is not plain weights{cause}, and loading anything else could run code. Save "
-            "`model.state_dict()`, with torch.save or as safetensors."
-        ) from None
+def _saved(path: Path) -> Any:
+    match weight_formats.of(path):
+        case "zip":
+            return weight_archives.from_zip(path)
+        case "pickle":
+            return weight_archives.from_pickles(weight_archives.mapped(path))
+        case "npy":
+            return weight_archives.from_npy(path.read_bytes())
+    with safe_open(path, "pt") as saved:
+        keys = saved.keys()
+        return {key: saved.get_tensor(key) for key in keys} | {"__metadata__": saved.metadata()}
 
 
-class _Skipped:
-    """A stand-in for a NumPy value beside the weights, such as an epsilon. It keeps nothing.
-
-    NumPy's own constructors are not safe: `ndarray(shape, "O", buffer)` makes pointers of bytes.
-    """
-
-    def __init__(self, *arguments: Any) -> None:
-        if arguments[:1] in (("O4",), ("O8",)):
-            raise pickle.UnpicklingError("NumPy's numpy.object_ is not allowed")
-
-    def __setstate__(self, state: Any) -> None:
-        pass
+def _copied(entries: dict[str, Any]) -> dict[str, Any]:
+    """`entries` with tensors of their own. Those that were tied still are."""
+    tensors = {_view(value): value for value in entries.values() if isinstance(value, Tensor)}
+    copies = {view: tensor.clone() for view, tensor in tensors.items()}
+    return {k: copies[_view(v)] if isinstance(v, Tensor) else v for k, v in entries.items()}
 
 
-@contextlib.contextmanager
-def _skipping_numpy() -> Iterator[None]:
-    """Allow the names of NumPy's values, and none that other code in this process has allowed."""
-    names = ["numpy.dtype", "numpy.ndarray"]
-    for core in ("numpy.core", "numpy._core"):  # NumPy 1 and 2.
-        names += [f"{core}.multiarray.scalar", f"{core}.multiarray._reconstruct"]
-    others = serialization.get_safe_globals()
-    serialization.clear_safe_globals()
-    try:
-        with serialization.safe_globals([(_Skipped, name) for name in names]):
-            yield
-    finally:
-        serialization.add_safe_globals(others)
+def _view(x: Tensor) -> tuple[Any, ...]:
+    return x.data_ptr(), x.dtype, x.shape, x.stride(), x.is_conj(), x.is_neg()

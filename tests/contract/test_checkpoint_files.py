@@ -1,6 +1,5 @@
 """Checkpoints that the real libraries wrote load into a model that gives the same outputs."""
 
-import argparse
 import copy
 import json
 import sys
@@ -199,8 +198,8 @@ def test_damaged_and_ambiguous_folders():
     assert read_state("saved", only="dpaudit_gauge") == {}  # It opens no shard.
     Path("saved/pytorch_model.bin").write_text("version https://git-lfs.github.com/spec/v1")
     for source, message in [
-        (shard, "not a whole checkpoint"),
-        ("saved/pytorch_model.bin", "not a whole checkpoint"),
+        (shard, "is damaged"),
+        ("saved/pytorch_model.bin", "unsupported format"),
         ("saved/config.json", "not an index"),
         ("saved", "has both"),
         (".", "has none of"),
@@ -293,7 +292,7 @@ def test_an_adapter_that_does_not_fit_is_refused(monkeypatch):
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, rate=0.1, private=False):
+    def __init__(self, rate=0.1, private=False, folder=Path("runs"), kind=nn.Tanh):
         super().__init__()
         self.save_hyperparameters()
         self.model = opacus.GradSampleModule(mlp()) if private else mlp()
@@ -362,27 +361,3 @@ def test_opacus_with_a_numpy_epsilon(core):
         for name in new.namelist():
             renamed.writestr(name, new.read(name).replace(b"numpy._core", core))
     assert_same(load_into(mlp(), "saved.pt"), saved, FEATURES)
-
-
-@pytest.mark.parametrize(
-    ("extra", "name"),
-    [(argparse.Namespace(), "argparse.Namespace"), (np.array([None]), "numpy.object_")],
-)
-def test_nothing_else_is_unpickled(extra, name):
-    torch.save({"model": mlp().state_dict(), "extra": extra}, "saved.pt")
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        before = set(torch.serialization.get_safe_globals())
-        with pytest.raises(AuditError, match=f"`{name}`.*could run code"):
-            read_state("saved.pt")
-        assert set(torch.serialization.get_safe_globals()) == before
-
-
-def test_an_old_torch_reads_only_safetensors(monkeypatch):
-    torch.save(mlp().state_dict(), "saved.pt", _use_new_zipfile_serialization=False)
-    save_file(mlp().state_dict(), "saved.safetensors")
-    monkeypatch.setattr(torch, "__version__", "2.10.0+cpu")
-    assert list(read_state("saved.pt", only="2.")) == ["2.weight", "2.bias"]
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
-    with pytest.raises(AuditError, match=r"safetensors, or upgrade to torch 2\.10"):
-        read_state("saved.pt")
-    assert read_state("saved.safetensors")
