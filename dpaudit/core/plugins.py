@@ -7,12 +7,14 @@ import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 from dpaudit.core.errors import AuditError, UserCodeError, suggestion
+
+_PREFIX = "dpaudit_user_"
 
 
 def is_plugin(name: str) -> bool:
@@ -51,9 +53,18 @@ def load(reference: str, key: str) -> Any:
     return getattr(module, name)
 
 
+def reference_to(value: Any) -> str | None:
+    """The `file.py:name` of a function or class at the top of a file that `load` imported."""
+    if isinstance(value, type | FunctionType) and str(value.__module__).startswith(_PREFIX):
+        module, name = sys.modules.get(value.__module__), value.__qualname__
+        if module and getattr(module, name, None) is value:
+            return f"{module.__file__}:{name}"
+    return None
+
+
 def _import(path: Path) -> ModuleType:
     source = path.read_bytes()
-    name = f"dpaudit_user_{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
+    name = f"{_PREFIX}{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)

@@ -114,8 +114,8 @@ def _import(module: str) -> None:
 
 @functools.cache
 def _function() -> Callable[[Any], Any]:
-    if sys.platform == "linux":  # What a data loader's own workers expect.
-        multiprocessing.set_start_method("fork", force=True)
+    # Loky made its own method the default, and a data loader's workers cannot start by that.
+    multiprocessing.set_start_method(None, force=True)
     with _importing():
         prepare = cloudpickle.loads(_payload)
     return prepare()

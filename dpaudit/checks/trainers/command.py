@@ -5,6 +5,7 @@ import functools
 import re
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,9 +26,12 @@ _SHOWN_BYTES = 4000
 
 
 def words_of(command: str) -> list[str]:
-    """The command's words, as a shell would split them."""
+    """The command's words, as a shell would split them. On Windows a backslash escapes nothing."""
+    lexer = shlex.shlex(command, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    lexer.escape = "" if sys.platform == "win32" else "\\"
     try:
-        words = shlex.split(command)
+        words = list(lexer)
     except ValueError as error:
         raise AuditError(f"--command: it cannot be split into words ({error}).") from None
     for name in ("records", "weights"):

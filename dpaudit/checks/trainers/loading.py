@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from dpaudit.checks.trainers import children
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 
@@ -21,4 +22,9 @@ def function(target: str | Callable[..., Any], form: str) -> Callable[..., Any]:
         inspect.signature(found).bind(None, None)
     except TypeError:
         raise AuditError(f"check: {target} must be callable as {form}. {OWN_MODEL}") from None
-    return found
+
+    def call(*arguments: Any) -> Any:
+        with children.sending_code():
+            return found(*arguments)
+
+    return call
