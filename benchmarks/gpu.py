@@ -14,6 +14,7 @@ import training
 from dpaudit import AuditError
 from dpaudit.engine import precision
 from dpaudit.execution import devices
+from dpaudit.game import placement
 
 
 def row(device, name, task, batch, steps, fewer, stacks):
@@ -26,9 +27,9 @@ def row(device, name, task, batch, steps, fewer, stacks):
         opacus = 1e6 * min(training.best_times(*peers)) / fewer
     if device != "cpu":
         del peers
-        torch.cuda.empty_cache()
+        devices.release(device)
         runs = devices.block_size(job.numbers_per_run, job.models, devices.free_bytes(device))
-        job = dataclasses.replace(devices.moved(job, device), block_size=runs, models=runs)
+        job = dataclasses.replace(placement.moved(job, device), block_size=runs, models=runs)
     (seconds,) = training.best_times(functools.partial(job, 0), repeats=2)
     ours = 1e6 * seconds / (job.block_size * steps)
     cells = name, f"{job.block_size:,}", training.shown(opacus), training.shown(ours)
@@ -38,13 +39,13 @@ def row(device, name, task, batch, steps, fewer, stacks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="only the cases that start with these words")
-    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, or cpu to try this script")
+    parser.add_argument("--device", default="cuda", help="cuda, cuda:N, mps, or cpu to try it")
     given = parser.parse_args()
     try:
         precision.require_full(device := devices.checked(given.device))
     except AuditError as error:
         sys.exit(f"Error: {error}")
-    name = "CPU" if device == "cpu" else torch.cuda.get_device_name(device)
+    name = torch.cuda.get_device_name(device) if device.startswith("cuda") else device.upper()
     print(f"Microseconds per model and step on one {name}, with PyTorch {torch.__version__}:\n")
     print("| Model, batch | Models in a block | Opacus | dpaudit | Over Opacus |")
     print("|---" * 5 + "|")

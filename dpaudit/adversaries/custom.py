@@ -27,14 +27,17 @@ class Custom(Adversary):
     )
 
     def prepare(self, setup: Setup) -> Strategy:
+        from dpaudit.execution.devices import on_cpu
+
         made = setup.supplied
         if made is None and self.name == FROM_PYTHON:
             raise AuditError("adversary.name: it came from Python. Pass `adversary=` again.")
         if made is None:
             made = plugins.load(self.name, "adversary.name")
+        made = on_cpu(made)
         if callable(made):
             with plugins.user_code("adversary.name: the factory"):
-                made = made(setup)
+                made = on_cpu(made(setup))
         return made if isinstance(made, Strategy) else _sequence(setup, made, "adversary.name")
 
 
@@ -78,7 +81,7 @@ def _sequence(setup: Setup, values: Any, key: str) -> Strategy:
 
 def _checked(values: Any, start: Tensor, insertions: int, key: str) -> Tensor:
     try:
-        array = np.asarray(values.detach() if hasattr(values, "detach") else values, dtype=float)
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values, dtype=float)
     except (TypeError, ValueError):
         raise AuditError(f"{key}: expected gradients, got {type(values).__name__}.") from None
     size = len(start)

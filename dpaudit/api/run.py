@@ -42,7 +42,8 @@ def run(
         out: The audit's folder, by default its own under `dpaudit-out/`. If it holds this audit
             already, only the missing models are trained.
         workers: How many processes train. It never changes a score.
-        device: "cpu", "cuda" or "cuda:N". A GPU draws other noise, so its scores differ.
+        device: "cpu", or one of PyTorch's accelerators, such as "cuda", "cuda:1" or "mps". It
+            draws other noise than the CPU, so its scores differ.
         scheduler: The address of a Dask scheduler, whose workers then do the training.
         progress: Whether to show a progress bar on standard error.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dpaudit.attacks.membership import gaussian_log_ratio
 from dpaudit.core.training import Attack, Release
+from dpaudit.engine.precision import double
 
 Shadows = dict[int, Tensor]
 """By the number of steps, the parameters [2, runs, P] of non-members and then of members."""
@@ -62,4 +63,4 @@ class Classifier:
         return cls({steps: fit(worlds) for steps, worlds in shadows.items()})
 
     def __call__(self, release: Release) -> Tensor:
-        return release.parameters.double() @ self.weights[release.steps]
+        return double(release.parameters) @ self.weights[release.steps]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.training import Release
+from dpaudit.engine.precision import double
 
 _NUMBERS_AT_ONCE = 1 << 16  # Their copies in double precision stay in the cache.
 
@@ -23,10 +24,10 @@ class Displacement:
 
     def __call__(self, release: Release) -> Tensor:
         gradient = self.gradient(release.steps) if callable(self.gradient) else self.gradient
-        parameters, gradient = release.parameters, gradient.double()
+        parameters, gradient = release.parameters, double(gradient)
         runs = max(1, _NUMBERS_AT_ONCE // len(gradient)) if parameters.is_cpu else len(parameters)
         return torch.cat(
-            [(self.start - some).double() @ gradient for some in parameters.split(runs)]
+            [double(self.start - some) @ gradient for some in parameters.split(runs)]
         )
 
 

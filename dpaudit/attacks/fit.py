@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dpaudit.core.training import Records, Release
 from dpaudit.engine.network import NetworkRecords
+from dpaudit.engine.precision import double
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,7 @@ class Margin:
     records: NetworkRecords
 
     def __call__(self, release: Release) -> Tensor:
-        records = self.records
-        labels = self.records.targets
-        logits = records.network.outputs(release.parameters, records.inputs[:1])[:, 0].double()
+        logits, labels = _logits_and_labels(self.records, release)
         own, *replaced = logits[:, labels].T
         if replaced:
             return own - replaced[0]
@@ -48,7 +47,12 @@ class LogOdds:
     records: NetworkRecords
 
     def __call__(self, release: Release) -> Tensor:
-        records = self.records
-        logits = records.network.outputs(release.parameters, records.inputs[:1])[:, 0].double()
-        others = logits.index_fill(1, records.targets[:1], -torch.inf).logsumexp(1)
-        return logits[:, records.targets][:, 0] - others
+        logits, labels = _logits_and_labels(self.records, release)
+        others = logits.index_fill(1, labels[:1], -torch.inf).logsumexp(1)
+        return logits[:, labels][:, 0] - others
+
+
+def _logits_and_labels(records: NetworkRecords, release: Release) -> tuple[Tensor, Tensor]:
+    """The first record's logits [R, classes] in float64, and the labels on the same device."""
+    logits = double(records.network.outputs(release.parameters, records.inputs[:1])[:, 0])
+    return logits, records.targets.to(logits.device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.training import Release, Schedule
+from dpaudit.engine.precision import double
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,12 @@ class LeastSquares:
 
     def __call__(self, release: Release) -> Tensor:
         assert release.directions is not None
-        directions = release.directions.double()
+        directions = double(release.directions)
         used = directions.new_tensor([self.schedule.joins(t) for t in range(directions.shape[1])])
-        signs = (directions @ self.direction.double()).sign() * used[:, None]
+        signs = (directions @ double(self.direction)).sign() * used[:, None]
         signs = signs.flatten(1)[..., None]
         rows = directions.flatten(1, 2)
-        moved = (self.start - release.parameters).double()[..., None]
+        moved = double(self.start - release.parameters)[..., None]
         # The two forms are equal, and the smaller matrix is the one that is not singular.
         if rows.shape[1] <= rows.shape[2]:
             gram = rows @ rows.mT

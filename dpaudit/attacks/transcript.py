@@ -28,7 +28,7 @@ class Transcript:
         assert release.transcript is not None
         sums = torch.stack([total[:, self.coordinates].sum(1) for total in release.transcript])
         sums /= math.sqrt(len(self.coordinates))
-        return torch.from_numpy(self.ratio(sums.double().cpu().numpy() / self.clip))
+        return torch.from_numpy(self.ratio(sums.cpu().double().numpy() / self.clip))
 
 
 def scheduled(joins: Callable[[int], bool], sums: np.ndarray) -> np.ndarray:

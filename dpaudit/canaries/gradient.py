@@ -38,7 +38,7 @@ class LinearLosses:
             total.index_add_(1, places, factors * heights)
             return
         columns, slopes, norms = self._narrowed
-        is_tiny = slopes.numel() <= 4 and total.dtype == torch.float32
+        is_tiny = total.is_cpu and slopes.numel() <= 4 and total.dtype == torch.float32
         if is_tiny and columns is not None and clipping.scale is None:  # NumPy's calls cost less.
             with np.errstate(all="ignore"):
                 scales = np.minimum(1 / np.sqrt(norms.numpy()[rows]) * clipping.norm, 1)
@@ -57,7 +57,7 @@ class LinearLosses:
     @cached_property
     def _spikes(self) -> tuple[Tensor, Tensor] | None:
         """Each record's coordinate and slope, if there are many and each has just one."""
-        if len(self) < 256 or not self.slopes.is_cpu or (self.slopes.count_nonzero(1) != 1).any():
+        if len(self) < 256 or (self.slopes.count_nonzero(1) != 1).any():
             return None
         rows, places = self.slopes.nonzero().T
         return places, self.slopes[rows, places]
@@ -66,7 +66,7 @@ class LinearLosses:
     def _narrowed(self) -> tuple[Tensor | None, Tensor, Tensor]:
         """The coordinates with a slope, if they are few; the slopes there; their squared norms."""
         columns, slopes = None, self.slopes
-        if slopes.is_cpu and 16 * len(used := slopes.any(dim=0).nonzero()[:, 0]) <= slopes.shape[1]:
+        if 16 * len(used := slopes.any(dim=0).nonzero()[:, 0]) <= slopes.shape[1]:
             columns, slopes = used, slopes[:, used]
         return columns, slopes, slopes.square().sum(1)
 

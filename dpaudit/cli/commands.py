@@ -43,7 +43,7 @@ def run(
     overrides: options.Overrides = None,
     out: options.Out = None,
     workers: options.Workers = None,
-    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, Option(help="cpu, or an accelerator: cuda, cuda:N, mps, ...")] = "cpu",
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:

@@ -17,6 +17,7 @@ class Stream(enum.IntEnum):
     BATCHES = 2
     ADVERSARY = 3
     WATCHED = 5
+    SAMPLE = 6
 
 
 def audit_seed(seed: int, stream: Stream) -> np.random.SeedSequence:

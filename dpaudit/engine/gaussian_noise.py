@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 
@@ -21,7 +23,7 @@ def normal(
     """
     import torch
 
-    if like.is_cuda:  # Its generator keeps all 64 bits.
+    if not like.is_cpu and keeps_whole_seeds(like.device):
         own = torch.Generator(like.device).manual_seed(int(rng.integers(2**63)))
         return like.new_empty(shape).normal_(generator=own).mul_(scale)
     if like.dtype == torch.float64:
@@ -35,3 +37,16 @@ def normal(
     seeds = rng.bit_generator.random_raw((3, gaussian.GENERATORS))
     gaussian.filler()(seeds, scale, drawn, rounds)
     return torch.from_numpy(drawn[:size].reshape(shape)).to(like)
+
+
+@functools.cache
+def keeps_whole_seeds(device: torch.device) -> bool:
+    """Whether `device` has generators that use all 64 bits of a seed. If not, the CPU draws."""
+    import torch
+
+    try:
+        own = [torch.Generator(device).manual_seed(seed) for seed in (1, 1 + 2**32, 1 + 2**62)]
+    except RuntimeError:
+        return False
+    draws = {tuple(torch.randn(4, generator=one, device=device).tolist()) for one in own}
+    return len(draws) == len(own)

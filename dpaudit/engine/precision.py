@@ -1,4 +1,4 @@
-"""Keeping single precision whole.
+"""Keeping single precision whole, and finding double precision.
 
 TF32 and autocast round a product's operands to 11 bits or fewer. A clipped gradient could then pass
 its norm, and correct training would look leaky.
@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator
 
 import torch
+from torch import Tensor
 
 from dpaudit.core.errors import AuditError
 
@@ -33,8 +34,9 @@ def full(device: torch.device | None = None) -> Iterator[None]:
             cudnn.allow_tf32 = False
         for operation in operations:
             operation.fp32_precision = "ieee"
-        kind = "cuda" if device is not None and device.type == "cuda" else "cpu"
-        undo.enter_context(torch.autocast(kind, enabled=False))
+        for kind in {"cpu", device.type if device else "cpu"}:
+            if torch.amp.is_autocast_available(kind):
+                undo.enter_context(torch.autocast(kind, enabled=False))
         yield
 
 
@@ -47,3 +49,18 @@ def require_full(device: str) -> None:
                 f"device: {device} multiplies in less than single precision, so clipping would be "
                 "inexact. Unset NVIDIA_TF32_OVERRIDE, or use --device cpu."
             )
+
+
+def has_double(device: str | torch.device) -> bool:
+    """Whether `device` computes in float64. Apple's MPS and some of Intel's GPUs do not."""
+    try:
+        return float(torch.ones((), dtype=torch.float64, device=device) + 2.0**-40) > 1
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError):
+        return False
+
+
+def double(tensor: Tensor) -> Tensor:
+    """`tensor` in float64: on its own device if that has the type, and otherwise on the CPU."""
+    return (tensor if tensor.is_cpu or has_double(tensor.device) else tensor.cpu()).double()

@@ -13,9 +13,14 @@ def seeded(seed: np.random.SeedSequence, device: torch.device | None = None) -> 
 
     `torch.manual_seed` would also leave every other GPU on this known seed.
     """
-    gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
-        own = [torch.cuda.default_generators[gpu.index] for gpu in gpus]
-        for generator in (torch.default_generator, *own):
-            generator.manual_seed(int(seed.generate_state(1)[0]))
+    number = int(seed.generate_state(1)[0])
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(number)
+        if device is not None and device.type != "cpu":
+            module = torch.get_device_module(device)
+            undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+            # Where there can be several, `manual_seed` seeds the current one.
+            with module.device(device) if hasattr(module, "device") else contextlib.nullcontext():
+                module.manual_seed(number)
         yield

@@ -1,7 +1,10 @@
 """Training on a GPU: finding it, filling it, and moving an audit's tensors to it."""
 
+import contextlib
+import gc
 import io
 import pickle
+import re
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -15,21 +18,63 @@ T = TypeVar("T")
 _BYTES_PER_NUMBER = 48  # In double precision, with room for the copies that a step makes.
 _CONTEXT_BYTES = 1 << 29  # An allowance for what CUDA itself takes in each process.
 _LARGEST_BLOCK = 4096  # Beyond this a GPU is no busier, and an interrupted block loses more.
+_NO_MEMORY = "out of memory|_ALLOC_FAILED|Invalid buffer size"
 
 
 def checked(name: str, remote: bool = False) -> str:
-    """`name` if it is "cpu", or a CUDA device that is here or that `remote` workers may have."""
-    kind, colon, index = name.partition(":")
-    if name != "cpu" and (kind != "cuda" or (colon and not index.isdecimal())):
-        raise AuditError(f"device: should be cpu, cuda or cuda:N (got {name!r}).")
-    if kind == "cuda" and not remote and int(index or 0) >= (count := torch.cuda.device_count()):
-        why = f"has {count} GPU(s)" if torch.version.cuda else "has a PyTorch built without CUDA"
-        raise AuditError(f"device: there is no {name}: this machine {why}. Use --device cpu.")
+    """`name` if it is "cpu", or an accelerator that is here or that `remote` workers may have."""
+    if name == "cpu":
+        return name
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type in ("cpu", "meta") or str(device) != name:
+        raise AuditError(
+            f"device: should be cpu, or one of PyTorch's accelerators, such as cuda, cuda:1 or mps "
+            f"(got {name!r})."
+        )
+    if not remote and (device.index or 0) >= (count := _count(device.type)):
+        why = f"finds {count or 'no'} {device.type} device{'s' * (count > 1)}"
+        raise AuditError(
+            f"device: there is no {name}: PyTorch {torch.__version__} {why} on this machine. Use "
+            "--device cpu."
+        )
     return name
 
 
-def free_bytes(name: str) -> int:
-    return torch.cuda.mem_get_info(checked(name))[0]
+def _count(kind: str) -> int:
+    module = getattr(torch, kind, None)
+    return module.device_count() if module and module.is_available() else 0
+
+
+def free_bytes(name: str) -> int | None:
+    """The device's free memory, if it tells."""
+    module = torch.get_device_module(device := torch.device(checked(name)))
+    release(name)  # What an earlier audit used still counts as taken.
+    if device.type == "mps":
+        return module.recommended_max_memory() - module.driver_allocated_memory()
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return module.mem_get_info(name)[0]
+    return None
+
+
+def ran_out(error: BaseException | None) -> bool:
+    """Whether `error`, or what caused it, is a device's lack of memory.
+
+    MPS and CUDA's libraries raise a plain `RuntimeError`.
+    """
+    if error is None:
+        return False
+    says_so = isinstance(error, RuntimeError) and re.search(_NO_MEMORY, str(error)) is not None
+    return says_so or isinstance(error, torch.OutOfMemoryError) or ran_out(error.__cause__)
+
+
+def release(name: str) -> None:
+    """Give back the memory of tensors that are no longer used."""
+    gc.collect()
+    if empty := getattr(torch.get_device_module(torch.device(name)), "empty_cache", None):
+        empty()
 
 
 def block_size(numbers_per_run: int, models: int, free: int, sharers: int = 1) -> int:
@@ -44,24 +89,45 @@ def block_size(numbers_per_run: int, models: int, free: int, sharers: int = 1) -
     return min(1 << runs.bit_length() - 1, _LARGEST_BLOCK, 1 << (models - 1).bit_length())
 
 
-def moved(value: T, device: str) -> T:
-    """A copy with every tensor on `device`, those in modules and in users' closures included."""
-    tensors: dict[int, tuple[Tensor, Tensor]] = {}
+def moved(value: T, device: str | torch.device, float64: bool = True) -> T:
+    """A copy with every tensor on `device`, those in modules and in users' closures included.
+
+    What an object has cached is copied too, so no cached value may depend on the device. Without
+    `float64`, tensors of that type stay where they are.
+    """
+    packed, tensors = _packed(value)
+    for key, found in tensors.items():
+        if float64 or found.dtype != torch.float64:
+            tensors[key] = copy = found.detach().to(device)
+            if isinstance(found, nn.Parameter):
+                tensors[key] = nn.Parameter(copy, found.requires_grad)
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: int) -> Tensor:
+            return tensors[key]
+
+    return Unpacker(io.BytesIO(packed)).load()
+
+
+def on_cpu(value: T) -> T:
+    """The user's `value`, or a copy on the CPU if it holds an accelerator's tensors."""
+    try:
+        tensors = _packed(value)[1]
+    except Exception:  # What cannot be copied can still be run as it is.
+        return value
+    return value if all(found.is_cpu for found in tensors.values()) else moved(value, "cpu")
+
+
+def _packed(value: object) -> tuple[bytes, dict[int, Tensor]]:
+    """`value` as a pickle without its tensors, and those by their keys in it."""
+    tensors: dict[int, Tensor] = {}
 
     class Packer(cloudpickle.Pickler):
         def persistent_id(self, found: Any) -> int | None:
             if not isinstance(found, Tensor):
                 return None
-            if id(found) not in tensors:
-                copy = found.detach().to(device)
-                if isinstance(found, nn.Parameter):
-                    copy = nn.Parameter(copy, found.requires_grad)
-                tensors[id(found)] = found, copy  # Holding the original keeps its id its own.
+            tensors[id(found)] = found  # Holding it keeps its id its own.
             return id(found)
 
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: int) -> Tensor:
-            return tensors[key][1]
-
     Packer(packed := io.BytesIO()).dump(value)
-    return Unpacker(io.BytesIO(packed.getvalue())).load()
+    return packed.getvalue(), tensors

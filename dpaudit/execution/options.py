@@ -10,7 +10,7 @@ from dpaudit.execution.processes import LocalPool, Sandbox, Standby, fitting
 
 @dataclass(frozen=True)
 class Execution:
-    """Where and how visibly jobs run. Of these, only the kind of `device` affects a score."""
+    """Where and how visibly jobs run. Of these, only `device` affects a score."""
 
     workers: int | None = None
     progress: bool = True

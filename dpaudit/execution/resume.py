@@ -34,6 +34,10 @@ class Call(ABC):
         """Its name without its number. One call of each kind shows that the code is unchanged."""
         return self.name.rstrip("0123456789")
 
+    def witness(self, stored: Arrays) -> tuple["Call", Arrays]:
+        """A call that confirms this one's `stored` result, and what that call gave then."""
+        return self, stored
+
     def repeats(self, stored: Arrays, fresh: Arrays) -> bool:
         """Whether running it again gave the stored result, but for rounding."""
         return stored.keys() == fresh.keys() and all(_close(stored[k], fresh[k]) for k in stored)
@@ -102,9 +106,11 @@ class Runner:
     def _confirm(self, stored: list[Call], found: dict[str, Arrays]) -> None:
         if self.confirms or self.rounds_otherwise:
             due = {call.kind: call for call in stored[::-1] if call.kind not in self._confirmed}
-            for call, result in self.executor.require(due.values()):
+            witnesses = [call.witness(found[call.name]) for call in due.values()]
+            expected = {call.name: arrays for call, arrays in witnesses}
+            for call, result in self.executor.require(call for call, _ in witnesses):
                 agree = call.resembles if self.rounds_otherwise else call.repeats
-                if not agree(found[call.name], result):
+                if not agree(expected[call.name], result):
                     raise Stale
                 self._confirmed.add(call.kind)
         self.reused.update(call.name for call in stored)

@@ -97,6 +97,7 @@ def _point(
     with waiting("Preparing the model and the adversary", execution.progress):
         recipe, claim, job = experiment.recipe, experiment.claim(), Job.of(experiment)
         digest = _digest(experiment, job)
+        job, execution = training.placed(job, execution)
     fingerprint, data = job.fingerprint(digest), job.data_digest(digest)
     identity = {"recipe": _identity(recipe), "fingerprint": fingerprint}
     extras = {
@@ -166,7 +167,7 @@ def _identity(recipe: Recipe) -> dict[str, Any]:
 
 def final_scores(experiment: Experiment, execution: Execution) -> Ranking:
     """Train and attack, keeping nothing but each run's first score."""
-    job = Job.of(experiment)
+    job, execution = training.placed(Job.of(experiment), execution)
     if job.strategy.copies > 1:
         raise AuditError("adversary.copies: this needs worlds that differ by one record.")
     _digest(experiment, job)  # It refuses a user's mechanism whose runs are not independent.

@@ -10,6 +10,7 @@ import torch
 
 from dpaudit.adversaries import ADVERSARIES
 from dpaudit.adversaries.base import Setup, Strategy
+from dpaudit.adversaries.custom import Custom
 from dpaudit.adversaries.pretraining import pretrained
 from dpaudit.adversaries.steep import gradient_sums
 from dpaudit.core import memory, plugins, randomness
@@ -26,6 +27,7 @@ from dpaudit.tasks.problem import Problem
 BYTES_PER_NUMBER = 12  # With the copies that a step makes.
 _CACHE_NUMBERS = 1 << 22
 _LARGEST_BLOCK = 256
+_SAMPLE_PAIRS = 2
 _MOST_ROUNDING = 0.01  # Of a sum, in clip norms. More could make correct training look leaky.
 _TINY_RUN = 32  # Below this many numbers a run costs less than the calls that train it.
 _BYTES_PER_SCORE = 400  # Its value at every stop, and the estimators' working copies.
@@ -60,6 +62,8 @@ class Job:
     strategy: Strategy
     numbers_per_run: int
     block_size: int
+    has_own_adversary: bool = False
+    """Whether the strategy is the user's, whose code is known to work only on the CPU."""
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Job":
@@ -100,6 +104,7 @@ class Job:
             strategy,
             numbers,
             size,
+            isinstance(recipe.adversary, Custom),
         )
 
     def runs_in(self, index: int) -> int:
@@ -111,10 +116,30 @@ class Job:
         The arrays are `member` [R, canaries], `scores` [R, stops, canaries], `accuracy` [R] and
         `finite` [R].
         """
-        coins, private, dropout = randomness.block_seed(self.seed, index).spawn(3)
-        member = (
-            randomness.generator(coins).random((self.runs_in(index), self.strategy.canaries)) < 0.5
-        )
+        return self.part(index, 0, self.block_size)
+
+    def part(self, index: int, first: int, most: int) -> dict[str, np.ndarray]:
+        """Up to `most` of a block's runs, from its `first`.
+
+        Their coins are the block's, however it is divided. Their noise is this part's alone.
+        """
+        coins, private, dropout, parts = randomness.block_seed(self.seed, index).spawn(4)
+        runs = self.runs_in(index)
+        member = randomness.generator(coins).random((runs, self.strategy.canaries)) < 0.5
+        if first or most < runs:
+            private, dropout = parts.spawn(first + 1)[first].spawn(2)
+        return self._trained(member[first : first + most], private, dropout)
+
+    def sample(self) -> dict[str, np.ndarray]:
+        """A few runs in each world, which are no part of the audit. They show what code it ran."""
+        member = np.tile([[True], [False]], (_SAMPLE_PAIRS, self.strategy.canaries))
+        seed = randomness.audit_seed(self.seed, randomness.Stream.SAMPLE)
+        pieces = np.split(member, -(-len(member) // runs_per_block(self.numbers_per_run)))
+        return joined([self._trained(piece, *seed.spawn(2)) for piece in pieces])
+
+    def _trained(
+        self, member: np.ndarray, private: np.random.SeedSequence, dropout: np.random.SeedSequence
+    ) -> dict[str, np.ndarray]:
         versions = np.stack([member, ~member], axis=2)[..., : sensitivity(self.mechanism.adjacency)]
         weights = versions.repeat(self.strategy.copies, axis=1).astype(np.float32)
         block = self.problem.block(
@@ -185,6 +210,11 @@ class Job:
         for part in parts:
             digest.update(part.contiguous().numpy().data)
         return digest.hexdigest()
+
+
+def joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The arrays of all the runs of `parts`, in order."""
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
 def numbers_per_run(experiment: Experiment) -> int:

@@ -22,6 +22,7 @@ from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.reference import Reference
 from dpaudit.engine.seeding import seeded
+from dpaudit.execution import devices
 from dpaudit.tasks import models
 from dpaudit.tasks.data import Examples, Split
 from dpaudit.tasks.settings import FROM_PYTHON, Supplied, TaskSettings
@@ -96,7 +97,7 @@ def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -
         inputs, targets = _tensors(train, dtype, embeds)
         with plugins.user_code("task.model: running the model on the data"):
             width = _width(module, inputs[:1], classes if supplied.loss is None else None)
-            loss = supplied.loss
+            loss = devices.on_cpu(supplied.loss)
             penalty = settings.regularization
             network, slow = stack(module, inputs[:8], targets[:8], loss, penalty)
             start = network.layout.flatten(module)
@@ -170,7 +171,7 @@ def _module(
         raise AuditError("task.model: it has a lazy layer. Call the model once on an input first.")
     memory.require(4 * _COPIES * Layout.of(made).size, "task.model", "training this model")
     with plugins.user_code("task.model: copying the model"):
-        return copy.deepcopy(made).cpu()
+        return devices.on_cpu(copy.deepcopy(made).cpu())
 
 
 def _width(module: nn.Module, example: Tensor, classes: int | None) -> int:

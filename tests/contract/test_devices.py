@@ -1,21 +1,18 @@
-"""Training off the CPU. The tests on CUDA need a GPU; those on the meta device run anywhere."""
-
-import dataclasses
+"""Training off the CPU. The tests on CUDA need a GPU; those on the stand-in run anywhere."""
 
 import numpy as np
 import pytest
+import stand_in
 import torch
-from helpers import job_for, sure
+from helpers import sure
 from networks import ResNet, Transformer
+from on_device import on_device
 
-import dpaudit
 from dpaudit import AuditError
-from dpaudit.adversaries import ADVERSARIES
 from dpaudit.core.training import Clipping
 from dpaudit.engine import gaussian_noise, precision
 from dpaudit.engine.dispatch import stack
 from dpaudit.execution import devices
-from dpaudit.mechanisms import MECHANISMS, queries
 from dpaudit.tasks import models
 
 MODELS = {
@@ -26,9 +23,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-@pytest.mark.parametrize("name", MODELS)
-def test_gradients_on_another_device(name, device):
+def assert_gradients_are_the_cpus(name, device):
     torch.manual_seed(0)
     (module, inputs), targets = MODELS[name](), torch.arange(8)
     network, _ = stack(module, inputs, targets)
@@ -36,25 +31,24 @@ def test_gradients_on_another_device(name, device):
     here = network, parameters, inputs, targets, torch.zeros_like(parameters)
     for network, *arguments, total in (there := devices.moved(here, device), here):
         network.add_gradients(*arguments, Clipping(0.5, np.ones((3, 8))), total)
-    assert there[-1].device.type == device
-    if device == "cuda":
-        torch.testing.assert_close(there[-1].cpu(), here[-1], rtol=0, atol=1e-5)
+    assert not there[-1].is_cpu
+    torch.testing.assert_close(there[-1].cpu(), here[-1], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "name", sorted({*MECHANISMS, *ADVERSARIES} - {"gradient-sequence", "transcript", "optimised"})
-)
-def test_no_tensor_is_left_behind_on_the_cpu(name, tmp_path, monkeypatch):
-    """The meta device computes nothing, but refuses to mix with the CPU as a GPU does."""
-    monkeypatch.setattr(queries, "check_smoothing", lambda *_: None)  # It reads a value.
-    (tmp_path / "starter.toml").write_text(dpaudit.init(name))
-    job = devices.moved(job_for("starter.toml", {"mechanism.steps": 2}), "meta")
-    block = job.problem.block(
-        job.strategy.canary, np.ones((3, 1, 1)), job.schedule, [2], 0, np.random.default_rng(0)
-    )
-    (release,) = job.mechanism.train(dataclasses.replace(block, threat_model=job.threat_model))
-    scores = job.strategy.attack(release)
-    assert scores.is_meta and scores.shape == (3,)
+@pytest.mark.parametrize("name", MODELS)
+@on_device
+def test_gradients_on_the_stand_in(name):
+    assert_gradients_are_the_cpus(name, stand_in.install(float64=False))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_on_a_gpu(name):
+    assert_gradients_are_the_cpus(name, "cuda")
+
+
+def test_a_generator_that_drops_part_of_its_seed_draws_no_noise():
+    assert not gaussian_noise.keeps_whole_seeds(torch.device("cpu"))
 
 
 def test_a_block_fits_the_memory():
@@ -98,7 +92,7 @@ def test_a_device_that_rounds_its_products_is_refused(monkeypatch):
         precision.require_full("cpu")
 
 
-@pytest.mark.parametrize("device", ["gpu", "cuda:x", "cuda:99"])
+@pytest.mark.parametrize("device", ["gpu", "cuda:x", "cuda:99", "mps:99", "meta", "hpu"])
 def test_a_missing_device_is_named(audit, device):
     with pytest.raises(AuditError, match=r"^device: "):
         audit(device=device)

@@ -20,6 +20,7 @@ from dpaudit.canaries.waves import SquareWaves
 from dpaudit.core.events import sensitivity
 from dpaudit.core.training import Canary, Release
 from dpaudit.engine import gaussian_noise
+from dpaudit.engine.precision import double
 from dpaudit.mechanisms.oracle import ChoiceQuery
 from dpaudit.mechanisms.pazo import Pazo
 
@@ -74,7 +75,7 @@ class _Path(Replayer):
             tried = torch.cat([query.candidates, best, best + perturbation], 1)
             known = query.sums(self.known(query.parts), tried)
             sums = known + torch.stack([query.sums(self.canary(i), tried) for i in range(3)])
-            self.chances.append(_chance(sums.double() / max(query.deviation, 1e-2 * query.clip)))
+            self.chances.append(_chance(double(sums) / max(query.deviation, 1e-2 * query.clip)))
         centred = query.candidates - query.candidates.mean(1, keepdim=True)
         self.rows.append(torch.cat([centred, perturbation], 1))
         return best[:, 0] + weights[:, -1:] * perturbation[:, 0]
@@ -123,5 +124,5 @@ class ChoiceReplay:
             weights[..., :-1] /= weights[..., :-1].sum(2, keepdim=True)
         kept = weights[..., -1] = weights[..., -1] > 0.5
         chances = torch.stack(walk(weights, True).chances, 2)
-        member, non_member, neither = chances.where(kept, 1 - chances).log()
+        member, non_member, neither = chances.where(kept.to(chances.device), 1 - chances).log()
         return self.walker.score(member - neither, non_member - neither)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.training import Block, Release
+from dpaudit.engine.precision import double
 from dpaudit.mechanisms.batches import BatchMechanism
 from dpaudit.mechanisms.oracle import Oracle
 from dpaudit.mechanisms.samplers import FixedSampling
@@ -104,7 +105,7 @@ class Ridge:
         """From each step's directions [R, K, P], and the steps' `gains` [R or 1, steps]."""
         rows = torch.stack(steps, 1).mul_(gains[..., None, None]).flatten(1, 2)
         gram = rows @ rows.mT if rows.shape[1] <= rows.shape[2] else rows.mT @ rows
-        return cls(rows, gram.double())
+        return cls(rows, double(gram))
 
     def combined(self, coefficients: Tensor) -> Tensor:
         """[R, P]: the sum of the rows, each times its coefficient."""
@@ -115,11 +116,11 @@ class Ridge:
         gram = self.gram.clone()
         diagonal = gram.diagonal(dim1=1, dim2=2)
         rounding = 8 * torch.finfo(target.dtype).eps * diagonal.amax(1, keepdim=True)
-        diagonal += penalty.view(-1, 1) + rounding + 1e-200
+        diagonal += penalty.view(-1, 1).to(gram.device) + rounding + 1e-200
         factor = torch.linalg.cholesky_ex(gram).L
 
         def solve(vector: Tensor) -> Tensor:
-            return torch.cholesky_solve(vector.double(), factor).to(target)
+            return torch.cholesky_solve(double(vector), factor).to(target.dtype).to(target.device)
 
         if self.rows.shape[1] <= self.rows.shape[2]:
             return solve(self.rows @ target[..., None])[..., 0]

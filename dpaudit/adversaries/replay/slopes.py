@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dpaudit.adversaries.replay.paths import STRIDE, Replayer, Ridge, Walker
 from dpaudit.core.training import Release
+from dpaudit.engine.precision import double
 from dpaudit.mechanisms.oracle import SlopeQuery
 from dpaudit.mechanisms.pazo import Pazo
 
@@ -81,8 +82,8 @@ class SlopeReplay:
 
     def __call__(self, release: Release) -> Tensor:
         path = self._rebuilt(release)
-        remainders = self._fit(release, path, path.known_sums)[0].double() / path.deviation
-        pushes = torch.stack(path.pushes, 1).double() / path.deviation
+        remainders = double(self._fit(release, path, path.known_sums)[0]) / path.deviation
+        pushes = double(torch.stack(path.pushes, 1)) / path.deviation
         along, energy = (pushes * remainders).sum(2), pushes.square().sum(2) / 2
         opposed = self.walker.mechanism.adjacency == "replace-one"
         return self.walker.score(along - energy, -along - energy if opposed else 0 * along)
