@@ -1,6 +1,7 @@
-"""Tests on the stand-in device. They share one process apart, since torch cannot forget a device."""
+"""Tests on the stand-in device. They share a process apart, as torch cannot forget a device."""
 
 import functools
+import gc
 import os
 import traceback
 from unittest import mock
@@ -33,6 +34,8 @@ def _process():
 def _failure(call, folder):
     os.chdir(folder)
     stand_in.install()
+    gc.collect()
+    gc.freeze()  # Each audit on a device collects garbage, which is slow among all the imports.
     try:
         with (
             mock.patch("dpaudit.reports.page.write", lambda result, points, folder: folder),

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._python_dispatch import _disable_current_modes
 
 NAME = "standin"
 aten = torch.ops.aten
@@ -91,6 +92,7 @@ class Generator(_CPU_GENERATOR, metaclass=_Kind):
     def device(self):
         return torch.device(NAME, 0)
 
+    @_disable_current_modes()
     def manual_seed(self, seed):
         """As on CUDA, all 64 bits count, and the draws are not the CPU's."""
         super().manual_seed(seed)
@@ -270,6 +272,10 @@ def _gru_cell(inputs, hidden, last, input_bias=None, hidden_bias=None):
     return new.lerp(last, keep), new
 
 
+def _are_dense(*tensors):
+    return all(one.layout == torch.strided and (one.is_cpu or _is_ours(one)) for one in tensors)
+
+
 def _register():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(
         NAME, module := types.ModuleType(f"torch.{NAME}")
@@ -283,6 +289,8 @@ def _register():
     for key in ("PrivateUse1", "AutogradPrivateUse1"):
         library.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         library.impl("_thnn_fused_gru_cell", _gru_cell, key)
+        # So that `Module.to` keeps its parameters, and those that are tied stay so.
+        library.impl("_has_compatible_shallow_copy_type", _are_dense, key)
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for full in torch._C._dispatch_get_all_op_names():
         if not full.startswith("aten::") or not (has(full, "CPU") or full in _WHOLE):

@@ -81,7 +81,9 @@ def _sequence(setup: Setup, values: Any, key: str) -> Strategy:
 
 def _checked(values: Any, start: Tensor, insertions: int, key: str) -> Tensor:
     try:
-        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values, dtype=float)
+        array = np.asarray(
+            values.detach().cpu() if hasattr(values, "detach") else values, dtype=float
+        )
     except (TypeError, ValueError):
         raise AuditError(f"{key}: expected gradients, got {type(values).__name__}.") from None
     size = len(start)

@@ -26,9 +26,7 @@ class Displacement:
         gradient = self.gradient(release.steps) if callable(self.gradient) else self.gradient
         parameters, gradient = release.parameters, double(gradient)
         runs = max(1, _NUMBERS_AT_ONCE // len(gradient)) if parameters.is_cpu else len(parameters)
-        return torch.cat(
-            [double(self.start - some) @ gradient for some in parameters.split(runs)]
-        )
+        return torch.cat([double(self.start - some) @ gradient for some in parameters.split(runs)])
 
 
 @dataclass(frozen=True)

@@ -109,6 +109,12 @@ def moved(value: T, device: str | torch.device, float64: bool = True) -> T:
     return Unpacker(io.BytesIO(packed)).load()
 
 
+def cpu_by_default() -> contextlib.AbstractContextManager[Any]:
+    """Set aside the caller's `torch.set_default_device`, since an audit is prepared on the CPU."""
+    is_set = torch.get_default_device().type != "cpu"
+    return torch.device("cpu") if is_set else contextlib.nullcontext()  # It slows every call.
+
+
 def on_cpu(value: T) -> T:
     """The user's `value`, or a copy on the CPU if it holds an accelerator's tensors."""
     try:

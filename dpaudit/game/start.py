@@ -31,9 +31,11 @@ def play(
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
     with contextlib.closing(Standby()) as standby:
         standby.preload(_early_workers(grid, execution), "dpaudit.game.training")
+        from dpaudit.execution import devices
         from dpaudit.game import audit
 
-        return audit.conduct(grid, supplied, out, replace(execution, standby=standby))
+        with devices.cpu_by_default():
+            return audit.conduct(grid, supplied, out, replace(execution, standby=standby))
 
 
 def _early_workers(grid: loading.Grid, execution: Execution) -> int:

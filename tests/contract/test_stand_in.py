@@ -53,6 +53,13 @@ def test_it_allows_what_cuda_allows():
 
 
 @on_device
+def test_a_module_keeps_its_parameters_as_it_moves():
+    weight = (layer := nn.Linear(2, 2)).weight
+    assert layer.to(stand_in.install()).weight is weight and not weight.is_cpu
+    assert layer.cpu().weight is weight and weight.is_cpu
+
+
+@on_device
 def test_like_mps_it_can_lack_float64():
     device = stand_in.install(float64=False)
     there, here = torch.ones(2, device=device), torch.ones(2, dtype=torch.float64)
@@ -77,7 +84,7 @@ def test_its_memory_runs_out_and_comes_back():
 def test_it_has_generators_of_its_own_and_dispatch_modes_see_its_draws():
     class Watcher(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append((op.overloadpacket, stand_in.owns(kwargs["generator"])))
+            seen.append((str(op), stand_in.owns(kwargs["generator"])))
             return op(*args, **kwargs)
 
     def draw(seed):
@@ -86,7 +93,7 @@ def test_it_has_generators_of_its_own_and_dispatch_modes_see_its_draws():
     device, seen = stand_in.install(), []
     with Watcher():
         first = draw(1)
-    assert seen == [(torch.ops.aten.randn, True)]
+    assert seen == [("aten.randn.generator", True)]
     assert first.equal(draw(1)) and not first.equal(draw(1 + 2**32))
     torch.manual_seed(0)
     state, first = torch.get_rng_state(), torch.randn(4, device=device)

@@ -17,11 +17,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpaudit
-from dpaudit import AuditError
+from dpaudit import AuditError, Canary, Strategy
 from dpaudit.adversaries import ADVERSARIES
 from dpaudit.canaries.gradient import crafted
 from dpaudit.engine import gaussian_noise
-from dpaudit.extend import Canary, Strategy
+from dpaudit.extend import Mechanism
 from dpaudit.game import training
 from dpaudit.mechanisms import MECHANISMS
 
@@ -49,6 +49,11 @@ def assert_close(found, expected):
     """Two-point slopes magnify rounding a thousandfold. Other noise would be 100 times this."""
     np.testing.assert_allclose(found.scores, expected.scores, 0, 0.01 * expected.scores.std())
     np.testing.assert_array_equal(found.member, expected.member)
+
+
+def assert_distinct(scores, count):
+    """No part was repeated. Among thousands of single-precision scores a few agree by chance."""
+    assert len(scores) == count and len(set(scores)) >= 0.99 * count
 
 
 def assert_as_on_the_cpu(recipe, settings=None, on_cpu=False, **supplied):
@@ -144,18 +149,27 @@ def test_dropout_on_the_device_is_seeded_and_the_callers_generator_is_kept():
 
 
 @on_device
+def test_the_device_may_be_torchs_default():
+    device = stand_in.install()
+    expected = run(NOISY, device=device, out="a")
+    with device:
+        assert_close(run(NOISY, device=device, out="b"), expected)
+        assert not torch.ones(1).is_cpu
+
+
+@on_device
 def test_a_sweep_and_an_anytime_audit_that_grows():
     device = stand_in.install()
     sweep = NOISY | {"sweep": {"mechanism.steps": [2, 3]}}
     with with_the_cpus_noise():
         there, here = (run(sweep, device=one, out=str(one)) for one in (device, "cpu"))
-    for index in range(2):
-        assert_close(there[index], here[index])
+    for points in zip(there.points, here.points, strict=True):
+        assert_close(*points)
     first, longer = (
         run(NOISY, {"anytime": True, "models": models}, device=device, out="anytime")
         for models in (250, 500)
     )
-    assert len(set(longer.scores)) == 500
+    assert_distinct(longer.scores, 500)
     np.testing.assert_array_equal(longer.scores[:250], first.scores)
 
 
@@ -169,13 +183,13 @@ def blocks_in(folder):
 
 @on_device
 def test_after_running_out_of_memory_it_trains_fewer_models_at_once():
-    device = stand_in.install()
+    device, before = stand_in.install(), stand_in.state.used
     roomy = run(NOISY, {"models": 1000}, device=device, out="roomy")
-    stand_in.install(limit=stand_in.state.peak // 5)
+    stand_in.install(limit=before + (stand_in.state.peak - before) // 5)
     tight = run(NOISY, {"models": 1000}, device=device, out="tight")
     assert 2 <= stand_in.state.refusals <= 4
     np.testing.assert_array_equal(tight.member, roomy.member)
-    assert len(set(tight.scores)) == 1000 and not set(tight.scores) & set(roomy.scores)
+    assert_distinct(np.append(tight.scores, roomy.scores), 2000)
     for world in (tight.member, ~tight.member):  # Five standard errors.
         ours, theirs = tight.scores[world], roomy.scores[world]
         assert abs(ours.mean() - theirs.mean()) < 5 * theirs.std() * math.sqrt(2 / world.sum())
@@ -184,13 +198,13 @@ def test_after_running_out_of_memory_it_trains_fewer_models_at_once():
 
 @on_device
 def test_a_lack_of_memory_inside_the_users_code_or_in_mpss_words_also_shrinks_the_block():
-    class Hungry(dpaudit.extend.Mechanism):
+    class Hungry(Mechanism):
         def update(self, step):
             if not step.parameters.is_cpu and len(step.parameters) > 5:
                 raise RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)")
             return step.parameters - step.clipped_sum(self.clip) - step.noise(2 * self.clip)
 
-    assert len(set(run(NOISY, mechanism=Hungry, device=stand_in.install()).scores)) == 16
+    assert_distinct(run(NOISY, mechanism=Hungry, device=stand_in.install()).scores, 16)
 
 
 @on_device
@@ -200,7 +214,7 @@ def test_an_audit_that_failed_for_memory_resumes_with_less_than_it_planned_for()
         run(NOISY, {"models": 200}, device=device, out="a")
     assert json.loads(Path("a/audit.json").read_text())["block_size"] == 256
     stand_in.install(limit=stand_in.state.used + (4 << 20))
-    assert len(set(run(NOISY, {"models": 200}, device=device, out="a").scores)) == 200
+    assert_distinct(run(NOISY, {"models": 200}, device=device, out="a").scores, 200)
     assert stand_in.state.refusals
 
 
@@ -214,11 +228,11 @@ def test_an_audit_of_the_users_code_resumes_anywhere_and_still_knows_other_code(
         settings = {"models": 96, "mechanism.learning_rate": 20.0, "adversary.name": "mislabelled"}
         return run(NOISY, settings, loss=steady, out="a", **options)
 
-    device = stand_in.install()
+    device, before = stand_in.install(), stand_in.state.used
     with mock.patch.object(training, "block_size", lambda job, execution: 32):
         whole = audit(device=device)
     blocks_in("a")[1].unlink()
-    stand_in.install(limit=stand_in.state.peak // 2)
+    stand_in.install(limit=(before + stand_in.state.peak) // 2)
     device = "cpu" if then == "the CPU" else device
     with pytest.raises(AuditError, match="a stored block does not repeat"):
         audit(2.0, device=device)
