@@ -5,6 +5,7 @@ import enum
 import random
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -51,7 +52,8 @@ def global_state_kept() -> Iterator[None]:
     """
     python, numpy, torch = random.getstate(), np.random.get_state(), sys.modules.get("torch")  # noqa: NPY002
     cpu = torch and torch.get_rng_state()
-    gpus = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
+    own = torch and _started_accelerator(torch)
+    gpus = [own.get_rng_state(index) for index in range(own.device_count())] if own else []
     try:
         yield
     finally:
@@ -59,6 +61,14 @@ def global_state_kept() -> Iterator[None]:
         np.random.set_state(numpy)  # noqa: NPY002
         if torch:
             torch.set_rng_state(cpu)
-            torch.cuda.set_rng_state_all(gpus)
+            for index, state in enumerate(gpus):
+                own.set_rng_state(state, index)  # type: ignore[union-attr]
         elif "torch" in sys.modules:  # It came in during the call, so there is no state to restore.
             sys.modules["torch"].seed()
+
+
+def _started_accelerator(torch: Any) -> Any:
+    """The module of CUDA, MPS or the like, unless asking for its state would start its driver."""
+    device = torch.accelerator.current_accelerator()
+    module = device and torch.get_device_module(device)
+    return module if module and getattr(module, "is_initialized", module.is_available)() else None
