@@ -76,7 +76,7 @@ class Lora:
     short, batches, epochs = 0.75, 50, 3
 
     def __init__(self):
-        self.example = runpy.run_path(str(ROOT / "canaries/language_model.py"))
+        self.example = runpy.run_path(str(ROOT / "examples/language_model.py"))
 
     def load(self):
         return self.example["load"](tiny=False)

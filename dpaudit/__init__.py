@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dpaudit.api.membership import audit_membership
     from dpaudit.api.plan import plan
     from dpaudit.api.plant import plant, strip
+    from dpaudit.api.private import private
     from dpaudit.api.report import report
     from dpaudit.api.run import run
     from dpaudit.api.test_accountant import test_accountant
@@ -35,6 +36,7 @@ __all__ = [
     "init",
     "plan",
     "plant",
+    "private",
     "report",
     "run",
     "strip",
@@ -57,6 +59,7 @@ _HOMES = {
     "init": "api.init",
     "plan": "api.plan",
     "plant": "api.plant",
+    "private": "api.private",
     "report": "api.report",
     "run": "api.run",
     "strip": "api.plant",

@@ -2,7 +2,6 @@
 
 import json
 import math
-import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
@@ -56,25 +55,6 @@ class InProcess(Executor):
                 yield call, self.serve(call)
             except AuditError as error:
                 yield call, Failure(str(error))
-
-
-class Forked(InProcess):
-    """A sandbox that serves each call in a fork, which saves importing torch for every script."""
-
-    def map(self, calls, timeout=None):
-        for call in calls:
-            receiver, sender = multiprocessing.Pipe(duplex=False)
-            child = multiprocessing.get_context("fork").Process(
-                target=self._answer, args=(call, sender)
-            )
-            child.start()
-            sender.close()
-            yield call, receiver.recv()
-            child.join()
-
-    def _answer(self, call, sender):
-        ((_, result),) = super().map([call])
-        sender.send(result)
 
 
 def cli(*words, **options):

@@ -3,14 +3,17 @@
 All really train, on small models, and claim a noise multiplier of 0.7 unless they say otherwise.
 """
 
+import contextlib
 import functools
+import importlib
+import os
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
 import trainers
-from helpers import ROOT, Forked, InProcess
+from helpers import ROOT, InProcess
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -61,9 +64,22 @@ def function_epsilon(share, seed):
     return function(share, seed, epsilon=1.7)
 
 
+@contextlib.contextmanager
+def _forking(script, scratch):
+    """Fork each run from this process, which saves importing torch for every script."""
+    from dpaudit.tracing.watch import opacus, run, server  # noqa: F401
+
+    for name in ("torch._dynamo", *opacus.MODULES):
+        importlib.import_module(name)
+    children = []
+    yield lambda plan: children.append(server.fork(plan)) or children[-1]
+    for child in children:
+        os.waitpid(child, 0)
+
+
 def check_script(name, switches="", **options):
     options = {"progress": False} | options
-    with mock.patch("dpaudit.execution.options.Sandbox", Forked):
+    with mock.patch("dpaudit.tracing.launcher.server", _forking):
         return dpaudit.check(f"{SCRIPTS / name}.py", switches.split(), **options)
 
 

@@ -4,14 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dpaudit.checks import audit, targets
+from dpaudit.core import plugins
+from dpaudit.core.errors import AuditError
 from dpaudit.core.randomness import global_state_kept
+from dpaudit.core.settings import flatten, parse
 from dpaudit.execution.options import Execution
 from dpaudit.reports.display import (
     Result,
     present,
 )
 from dpaudit.results.store import Place
+from dpaudit.tracing import audit as script
 from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.judge import Policy
 
 
 @global_state_kept()
@@ -39,32 +44,44 @@ def check(
     strict: bool = False,
     arrays: bool = False,
     command: str | None = None,
+    data: Place | None = None,
+    release: Sequence[Place] = (),
+    keep: bool = False,
+    accept: str | Sequence[str] = (),
+    require: str | Sequence[str] = (),
 ) -> Result:
     """Test whether training code has the privacy that is claimed for it.
 
     Args:
         train: A function `train(model, dataset) -> model`, or its name as `"file.py:train"`, or
-            the path of an Opacus script. It runs in other processes.
+            the path of a PyTorch script. It runs in other processes, and changes no file.
         arguments: The script's command-line arguments.
         records: How many records the function or the command expects.
         noise_multiplier, sample_rate, steps: The claim, as the parameters of DP-SGD.
         epsilon: The claim as one number: in place of the noise multiplier, or for other mechanisms
-            in place of all three. A script needs no claim.
+            in place of all three. A script's claim is otherwise read from Opacus's engines.
         mechanism: "zeroth-order" for a function that clips loss differences.
-        runs: Trainings for the main probe, of which more give more power. A script runs once
-            unless this is given, and each run is then tested by itself.
-        timeout: Seconds allowed for one training: 120 for a function, 1800 for a script.
+        runs: Trainings for the main probe, of which more give more power. For a script, the
+            pairs of runs in which records are left out.
+        timeout: Seconds for one training of a function, by default 120; or for which a script may
+            make no progress, by default 1800.
         out: A folder for the runs and the report. Without it nothing is written.
-        workers: Processes: by default one per core for a function, and one for a script, whose
-            runs might write to the same files.
-        scheduler: The address of a Dask scheduler, whose workers then do the runs. They must see
-            the code's file at the same path.
+        workers: Processes: by default one per core for a function, and up to two for a script.
+        scheduler: The address of a Dask scheduler, whose workers then run a function. They must
+            see the code's file at the same path.
         stop_after: End a script after this many noised steps.
-        strict: Make the verdict inconclusive, and not consistent, if there is a finding.
+        strict: Make the verdict inconclusive, and not consistent, if there is any finding.
         arrays: The function is `train(parameters, records) -> parameters`, on dicts of NumPy
             arrays. `records[name]` is [records, *parameters[name].shape], and holds the gradients.
         command: In place of `train`, a program that does the same through NPZ files, as
             `"PROGRAM {parameters} {records} {weights}"`. It is run with no shell.
+        data: The file of private records that a script reads, if it does not call `private`.
+        release: The files or folders that are published, of those that a script writes. By default
+            every file of weights is.
+        keep: Make a script's watched run the real training: in the real folder, with its files
+            kept, and their hashes in the result.
+        accept: Findings that are not to stand in the way of `consistent`: "fixed-seed", "duplicates".
+        require: Premises that must have been checked, or the verdict is `inconclusive`.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -75,16 +92,25 @@ def check(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    options = targets.Options.of(
-        arrays=arrays,
-        command=command,
-        records=records,
-        mechanism=mechanism,
-        runs=runs,
-        seed=seed,
-        timeout=timeout,
-        stop_after=stop_after,
-        strict=strict,
+    policy, execution = (
+        Policy.of(strict, accept, require),
+        Execution(workers, progress, "cpu", scheduler),
     )
-    execution = Execution(workers, progress, scheduler=scheduler)
-    return present(audit.conduct(train, arguments, claimed, options, out, execution))
+    shared = {"runs": runs, "seed": seed, "timeout": timeout}
+    for_script = {"data": data, "release": [*release], "keep": keep, "stop_after": stop_after}
+    for_function = {"arrays": arrays, "command": command, "records": records}
+    if train is None or callable(train) or plugins.is_plugin(str(train)):
+        if arguments or any(for_script.values()):
+            raise AuditError(
+                "check: only a script takes arguments after it, --data, --release, --keep or "
+                "--stop-after."
+            )
+        options = targets.Options.of(**for_function, mechanism=mechanism, **shared)
+        return present(audit.conduct(train, claimed, options, policy, out, execution))
+    if any(for_function.values()) or mechanism != "dp-sgd":
+        raise AuditError(
+            "check: --records, --arrays, --command and --mechanism are for a function, as in "
+            "FILE.py:train."
+        )
+    asked = parse(script.Options, dict(flatten(for_script | shared)))
+    return present(script.conduct(str(train), arguments, claimed, asked, policy, out, execution))

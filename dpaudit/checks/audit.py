@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,37 +21,36 @@ from dpaudit.results.provenance import Provenance
 from dpaudit.results.store import Place, Store, resuming
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
-from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.judge import Policy, judge
 
 _IF_THEY_REPEAT = "Stored runs are reused only if the code still gives the same results."
 
 
 def conduct(
     train: Place | Callable[..., Any] | None,
-    arguments: Sequence[str],
     claimed: ClaimSettings,
     options: Options,
+    policy: Policy,
     out: Place | None,
     execution: Execution,
 ) -> Audit:
     """Check the code, and keep its runs in `out`, if given, as they finish."""
-    target = targets.of(train, arguments, claimed, options, execution)
+    target = targets.of(train, claimed, options, execution)
     settings = dict(flatten(claimed.model_dump() | options.model_dump(exclude={"timeout"})))
     settings = {key: value for key, value in settings.items() if value is not False}
-    arguments = redaction.words(arguments)
     if options.command is not None:
         settings["command"] = redaction.line(options.command, command.words_of(options.command))
-    identity = {"check": target.name, "arguments": arguments, **settings}
-    identity |= {"fingerprint": target.fingerprint, "strict": None}
+    identity = {"check": target.name, "arguments": [], **settings}
+    identity |= {"fingerprint": target.fingerprint}
     origin = Provenance(
         "check",
-        _command(train, target.name, settings, arguments),
+        _command(train, target.name, settings | policy.options),
         provenance.versions(*target.libraries),
         provenance.hashes(*target.code),
     )
     with target.executor as executor, _workspace(out, identity) as store:
         evidence, claim = _gather(target, executor, store, execution.progress)
-        return store.save(Audit.of(judge(evidence, claim, claimed, origin, options.strict)))
+        return store.save(Audit.of(judge(evidence, claim, claimed, origin, policy)))
 
 
 @dataclass
@@ -122,8 +121,8 @@ def _workspace(out: Place | None, identity: dict[str, Any]) -> Iterator[Store]:
         raise
 
 
-def _command(train: Any, name: str, settings: dict[str, Any], arguments: Sequence[str]) -> str:
+def _command(train: Any, name: str, settings: dict[str, Any]) -> str:
     if callable(train):
         return f"dpaudit.check({name}, {', '.join(f'{k}={v!r}' for k, v in settings.items())})"
     words = ["dpaudit", "check", *([] if train is None else [name]), *provenance.flags(settings)]
-    return shlex.join([*words, "--", *arguments] if arguments else words)
+    return shlex.join(words)

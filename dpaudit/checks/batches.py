@@ -78,7 +78,7 @@ class Sampling:
                 f"{seen / event.steps:.1f} times the claimed {event.steps:,}. If it trains several "
                 "models and returns one, all of them count."
             )
-        return premises.inspected("steps", event.steps, seen, cause, proves_loss=False)
+        return premises.inspected("steps", event.steps, seen, cause)
 
     def _law(self, event: GaussianEvent) -> Premise:
         """Batches of one size may be padded, unless each step has one and its size is the mean."""
@@ -90,13 +90,13 @@ class Sampling:
                 "assumes Poisson sampling. Sample each record independently, or account for "
                 "shuffling."
             )
-            return premises.failed("sampling", "Poisson", "shuffled or fixed-size", cause, False)
+            return premises.failed("sampling", "Poisson", "shuffled or fixed-size", cause)
         if self._lacks_empty_batches(event):
             cause = (
                 "The code skips empty batches, or draws them again, but the claim's accountant "
                 "assumes that they get their noise like any other."
             )
-            return premises.failed("sampling", "Poisson", "no empty batches", cause, False)
+            return premises.failed("sampling", "Poisson", "no empty batches", cause)
         return premises.held("sampling", "Poisson", "varying batches")
 
     def _lacks_empty_batches(self, event: GaussianEvent) -> bool:
@@ -124,7 +124,7 @@ class Sampling:
         observed = (
             "padded batches" if self.padded and chance < _CHANCE else round(total / trials, 6)
         )
-        return premises.inspected("sampling rate", event.sample_rate, observed, cause, False)
+        return premises.inspected("sampling rate", event.sample_rate, observed, cause)
 
     def _rate_and_steps(self, event: GaussianEvent | None) -> tuple[float, int]:
         if event is None:

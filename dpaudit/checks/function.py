@@ -18,9 +18,10 @@ from dpaudit.estimators import apparent_noise, auc
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.gauge import PRUNED, Reading
 from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.results.schema import Status
 from dpaudit.verdicts import metrics, premises
 from dpaudit.verdicts.claim import Claim
-from dpaudit.verdicts.evidence import Evidence, Premise
+from dpaudit.verdicts.evidence import PREMISES, Evidence, Premise
 from dpaudit.verdicts.tests import AttackTest, GaugeTest, Test
 
 _ASSUMPTIONS = [
@@ -117,6 +118,7 @@ class _Check:
                 *map(_start, started),
                 *(_noise_without_gradient(run) for run in blank if strength > 0),
             ],
+            statuses=self._statuses(tests, of_batches, preprocessing),
             powerless=self._powerless(reading, first),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
@@ -124,6 +126,23 @@ class _Check:
             upper=claimed.upper,
             estimates=metrics.of_apparent_noise(noise, event, claimed) if noise and event else {},
         )
+
+    def _statuses(
+        self, tests: list[Test], of_batches: list[Premise], preprocessing: list[Premise]
+    ) -> dict[str, Status]:
+        """A probe that fails shows too much leakage, and not whether noise or clipping is to blame."""
+        found: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
+        status: Status = "holds" if all(map(self.prober.passes, tests)) else "unsettled"
+        found |= {"noise": status, "sensitivity": status}
+        seen = {
+            "sampling": [one for one in of_batches if one.inspection.name != "steps"],
+            "steps": [one for one in of_batches if one.inspection.name == "steps"],
+            "preprocessing": preprocessing,
+        }
+        for name, some in seen.items():
+            if some:
+                found[name] = "holds" if all(one.inspection.holds for one in some) else "unsettled"
+        return found | ({"secret-noise": "fails"} if self.piloted.seeded else {})
 
     def _strength(self, reading: Reading | None) -> float:
         """A gauge's shift, over the one that the claim implies."""
@@ -216,7 +235,7 @@ def _preprocessing(test: AttackTest) -> Premise:
     name, claimed = "one record's effect on the others", "none"
     if test.sample.ranking.auc < 0.99:
         return premises.held(name, claimed, "none found")
-    return premises.failed(name, claimed, "large", single.Outlier.views[0].cause, False)
+    return premises.failed(name, claimed, "large", single.Outlier.views[0].cause)
 
 
 def _start(run: Arrays) -> Premise:
@@ -226,11 +245,11 @@ def _start(run: Arrays) -> Premise:
             "The result does not depend on the parameters that the code is given. Starting weights "
             "of its own cannot be told from noise, so it must start from those."
         )
-    return premises.inspected("start", "as given", "other" if cause else "as given", cause, False)
+    return premises.inspected("start", "as given", "other" if cause else "as given", cause)
 
 
 def _noise_without_gradient(blank: Arrays) -> Premise:
     name, cause = "noise without a gradient", None
     if not (moved := bool(blank["noise"].any())):
         cause = "Weights that get no gradient get no noise, so those that move show what was used."
-    return premises.inspected(name, "added", "added" if moved else "none", cause, False)
+    return premises.inspected(name, "added", "added" if moved else "none", cause)

@@ -1,7 +1,6 @@
-"""The kinds of code that can be checked: a script, a function on torch or on arrays, a command."""
+"""The kinds of code that are checked by probes: a function on torch or on arrays, or a command."""
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,13 +13,13 @@ from pydantic import Field
 from dpaudit.checks import function
 from dpaudit.checks.identity import source_digest
 from dpaudit.checks.probes.base import Setting
-from dpaudit.checks.scripts import evidence as script
 from dpaudit.checks.suites import SUITES
 from dpaudit.checks.trainers import arrays, command
-from dpaudit.core import memory, plugins
+from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.execution.executor import Executor, Prepare
+from dpaudit.execution.isolation import Isolated
 from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Runner
 from dpaudit.results.store import Place
@@ -29,7 +28,7 @@ from dpaudit.verdicts.evidence import Evidence
 
 MOST_DENSE_RECORDS = 20_000
 _MOST_RECORDS, _BYTES_PER_RECORD = 10**7, 2500
-_FUNCTION_SECONDS, _SCRIPT_SECONDS = 120.0, 1800.0
+_FUNCTION_SECONDS = 120.0
 _FEWER = (
     "Check the same code with fewer, such as --records 1000: let it take the number of records "
     "from its input, and keep the noise multiplier, sampling rate and steps. The claim depends on "
@@ -47,8 +46,6 @@ class Options(Settings):
     runs: int | None = Field(None, ge=1, le=10**6)
     seed: int = Field(0, ge=0)
     timeout: float | None = Field(None, gt=0)
-    stop_after: int | None = Field(None, ge=1)
-    strict: bool = False
 
     @classmethod
     def of(cls, **values: Any) -> "Options":
@@ -65,23 +62,18 @@ class Target:
     fingerprint: str
     executor: Executor
     gather: Callable[[Runner], tuple[Evidence, Claim]]
-    """Its runs. They give the evidence and the claim, which a script states for itself."""
+    """Its runs, which give the evidence for the claim."""
     libraries: tuple[str, ...] = ("dp-accounting",)
 
 
 def of(
     train: Place | Callable[..., Any] | None,
-    arguments: Sequence[str],
     claimed: ClaimSettings,
     options: Options,
     execution: Execution,
 ) -> Target:
     if (train is None) == (options.command is None):
         raise AuditError("check: give either FILE.py:FUNCTION, SCRIPT.py, or --command.")
-    if train is not None and not callable(train) and not plugins.is_plugin(str(train)):
-        return _script(str(train), arguments, claimed, options, execution)
-    if arguments or options.stop_after:
-        raise AuditError("check: only a script takes arguments after it, or --stop-after.")
     timeout = options.timeout or _FUNCTION_SECONDS
     if options.command is not None:
         words = command.words_of(options.command)
@@ -121,42 +113,11 @@ def _probed(
         )
     suite = SUITES[options.mechanism](claimed, Setting(options.records, dense), options.runs)
     workers = min(loky.cpu_count(), 2 if dense and options.records > 2000 else 8)
-    executor = execution.for_user_code(prepare, workers, timeout)
+    executor = execution.for_user_code(Isolated(prepare), workers, timeout)
     return executor, lambda runner: (function.evidence(runner, suite, claim), claim)
-
-
-def _script(
-    name: str,
-    arguments: Sequence[str],
-    claimed: ClaimSettings,
-    options: Options,
-    execution: Execution,
-) -> Target:
-    path = _file(name)
-    if options.records or options.arrays or options.mechanism != "dp-sgd":
-        raise AuditError(
-            "check: --records, --arrays and --mechanism are for a function, as in FILE.py:train."
-        )
-    if importlib.util.find_spec("opacus") is None:
-        raise AuditError("check: auditing a script needs Opacus: pip install opacus.")
-    prepare = functools.partial(_under_instruments, path, list(arguments), options.seed)
-    return Target(
-        name,
-        [name],
-        source_digest(path),
-        execution.for_user_code(prepare, 1, options.timeout or _SCRIPT_SECONDS),
-        lambda runner: script.gather(runner, claimed, options.runs or 1, options.stop_after),
-        ("torch", "opacus", "dp-accounting"),
-    )
 
 
 def _on_torch(code: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]:
     from dpaudit.checks.trainers import function  # Here, so that only the sandbox imports torch.
 
     return function.server(code, seed)
-
-
-def _under_instruments(path: Path, arguments: list[str], seed: int) -> Callable[[Any], Any]:
-    from dpaudit.checks.trainers.script import run
-
-    return functools.partial(run.run, path, arguments, seed)

@@ -15,7 +15,7 @@ def check(
         str | None,
         Argument(
             metavar="FILE.py:FUNCTION|SCRIPT.py",
-            help="train(model, dataset) -> model, or an Opacus script.",
+            help="train(model, dataset) -> model, or a PyTorch script.",
         ),
     ] = None,
     arguments: Annotated[
@@ -42,20 +42,37 @@ def check(
     false_alarm: options.FalseAlarm = 0.001,
     seed: Annotated[int, Option(help="Of the canaries and the global generators.")] = 0,
     timeout: Annotated[
-        float | None, Option(help="Seconds for one training: 120, or 1800 for a script.")
+        float | None, Option(help="Seconds for one training (120), or a script's progress (1800).")
     ] = None,
     stop_after: Annotated[
         int | None, Option(metavar="STEPS", help="End a script after this many steps.")
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Let a finding fail the check.")] = False,
+    data: Annotated[
+        Path | None, Option(help="The file of private records that a script reads.")
+    ] = None,
+    release: Annotated[
+        list[Path] | None,
+        Option(help="A file or folder of the script's that is published. Repeat it."),
+    ] = None,
+    keep: Annotated[
+        bool, Option("--keep", help="Make a script's watched run the real training.")
+    ] = False,
+    accept: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A finding to accept: fixed-seed or duplicates."),
+    ] = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Premises that must have been checked.")
+    ] = None,
     out: options.Out = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Audit your own training function, command or Opacus script.
+    """Audit your own training script, function or command.
 
-    A script runs once, with canaries among its records, and writes its usual files.
+    The code runs several times, and changes none of your files.
     """
     from dpaudit.results.folder import fresh_for
 
@@ -81,6 +98,11 @@ def check(
         timeout=timeout,
         stop_after=stop_after,
         strict=strict,
+        data=data,
+        release=release or (),
+        keep=keep,
+        accept=accept or (),
+        require=require or (),
         workers=workers,
         scheduler=scheduler,
     )

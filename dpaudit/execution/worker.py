@@ -7,10 +7,13 @@ import importlib
 import multiprocessing
 import os
 import sys
+import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -18,14 +21,16 @@ import loky
 import psutil
 
 from dpaudit.core.errors import AuditError
+from dpaudit.execution import isolation
 from dpaudit.execution.executor import Failure, Prepare
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_ISOLATED = b"isolated"  # Pickle ignores what follows its end.
 
 
 def pickled(prepare: Prepare) -> bytes:
     try:
-        return cloudpickle.dumps(prepare)
+        return cloudpickle.dumps(prepare) + _ISOLATED * isinstance(prepare, isolation.Isolated)
     except Exception as error:
         raise AuditError(
             f"workers: the code cannot be sent to another process ({error})."
@@ -41,8 +46,10 @@ class Worker:
 
     def __init__(self, payload: bytes, environment: dict[str, str]) -> None:
         self._payload = bytearray(payload)  # A process that replaces this one gets the latest.
+        scratch = Path(tempfile.mkdtemp(prefix="dpaudit-")) if payload.endswith(_ISOLATED) else None
+        self._clean = weakref.finalize(self, isolation.remove, scratch) if scratch else None
         self.pool = loky.ProcessPoolExecutor(
-            1, initializer=_start, initargs=(self._payload, os.getpid()), env=environment
+            1, initializer=_start, initargs=(self._payload, os.getpid(), scratch), env=environment
         )
 
     def preload(self, module: str) -> None:
@@ -63,13 +70,17 @@ class Worker:
 
     def stop(self) -> None:
         self.pool.shutdown(kill_workers=True)
+        if self._clean:
+            self._clean()
 
 
 _payload: bytes  # Set when a worker starts, and again if loky replaces it.
 
 
-def _start(payload: bytes, parent: int) -> None:
+def _start(payload: bytes, parent: int, scratch: Path | None) -> None:
     global _payload
+    if scratch:  # First, as a process with a second thread may not.
+        isolation.enter(Path(tempfile.mkdtemp(dir=scratch)))
     _payload = payload
     threading.Thread(target=_exit_with, args=(psutil.Process(parent),), daemon=True).start()
     os.dup2(2, 1)  # Standard output belongs to the parent.

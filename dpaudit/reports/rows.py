@@ -97,7 +97,10 @@ def _noise(result: Outcome) -> list[Comparison]:
         ends = f"{down(interval[0])} to {up(interval[1])}"
         measured = ends if noise is None else f"{measured} ({ends})"
         note = f"{percent(result.confidence)} interval; {note}"
-    if is_inspection(result):
+    if result.method == "paired-runs":
+        measured = "-" if noise is None else f"{noise:.4f}"
+        note = "one over the largest shift by one record, in the least noisy step"
+    elif is_inspection(result):
         note += ", from the noise that was added to the clipped sums"
     else:
         note += ", if the sampling rate and steps are as claimed"
@@ -233,7 +236,23 @@ def probe_rows(result: Outcome) -> list[tuple[str, ...]]:
     ]
 
 
-INSPECTION_COLUMNS = ("Premise", "Claimed", "Observed", "Holds")
+PREMISE_COLUMNS = ("Premise", "Status", "What the accountant assumes")
+_ASSUMED = {
+    "noise": "Every release has the claimed noise, drawn afresh",
+    "sensitivity": "One record moves a sum by at most the clip norm",
+    "sampling": "Batches are drawn as accounted",
+    "steps": "There are no more releases than accounted",
+    "other-updates": "The data reach the weights in no other way",
+    "preprocessing": "One record does not change the others before training",
+    "secret-noise": "Nobody can reproduce the noise",
+}
+
+
+def premise_rows(result: Outcome) -> list[tuple[str, ...]]:
+    return [(name, status, _ASSUMED.get(name, "")) for name, status in result.premises.items()]
+
+
+INSPECTION_COLUMNS = ("Quantity", "Claimed", "Observed", "Holds")
 
 
 def inspection_rows(result: Outcome) -> list[tuple[str, ...]]:

@@ -44,6 +44,19 @@ def _of_outcome(result: Outcome) -> Scope:
             ],
             ["Any other implementation of this mechanism, such as a training script.", _STRONGER],
         )
+    if result.method == "paired-runs":
+        is_marked = result.premises["preprocessing"] != "not-checked"
+        return Scope(
+            [
+                f"The script itself, on its own model and data, in {result.models} runs.",
+                "Its weights on other records, with every noised value held the same.",
+            ],
+            [
+                "Tuning, and what was spent on weights that it loads." if is_marked else _BEFORE,
+                "Paths that these runs did not take, and whatever else the script releases.",
+                "Membership inference: this audit gives no lower bound on epsilon.",
+            ],
+        )
     if wording.is_inspection(result):
         return Scope(
             [

@@ -40,6 +40,8 @@ def summary(result: Outcome | Collection) -> str:
     parts = [wording.title(result), paragraph(wording.explanation(result))]
     if isinstance(result, Outcome):
         parts += [compared(rows.comparisons(result)), paragraph(rows.significance(result))]
+        if result.premises:
+            parts.append(table([rows.PREMISE_COLUMNS, *rows.premise_rows(result)], ()))
         if result.probes:
             parts.append(table([rows.PROBE_COLUMNS, *rows.probe_rows(result)], range(2, 5)))
         if result.inspections:

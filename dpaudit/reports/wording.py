@@ -50,9 +50,46 @@ def title(result: Outcome | Collection) -> str:
 def explanation(result: Outcome | Collection) -> str:
     if isinstance(result, Collection):
         return _of_collection(result)
+    words = [_of_outcome(result)]
+    if result.accepted:
+        words.append(f"Accepted: {', '.join(result.accepted)}.")
+    if unchecked := [name for name, status in result.premises.items() if status == "not-checked"]:
+        words.append(f"Not checked: {', '.join(unchecked)}.")
+    return " ".join(words)
+
+
+def _of_paired_runs(result: Outcome) -> str:
+    runs, claim = f"{result.models} runs of the script", result.claim
+    if claim is None:
+        if result.epsilon_upper is None:
+            return f"{runs} could not explain its weights by noised sums, so they give no epsilon."
+        observed = {one.name: one.observed for one in result.inspections}
+        rate = observed["sampling rate"]
+        law = f"Poisson sampling at the rate {rate if isinstance(rate, str) else f'{rate:.4g}'}"
+        return (
+            f"{runs} measured {observed['steps']:,} noised steps, with a noise multiplier of "
+            f"{result.apparent_noise_multiplier:.4g} and "
+            f"{law if observed['sampling'] == 'Poisson' else 'no amplification by sampling'}. That "
+            f"mechanism has an epsilon of at most {up(result.epsilon_upper)} at delta "
+            f"{result.delta:g}."
+        )
+    stated = claim.description.replace("the privacy curve of", "Poisson DP-SGD with")
+    stated += f" (epsilon {up(claim.epsilon)})" * (claim.kind == "curve")
+    if result.verdict == "consistent":
+        return (
+            f"In {runs}, the weights depended on the data only through noised sums, as in {stated}. "
+            "This is no proof of privacy: other data may take other paths."
+        )
+    verb = "refuted" if result.verdict == "violated" else "did not settle"
+    return f"{result.cause} So {runs} {verb} {stated}."
+
+
+def _of_outcome(result: Outcome) -> str:
     claim, proven = result.claim, _proven(result)
     if result.no_bound:
         return f"The attack told members from non-members with an AUC of {result.auc:.3f}. {proven}"
+    if result.method == "paired-runs":
+        return _of_paired_runs(result)
     if claim is None:
         caveat = "A lower bound can expose leakage, but never shows that there is none."
         return f"{proven} {caveat}" if has_bounds(result) else proven
@@ -103,7 +140,7 @@ def shows_gaussian(result: Outcome) -> bool:
 
 def is_inspection(result: Outcome) -> bool:
     """Whether the audit watched a script from the inside."""
-    return result.canaries == 0 and result.gauge is None
+    return result.method != "attack"
 
 
 def is_assumed(result: Outcome) -> bool:

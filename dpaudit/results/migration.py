@@ -25,10 +25,12 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outcome(stored: dict[str, Any]) -> dict[str, Any]:
-    """0.1 stored no `kind`, and before 0.3 every result showed its Gaussian figure."""
+    """0.1 stored no `kind`, and none before 0.3 its method, or if its Gaussian figure applies."""
     applies = stored.get("epsilon_gaussian_condition", GAUSSIAN_CONDITION) == GAUSSIAN_CONDITION
     applies &= (stored.get("claim") or {}).get("kind") != "epsilon"
-    return {"kind": _kind(stored), "epsilon_gaussian_applies": applies} | stored
+    is_inspection = stored.get("canaries") == 0 and stored.get("gauge") is None
+    found = {"kind": _kind(stored), "epsilon_gaussian_applies": applies}
+    return found | {"method": "inspections" if is_inspection else "attack"} | stored
 
 
 def _kind(stored: dict[str, Any]) -> str:

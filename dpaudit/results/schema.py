@@ -11,6 +11,8 @@ from dpaudit.estimators.clopper_pearson import ClopperPearson
 
 FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
+Status = Literal["holds", "fails", "unsettled", "not-checked"]
+Method = Literal["attack", "inspections", "paired-runs"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
 POWERLESS = "By our estimate it would have missed even a very large shortfall in noise."
@@ -166,6 +168,12 @@ class _Headline(Schema):
 class Outcome(Upper, Lower, _Headline):
     """One audit. docs/results.md describes each field."""
 
+    method: Method = "attack"
+    """Whether it attacked trained models, or watched a script from the inside, and how."""
+    premises: dict[str, Status] = {}
+    """For a check, what it found of each assumption of the claim's accountant."""
+    accepted: list[str] = []
+    """The findings that would void the claim, and that the user accepted."""
     epsilon_attainable: float | None = None
     """An estimate of the best attack's `epsilon_lower`, if the upper bound were exact."""
     epsilon_gaussian_condition: str = GAUSSIAN_CONDITION

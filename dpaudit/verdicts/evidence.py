@@ -3,14 +3,28 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 import numpy as np
 
 from dpaudit.accountants import Accounting
 from dpaudit.estimators.apparent_noise import ApparentNoise
-from dpaudit.results.schema import GAUSSIAN_CONDITION, Accuracy, Estimate, Inspection, Stop, Upper
+from dpaudit.results.schema import (
+    GAUSSIAN_CONDITION,
+    Accuracy,
+    Estimate,
+    Inspection,
+    Method,
+    Status,
+    Stop,
+    Upper,
+)
 from dpaudit.verdicts.tests import Test
 
+PremiseName = Literal[
+    "noise", "sensitivity", "sampling", "steps", "other-updates", "preprocessing", "secret-noise"
+]
+PREMISES: tuple[PremiseName, ...] = get_args(PremiseName)
 ONE_RUN_ASSUMPTION = (
     "The bound on epsilon (Steinke et al.) and the bound on mu (Mahloujifar et al.) assume only "
     "that each record's membership was its own fair coin, and that the scores were computed "
@@ -34,8 +48,17 @@ class Premise:
     inspection: Inspection
     cause: str
     """What is wrong, if it does not hold."""
-    proves_loss: bool = False
-    """Whether its failure shows that the training is less private than what was accounted."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A noise multiplier that was read from inside training, with no sampling error."""
+
+    runs: int
+    value: float | None = None
+    interval: tuple[float, float] | None = None
+    """What rounding, and records that were not tried, leave open."""
+    detectable_ratio: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +66,7 @@ class Evidence:
     """An audit's tests, and whatever else its result reports."""
 
     tests: Sequence[Test]
-    """The main test, whose power is the audit's, and then any others."""
+    """The main test, whose power is the audit's, and then any others. A `measurement` needs none."""
     threat_model: str
     adjacency: str | None = None
     assumptions: Sequence[str] = ()
@@ -52,7 +75,15 @@ class Evidence:
     """What was read from the user's files."""
     findings: Sequence[str] = ()
     """Problems outside the claim as tested."""
+    voiding: Mapping[str, str] = field(default_factory=dict)
+    """By name, those of the findings that leave the claim unsettled until they are accepted."""
     premises: Sequence[Premise] = ()
+    statuses: Mapping[str, Status] = field(default_factory=dict)
+    """What was found of each of `PREMISES`."""
+    method: Method = "attack"
+    measurement: Measurement | None = None
+    refutation: str | None = None
+    """What a repeated measurement has proved against the claim."""
     counterexample: bool = False
     """Whether a computation has refuted the claim, without a test."""
     powerless: str | None = None

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.rounding import down, up
 from dpaudit.estimators import shape
 from dpaudit.estimators.counts import Counts
@@ -21,10 +23,57 @@ from dpaudit.results.schema import (
     Verdict,
 )
 from dpaudit.verdicts.claim import Claim, Levels
-from dpaudit.verdicts.evidence import Evidence
+from dpaudit.verdicts.evidence import PREMISES, Evidence
+from dpaudit.verdicts.metrics import Figures
 from dpaudit.verdicts.tests import AttackTest, GaugeTest, Power, Test
 
 LEAST_POWER = 0.5  # The share of the claimed noise that a consistent audit must be able to catch.
+
+
+VOIDING = ("fixed-seed", "duplicates")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What the user asks of a verdict of `consistent`, beyond the claim."""
+
+    strict: bool = False
+    """Whether any finding is a doubt, unless it is accepted."""
+    accept: tuple[str, ...] = ()
+    require: tuple[str, ...] = ()
+    """The premises that must have been checked."""
+
+    @classmethod
+    def of(
+        cls, strict: bool, accept: str | Sequence[str], require: str | Sequence[str]
+    ) -> "Policy":
+        """Names may be given in a list, or with commas between them."""
+        return cls(strict, _names("accept", accept, VOIDING), _names("require", require, PREMISES))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        named = {"accept": ",".join(self.accept), "require": ",".join(self.require)}
+        return {key: value for key, value in {"strict": self.strict, **named}.items() if value}
+
+    def doubts(self, evidence: Evidence) -> Iterator[str]:
+        for name, words in evidence.voiding.items():
+            if name not in self.accept:
+                yield f"{words} If that is as it should be, say --accept {name}."
+        for name in self.require:
+            if evidence.statuses.get(name, "not-checked") == "not-checked":
+                yield f"--require asks for the premise {name!r}, which was not checked."
+        for words in evidence.findings if self.strict else ():
+            if words not in evidence.voiding.values():
+                yield f"--strict counts this finding: {words}"
+
+
+def _names(key: str, given: str | Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    words = given if isinstance(given, str) else ",".join(given)
+    names = tuple(dict.fromkeys(filter(None, map(str.strip, words.split(",")))))
+    for name in names:
+        if name not in known:
+            raise AuditError(f"{key}: unknown name {name!r}. {suggestion(name, known)}")
+    return names
 
 
 @dataclass(frozen=True)
@@ -53,31 +102,33 @@ def judge(
     claim: Claim | None,
     levels: Levels,
     origin: Provenance,
-    strict: bool = False,
+    policy: Policy | None = None,
 ) -> Point:
-    """The result of one audit: its lower bounds, and a verdict if there is a claim.
-
-    If it is `strict`, a finding is a doubt.
-    """
-    tests = evidence.tests
+    """The result of one audit: its lower bounds, and a verdict if there is a claim."""
+    tests, measured, policy = evidence.tests, evidence.measurement, policy or Policy()
     p_values = {t: t.p_value(claim) for t in tests} if claim and not evidence.no_bound else {}
     rejecting = [test for test, p in p_values.items() if p <= levels.false_alarm]
     rejecting.sort(key=lambda test: -test.priority)
-    shown = next((t for t in [*rejecting[:1], *tests] if isinstance(t, AttackTest)), tests[0])
-    figures, power, ruling = shown.figures(levels), None, Ruling()
+    attacks = [test for test in [*rejecting[:1], *tests] if isinstance(test, AttackTest)]
+    shown, power, ruling = next(iter([*attacks, *tests]), None), None, Ruling()
+    figures = shown.figures(levels) if shown else Figures(measured.runs if measured else 0)
     if evidence.no_bound:
         figures = figures.without_bounds()
         ruling = _rule([], [evidence.no_bound]) if claim else ruling
     elif claim is not None:
-        power = tests[0].power(claim, levels.false_alarm)
+        ratio = measured and measured.detectable_ratio
+        power = (
+            tests[0].power(claim, levels.false_alarm) if tests else Power(ratio or 0, ratio or 0)
+        )
         refutations = [*_proofs(evidence), *(test.cause for test in rejecting[:1])]
         doubts = [
             *_doubts(evidence),
             *_contradictions(evidence, claim, levels, figures.lower.epsilon_lower),
-            *(f"--strict counts this finding: {words}" for words in evidence.findings if strict),
+            *policy.doubts(evidence),
         ]
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
     gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise
+    interval = noise.interval(1 - levels.confidence) if noise else measured and measured.interval
     warnings = [*evidence.warnings, *evidence.upper.warnings]
     attainable, curve, condition = None, None, _gaussian_condition(evidence, claim, shown)
     claimed = claim.accounting if claim else None
@@ -88,6 +139,9 @@ def judge(
     outcome = Outcome(
         kind=origin.kind,
         verdict=ruling.verdict,
+        method=evidence.method,
+        premises=dict(evidence.statuses),
+        accepted=[name for name in policy.accept if name in evidence.voiding],
         **dict(figures.lower),
         **dict(Upper.like(evidence.upper, warnings=warnings)),
         epsilon_attainable=attainable,
@@ -115,8 +169,8 @@ def judge(
         accuracy=evidence.accuracy,
         trajectory=list(evidence.trajectory),
         cause=ruling.cause,
-        apparent_noise_multiplier=noise.value if noise else None,
-        apparent_noise_interval=noise.interval(1 - levels.confidence) if noise else None,
+        apparent_noise_multiplier=noise.value if noise else measured and measured.value,
+        apparent_noise_interval=interval,
         gauge=gauge.summary(claim, levels.false_alarm) if gauge else None,
         inspections=[premise.inspection for premise in evidence.premises],
         probes=[_probe(test, p, test in rejecting) for test, p in p_values.items() if test.name],
@@ -131,7 +185,7 @@ def judge(
     return _with_scores(outcome, shown, curve)
 
 
-def _gaussian_condition(evidence: Evidence, claim: Claim | None, shown: Test) -> str:
+def _gaussian_condition(evidence: Evidence, claim: Claim | None, shown: Test | None) -> str:
     """When `epsilon_gaussian` is a bound, with whatever speaks against that here."""
     if evidence.gaussian_condition == NOT_GAUSSIAN:
         return NOT_GAUSSIAN
@@ -150,9 +204,8 @@ def _proofs(evidence: Evidence) -> Iterator[str | None]:
     """The refutations that need no test, each with its cause if it has one."""
     if evidence.counterexample:
         yield None
-    for premise in evidence.premises:
-        if premise.proves_loss and not premise.inspection.holds:
-            yield premise.cause
+    if evidence.refutation:
+        yield evidence.refutation
 
 
 def _doubts(evidence: Evidence) -> Iterator[str]:
@@ -160,7 +213,7 @@ def _doubts(evidence: Evidence) -> Iterator[str]:
     if evidence.powerless:
         yield evidence.powerless
     for premise in evidence.premises:
-        if not premise.inspection.holds:
+        if not premise.inspection.holds and premise.cause:
             yield premise.cause
 
 
@@ -209,7 +262,7 @@ def _probe(test: Test, p_value: float, failed: bool) -> ProbeSummary:
     )
 
 
-def _with_scores(outcome: Outcome, shown: Test, curve: TradeoffCurve | None) -> Point:
+def _with_scores(outcome: Outcome, shown: Test | None, curve: TradeoffCurve | None) -> Point:
     if not isinstance(shown, AttackTest):
         return Point.without_scores(outcome)
     scores, member = shown.scores, shown.member

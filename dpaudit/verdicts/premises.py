@@ -10,21 +10,13 @@ def held(name: str, claimed: Any, observed: Any) -> Premise:
     return Premise(Inspection(name=name, claimed=claimed, observed=observed, holds=True), "")
 
 
-def failed(name: str, claimed: Any, observed: Any, cause: str, proves_loss: bool) -> Premise:
+def failed(name: str, claimed: Any, observed: Any, cause: str) -> Premise:
     inspection = Inspection(name=name, claimed=claimed, observed=observed, holds=False)
-    return Premise(inspection, cause, proves_loss)
+    return Premise(inspection, cause)
 
 
-def inspected(
-    name: str, claimed: Any, observed: Any, cause: str | None, proves_loss: bool = True
-) -> Premise:
+def inspected(name: str, claimed: Any, observed: Any, cause: str | None) -> Premise:
     """A premise that holds unless there is a `cause`, which may be empty."""
     if cause is None:
         return held(name, claimed, observed)
-    return failed(name, claimed, observed, cause, proves_loss)
-
-
-def span(values: list[float]) -> float | str:
-    """The one value, or the range of several in words."""
-    low, high = min(values), max(values)
-    return low if low == high else f"{low:.4g} to {high:.4g}"
+    return failed(name, claimed, observed, cause)

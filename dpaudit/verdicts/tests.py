@@ -149,29 +149,6 @@ class GuessTest(Test):
 
 
 @dataclass(frozen=True, eq=False)
-class InspectionTest(Test):
-    """A test on what was seen inside training, against its accountant. It bounds no epsilon."""
-
-    uncorrected_p_value: float
-    detectable_ratio: float
-    """It depends only on the number of observations, so leakage cannot raise it."""
-    trainings: int
-
-    @property
-    def runs(self) -> int:
-        return self.trainings
-
-    def _own_p_value(self, claim: Claim) -> float:
-        return self.uncorrected_p_value
-
-    def power(self, claim: Claim, false_alarm: float) -> Power:
-        return Power(self.detectable_ratio, self.detectable_ratio)
-
-    def figures(self, levels: Levels) -> metrics.Figures:
-        return metrics.Figures(models=self.runs)
-
-
-@dataclass(frozen=True, eq=False)
 class GaugeTest(Test):
     """A gauge's reading, against a claim of DP-SGD's parameters. It bounds no epsilon."""
 

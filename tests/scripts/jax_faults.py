@@ -7,7 +7,7 @@ import jax
 import jax_privacy
 import optax
 
-EXAMPLE = Path(__file__).parents[2] / "canaries/jax_training.py"
+EXAMPLE = Path(__file__).parents[2] / "examples/jax_training.py"
 
 
 def variant(**replacements):

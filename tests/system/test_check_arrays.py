@@ -24,7 +24,7 @@ from dpaudit.testing import assert_private
 
 CLAIM = {"records": 1000, "noise_multiplier": 0.8, "sample_rate": 0.01, "steps": 100}
 FLAGS = ["--records", 1000, "--noise-multiplier", 0.8, "--sample-rate", 0.01, "--steps", 100]
-EXAMPLE = ROOT / "canaries/numpy_command.py"
+EXAMPLE = ROOT / "examples/numpy_command.py"
 FILES = "{parameters} {records} {weights}"
 PYTHON = shlex.quote(sys.executable)
 LOOP = runpy.run_path(str(EXAMPLE))["train"]
@@ -87,7 +87,7 @@ def test_canaries_are_sized_for_the_code(check, prepare, verdict):
 @pytest.mark.parametrize(
     ("code", "verdict", "cause"),
     [
-        ("../canaries/jax_training.py:adapter", "consistent", ""),
+        ("../examples/jax_training.py:adapter", "consistent", ""),
         ("scripts/jax_faults.py:low_noise", "violated", "'gauge' failed"),
         ("scripts/jax_faults.py:one_key", "violated", "'shared-tensors' failed"),
         ("scripts/jax_faults.py:per_tensor", "violated", "each layer"),

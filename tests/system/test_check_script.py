@@ -13,7 +13,7 @@ from dpaudit.checks.scripts.log import TensorNoise
 from dpaudit.checks.trainers.script.noise import NoiseMeter
 from dpaudit.testing import assert_private
 
-EXAMPLE = ROOT / "canaries/opacus_script.py"
+EXAMPLE = ROOT / "examples/opacus_script.py"
 
 
 def check(switches, **options):

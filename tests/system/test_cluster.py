@@ -92,7 +92,7 @@ def test_a_check_on_a_cluster(dask):
     np.testing.assert_array_equal(
         remote.scores, dpaudit.check("train.py:train", workers=1, **options).scores
     )
-    program = f"{sys.executable} {ROOT / 'canaries/numpy_command.py'}"
+    program = f"{sys.executable} {ROOT / 'examples/numpy_command.py'}"
     command = program + " {parameters} {records} {weights} {seed}"
     claim = {"noise_multiplier": 1.6, "sample_rate": 0.01, "steps": 100, "records": 1000, "runs": 1}
     assert dpaudit.check(command=command, scheduler=dask[0], **claim).verdict == "violated"

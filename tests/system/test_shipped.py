@@ -23,9 +23,9 @@ def test_the_worked_examples(monkeypatch, capsys):
     runpy.run_path(str(ROOT / "canaries/custom_canary.py"), run_name="__main__")
     assert "Report: " in capsys.readouterr().out
     torch.manual_seed(0)
-    runpy.run_path(str(ROOT / "canaries/own_loop.py"), run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/own_loop.py"), run_name="__main__")
     assert "Consistent" in capsys.readouterr().out
-    result = runpy.run_path(str(ROOT / "canaries/language_model.py"))["main"](
+    result = runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](
         ["--tiny", "--epochs", "1"]
     )
     assert result.verdict == "consistent"

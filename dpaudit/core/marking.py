@@ -1,0 +1,7 @@
+"""Where a check learns of the data that a script marks as private."""
+
+from collections.abc import Callable
+from typing import Any
+
+marker: Callable[[tuple[Any, ...], Any], tuple[Any, ...]] | None = None
+"""Inside a check, what gives each run its version of the data."""

@@ -1,0 +1,106 @@
+"""The check of a training script, from its arguments to a stored result."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import Field
+
+from dpaudit.core.errors import AuditError
+from dpaudit.core.settings import Settings, flatten
+from dpaudit.execution.options import Execution
+from dpaudit.results import folder as folders
+from dpaudit.results import provenance, redaction
+from dpaudit.results.audit import Audit
+from dpaudit.results.provenance import Provenance
+from dpaudit.results.store import Place, Store
+from dpaudit.tracing import evidence
+from dpaudit.tracing.experiments import Experiments
+from dpaudit.tracing.launcher import Launcher
+from dpaudit.tracing.ledger import Plan
+from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.judge import Policy, judge
+
+_SECONDS = 1800.0
+
+
+class Options(Settings):
+    """The arguments of `check` for a script, beside its claim."""
+
+    data: str | None = None
+    release: list[str] = []
+    keep: bool = False
+    stop_after: int | None = Field(None, ge=1)
+    runs: int | None = Field(None, ge=1, le=1000)
+    seed: int = Field(0, ge=0)
+    timeout: float | None = Field(None, gt=0)
+
+
+def conduct(
+    name: str,
+    arguments: Sequence[str],
+    claimed: ClaimSettings,
+    options: Options,
+    policy: Policy,
+    out: Place | None,
+    execution: Execution,
+) -> Audit:
+    """Run the script several times, and judge what the runs show."""
+    if execution.scheduler is not None:
+        raise AuditError("--scheduler: a script's runs are pinned to each other, and run here.")
+    script, data = _file(name, "check"), options.data and _file(options.data, "--data")
+    stated = claimed.model_dump() | options.model_dump(exclude={"timeout"})
+    settings = {key: value for key, value in flatten(stated) if value is not False and value != []}
+    shown = redaction.words(arguments)
+    identity = {"check": name, "arguments": shown, **settings}
+    if out:
+        folders.require_free(Path(out), identity)
+    hashes = provenance.hashes(name, options.data)
+    if execution.progress:
+        kept = "The last is the real one" if options.keep else "None of them changes your files"
+        print(f"dpaudit runs {script.name} about five times. {kept}.", file=sys.stderr, flush=True)
+    with Launcher.of(script, options.timeout or _SECONDS, execution.progress) as launcher:
+        plan = Plan(
+            script,
+            tuple(map(str, arguments)),
+            launcher.scratch,
+            real=options.keep,
+            stop_after=options.stop_after,
+            data_file=data or None,
+            released=tuple(map(Path, options.release)),
+            seed=options.seed,
+        )
+        experiments = Experiments(
+            launcher, plan, options.runs or 1, execution.workers, claimed.delta
+        )
+        runs = experiments.run()
+        found, claim = evidence.evidence(
+            runs, claimed, experiments.confirms, lambda: launcher.count
+        )
+    watch = runs.watch
+    if not (watch.steps or watch.outputs or watch.has_backward):
+        raise AuditError(
+            f"{name} trained nothing: it took no gradient, and added no noise to a sum."
+        )
+    if options.release and not watch.stopped and not any(o.is_file for o in watch.outputs.values()):
+        raise AuditError(f"--release: the script did not write {' or '.join(options.release)}.")
+    if options.keep:
+        files = {key: one for key, one in watch.outputs.items() if one.digests or options.release}
+        hashes |= {key: one.sha256 for key, one in files.items() if one.sha256}
+    command = provenance.call("check", [name], settings | policy.options) or ""
+    command += f" -- {shlex.join(shown)}" * bool(shown)
+    origin = Provenance(
+        "check", command, provenance.versions(*watch.libraries, "dp-accounting"), hashes
+    )
+    point = judge(replace(found, method="paired-runs"), claim, claimed, origin, policy)
+    with Store.claimed(out, identity) as store:
+        store.clear()
+        return store.save(Audit.of(point))
+
+
+def _file(name: str, key: str) -> Path:
+    if not (path := Path(name).resolve()).is_file():
+        raise AuditError(f"{key}: there is no file {name!r}.")
+    return path

@@ -1,0 +1,96 @@
+"""Which steps the paired runs compare, and which record each of them leaves out."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from dpaudit.tracing.ledger import Key, Ledger, Role, Source, Step
+from dpaudit.tracing.pairs import Pair
+
+GAINS = (100.0, 10_000.0)
+_SHRUNK = 1e-3
+_SUM_BYTES = 1 << 30
+_MOST_STEPS, _WINDOW = 400, 7
+_PLACES = (0, 3, 1, 4, 2, 5, 0, 6, 1, 7, 2)  # The first, middle and last record, and rare ones.
+
+
+def roles(watch: Ledger, turn: int = 0, gains: Sequence[float] = GAINS) -> dict[Key, Role]:
+    """A cycle of seven: real records, amplified ones, and a step that must not move."""
+    steps = watch.steps
+    if watch.rounding == 2.0**-10:  # Half precision overflows early.
+        gains = [gain**0.35 for gain in gains]
+    if any(one.lines.get(name) for one in watch.outputs.values() for name in one.digests):
+        gains = [1.0, 1.0]  # Data reach the weights without noise, and a gain would wreck them.
+    shrunk = _SHRUNK if any(len(step.deviations) > 1 for step in steps) else 1.0
+    cycle = [1.0, gains[1], 1.0, gains[0], None, gains[1], shrunk]
+    firsts = {tuple(step.deviations): step.key for step in reversed(steps)}.values()
+    unusual = set(firsts) if 1 < len(firsts) <= len(steps) / 2 else set()
+    found = {}
+    for count, step in enumerate(_spread(steps, unusual), turn * min(len(steps), _WINDOW + 1)):
+        gain = 1.0 if step.key in unusual and not turn else cycle[count % _WINDOW]
+        found[step.key] = Role() if gain is None else Role(_PLACES[count % len(_PLACES)], gain)
+    return found
+
+
+def _spread(steps: Sequence[Step], unusual: set[Key]) -> list[Step]:
+    """As many steps as there is room for, in windows from the start to the end of training."""
+    size = max((4 * step.entries for step in steps), default=0)
+    windows = max(2, min(_MOST_STEPS, _SUM_BYTES // max(size, 1)) // _WINDOW)
+    starts = np.linspace(0, max(0, len(steps) - _WINDOW), windows).astype(int)
+    chosen = {start + offset for start in starts for offset in range(_WINDOW)}
+    extra = [i for i, step in enumerate(steps) if step.key in unusual][: _WINDOW * windows]
+    return [steps[index] for index in sorted({*chosen, *extra}) if index < len(steps)]
+
+
+def turns(watch: Ledger, asked: int) -> int:
+    """The pairs that it takes to go through the cycle, in a training of very few steps."""
+    return max(asked, -(-_WINDOW // max(1, len(watch.steps))))
+
+
+def private_tables(watch: Ledger) -> frozenset[object]:
+    """Those whose rows get noise, or a Poisson draw; and any that shares a record with them."""
+    named = {name for step in watch.steps for name in step.tables} or set(watch.drawn_tables)
+    if not named:  # No noise at all, so whatever trains the weights is what a claim is about.
+        sources = (
+            s for one in watch.outputs.values() for some in one.sources.values() for s in some
+        )
+        named = {source.name for source in sources if source.kind == "rows"}
+    tables = [watch.tables[name] for name in named if name in watch.tables]
+    return frozenset(named) | {
+        name
+        for (name, one), other in itertools.product(watch.tables.items(), tables)
+        if name not in named and one.root == other.root and one.members is not None
+        if other.members is not None and np.isin(one.members, other.members).any()
+    }
+
+
+def is_private(source: Source, private: frozenset[object], other_data: Pair | None) -> bool:
+    """Whether a source is marked or sampled, or changed along with the marked data."""
+    if source.kind == "marked" or (source.kind == "rows" and source.name in private):
+        return True
+    if other_data is None or other_data.plan.change is None:
+        return False
+    return other_data.reference.inputs.get(source.name) != other_data.other.inputs.get(source.name)
+
+
+def same_records(pair: Pair) -> dict[Key, np.ndarray]:
+    """The reference's batches by the other run's row numbers, if its records have moved."""
+    places, found = {}, {}
+    for name, ours in pair.reference.tables.items():
+        theirs = pair.other.tables.get(name)
+        if theirs is None or ours.digests is None or theirs.digests is None:
+            continue
+        order = np.argsort(theirs.digests, kind="stable")
+        place = order[np.searchsorted(theirs.digests[order], ours.digests) % len(order)]
+        own = np.arange(ours.size) % theirs.size
+        place = np.where(theirs.digests[own] == ours.digests, own, place)
+        is_kept = theirs.digests[place] == ours.digests
+        if (place != np.arange(ours.size))[is_kept].any():
+            places[name] = np.where(is_kept, place, -1)
+    for step in pair.reference.steps:
+        if step.rows is not None and step.tables[-1] in places:
+            rows = places[step.tables[-1]][step.rows]
+            rows = np.where(rows < 0, rows.max(initial=0), rows)
+            found[step.key] = rows if step.rate is None else np.unique(rows)
+    return found

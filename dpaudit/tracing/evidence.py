@@ -1,0 +1,212 @@
+"""From a script's runs to its evidence: one cause, the status of each premise, and the findings."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from dpaudit.accountants import schedules
+from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.rounding import up
+from dpaudit.results.schema import ClaimSummary, Status, Upper
+from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.premises import noise, preprocessing, updates
+from dpaudit.tracing.premises.claims import Claims
+from dpaudit.tracing.premises.faults import MARK, Fault
+from dpaudit.tracing.premises.shifts import Shifts
+from dpaudit.verdicts.claim import Claim, ClaimSettings
+from dpaudit.verdicts.evidence import PREMISES, Evidence, Measurement, Premise
+
+_ASSUMPTIONS = [
+    "The runs took only some of the script's paths, and tried only some records. The largest shift "
+    "among them stands for the sensitivity.",
+    "Every epsilon here is an accountant's, for an observer of every step of the mechanism that was "
+    "measured. None is an attack's.",
+    "The number of records is public, and the framework's generators are sound.",
+]
+_CANNOT_SEE = (
+    "This check cannot see the tuning behind the script, paths that its runs did not take, or what "
+    "is released besides the weights."
+)
+_UNHELD = (
+    "Two runs with the same data and the same randomness differ, so the script has randomness that "
+    "dpaudit does not hold, such as the time, a thread or a generator of another library."
+)
+
+
+def evidence(
+    runs: Runs,
+    claimed: ClaimSettings,
+    confirms: Callable[[Pair, bool], bool],
+    count: Callable[[], int],
+) -> tuple[Evidence, Claim | None]:
+    """`confirms(pair, repeat)` makes a control run, and `count()` gives the runs made."""
+    claims = Claims(runs, Shifts(runs.left_out), claimed)
+    faults, is_measured = _faults(runs, claims)
+    faults = _confirmed(faults, confirms)
+    proof = next((fault for fault in faults if fault.is_proved), None)
+    causes = [fault.cause for fault in ([proof] if proof else faults[:1])]
+    findings, voiding = _findings(runs, claims, is_measured)
+    statuses = _statuses(runs, faults, is_measured, voiding)
+    claim = _claim(claims)
+    is_explained = (
+        is_measured
+        and claims.shifts.is_bounded
+        and all(
+            statuses[name] != "fails" and statuses[name] != "unsettled"
+            for name in ("other-updates", "preprocessing")
+        )
+        and not any(noise.faults(runs.watch))
+        and not any(claims.shifts.faults())
+    )
+    found = Evidence(
+        [],
+        "final-model",
+        "add-remove",
+        _ASSUMPTIONS,
+        warnings=list(_warnings(runs)),
+        findings=findings if claim else [*causes, *findings],
+        voiding=voiding,
+        premises=[Premise(one, "") for one in claims.inspections(faults)] if is_measured else [],
+        statuses=statuses,
+        refutation=proof.cause if proof else None,
+        powerless=None if proof else next(iter(causes), None),
+        measurement=_measurement(claims, is_measured, proof, count()),
+        upper=Upper.of(claims.whole.upper(claimed.delta)) if is_explained else Upper(),
+    )
+    return found, claim
+
+
+def _faults(runs: Runs, claims: Claims) -> tuple[list[Fault], bool]:
+    """The faults, causes before their effects; and whether the noise could be measured."""
+    watch, shifts = runs.watch, claims.shifts
+    first = [*noise.faults(watch), *updates.faults(runs)]
+    later = [*preprocessing.faults(runs), *noise.of_empty_batches(runs)]
+    if not watch.steps:
+        words = "No Gaussian noise was seen to be added to anything that depends on a batch."
+        return [*first, Fault("noise", words if runs.is_marked else f"{words} {MARK}")], False
+    if not runs.left_out:
+        words = (
+            "No sampler was seen to pick the records of a noised sum, so none could be left out. "
+            "Take the batches from a DataLoader, or index a tensor by a Poisson draw."
+        )
+        return [*first, *later, Fault("sampling", words)], False
+    if not any(shift.size for shift in shifts.finite):
+        return [*first, *later, *shifts.faults()], False
+    faults = [*first, *shifts.faults(), *claims.of_parameters(), *later]
+    if not any(fault.is_proved for fault in faults):
+        faults += sorted(
+            [*claims.of_sampler(), *claims.of_epsilons()], key=lambda one: not one.is_proved
+        )
+    if watch.engines and not claims.engines and not claims.claimed.claim:
+        words = "The script's accountant saw no step. Give its claim with --epsilon."
+        faults.append(Fault("steps", words))
+    return faults, True
+
+
+def _confirmed(faults: list[Fault], confirms: Callable[[Pair, bool], bool]) -> list[Fault]:
+    """The fault that is reported must repeat beside a control. No other counts as proved."""
+    chosen = next((fault for fault in faults if fault.is_proved), next(iter(faults), None))
+    if chosen and chosen.pair and not confirms(chosen.pair, chosen.is_proved):
+        unproved = [fault for fault in faults if fault.is_proved and not fault.pair]
+        return [*unproved, Fault(chosen.premise, _UNHELD)]
+    return [
+        one if one is chosen or not one.pair else replace(one, is_proved=False) for one in faults
+    ]
+
+
+def _statuses(
+    runs: Runs, faults: Sequence[Fault], is_measured: bool, voiding: dict[str, str]
+) -> dict[str, Status]:
+    found: dict[str, Status] = dict.fromkeys(PREMISES, "holds" if is_measured else "unsettled")
+    found["other-updates"] = "holds" if runs.other_data and runs.other_data.is_same else "unsettled"
+    found["preprocessing"] = "holds" if runs.replaced else "not-checked"
+    found["secret-noise"] = "holds" if runs.watch.seeds and runs.reference else "not-checked"
+    if "fixed-seed" in voiding:
+        found["secret-noise"] = "fails"
+    for fault in sorted(faults, key=lambda fault: fault.is_proved):
+        found[fault.premise] = "fails" if fault.is_proved else "unsettled"
+    return found
+
+
+def _findings(runs: Runs, claims: Claims, is_measured: bool) -> tuple[list[str], dict[str, str]]:
+    """Every finding, and by name those that void the claim until they are accepted."""
+    watch, voiding, others = runs.watch, {}, []
+    if seeded := noise.fixed_seed(runs):
+        voiding["fixed-seed"] = seeded
+    if runs.reference and (copies := preprocessing.duplicates(runs.reference)):
+        others += [] if copies[1] else [copies[0]]
+        voiding |= {"duplicates": copies[0]} if copies[1] else {}
+    engines = (
+        {one.step.claim[0] for one in claims.whole.steps if one.step.claim} if is_measured else ()
+    )
+    if len(engines) > 1 and claims.claimed.claim is None:
+        others.append(
+            f"{len(engines)} privacy engines read the same records, and each accounts only for its "
+            f"own steps. Their composed epsilon is {up(claims.whole.upper(claims.claimed.delta).epsilon)}, "
+            "and that is the one to publish if all their models are."
+        )
+    if watch.loaded:
+        others.append(
+            f"The script loads weights from {', '.join(watch.loaded[:5])}. What was spent on them "
+            "is not covered: if they were trained on the private data, add that to the claim."
+        )
+    return [*voiding.values(), *others, *updates.other_outputs(runs, watch)], voiding
+
+
+def _claim(claims: Claims) -> Claim | None:
+    """The user's claim, or else that of the accounted steps. No attack is tested against it."""
+    claimed, schedule = claims.claimed, claims.schedule
+    if not claims.exists:
+        return None
+    if claimed.claim:
+        summary = claimed.claim.summary
+    else:
+        steps = sum(event.steps for event in schedule)
+        words = f"a schedule of Poisson DP-SGD with {steps:,} steps"
+        if len(schedule) == 1:
+            words = (
+                f"Poisson DP-SGD with noise multiplier {schedule[0].noise_multiplier:.6g}, "
+                f"sampling rate {schedule[0].sample_rate:.6g} and {steps:,} steps"
+            )
+        epsilon = schedules.account(schedule, claimed.delta).epsilon
+        summary = ClaimSummary(kind="curve", epsilon=epsilon, description=words)
+    least = min((event.noise_multiplier for event in schedule), default=None)
+    summary = ClaimSummary.like(summary, noise_multiplier=least)
+    return Claim(summary, TradeoffCurve.from_epsilon(summary.epsilon, claimed.delta))
+
+
+def _measurement(claims: Claims, is_measured: bool, proof: Fault | None, runs: int) -> Measurement:
+    """The noise of the least noisy step. Without a bound, that is what real records showed."""
+    shifts = claims.shifts
+    if not is_measured:
+        is_zero = proof is not None and not claims.runs.watch.steps
+        return Measurement(runs, 0.0, (0.0, 0.0), 1.0) if is_zero else Measurement(runs)
+    sizes = [one.size for one in shifts.finite if shifts.is_bounded or one.gain == 1]
+    typical, slack = shifts.typical(sizes)
+    value = 1 / typical if typical else math.inf
+    least = min(value, *(one.least for one in claims.measured)) if shifts.is_bounded else 0.0
+    limit = 1 + slack
+    return Measurement(runs, value, (least, value * limit), 1 / limit)
+
+
+def _warnings(runs: Runs) -> Iterator[str]:
+    yield _CANNOT_SEE
+    watch, reference = runs.watch, runs.reference
+    if watch.stopped and watch.steps:
+        yield (
+            f"--stop-after ended the script after {len(watch.steps):,} steps. That leaves out all "
+            "that comes later: changes of noise, clip norm or batches, other updates, and whether "
+            "the whole training overspends its epsilon. The measured epsilon is for those steps."
+        )
+    elif reference and reference.stopped and len(reference.steps) < len(watch.steps):
+        yield (
+            f"The paired runs covered the first {len(reference.steps):,} of {len(watch.steps):,} "
+            "steps. The later ones were watched, but no record was left out of them."
+        )
+    if watch.is_compiled:
+        yield "The script ran without torch.compile's compiler, which is trusted to keep its meaning."
+    if not watch.is_sealed or (reference and not reference.is_sealed):
+        yield (
+            "This system has no sandbox, so the runs worked in a copy of the folder. Native code "
+            "or another program could still have written outside it."
+        )

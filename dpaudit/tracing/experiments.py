@@ -1,0 +1,179 @@
+"""Which runs of the script are made, and in what order. Each depends on what the earlier showed."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import loky
+import numpy as np
+
+from dpaudit.core import memory
+from dpaudit.core.errors import UserCodeError
+from dpaudit.tracing import design
+from dpaudit.tracing.launcher import Launcher
+from dpaudit.tracing.ledger import Ledger, Plan
+from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.premises import preprocessing, shifts
+
+_SPARE_STEPS = 20
+_EMPTIED = 3
+
+
+@dataclass
+class Experiments:
+    launcher: Launcher
+    plan: Plan
+    """That of the watched run. Its seed is the paired runs'."""
+    turns: int
+    workers: int | None
+    delta: float
+    names: set[str] = field(default_factory=set)
+
+    def run(self) -> Runs:
+        """Every run. A real one comes last, so that the others do not find its files."""
+        first = replace(
+            self.plan, seed=None, real=False, name="trial" if self.plan.real else "watch"
+        )
+        runs = Runs(watch := self._required(first))
+        runs.private = design.private_tables(watch)
+        if watch.steps or runs.private or watch.marked:
+            self._paired(runs)
+        if self.plan.real:
+            runs.watch = self._required(replace(self.plan, seed=None, stop_after=None))
+        return runs
+
+    def _required(self, plan: Plan) -> Ledger:
+        (ledger,) = self.launcher.run([plan])
+        if ledger.failure:
+            raise UserCodeError(ledger.failure)
+        return ledger
+
+    def _paired(self, runs: Runs) -> None:
+        watch, cores = runs.watch, loky.cpu_count()
+        fitting = 1 if watch.on_accelerator else memory.capacity() // (2 * watch.peak_bytes + 1)
+        self.launcher.workers = self.workers or max(1, min(cores, 2, fitting))
+        sites = {key[0] for step in watch.steps for key in step.batches}
+        base = replace(
+            self.plan,
+            real=False,
+            threads=max(1, cores // self.launcher.workers),
+            stop_after=self.plan.stop_after or 2 * len(watch.steps) + _SPARE_STEPS,
+            samplers=frozenset(sites or watch.poisson),
+            private=runs.private,
+            per_record=frozenset(watch.per_record),
+            gain_on_outputs=not watch.has_backward,
+        )
+        follower, reference = self._reference(base, watch, 0)
+        other = (
+            {"change": "all"} if runs.is_marked else {"other_batches": True, "other_inputs": True}
+        )
+        wanted: dict[str, dict[str, Any]] = {"other-data": other}
+        if sites:
+            wanted["leave-out"] = {"leave_out": True}
+        if runs.is_marked and watch.steps:
+            wanted["one-record"] = {"change": "records"}
+        pairs = self._follow(follower, reference, wanted)
+        runs.other_data, runs.left_out = pairs["other-data"], [pairs["leave-out"]] if sites else []
+        if reference.failure:
+            return
+        self._explain(runs, follower, reference)
+        if "one-record" in pairs:
+            self._replace(runs, pairs["one-record"])
+        if runs.other_data.is_same:
+            self._untaken_paths(runs, follower, reference)
+        if sites and runs.left_out[0].is_same:
+            turns = design.turns(watch, self.turns)
+            for turn in range(1, turns):
+                runs.left_out.append(self._left_out(base, watch, turn))
+            if shifts.Shifts(runs.left_out).needs_more_gain:
+                gains = [gain * 1e4 for gain in design.GAINS]
+                runs.left_out.append(self._left_out(base, watch, turns, gains))
+
+    def _reference(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> tuple[Plan, Ledger]:
+        """A reference run, and the plan of a run that would repeat it."""
+        assert base.seed is not None
+        roles, name = design.roles(watch, turn, *gains), self._named("reference")
+        plan = replace(base, name=name, seed=base.seed + 2**32 * turn, roles=roles)
+        return replace(plan, reference=name), self.launcher.run([plan])[0]
+
+    def _left_out(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> Pair:
+        return self._one(*self._reference(base, watch, turn, *gains), "leave-out", leave_out=True)
+
+    def _named(self, name: str) -> str:
+        numbered = (name, *(f"{name}-{n}" for n in range(2, len(self.names) + 3)))
+        self.names.add(found := next(one for one in numbered if one not in self.names))
+        return found
+
+    def _follow(
+        self, plan: Plan, reference: Ledger, wanted: dict[str, dict[str, Any]]
+    ) -> dict[str, Pair]:
+        plans = [replace(plan, name=self._named(name), **how) for name, how in wanted.items()]
+        ledgers = [reference] * len(plans) if reference.failure else self.launcher.run(plans)
+        pairs = (Pair(reference, *both) for both in zip(ledgers, plans, strict=True))
+        return dict(zip(wanted, pairs, strict=True))
+
+    def _one(self, plan: Plan, reference: Ledger, name: str, **how: Any) -> Pair:
+        return self._follow(plan, reference, {name: how})[name]
+
+    def _explain(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
+        """If other data gave other weights, find out which data did."""
+        assert (pair := runs.other_data)
+        if pair.is_same:
+            return
+        if not runs.is_marked:
+            runs.other_inputs = pair
+        elif pair.keeps_sizes and not pair.other.failure:
+            cells = [t.first_cells for t in reference.tables.values() if t.first_cells is not None]
+            for digests in reference.marked.values() if cells else ():
+                if 0 < (trained := np.isin(digests, np.concatenate(cells))).mean() < 1:
+                    how = {"change": "trained", "trained": trained}
+                    runs.trained_only = self._one(plan, reference, "other-training-data", **how)
+            return
+        elif preprocessing.reshaped(pair):
+            return
+        # A filter may keep another number of records, which is taken as public.
+        runs.other_data = self._one(plan, reference, "other-batches", other_batches=True)
+
+    def _replace(self, runs: Runs, pair: Pair) -> None:
+        """Couple the batches by their records, and try the records' own labels if others fail."""
+        for change in ("records", "same-labels"):
+            if pair.plan.change != change:
+                pair = self._one(pair.plan, pair.reference, "one-record", change=change, rows={})
+            if rows := design.same_records(pair):
+                pair = self._one(pair.plan, pair.reference, "one-record", rows=rows)
+            runs.replaced.append(pair)
+            if not preprocessing.may_be_a_random_split(pair):
+                return
+
+    def _untaken_paths(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
+        """Take the other side of each branch on data, and draw empty batches if they are likely."""
+        wanted: dict[str, dict[str, Any]] = {}
+        flips = frozenset(
+            line
+            for line, sources in {**runs.watch.branches, **reference.branches}.items()
+            if not runs.is_marked
+            or any(design.is_private(s, runs.private, runs.other_data) for s in sources)
+        )
+        if flips:
+            wanted["other-branches"] = {"flips": flips}
+        steps = [step for step in runs.watch.steps if step.rate and len(step.tables) == 1]
+        chances = [(1 - step.rate) ** runs.watch.tables[step.tables[0]].size for step in steps]  # type: ignore[operator]
+        if sum(chances) > self.delta:
+            likeliest = [
+                steps[index].key for index in np.argsort(chances, kind="stable")[-_EMPTIED:]
+            ]
+            wanted["empty-batches"] = {"rows": dict.fromkeys(likeliest, np.zeros(0, np.int64))}
+        pairs = self._follow(plan, reference, wanted)
+        runs.flipped, runs.emptied = pairs.get("other-branches"), pairs.get("empty-batches")
+
+    def confirms(self, pair: Pair, repeat: bool) -> bool:
+        """Whether a run that changes nothing equals the reference, and `pair` happens again."""
+        alterations = ("leave_out", "other_batches", "other_inputs", "change", "flips", "rows")
+        blank = Plan(pair.plan.script, (), pair.plan.scratch)
+        wanted = {"control": {key: getattr(blank, key) for key in alterations}}
+        pairs = self._follow(pair.plan, pair.reference, wanted | ({"repeat": {}} if repeat else {}))
+        control, size = pairs["control"], np.nan_to_num(pair.largest_shift)
+        if not control.is_same or control.largest_shift > shifts.UNMOVED * size:
+            return False
+        again = pairs.get("repeat", pair)
+        is_as_large = abs(np.nan_to_num(again.largest_shift) - size) <= shifts.UNMOVED * size
+        return again.is_same == pair.is_same and is_as_large

@@ -1,0 +1,133 @@
+"""Starting a script's runs, following their progress, and reading their ledgers."""
+
+import contextlib
+import hashlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from dpaudit.core.errors import AuditError
+from dpaudit.execution import isolation
+from dpaudit.tracing.ledger import Ledger, Plan
+
+_SECONDS_BETWEEN_LINES = 10.0
+Start = Callable[[Plan], int]
+"""Starts a run, and returns its process id."""
+
+
+@contextlib.contextmanager
+def server(script: Path, scratch: Path) -> Iterator[Start]:
+    words = [sys.executable, "-m", "dpaudit.tracing.watch.server", str(script), str(scratch)]
+    environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+    environment["PYTHONSAFEPATH"] = "1"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(words, env=environment, text=True, **pipes) as process:  # type: ignore[call-overload]
+
+        def start(plan: Plan) -> int:
+            plan.file("plan").write_bytes(pickle.dumps(plan))
+            print(plan.file("plan"), file=process.stdin, flush=True)
+            if not (answer := process.stdout.readline()):
+                raise AuditError("The script's libraries could not be imported. See above.")
+            return int(answer)
+
+        yield start
+
+
+@dataclass
+class _Running:
+    plan: Plan
+    process: psutil.Process
+    progress: bytes = b""
+    moved: float = field(default_factory=time.monotonic)
+
+    @property
+    def steps(self) -> int:
+        return int(self.progress[:20] or 0)
+
+    def is_over(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return self.process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def kill(self) -> None:
+        with contextlib.suppress(psutil.Error):
+            for one in (*self.process.children(recursive=True), self.process):
+                one.kill()
+
+
+@dataclass
+class Launcher:
+    scratch: Path
+    start: Start
+    timeout: float
+    """The seconds for which a run may show no progress."""
+    is_shown: bool
+    workers: int = 1
+    count: int = 0
+    shown_at: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, script: Path, timeout: float, is_shown: bool) -> Iterator["Launcher"]:
+        scratch = Path(tempfile.mkdtemp(prefix="dpaudit-")).resolve()
+        try:
+            with server(script, scratch) as start:
+                yield cls(scratch, start, timeout, is_shown)
+        finally:
+            isolation.remove(scratch)
+
+    def run(self, plans: Sequence[Plan]) -> list[Ledger]:
+        """The ledgers of these runs. That of a run that failed says why."""
+        waiting, running, done = list(plans), list[_Running](), dict[str, Ledger]()
+        try:
+            while waiting or running:
+                while waiting and len(running) < self.workers:
+                    self.count += 1
+                    running.append(
+                        _Running(plan := waiting.pop(0), psutil.Process(self.start(plan)))
+                    )
+                time.sleep(0.01)
+                for one in running[:]:
+                    if ledger := self._ledger(one):
+                        done[one.plan.name] = ledger
+                        running.remove(one)
+                self._show(running)
+        finally:
+            for one in running:
+                one.kill()
+        return [done[plan.name] for plan in plans]
+
+    def _ledger(self, run: _Running) -> Ledger | None:
+        plan = run.plan
+        if not run.is_over():
+            with contextlib.suppress(OSError):
+                if (progress := plan.file("progress").read_bytes()) != run.progress:
+                    run.progress, run.moved = progress, time.monotonic()
+            if time.monotonic() - run.moved < self.timeout:
+                return None
+            run.kill()
+            return Ledger(
+                failure=f"The script made no progress for {self.timeout:g} s, and timed out. "
+                "--timeout sets that limit."
+            )
+        isolation.remove(plan.file("sandbox"))
+        if not plan.file("ledger").exists():
+            return Ledger(failure="The script ended its process: it crashed or ran out of memory.")
+        ledger: Ledger = pickle.loads(plan.file("ledger").read_bytes())
+        if plan.file("out").exists():
+            ledger.printed = hashlib.sha256(plan.file("out").read_bytes()).digest()
+        return ledger
+
+    def _show(self, running: Sequence[_Running]) -> None:
+        if self.is_shown and running and time.monotonic() > self.shown_at + _SECONDS_BETWEEN_LINES:
+            self.shown_at = time.monotonic()
+            runs = (f"{one.plan.name.replace('-', ' ')}, at step {one.steps:,}" for one in running)
+            print(f"Run {self.count}: {'; '.join(runs)}", file=sys.stderr, flush=True)

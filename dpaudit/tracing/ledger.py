@@ -1,0 +1,218 @@
+"""What one run of a script is asked to do, and what it recorded, as plain values."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+Key = tuple[str, int]
+"""A batch, as the place in the code that drew it and its number there. It is alike in every run."""
+Segment = tuple[float, float, int]
+"""A noise multiplier, a sampling rate and a number of steps."""
+Change = Literal["all", "trained", "records", "same-labels"]
+"""Which marked records are replaced: all, those that are sampled, or one for each label."""
+
+
+class Source(NamedTuple):
+    """Something other than a release that a value depends on."""
+
+    kind: Literal["marked", "rows", "input", "draw", "reused", "tangled"]
+    """The marked data; a table's rows; another input of a model; a draw that is no release's
+    noise; noise that protects two sums; or noise that is shared in a way that is not followed."""
+    name: object = None
+    line: str = ""
+
+
+class Role(NamedTuple):
+    """How a batch whose sums are compared is designed."""
+
+    place: int | None = None
+    """The record to leave out: the first (0), middle (1) or last (2), or a rare one (3 and up)."""
+    gain: float = 1.0
+    """The factor on its records' losses. Any but 1 is no real input, and so proves nothing."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One run. The defaults are those of the watched run, which changes nothing."""
+
+    script: Path
+    arguments: tuple[str, ...]
+    scratch: Path
+    name: str = "watch"
+    real: bool = False
+    """Whether it runs in the real folder, and not in the sandbox."""
+    stop_after: int | None = None
+    threads: int | None = None
+    data_file: Path | None = None
+    released: tuple[Path, ...] = ()
+    seed: int | None = None
+    """What holds all its randomness, in a paired run."""
+    reference: str | None = None
+    """The run to whose releases it is pinned."""
+    samplers: frozenset[str] = frozenset()
+    private: frozenset[object] = frozenset()
+    """The names of the tables that hold private records."""
+    per_record: frozenset[object] = frozenset()
+    """The draws that depend on a batch's size, which are held constant."""
+    roles: Mapping[Key, Role] = field(default_factory=dict)
+    gain_on_outputs: bool = False
+    """Whether a gain scales the model's outputs, for training that has no backward pass."""
+    rows: Mapping[Key, np.ndarray] = field(default_factory=dict)
+    """Batches that are prescribed."""
+    leave_out: bool = False
+    other_batches: bool = False
+    other_inputs: bool = False
+    change: Change | None = None
+    trained: np.ndarray | None = None
+    """Which marked rows are sampled."""
+    flips: frozenset[str] = frozenset()
+    """The lines whose branches take their other side."""
+
+    def file(self, suffix: str, name: str | None = None) -> Path:
+        return self.scratch / f"{name or self.name}.{suffix}"
+
+
+@dataclass
+class Step:
+    """The releases of one batch."""
+
+    key: Key
+    line: str = ""
+    """Where its data are added to noise."""
+    batches: tuple[Key, ...] = ()
+    tables: tuple[object, ...] = ()
+    rate: float | None = None
+    """The rate of the Poisson draws behind its batches, if there is one behind each."""
+    size: int = 0
+    repeats: int = 1
+    """The most times that it holds one record."""
+    rounds: int = 1
+    """How often its batch was used, each time on weights that the last use had changed."""
+    chain: int = 0
+    """The model that it trains. Steps have one chain if the later start from the earlier."""
+    deviations: list[float] = field(default_factory=list)
+    """The distinct deviations of its noise, as that was added."""
+    scale: float = 0.0
+    """The summed deviation of its noise, as that was used."""
+    entries: int = 0
+    uneven: bool = False
+    """Whether the deviation varies within a tensor, so that only the least is known."""
+    unnoised: str = ""
+    """Where weights that it was computed with learned from data without noise."""
+    sources: frozenset[Source] = frozenset()
+    draws: int = 0
+    """The numbers that were drawn for it and were neither held nor its noise."""
+    claim: tuple[int, float, float] | None = None
+    """The engine that accounted for it, with the noise multiplier and the rate that it was told."""
+    squares: list[float] = field(default_factory=list)
+    """For each deviation, the squared distance from the reference's sums, in units of the noise."""
+    rows: np.ndarray | None = None
+
+    @property
+    def shift(self) -> float:
+        return float(np.sqrt(sum(self.squares)))
+
+
+@dataclass
+class Table:
+    """Records from which batches were taken."""
+
+    size: int
+    root: object = None
+    """The data set or tensor that it is a part of."""
+    members: np.ndarray | None = None
+    """Its rows in `root`."""
+    uses: np.ndarray | None = None
+    """The steps that each record was in."""
+    disjoint_steps: int = 0
+    """The steps before any record was used again."""
+    digests: np.ndarray | None = None
+    """Of each record's content, if all could be read."""
+    first_cells: np.ndarray | None = None
+    """The digests of its first column alone."""
+    is_distinctive: bool = False
+    """Whether its records hold so many real numbers that no two are equal by chance."""
+
+
+@dataclass
+class Weights:
+    """A file that the run wrote, or a model that it held."""
+
+    digests: dict[str, bytes] = field(default_factory=dict)
+    """Of each tensor of weights."""
+    others: dict[str, bytes] = field(default_factory=dict)
+    """Of its other entries, or under "" of the whole file."""
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    sources: dict[str, frozenset[Source]] = field(default_factory=dict)
+    lines: dict[str, str] = field(default_factory=dict)
+    """Where data first reached a tensor without noise."""
+    is_noised: bool = False
+    is_finite: bool = True
+    is_file: bool = True
+    sha256: str = ""
+
+
+@dataclass
+class Engine:
+    """What an accountant of the script's own was told, and what it said."""
+
+    earlier: list[Segment] = field(default_factory=list)
+    """Its history from before this run."""
+    history: list[Segment] = field(default_factory=list)
+    clips: bool = False
+    """Whether it belongs to an engine, which claims to clip whatever the loss is."""
+    target: tuple[float, float] | None = None
+    reported: tuple[float, float, int] | None = None
+    """Its last epsilon, with its delta and the steps that had run by then."""
+
+
+@dataclass
+class Ledger:
+    """All that a run recorded. It holds digests and distances, and no sum or record."""
+
+    steps: list[Step] = field(default_factory=list)
+    tables: dict[object, Table] = field(default_factory=dict)
+    outputs: dict[str, Weights] = field(default_factory=dict)
+    engines: list[Engine] = field(default_factory=list)
+    poisson: dict[str, int] = field(default_factory=dict)
+    """The number of Poisson draws at each place in the code."""
+    empty_draws: list[Key] = field(default_factory=list)
+    drawn_tables: set[object] = field(default_factory=set)
+    """The tables that a Poisson draw picked from."""
+    repeated_draw: str = ""
+    """The line of a sampler that drew the same large batch twice."""
+    noise_draws: dict[object, int] = field(default_factory=dict)
+    """The number of Gaussian draws at each place that supplies a release's noise."""
+    repeated_noise: tuple[str, bool] | None = None
+    """The line of noise whose generator state was used before, and whether that was for noise."""
+    exposed: set[object] = field(default_factory=set)
+    """The places whose noise was also used apart from its sum."""
+    loose_noise: str = ""
+    """The line of a draw during training that could not be followed."""
+    per_record: set[object] = field(default_factory=set)
+    seeds: set[int] = field(default_factory=set)
+    """Those of the generators behind the noise and the batches."""
+    branches: dict[str, frozenset[Source]] = field(default_factory=dict)
+    inputs: dict[object, bytes] = field(default_factory=dict)
+    """A digest of the first input of a model, or the first batch of a table, at each source."""
+    marked: dict[int, np.ndarray] = field(default_factory=dict)
+    """For each length of marked data, the digests of its first column's rows."""
+    replaced: int = 0
+    loaded: list[str] = field(default_factory=list)
+    read_out: bool = False
+    """Whether a number that depends on a batch left its tensor, as to be printed."""
+    rounding: float = 2.0**-23
+    """The coarsest relative precision at which data were computed on."""
+    has_backward: bool = False
+    is_compiled: bool = False
+    stopped: bool = False
+    printed: bytes = b""
+    peak_bytes: int = 0
+    on_accelerator: bool = False
+    is_sealed: bool = True
+    """Whether the kernel kept it from changing any file."""
+    libraries: tuple[str, ...] = ()
+    failure: str | None = None

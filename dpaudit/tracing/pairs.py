@@ -1,0 +1,116 @@
+"""A run beside its reference, and all the runs of one check."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from dpaudit.tracing.ledger import Ledger, Plan, Step, Weights
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """A run whose releases were pinned to those of `reference`, and the plan that set it apart."""
+
+    reference: Ledger
+    other: Ledger
+    plan: Plan
+
+    @cached_property
+    def steps(self) -> list[tuple[Step, Step]]:
+        """The steps that both took."""
+        theirs = {step.key: step for step in self.other.steps}
+        return [(one, theirs[one.key]) for one in self.reference.steps if one.key in theirs]
+
+    @property
+    def compared(self) -> list[tuple[Step, Step]]:
+        """Those whose sums were compared."""
+        return [pair for pair in self.steps if pair[0].key in self.plan.roles]
+
+    def outputs(self, of_weights: bool = True) -> Iterator[tuple[str, Weights, Weights]]:
+        """Each file or model in both runs. Names with a date in them are matched by their order."""
+        ours, theirs = (
+            {name: one for name, one in ledger.outputs.items() if bool(one.digests) == of_weights}
+            for ledger in (self.reference, self.other)
+        )
+        spare = iter([one for name, one in theirs.items() if name not in ours])
+        for name, one in ours.items():
+            yield name, one, theirs[name] if name in theirs else next(spare, Weights())
+        yield from (("a further file", Weights(is_noised=one.is_noised), one) for one in spare)
+
+    @cached_property
+    def differing(self) -> list[tuple[str, Weights, list[str]]]:
+        """The files or models whose weights differ, with the tensors that do."""
+        found = []
+        for name, ours, theirs in self.outputs():
+            keys = {**ours.digests, **theirs.digests}
+            if tensors := [k for k in keys if ours.digests.get(k) != theirs.digests.get(k)]:
+                found.append((name, ours, tensors))
+        if self.plan.released:
+            others = self.outputs(of_weights=False)
+            found += [(name, a, []) for name, a, b in others if a.others != b.others]
+        return found
+
+    @property
+    def has_same_steps(self) -> bool:
+        return len(self.reference.steps) == len(self.other.steps) == len(self.steps)
+
+    @property
+    def rescaled(self) -> Step | None:
+        """The first step whose noise has another deviation."""
+        for ours, theirs in self.steps:
+            if len(ours.deviations) != len(theirs.deviations):
+                return ours
+            if not np.allclose(ours.deviations, theirs.deviations, 1e-4, 0):
+                return ours
+        return None
+
+    @property
+    def is_same(self) -> bool:
+        """Whether it published the same as its reference, by the same releases."""
+        is_alike = self.has_same_steps and not self.differing and not self.rescaled
+        return is_alike and not self.other.failure
+
+    @property
+    def keeps_sizes(self) -> bool:
+        """Whether each table has as many records as in the reference."""
+        theirs = self.other.tables
+        ours = self.reference.tables.items()
+        return all(name not in theirs or theirs[name].size == one.size for name, one in ours)
+
+    @property
+    def is_coupled(self) -> bool:
+        """Whether every draw that could move a sum was held, or was the same in both."""
+        return all(ours.draws == theirs.draws for ours, theirs in self.steps)
+
+    @property
+    def largest_shift(self) -> float:
+        return float(np.max([theirs.shift for _, theirs in self.compared], initial=0))
+
+
+@dataclass
+class Runs:
+    watch: Ledger
+    private: frozenset[object] = frozenset()
+    """The tables that hold private records."""
+    left_out: list[Pair] = field(default_factory=list)
+    other_data: Pair | None = None
+    """Every private record is another."""
+    other_inputs: Pair | None = None
+    """So is every other input of a model, where the data are not marked."""
+    trained_only: Pair | None = None
+    """Only the marked rows that are sampled are others."""
+    replaced: list[Pair] = field(default_factory=list)
+    """A few marked records are others: with other labels, and then if need be with their own."""
+    flipped: Pair | None = None
+    emptied: Pair | None = None
+
+    @property
+    def is_marked(self) -> bool:
+        return bool(self.watch.marked)
+
+    @property
+    def reference(self) -> Ledger | None:
+        pairs = [*self.left_out, self.other_data]
+        return next((pair.reference for pair in pairs if pair), None)

@@ -1,0 +1,32 @@
+"""A premise that was found false, or could not be confirmed."""
+
+from dataclasses import dataclass
+
+from dpaudit.tracing.pairs import Pair
+from dpaudit.verdicts.evidence import PremiseName
+
+MARK = (
+    "To settle it, mark the private data with dpaudit.private(...), or name their file with --data. "
+    "All else is then taken to be public."
+)
+
+
+@dataclass(frozen=True)
+class Fault:
+    premise: PremiseName
+    cause: str
+    """What is wrong, where, and how to mend it."""
+    is_proved: bool = False
+    pair: Pair | None = None
+    """The runs that showed it, which must repeat beside a control."""
+
+
+def at(line: str | None) -> str:
+    return f" at {line}" if line else ""
+
+
+def crashed(premise: PremiseName, pair: Pair, how: str) -> Fault:
+    """Only the error's type is kept, since its message may quote a record."""
+    error = (pair.other.failure or "").rstrip().splitlines()[-1]
+    words = error if error.startswith("The script") else error.partition(":")[0][:60]
+    return Fault(premise, f"The script failed {how} ({words}), so its runs cannot be compared.")

@@ -1,0 +1,58 @@
+"""The premises `noise` and `secret-noise`, apart from the noise's size: is it fresh, and unknown?"""
+
+import time
+from collections.abc import Iterator
+
+from dpaudit.tracing.ledger import Ledger
+from dpaudit.tracing.pairs import Runs
+from dpaudit.tracing.premises.faults import Fault, at
+
+_AFRESH = "Draw new noise for every tensor and step, and never seed a generator twice."
+_FEWEST_SEEDS = 1 << 17
+
+
+def faults(watch: Ledger) -> Iterator[Fault]:
+    if watch.repeated_noise:
+        line, is_noise = watch.repeated_noise
+        words = "the same noise is drawn twice" if is_noise else "the noise repeats another draw"
+        yield Fault(
+            "noise",
+            f"A generator returns to an earlier state, so {words}{at(line)}. {_AFRESH}",
+            is_noise,
+        )
+    sources = {s for one in watch.outputs.values() for some in one.sources.values() for s in some}
+    for source in sorted(sources, key=repr):
+        if source.kind == "reused":
+            words = f"The same noise is added to two sums{at(source.line)}, or is taken off again"
+            yield Fault("noise", f"{words}, so a sum can be read without it. {_AFRESH}", True)
+        elif source.kind == "tangled":
+            words = f"The noise{at(source.line)} is shared among entries or steps"
+            yield Fault("noise", f"{words}, which is not accounted for. {_AFRESH}")
+        elif source.kind == "draw" and source.name in watch.exposed:
+            words = f"The noise from {source.line} also reaches the weights apart from its sum"
+            yield Fault("noise", f"{words}, so it may be undone. Use it only to add to the sum.")
+
+
+def of_empty_batches(runs: Runs) -> Iterator[Fault]:
+    pair = runs.emptied
+    if pair and not pair.other.failure and pair.other.noise_draws != pair.reference.noise_draws:
+        yield Fault(
+            "sampling",
+            "The script skips empty batches, or draws them again, but the accountant assumes that "
+            "they get their noise like any other. Add noise to a sum of zero.",
+        )
+
+
+def fixed_seed(runs: Runs) -> str | None:
+    """A finding, if the noise or the batches can be drawn again by someone else."""
+    seeds, now = runs.watch.seeds, time.time()
+    remedy = "Seed from the operating system, as with secrets.randbits(63), or not at all."
+    if runs.reference and seeds & runs.reference.seeds:
+        return (
+            "The script fixes its seed, so whoever has the script can draw the same noise or "
+            f"batches, and subtract them. {remedy}"
+        )
+    is_clock = any(abs(seed / unit - now) < 1e5 for seed in seeds for unit in (1, 1e3, 1e6, 1e9))
+    if len(seeds) < 4 and (is_clock or any(0 <= seed < _FEWEST_SEEDS for seed in seeds)):
+        return f"The script's seed is {'the time' if is_clock else 'small'}, so it can be guessed. {remedy}"
+    return None

@@ -1,0 +1,141 @@
+"""The premise `preprocessing`: a marked record must change one row, and only the steps that hold it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dpaudit.tracing.ledger import Ledger, Step
+from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.premises.faults import Fault, at, crashed
+
+_PREMISE = "preprocessing"
+_UNMOVED = 1e-5
+_STATISTIC = "Take statistics from public data, or add noise to them and account for it."
+
+
+def reshaped(pair: Pair) -> str | None:
+    """A tensor whose shape depends on the marked data."""
+    for _, ours, theirs in pair.outputs():
+        for key, shape in ours.shapes.items():
+            if theirs.shapes.get(key, shape) != shape:
+                return key
+    return None
+
+
+def _digests(ledger: Ledger) -> list[np.ndarray]:
+    """Those of the records in each distinct table."""
+    tables = (table.digests for table in ledger.tables.values() if table.digests is not None)
+    return list({digests.tobytes(): digests for digests in tables}.values())
+
+
+def _changed_rows(pair: Pair) -> tuple[int, int]:
+    """How many sampled rows are new, and how many there are. Equal rows count in each table once."""
+    known, new, total = _digests(pair.reference), {}, 0
+    for theirs in _digests(pair.other):
+        ours = max(known, key=lambda ours: np.isin(theirs, ours).sum(), default=theirs)
+        values, counts = np.unique(theirs, return_counts=True)
+        before = np.sort(ours)
+        excess = counts - (before.searchsorted(values, "right") - before.searchsorted(values))
+        new |= dict(zip(values[excess > 0].tolist(), excess[excess > 0].tolist(), strict=True))
+        total = max(total, len(theirs))
+    return sum(new.values()), total
+
+
+def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
+    if ours.rows is None or theirs.rows is None or len(ours.batches) != 1:
+        return False
+    first, second = pair.reference.tables[ours.tables[0]], pair.other.tables[theirs.tables[0]]
+    if first.digests is None or second.digests is None:
+        return False
+    return np.array_equal(np.sort(first.digests[ours.rows]), np.sort(second.digests[theirs.rows]))
+
+
+def _moved_unsampled(pair: Pair) -> list[Step]:
+    """The steps that moved though every record in them is the same."""
+    least = _UNMOVED * (1 if pair.plan.rows == {} else 1e3 * np.nan_to_num(pair.largest_shift))
+    return [b for a, b in pair.compared if _holds_no_change(pair, a, b) and b.shift > least]
+
+
+def may_be_a_random_split(pair: Pair) -> bool:
+    """Whether other labels changed which rows are sampled, as a stratified split would."""
+    new, total = _changed_rows(pair)
+    is_some = pair.other.replaced < new < 0.9 * total
+    return is_some or (not pair.keeps_sizes and not pair.is_same)
+
+
+def faults(runs: Runs) -> Iterator[Fault]:
+    if runs.other_data and (tensor := reshaped(runs.other_data)):
+        yield Fault(
+            _PREMISE,
+            f"The shape of {tensor} depends on the marked data, as with a vocabulary that is built "
+            "from them. Fix it beforehand, from public data.",
+        )
+    if not runs.replaced:
+        return
+    pair = runs.replaced[-1]
+    if pair.other.failure:
+        yield crashed(_PREMISE, pair, "with one record replaced")
+        return
+    (new, total), replaced = _changed_rows(pair), pair.other.replaced
+    moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
+    records = f"{replaced} marked record{'s' * (replaced > 1)}"
+    if new > replaced:
+        remedy = _STATISTIC if new > 0.9 * total else "Let each record give one row, and no copies."
+        yield Fault(
+            _PREMISE,
+            f"Replacing {records} changes {new:,} of the {total:,} rows that are sampled, so one "
+            f"record changes others before training. {remedy}",
+            bool(moved) and not (pair.plan.change == "records" and may_be_a_random_split(pair)),
+            pair,
+        )
+    elif unsampled := _moved_unsampled(pair):
+        yield Fault(
+            _PREMISE,
+            f"Replacing {records} moves {len(unsampled):,} noised sums{at(unsampled[0].line)} whose "
+            f"batches do not hold them, as class weights from the data would. {_STATISTIC}",
+            pair.is_coupled,
+            pair,
+        )
+    elif not pair.is_same:
+        yield Fault(
+            _PREMISE,
+            f"Replacing {records} changes the weights, though every noised value is the same. The "
+            "number of records may depend on their content, as under a filter. Filter before "
+            "marking the data.",
+            pair=pair,
+        )
+    elif not total and _is_too_many(pair, len(moved)):
+        yield Fault(
+            _PREMISE,
+            f"Replacing {records} moves {len(moved):,} of {len(pair.compared):,} noised sums, which "
+            f"is more than they are sampled in. {_STATISTIC}",
+            pair=pair,
+        )
+    elif pair is not runs.replaced[0] and runs.replaced[0].keeps_sizes:
+        yield Fault(
+            _PREMISE,
+            "Another label for one marked record changes which other records are sampled, as "
+            "balancing or a stratified split does. Split first, and mark the training rows.",
+            pair=runs.replaced[0],
+        )
+
+
+def _is_too_many(pair: Pair, moved: int) -> bool:
+    """For rows that could not be read: whether more steps moved than could well have held one."""
+    expected = sum(min(1.0, pair.other.replaced * (a.rate or 1)) for a, _ in pair.compared)
+    return moved > expected + 6 * expected**0.5 + 3
+
+
+def duplicates(reference: Ledger) -> tuple[str, bool] | None:
+    """A finding on equal rows, and whether they are too alike to be different people's."""
+    for table in reference.tables.values():
+        if table.digests is None or table.uses is None:
+            continue
+        counts = np.unique(table.digests, return_counts=True)[1]
+        if counts.max() > 2 or len(counts) < 0.95 * table.size:
+            words = (
+                f"The sampled data hold exact duplicates, some {counts.max():,} times. If those are "
+                "copies of one record, as from oversampling, its epsilon is larger."
+            )
+            return words, table.is_distinctive
+    return None

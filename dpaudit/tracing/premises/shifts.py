@@ -1,0 +1,228 @@
+"""How far one record moves each step's sums, in units of their noise. One over that is the noise."""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from dpaudit.tracing.ledger import Step
+from dpaudit.tracing.pairs import Pair
+from dpaudit.tracing.premises.faults import Fault, at, crashed
+
+UNMOVED = 0.01
+"""A shift under this part of the largest is put down to a device that does not repeat exactly."""
+_LEAST_TOLERANCE, _MOST_TOLERANCE = 0.002, 0.1
+
+
+@dataclass(frozen=True)
+class Shift:
+    """One step with and without one record."""
+
+    step: Step
+    squares: np.ndarray
+    gain: float
+    pair: Pair
+
+    @property
+    def size(self) -> float:
+        return math.sqrt(self.squares.sum())
+
+    @property
+    def length(self) -> float:
+        """In the units of the sum itself."""
+        return math.sqrt(self.squares @ np.square(self.step.deviations))
+
+    @property
+    def is_proof(self) -> bool:
+        """Whether a real record gave it, with all else held."""
+        return (
+            self.gain == 1 and self.pair.is_coupled and not (self.step.uneven or _stray(self.pair))
+        )
+
+
+@dataclass(frozen=True)
+class Shifts:
+    pairs: Sequence[Pair]
+
+    @cached_property
+    def found(self) -> list[Shift]:
+        found = []
+        for pair in (pair for pair in self.pairs if pair.is_same):
+            roles = pair.plan.roles
+            for ours, theirs in pair.compared:
+                touched = [k for k in ours.batches if k in roles and roles[k].place is not None]
+                if touched == [ours.key]:
+                    found.append(Shift(ours, np.array(theirs.squares), roles[ours.key].gain, pair))
+        return found
+
+    @cached_property
+    def finite(self) -> list[Shift]:
+        return [shift for shift in self.found if math.isfinite(shift.size)]
+
+    @cached_property
+    def tolerance(self) -> float:
+        """How much rounding can lengthen one shift, from the float type and the batch size."""
+        rounding = max((pair.reference.rounding for pair in self.pairs), default=0)
+        size = max((shift.step.size for shift in self.found), default=1)
+        spread = 0.7 * rounding * math.sqrt(size)
+        if any(not pair.reference.has_backward for pair in self.pairs):
+            spread = max(spread, 0.005)  # A difference of two losses has few exact digits.
+        return min(_MOST_TOLERANCE, max(_LEAST_TOLERANCE, spread))
+
+    def typical(self, values: Sequence[float]) -> tuple[float, float]:
+        """The largest of some shifts less its rounding, and how much of that may be left.
+
+        Rounding scatters clipped records around the clip norm, so their median is more exact.
+        """
+        top = max(values, default=0.0)
+        near = [value for value in values if value * (1 + self.tolerance) ** 2 >= top]
+        if len(near) < 5 or (middle := float(np.median(near))) * (1 + self.tolerance) < top:
+            return top, self.tolerance
+        return middle, max(_LEAST_TOLERANCE, self.tolerance / 4)
+
+    def _levels_off(self, values: Sequence[float]) -> bool:
+        """Whether several of the values are the largest, which shows a bound."""
+        top = max(values, default=0)
+        count = sum(value >= top * (1 - min(2 * self.tolerance, 0.05)) for value in values)
+        return top > 0 and count >= (2 if len(values) < 20 else 3)
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whether the shifts stop growing: as they are, or for a fixed clip norm or multiplier."""
+        shifts = self.finite
+        by_level: dict[tuple[float, ...], list[float]] = {}
+        for shift in shifts:
+            by_level.setdefault(tuple(shift.step.deviations), []).append(shift.size)
+        amplified = [shift for shift in shifts if shift.gain > 1]
+        ways = [[s.size for s in shifts], [s.length for s in shifts], [s.size for s in amplified]]
+        ways.append([s.size * s.step.claim[1] for s in shifts if s.step.claim])
+        levels = [sizes for sizes in by_level.values() if len(sizes) >= 7]
+        return any(map(self._levels_off, ways)) or bool(
+            levels and all(map(self._levels_off, levels))
+        )
+
+    @property
+    def needs_more_gain(self) -> bool:
+        """Whether the largest gain still lengthened the shifts, which stay short."""
+        gains = sorted({shift.gain for shift in self.finite if shift.gain > 1})
+        if self.is_bounded or len(gains) < 2:
+            return False
+        low, high = (max(s.size for s in self.finite if s.gain == gain) for gain in gains[-2:])
+        return high > 1.1 * low and low < 10
+
+    @property
+    def is_uniform(self) -> bool:
+        """Whether nearly every amplified record gives the largest shift, as under plain clipping."""
+        amplified = (shift for shift in self.finite if shift.gain > 1)
+        sizes = np.array([s.size * (s.step.claim[1] if s.step.claim else 1) for s in amplified])
+        sizes = sizes[sizes > 0.1 * sizes.max(initial=0)]  # Some records have no gradient.
+        if not (self.is_bounded and len(sizes)):
+            return False
+        return bool(np.mean(sizes >= sizes.max() * (1 - 2 * self.tolerance)) > 0.75)
+
+    @property
+    def grows(self) -> bool:
+        real = max((shift.size for shift in self.finite if shift.gain == 1), default=math.inf)
+        return any(shift.size > 10 * real for shift in self.finite) and not self.is_bounded
+
+    @cached_property
+    def spread(self) -> float:
+        """The factor by which a record could exceed the shifts seen, where noise differs by tensor.
+
+        Releases add their own largest shifts in quadrature, unless one clip bounds them together.
+        If that clip is on the sums as they are, a record can go where the noise is least.
+        """
+        width = max((len(shift.squares) for shift in self.finite), default=0)
+        shifts = [shift for shift in self.finite if len(shift.squares) == width and shift.size]
+        amplified = [shift for shift in shifts if shift.gain > 1] or shifts
+        if width < 2 or not shifts:
+            return 1.0
+        each = np.max([shift.squares for shift in shifts], axis=0)
+        loud = np.max([shift.squares for shift in amplified], axis=0) > 1e-6 * each.sum()
+        joint = each[loud].sum()
+        if self._levels_off([math.sqrt(s.squares[loud].sum()) for s in amplified]):
+            joint = max(shift.squares[loud].sum() for shift in shifts)
+        if np.ptp([s.length for s in amplified]) < 0.1 * np.ptp([s.size for s in amplified]) * min(
+            amplified[0].step.deviations
+        ):
+            if np.ptp([s.size for s in amplified]) > self.tolerance * amplified[0].size:
+                joint = max(s.length / min(np.array(s.step.deviations)[loud]) for s in shifts) ** 2
+        return max(1.0, math.sqrt(joint + each[~loud].sum()) / max(s.size for s in shifts))
+
+    def of_steps(self, steps: Sequence[Step], proved: bool = False) -> np.ndarray:
+        """The largest shift for each of a run's steps: of any record, or as real ones prove it."""
+        shifts = [shift for shift in self.finite if shift.is_proof or not proved]
+        if not shifts or not steps:
+            return np.zeros(len(steps))
+        places = {step.key: place for place, step in enumerate(steps)}
+        claims = [step.claim[1] if step.claim else math.nan for step in steps]
+        by_level: dict[tuple[float, ...], list[Shift]] = {}
+        for shift in shifts:
+            level = steps[places[shift.step.key]] if shift.step.key in places else shift.step
+            by_level.setdefault(tuple(level.deviations), []).append(shift)
+        if len(by_level) > 1 and np.all(np.array(claims) > 0) and not proved:
+            ratio = max(s.size * claims[places.get(s.step.key, 0)] for s in shifts)
+            return self.spread * ratio / np.array(claims)
+        largest = {level: max(shift.size for shift in some) for level, some in by_level.items()}
+        sizes = np.array([largest.get(tuple(step.deviations), 0.0) for step in steps])
+        if proved:
+            return sizes
+        full = {k for k, some in by_level.items() if any(shift.gain > 1 for shift in some)}
+        known = [i for i, step in enumerate(steps) if tuple(step.deviations) in (full or largest)]
+        has_one_clip = self._levels_off([shift.length for shift in shifts])
+        for place in sorted(set(range(len(steps))) - set(known)) if known else ():
+            after = min(int(np.searchsorted(known, place)), len(known) - 1)
+            for near in (known[after], known[max(0, after - 1)]):
+                ratio = min(steps[near].deviations) / min(steps[place].deviations, default=math.inf)
+                sizes[place] = max(sizes[place], sizes[near] * (ratio if has_one_clip else 1))
+        return self.spread * (sizes if known else np.full(len(steps), max(largest.values())))
+
+    def faults(self) -> Iterator[Fault]:
+        """What keeps the shifts from being a measurement."""
+        for pair in self.pairs:
+            if pair.other.failure:
+                yield crashed("sensitivity", pair, "without one record of a batch")
+            elif pair.is_same:
+                yield from self._of_other_steps(pair)
+        line = at(next((shift.step.line for shift in self.found), ""))
+        if len(self.finite) < len(self.found):
+            words = "is not a number, so the sensitivity is unknown"
+            yield Fault("sensitivity", f"What one record adds to the sum{line} {words}.")
+        elif not any(shift.size for shift in self.finite):
+            words = (
+                "Leaving a record out of the sampler's draw moved no sum that could be compared."
+            )
+            yield Fault("sensitivity", f"{words} Draw each batch with Poisson sampling.")
+        elif not self.is_bounded:
+            yield Fault(
+                "sensitivity",
+                f"No bound was found on what one record adds to the sum{line}: it "
+                f"{'grows with' if self.grows else 'does not level off with'} the record's loss. "
+                "Clip each record's own gradient before the sum.",
+            )
+
+    def _of_other_steps(self, pair: Pair) -> Iterator[Fault]:
+        if (step := _stray(pair)) is None:
+            return
+        moved = f"A record moves the sum{at(step.line)} in a step that did not sample it"
+        if step.unnoised:
+            words = f"through weights that learn without noise{at(step.unnoised)}"
+            remedy = "Train them with the private optimizer too."
+            yield Fault("other-updates", f"{moved}, {words}. {remedy}", pair.is_coupled, pair)
+        else:
+            remedy = "Keep nothing of a batch for a later step: no gradient, sum or statistic."
+            is_proved = pair.is_coupled and len(step.batches) > 1
+            yield Fault("sampling", f"{moved}. {remedy}", is_proved, pair)
+
+
+@functools.lru_cache(maxsize=4)
+def _stray(pair: Pair) -> Step | None:
+    """A step that moved though its batch was left whole."""
+    roles = pair.plan.roles
+    real = [b.shift for a, b in pair.compared if roles[a.key].gain == 1 and math.isfinite(b.shift)]
+    least = UNMOVED * float(np.median(real)) if real else 0.0
+    whole = ((a, b) for a, b in pair.compared if roles[a.key].place is None)
+    return next((ours for ours, theirs in whole if theirs.shift > max(least, 1e-6)), None)

@@ -1,0 +1,209 @@
+"""The premise `other-updates`: with every release pinned, the weights must not depend on the data."""
+
+from collections.abc import Iterator
+
+from dpaudit.tracing import design
+from dpaudit.tracing.ledger import Ledger, Source, Weights
+from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.premises import preprocessing
+from dpaudit.tracing.premises.faults import MARK, Fault, at, crashed
+
+_PREMISE = "other-updates"
+_BLACK_BOX = "To test it as a black box, check its function: dpaudit check FILE.py:train."
+_SELECTION = "Decide on public data, or on a noised number that is accounted for."
+
+
+def faults(runs: Runs) -> Iterator[Fault]:
+    watch = runs.watch
+    if not any(one.digests for one in watch.outputs.values()) and watch.steps:
+        yield Fault(_PREMISE, "No weights were found. Save them with torch.save or safetensors.")
+    for pair in (runs.other_data, *runs.left_out[:1]):
+        if pair is None or pair.is_same or preprocessing.reshaped(pair):
+            continue
+        if pair.plan.leave_out and not all(step.rate and step.rate < 1 for step in watch.steps):
+            continue  # A fixed size is public, and may be a divisor.
+        yield _of_difference(runs, pair)
+    if runs.reference and not all(one.is_finite for one in runs.reference.outputs.values()):
+        yield Fault(_PREMISE, "The weights end as NaN, which hides whatever else they depend on.")
+    yield from _of_flow(runs)
+    if (pair := runs.other_inputs) and runs.other_data and runs.other_data.is_same:
+        sources = [s for some in watch.branches.values() for s in some]
+        line = next((s.line for s in sources if s.line and s.kind != "draw"), "")
+        yield Fault(
+            _PREMISE,
+            f"The weights change with inputs that the sampler did not pick{at(line)}. They may be "
+            f"public, as a validation set may be. {MARK}",
+            pair=pair,
+        )
+    if (pair := runs.flipped) and not pair.is_same:
+        lines = ", ".join(sorted(pair.plan.flips)[:3])
+        yield Fault(
+            _PREMISE,
+            f"A branch on data that got no noise, at {lines}, changes the weights if it goes the "
+            f"other way. {_SELECTION} {'' if runs.is_marked else MARK}".strip(),
+            pair=pair,
+        )
+    if (pair := runs.other_data) and pair.is_same and watch.steps and not pair.largest_shift:
+        what = "marked data" if runs.is_marked else "batches"
+        yield Fault(
+            _PREMISE,
+            f"Other {what} did not move any noised sum. The script may read a cache, or train on "
+            "something else. Remove the cache, and mark the data that it trains on.",
+        )
+
+
+def _of_difference(runs: Runs, pair: Pair) -> Fault:
+    if pair.other.failure:
+        return crashed(_PREMISE, pair, "on other data")
+    if step := pair.rescaled:
+        return Fault(
+            "noise",
+            f"The scale of the noise{at(step.line)} depends on the batch, so it tells of the "
+            "records. Fix the clip norm and the divisor beforehand, or take them from a noised "
+            "number that is accounted for.",
+            True,
+            pair,
+        )
+    is_asked = bool(pair.plan.released)
+    judged = [d for d in pair.differing if d[1].is_noised or is_asked or not runs.watch.steps]
+    if not judged and pair.has_same_steps:
+        return Fault(
+            _PREMISE,
+            f"The weights in {pair.differing[0][0]} depend on the private data, and no noise "
+            "reached them. If they are only a baseline, name what is published with --release.",
+            pair=pair,
+        )
+    name, weights, tensors = judged[0] if judged else ("", Weights(), [])
+    sources = {source for key in tensors for source in weights.sources.get(key, ())}
+    noise = next(
+        (s.line or "a library" for s in sources if s.kind == "draw"), pair.reference.loose_noise
+    )
+    if noise:
+        return Fault(
+            _PREMISE,
+            f"The data reach {_named(name, weights, tensors)} with random numbers from {noise} that "
+            f"are no fresh Gaussian noise on a sum, so their privacy is unknown. {_BLACK_BOX}",
+            pair=pair,
+        )
+    if not runs.watch.steps and runs.watch.stopped and not runs.watch.engines:
+        return Fault(
+            "noise",
+            "No noise was added to the first batches, so the check stopped. If the noise comes "
+            "later, give --stop-after a number above that of the batches before it.",
+        )
+    flowed = [k for k in tensors if any(_is_data(s) for s in weights.sources.get(k, ()))]
+    return _unnoised(runs, name, weights, flowed, pair) if flowed else _chosen(runs, name, pair)
+
+
+def _unnoised(runs: Runs, name: str, weights: Weights, tensors: list[str], pair: Pair) -> Fault:
+    named = _named(name, weights, tensors)
+    line = next((weights.lines[key] for key in tensors if weights.lines.get(key)), "")
+    picks = (s.line for key in tensors for s in weights.sources[key] if _is_data(s) and s.line)
+    where = at(line) or (
+        f", from the records read{at(line)}" if (line := min(picks, default="")) else ""
+    )
+    if not runs.watch.steps:
+        cause = f"No noise is added: the private data reach {named} as they are{where}."
+        return Fault("noise", f"{cause} Step the private optimizer, with noise.", True, pair)
+    return Fault(
+        _PREMISE,
+        f"The private data reach {named} without noise{where}: on other data it differs, though "
+        "every noised value is the same. Update weights and buffers from noised sums alone.",
+        True,
+        pair,
+    )
+
+
+def _chosen(runs: Runs, name: str, pair: Pair) -> Fault:
+    """The weights differ though no data flow into them, so the data made a choice."""
+    counts = len(pair.reference.steps), len(pair.other.steps)
+    lines = [
+        line
+        for line, sources in pair.reference.branches.items()
+        if any(design.is_private(source, runs.private, runs.other_data) for source in sources)
+    ]
+    words = f"The private data decide, without noise, what {name} holds{at(', '.join(lines[:3]))}."
+    if counts[0] != counts[1]:
+        words = (
+            f"The private data decide, without noise, how many steps are taken{at(', '.join(lines[:3]))}: "
+            f"{counts[0]:,} on these data and {counts[1]:,} on others."
+        )
+    elif step := next((a for a, b in pair.steps if abs(a.scale - b.scale) > 1e-4 * a.scale), None):
+        words = (
+            f"The noised sum from {step.line} is scaled by a number that depends on the batch, such "
+            "as its real size. Divide by the expected size instead."
+        )
+        if not lines:
+            return Fault("noise", words, True, pair)
+    sampled = sum(pair.reference.tables[n].size for n in runs.private if n in pair.reference.tables)
+    held_out = max(runs.watch.marked, default=0) - sampled if pair.plan.change else 0
+    if held_out > 0 and (runs.trained_only is None or runs.trained_only.is_same):
+        trained = runs.trained_only.plan.trained if runs.trained_only else None
+        rows = "" if trained is None else f", from row {(~trained).argmax():,} on,"
+        return Fault(
+            _PREMISE,
+            f"{words} It may rest on the {held_out:,} marked rows{rows} that are held out of "
+            "training. If those are public, mark only the training rows, which declares that.",
+            pair=pair,
+        )
+    return Fault(_PREMISE, f"{words} {_SELECTION}", True, pair)
+
+
+def _of_flow(runs: Runs) -> Iterator[Fault]:
+    """What the watched run saw flow into the weights, whether or not other data changed them."""
+    for name, weights in runs.watch.outputs.items():
+        if not weights.is_noised and runs.watch.steps:
+            continue
+        for key, sources in weights.sources.items():
+            data = sorted(filter(_is_data, sources), key=repr)
+            where = at(weights.lines[key] or next((s.line for s in data if s.line), ""))
+            if any(design.is_private(s, runs.private, runs.other_data) for s in data):
+                words = f"Private data flow into {key} in {name} without noise{where}."
+                yield Fault(_PREMISE, f"{words} Update it from noised sums alone.")
+            elif data and not runs.is_marked:
+                words = f"{key} in {name} learns without noise{where}"
+                yield Fault(_PREMISE, f"{words}, from data that may be public. {MARK}")
+            else:
+                continue
+            return
+    for step in runs.watch.steps if not runs.is_marked else ():
+        for source in step.sources:
+            if source.kind == "input" or (
+                source.kind == "rows" and source.name not in runs.private
+            ):
+                if source.line and step.batches:
+                    words = f"Inputs that the sampler did not pick{at(source.line)}, move the"
+                    yield Fault(_PREMISE, f"{words} noised sums. They may be public. {MARK}")
+                    return
+
+
+def _is_data(source: Source) -> bool:
+    return source.kind in ("marked", "rows", "input")
+
+
+def _named(name: str, weights: Weights, tensors: list[str]) -> str:
+    if not tensors:
+        return name or "the number of steps"
+    if len(tensors) > 3:
+        return f"{tensors[0]} and {len(tensors) - 1:,} more tensors in {name}"
+    return f"{', '.join(tensors)} in {name}"
+
+
+def other_outputs(runs: Runs, watch: Ledger) -> Iterator[str]:
+    """The findings on what differs between the runs and is not judged."""
+    if (pair := runs.other_data) is None or pair.other.failure or not pair.is_same:
+        return
+    files = [name for name, a, b in pair.outputs(False) if a.others != b.others]
+    entries = [
+        f"{key[:60]} in {name}"
+        for name, ours, theirs in pair.outputs()
+        for key in ours.others
+        if ours.others[key] != theirs.others.get(key)
+    ]
+    printed = ["what it prints"] * (watch.read_out and pair.reference.printed != pair.other.printed)
+    if found := [*printed, *entries, *files]:
+        more = f" and {len(found) - 4:,} more" * (len(found) > 4)
+        yield (
+            f"Besides the weights, these differ on other data, and no epsilon covers them: "
+            f"{', '.join(found[:4])}{more}."
+        )

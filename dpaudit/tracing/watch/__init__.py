@@ -1,0 +1,1 @@
+"""What runs inside the script's process: it follows the data and the noise, and fills a ledger."""

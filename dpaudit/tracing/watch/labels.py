@@ -1,0 +1,126 @@
+"""What each tensor's memory depends on. A label follows the data from operation to operation."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dpaudit.tracing.ledger import Source
+
+DATA, REDUCED, GRADIENT = 1, 2, 4
+"""It depends on data without noise; on more than single entries of them; on a backward pass."""
+MOST_BATCHES = 1024
+
+
+class Label(NamedTuple):
+    flags: int = 0
+    batches: frozenset[Any] = frozenset()
+    sources: frozenset[Source] = frozenset()
+    chains: frozenset[int] = frozenset()
+    """The trainings whose releases it depends on."""
+    age: int = 0
+    """The longest series of releases behind it."""
+    line: str = ""
+    """Where data reached weights without noise."""
+
+
+CONSTANT = Label()
+"""The label of what the program made from nothing. What it loaded has no label."""
+
+
+@functools.lru_cache(maxsize=512)
+def join(a: Label | None, b: Label | None) -> Label | None:
+    if a is None or b is None:
+        return a or b
+    batches = a.batches | b.batches if len(a.batches) + len(b.batches) <= MOST_BATCHES else None
+    return Label(
+        a.flags | b.flags,
+        max(a.batches, b.batches, key=len) if batches is None else batches,
+        a.sources | b.sources,
+        a.chains | b.chains,
+        max(a.age, b.age),
+        a.line or b.line,
+    )
+
+
+def of_source(source: Source, flags: int = 0) -> Label:
+    return Label(flags, sources=frozenset([source]))
+
+
+def is_data(label: Label | None) -> bool:
+    return label is not None and bool(label.flags & DATA)
+
+
+class Note:
+    """What is known of one block of memory, which its views share."""
+
+    __slots__ = ("batches", "is_weight", "label", "spans", "tables")
+
+    def __init__(self) -> None:
+        self.label: Label | None = None
+        self.spans: list[Any] = []
+        """The stretches that hold Gaussian noise which no release has used up."""
+        self.is_weight = False
+        self.batches: frozenset[Any] = frozenset()
+        """For weights, the batches that changed them. These do not pass to what reads them."""
+        self.tables: dict[Any, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def set(self, label: Label | None) -> None:
+        if self.is_weight and label is not None and (label.batches or label.flags > DATA):
+            self.batches = (
+                (self.batches | label.batches) if len(self.batches) < 64 else self.batches
+            )
+            label = label._replace(flags=label.flags & DATA, batches=frozenset())
+        self.label = label
+
+    def add(self, label: Label | None) -> None:
+        self.set(join(self.label, label))
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that `vmap` or `grad` has wrapped."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def _memory(tensor: Tensor) -> Any:
+    try:
+        return tensor.untyped_storage()
+    except (RuntimeError, NotImplementedError, ValueError):  # It is sparse, lazy or wrapped.
+        return tensor if (inner := unwrapped(tensor)) is tensor else _memory(inner)
+
+
+def peek(tensor: Tensor) -> Note | None:
+    return _memory(tensor).__dict__.get("_dpaudit")
+
+
+def note_of(tensor: Tensor) -> Note:
+    held = _memory(tensor).__dict__
+    if (note := held.get("_dpaudit")) is None:
+        note = held["_dpaudit"] = Note()
+    return note
+
+
+def label_of(tensor: Tensor) -> Label | None:
+    return note.label if (note := peek(tensor)) else None
+
+
+def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
+    """The tensors in a batch or a checkpoint, however it is nested."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, str | bytes | int | float | type):
+        if isinstance(value, torch.nn.Module):
+            value = [*value.parameters(), *value.buffers()]
+        elif hasattr(value, "keys") and hasattr(value, "values") and callable(value.values):
+            value = list(value.values())
+        elif not isinstance(value, list | tuple):
+            value = list(getattr(value, "__dict__", {}).values()) if depth > 3 else ()
+        for part in value:
+            yield from tensors_in(part, depth - 1)

@@ -1,0 +1,244 @@
+"""The marked data, and their neighbours: other valid records in place of some or all of them."""
+
+import copy
+import csv
+import io
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import TensorDataset
+
+from dpaudit.core.errors import AuditError
+from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch.census import row_digests
+from dpaudit.tracing.watch.state import State, as_array
+
+_SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
+_MOST_LABELS, _MOST_REPLACED = 1000, 4
+_MARKED = labels.of_source(Source("marked"), labels.DATA)
+
+
+class Marked:
+    def __init__(self, state: State) -> None:
+        self.state, self.plan = state, state.plan
+        self.replaced: set[tuple[int, int]] = set()
+
+    def mark(self, data: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
+        """What `dpaudit.private` returns in this run."""
+        if unit is not None:
+            raise AuditError(
+                "private: `unit` cannot be checked yet. Leave it out to check records."
+            )
+        with self.state.busy():
+            data = self._changed(data)
+            for tensor in labels.tensors_in(data):
+                note = labels.note_of(tensor)
+                note.label, note.spans = _MARKED, []
+        return data
+
+    def _changed(self, data: Any) -> Any:
+        columns: list[Any] = []
+        _rebuilt(data, lambda column: (columns.append(column), column)[1], top=True)
+        ledger, by_size = self.state.ledger, {len(column): [] for column in columns}  # type: dict[int, list[Any]]
+        for column in columns:
+            by_size[len(column)].append(column)
+        changed: dict[int, Any] = {}
+        for size, some in by_size.items():
+            if size not in ledger.marked:
+                is_array = isinstance(some[0], np.ndarray | Tensor) and self.state.is_paired
+                is_read = is_array and self.plan.reference is None
+                ledger.marked[size] = row_digests(
+                    _values(some[0]).reshape(size, -1) if is_read else []
+                )
+            if self.plan.change and size > 1:
+                sources, rows = self._design(size, [_classes(column) for column in some])
+                changed |= {id(c): _taken(c, s, rows) for c, s in zip(some, sources, strict=True)}
+        remaining = iter(columns)
+        return (
+            _rebuilt(data, lambda column: changed.get(id(next(remaining)), column), top=True)
+            if changed
+            else data
+        )
+
+    def _design(self, size: int, classes: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
+        """For each column, the row that each row is taken from; and the rows that change."""
+        plan, rng, own = self.plan, self.state.rng("marked", size), np.arange(size)
+        known = [one for one in classes if one is not None]
+        if plan.change in ("all", "trained"):
+            # A plain shuffle would leave means and counts as they are.
+            is_part = (
+                plan.change == "trained" and plan.trained is not None and len(plan.trained) == size
+            )
+            rows = own[plan.trained] if is_part else own
+            kept = [np.unique(one, return_index=True)[1] for one in known]
+            rows = np.setdiff1d(rows, np.concatenate([own[:0], *kept]))
+            part = rng.choice(size, max(2, size // 10), replace=False)
+            sources = [own.copy() for _ in classes]
+            for source in sources:
+                source[rows] = rng.choice(part, len(rows))
+            return sources, rows
+        label = known[-1] if known else np.zeros(size, int)
+        counts = np.bincount(label)
+        chosen = [c for c in np.argsort(counts, kind="stable") if counts[c] > 1]
+        chosen = chosen[: _MOST_REPLACED if plan.samplers else 1] or [label[0]]
+        rows, source = np.array([rng.choice(own[label == c]) for c in chosen]), own.copy()
+        for row in rows:
+            is_alike = plan.change == "same-labels" or len(counts) == 1
+            others = own[((label == label[row]) == is_alike) & (own != row)]
+            source[row] = rng.choice(others if len(others) else own[own != row])
+        self.replaced |= {(size, int(row)) for row in rows}
+        self.state.ledger.replaced = len(self.replaced)
+        return [source] * len(classes), rows
+
+    def change_file(self, path: Path) -> None:
+        """Write this run's version of the file that `--data` names, inside the sandbox."""
+        with self.state.busy():
+            read, write = _format_of(path)
+            content = self._changed((data := read(path),))[0]
+            if content is not data:
+                write(content)
+
+
+def _rebuilt(data: Any, change: Callable[[Any], Any], top: bool = False) -> Any:
+    """`data` with `change` made to each of its columns. A column has one entry for each record."""
+    if top or (isinstance(data, tuple) and all(hasattr(one, "shape") for one in data)):
+        return tuple(_rebuilt(one, change) for one in data)
+    if isinstance(data, Mapping):
+        return {key: _rebuilt(one, change) if np.ndim(one) else one for key, one in data.items()}
+    if type(data) is TensorDataset:
+        return TensorDataset(*map(change, data.tensors))
+    if hasattr(data, "iloc") and data.ndim == 2:
+        result = data.copy()
+        for place in range(data.shape[1]):
+            result.isetitem(place, change(data.iloc[:, place]))
+        return result
+    if (
+        isinstance(data, np.ndarray)
+        and data.ndim == 2
+        and data.shape[1] > 1
+        and _classes(data[:, -1]) is not None
+    ):
+        return np.column_stack([change(data[:, :-1]), change(data[:, -1])])  # Features and a label.
+    if isinstance(data, list) and data and all(type(row) is tuple for row in data):
+        return list(
+            zip(*(change(list(column)) for column in zip(*data, strict=False)), strict=True)
+        )
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, str):
+        raise AuditError(
+            f"private: a {type(data).__name__} has no rows. Give arrays, tensors, data frames, "
+            "lists or data sets."
+        )
+    return change(data)
+
+
+def _values(column: Any) -> np.ndarray:
+    return as_array(column) if isinstance(column, Tensor) else np.asarray(column)
+
+
+def _classes(column: Any) -> np.ndarray | None:
+    """Each row's class as a number, if the column holds a label or a small category."""
+    column = getattr(column, "targets", column)
+    if not isinstance(column, list) and not hasattr(column, "shape"):
+        return None
+    if isinstance(column, list) and column and np.ndim(column[0]):
+        return None
+    values = _values(column)
+    if values.size != len(values):
+        return None
+    kinds, classes = np.unique(
+        values.astype(str) if values.dtype == object else values, return_inverse=True
+    )
+    return classes.reshape(-1) if len(kinds) <= min(_MOST_LABELS, len(values) / 4) else None
+
+
+def _taken(column: Any, source: np.ndarray, rows: np.ndarray) -> Any:
+    """The column with each row from `source`, and the floats of `rows` a little smaller."""
+    if isinstance(column, Tensor):
+        values = _taken(as_array(column), source, rows)
+        return torch.from_numpy(values).to(column)
+    if hasattr(column, "iloc"):
+        if column.dtype.kind == "f":
+            return type(column)(
+                _taken(column.to_numpy(), source, rows), column.index, name=column.name
+            )
+        return column.iloc[source].set_axis(column.index)
+    if isinstance(column, np.ndarray):
+        values = column[source]
+        if values.dtype.kind == "f" and _classes(column) is None and (values % 1 > 0).any():
+            values[rows] *= _SHRINK
+        elif values.dtype.kind in "iu" and values.ndim > 1 and len(rows) > _MOST_REPLACED:
+            top = np.unravel_index(column.argmax(), column.shape)[0]  # It may size a vocabulary.
+            values[top] = column[top]
+        return values
+    if isinstance(column, list | tuple):
+        return type(column)(column[row] for row in source)
+    if hasattr(column, "select"):  # Hugging Face's data sets.
+        return column.select(source.tolist())
+    kind, changed = type(column), copy.copy(column)
+    methods = {"__getitem__": lambda _, row: column[int(source[row])], "__getitems__": None}
+    changed.__class__ = type(kind.__name__, (kind,), methods)
+    return changed
+
+
+def _format_of(path: Path) -> tuple[Callable[[Path], Any], Callable[[Any], Any]]:
+    """How to read a file of records, and how to write others in its place."""
+    import pandas as pd
+
+    suffix = path.suffix.lower()
+    if suffix == ".npy":
+        return np.load, lambda array: np.save(path, array)
+    if suffix == ".npz":
+        return lambda path: dict(np.load(path)), lambda arrays: np.savez(path, **arrays)
+    if suffix in (".pt", ".pth"):
+        return lambda path: torch.load(path, weights_only=True), lambda data: torch.save(data, path)
+    if suffix == ".parquet":
+        return pd.read_parquet, lambda frame: frame.to_parquet(path)
+    if suffix == ".jsonl":
+        return (
+            lambda path: [line for line in path.read_bytes().splitlines() if line.strip()],
+            lambda lines: path.write_bytes(b"\n".join(lines) + b"\n"),
+        )
+    if suffix not in (".csv", ".tsv", ".txt"):
+        raise AuditError(
+            f"--data: {path.name} is no CSV, TSV, JSON Lines, Parquet, NPY, NPZ or PT file. Mark "
+            "the data in the script instead, with dpaudit.private(...)."
+        )
+    return _delimited(path)
+
+
+def _delimited(path: Path) -> tuple[Callable[[Path], Any], Callable[[Any], Any]]:
+    """Text keeps its title, its header and the spelling of every cell that does not change."""
+    from dpaudit.readers import cells, dialect
+    from dpaudit.readers.columns import Format
+
+    lines = path.read_bytes().decode("latin-1").splitlines()
+    found = dialect.sniff(lines[:1000], path.name, Format())
+    rows = [
+        row for row in csv.reader(lines[found.skipped :], delimiter=found.separator) if any(row)
+    ]
+    if len(set(map(len, rows))) != 1:
+        raise AuditError(f"--data: the rows of {path.name} differ in their number of cells.")
+
+    def column(texts: tuple[str, ...]) -> Any:
+        is_real = all(map(cells.is_number, texts)) and any("." in text for text in texts)
+        return (
+            np.array(texts, float) if is_real and not any("," in t for t in texts) else list(texts)
+        )
+
+    def write(columns: Mapping[int, Any]) -> None:
+        text = io.StringIO()
+        text.writelines(f"{line}\n" for line in lines[: found.skipped])
+        writer = csv.writer(text, delimiter=found.separator, lineterminator="\n")
+        for old, new in zip(rows, zip(*columns.values(), strict=True), strict=True):
+            writer.writerow(
+                o if isinstance(n, float) and float(o) == n else n
+                for o, n in zip(old, new, strict=True)
+            )
+        path.write_bytes(text.getvalue().encode("latin-1"))
+
+    return lambda _: dict(enumerate(map(column, zip(*rows, strict=True)))), write

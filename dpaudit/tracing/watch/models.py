@@ -1,0 +1,149 @@
+"""Calls of models and their backward passes: the inputs that they take, and the weights they hold."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch.labels import DATA, Label, Note
+from dpaudit.tracing.watch.releases import Releases
+from dpaudit.tracing.watch.state import State, around, digest
+
+_MOST_MODELS = 16
+_PATIENCE = 500
+"""The batches that may train weights before any noise is seen, unless --stop-after says more."""
+
+
+class Models:
+    def __init__(self, state: State, releases: Releases) -> None:
+        self.state, self.releases, self.batches = state, releases, releases.batches
+        self.called: collections.OrderedDict[int, tuple[nn.Module, dict[str, Tensor]]]
+        self.called = collections.OrderedDict()
+        """The latest models, each with the weights that it was last seen to be called with."""
+        self.unnoised, self.last_trained = 0, None
+
+    def watch(self) -> None:
+        around(nn.Module, "_call_impl", self._call)
+        around(torch.autograd, "_engine_run_backward", self._backward)
+        if self.state.is_paired:  # Fused kernels draw their dropout out of sight.
+            around(nn.functional, "scaled_dot_product_attention", _without_dropout)
+
+    def _call(self, call: Callable[..., Any], model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = self.state
+        if state.calls or state.is_busy or state.fetches or state.backwards:
+            return call(model, *args, **kwargs)
+        with state.busy():
+            is_model = self._keep(model)
+            borrowed: list[tuple[Note, Label | None]] = []
+            if is_model:
+                args, label = self._inputs(args, kwargs, borrowed)
+        if is_model and self.releases.is_over(label):
+            state.stop()
+        state.has_begun |= is_model
+        state.calls += 1
+        try:
+            result = call(model, *args, **kwargs)
+        finally:
+            state.calls -= 1
+            for note, earlier in reversed(borrowed):
+                note.label = earlier
+        role = self.batches.role(label) if is_model and state.plan.gain_on_outputs else None
+        if role and role.gain != 1:
+            return pytree.tree_map_only(Tensor, lambda one: _times(one, role.gain), result)
+        return result
+
+    def _keep(self, model: nn.Module) -> bool:
+        """Mark a module's weights, and return whether it has any."""
+        first = next(model.parameters(), None)
+        if first is None or nn.parameter.is_lazy(first):
+            return first is not None
+        if id(model) not in self.called or not labels.note_of(first).is_weight:
+            named = [*model.named_parameters(), *model.named_buffers()]
+            self.called[id(model)] = model, {key: labels.unwrapped(one) for key, one in named}
+            for _, tensor in named:
+                note = labels.note_of(tensor)
+                note.is_weight = True
+                note.set(note.label)
+        self.called.move_to_end(id(model))
+        if len(self.called) > _MOST_MODELS:
+            self.called.popitem(last=False)
+        return True
+
+    def _inputs(
+        self, args: Any, kwargs: Any, borrowed: list[tuple[Note, Label | None]]
+    ) -> tuple[Any, Label | None]:
+        """Label, for the length of the call, the inputs that no batch is known to have given."""
+        state, whole = self.state, None
+        tensors = [labels.unwrapped(one) for one in labels.tensors_in((args, kwargs), 4)]
+        for tensor in tensors:
+            whole = labels.join(whole, labels.label_of(tensor))
+        for tensor in tensors:
+            note = labels.note_of(tensor)
+            label = note.label
+            is_marked = label and label.flags & DATA and not label.flags & labels.REDUCED
+            if note.is_weight or (label is not None and (label.batches or not is_marked)):
+                continue
+            size = len(tensor) if tensor.dim() else 1
+            if batch := self.batches.presumed(size) or (
+                tensor.dim() < 2 and self.batches.presumed(1)
+            ):
+                added = batch.label
+            elif whole and whole.batches and not tensor.is_floating_point():
+                continue  # Positions or a mask, beside a batch.
+            else:
+                source = Source("input", (state.place(), size), state.line())
+                if source.name not in state.ledger.inputs and len(state.ledger.inputs) < 1000:
+                    state.ledger.inputs[source.name] = digest(tensor)
+                added = labels.of_source(source, DATA)
+                if state.plan.other_inputs and args and args[0] is tensor and size > 1:
+                    rows = state.rng(source.name).integers(max(2, size // 10), size=size)
+                    args = (tensor := tensor[torch.from_numpy(rows).to(tensor.device)], *args[1:])
+                    note = labels.note_of(tensor)
+            borrowed.append((note, label))
+            note.label = labels.join(label, added)
+            whole = labels.join(whole, note.label)
+        return args, whole
+
+    def _backward(
+        self, run: Callable[..., Any], losses: Any, seeds: Any, *args: Any, **kw: Any
+    ) -> Any:
+        state, label = self.state, None
+        if state.is_busy or state.backwards:
+            return run(losses, seeds, *args, **kw)
+        for loss in labels.tensors_in(losses, 2):
+            label = labels.join(label, labels.label_of(loss))
+        state.has_begun = state.ledger.has_backward = True
+        if (role := self.batches.role(label)) and role.gain != 1 and not state.plan.gain_on_outputs:
+            seeds = tuple(None if seed is None else seed * role.gain for seed in seeds)
+        self._count(label)
+        state.backwards += 1
+        try:
+            return run(losses, seeds, *args, **kw)
+        finally:
+            state.backwards -= 1
+
+    def _count(self, label: Label | None) -> None:
+        """Stop a script that shows no sign of noise."""
+        plan, batches = self.state.plan, label.batches if label else None
+        if self.state.ledger.steps or plan.real or (batches and batches == self.last_trained):
+            return
+        self.unnoised, self.last_trained = self.unnoised + 1, batches
+        accounted = self.releases.taken
+        if self.unnoised > max(_PATIENCE, plan.stop_after or 0) or accounted >= (
+            plan.stop_after or 50
+        ):
+            self.state.stop()
+
+
+def _times(tensor: Tensor, gain: float) -> Tensor:
+    return tensor * gain if tensor.is_floating_point() else tensor
+
+
+def _without_dropout(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("dropout_p", None)
+    return attend(*args[:4], *[0.0] * (len(args) > 4), *args[5:], **kwargs)

@@ -1,0 +1,239 @@
+"""The dispatch mode that sees every operation of torch, in any library and on any device."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dpaudit.tracing.watch import labels, linear
+from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
+from dpaudit.tracing.watch.draws import Draws
+from dpaudit.tracing.watch.labels import CONSTANT, DATA, GRADIENT, REDUCED, Label, join
+from dpaudit.tracing.watch.scalars import Scalars
+from dpaudit.tracing.watch.state import State, as_array
+
+aten = torch.ops.aten
+_MOVES = (
+    *("clone", "_to_copy", "copy_", "cat", "stack", "index", "index_select", "flip", "roll"),
+    *("repeat", "constant_pad_nd", "reflection_pad2d", "index_put", "index_put_", "gather"),
+)
+_OVERWRITES = ("copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_")
+_ACCUMULATES = ("add", "baddbmm", "index_add", "scatter_add", "cat", "stack", "sum", "mean")
+_UNCHANGED = ("_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size")
+_SEEDED = Label(GRADIENT)
+
+
+class _Kind(NamedTuple):
+    name: str
+    is_view: bool
+    is_random: bool
+    takes_shape: bool
+    """Whether its result depends on no argument's values."""
+    reduces: bool
+    written: tuple[tuple[int, str], ...]
+    """The arguments that it changes, by place and name."""
+
+
+@functools.cache
+def _kind(func: Any) -> _Kind:
+    name, tags = func._overloadpacket.__name__, func.tags
+    written = tuple(
+        (place, one.name)
+        for place, one in enumerate(func._schema.arguments)
+        if one.alias_info and one.alias_info.is_write
+    )
+    if name.endswith("batch_norm") and not written:  # Their schemas do not say so.
+        written = ((3, "running_mean"), (4, "running_var"))
+    is_view = func.is_view or torch.Tag.inplace_view in tags or name in _UNCHANGED
+    is_random = torch.Tag.nondeterministic_seeded in tags and "backward" not in name
+    return _Kind(
+        name,
+        is_view or func.namespace == "profiler",
+        is_random and not any(word in name for word in ("attention", "rnn", "lstm", "gru")),
+        name.endswith("_like") or name.startswith("new_") or name == "zero_",
+        torch.Tag.pointwise not in tags and name not in _MOVES,
+        written,
+    )
+
+
+class Operations(TorchDispatchMode):
+    supports_higher_order_operators = False
+
+    def __init__(self, state: State, batches: Batches, draws: Draws, scalars: Scalars) -> None:
+        super().__init__()
+        self.state, self.batches, self.draws, self.scalars = state, batches, draws, scalars
+        self.linear = draws.linear
+        self.handlers = {
+            **dict.fromkeys(linear.ADDITIONS, self.linear.add),
+            **dict.fromkeys(linear.SCALINGS, self.linear.scale),
+            **dict.fromkeys(linear.COPIES, self.linear.copy),
+            **dict.fromkeys(linear.JOININGS, self.linear.join),
+        }
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Compilation is off, and the guard against it is slow.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        state, kind = self.state, _kind(func)
+        if kind.is_view or state.is_busy:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        state.is_busy = True
+        state.operations += 1
+        try:
+            return self._run(func, kind, args, kwargs or {})
+        finally:
+            state.is_busy = False
+
+    def _run(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, scalars = kind.name, self.scalars
+        if kind.is_random:
+            return self.draws.handle(func, name, args, kwargs)
+        if name == "_local_scalar_dense":
+            value = func(*args)
+            found = scalars.taken_out(args[0], value)
+            scalars.last = None if found is value else found
+            return value
+        if scalars.recent and name in linear.ADDITIONS and type(args[1]) is float:
+            number = scalars.recent.get(args[1])
+            if number is not None and number.tensor is not None and func._overloadname == "Tensor":
+                args = (args[0], self._cast(number.tensor, args[0]), *args[2:])
+        if scalars.open and args and isinstance(args[0], Tensor) and args[0].numel() > 1:
+            scalars.close()
+        label, is_loaded, noisy = self._read(() if kind.takes_shape else (*args, *kwargs.values()))
+        if noisy:
+            if (result := self._linear(func, kind, args, kwargs)) is not None:
+                self._note_update(result, labels.label_of(result))
+                return result
+            if name in _OVERWRITES:
+                noisy = [tensor for tensor in noisy if tensor is not args[0]]
+            is_bare = [self.linear.use(tensor) for tensor in noisy]
+            label = self._read((*args, *kwargs.values()))[0]
+            if any(is_bare) and labels.is_data(label) and name.startswith(_ACCUMULATES):
+                label = join(label, linear.unfollowed(self.state.line()))
+        if name in ("index", "index_select", "masked_select"):
+            args, label = self._picked(name, args, label)
+            func = aten.index.Tensor if isinstance(args[1], list) else func
+        elif name in _OVERWRITES:
+            label, is_loaded, _ = self._read(args[1:])
+        result = func(*args, **kwargs)
+        if self.state.backwards:
+            label = join(label, _SEEDED)
+        if label is None or label is CONSTANT:
+            label = None if is_loaded else CONSTANT
+        elif kind.reduces and label.flags & DATA:
+            label = _reduced(label)
+            if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize < 4:
+                ledger = self.state.ledger
+                ledger.rounding = max(ledger.rounding, torch.finfo(result.dtype).eps)
+        if kind.written:
+            self._overwrite(kind, args, kwargs, label)
+        if label is not None and (not kind.written or name.endswith("batch_norm")):
+            for part in (result,) if isinstance(result, Tensor) else labels.tensors_in(result, 2):
+                labels.note_of(part).label = label
+        if self.draws.uniform and name in ("lt", "le", "gt", "ge"):
+            self.draws.compared(name, args, result)
+        return result
+
+    def _cast(self, number: Tensor, like: Tensor) -> Tensor:
+        if like.dim() or not like.is_floating_point():
+            return number
+        cast = self.linear.copy(aten._to_copy.default, "_to_copy", [number], {"dtype": like.dtype})
+        return number.to(like.dtype) if cast is None else cast
+
+    def _read(self, values: Sequence[Any]) -> tuple[Label | None, bool, list[Tensor]]:
+        """The arguments' joint label, whether any has none, and those that hold noise."""
+        label, is_loaded, noisy, recent = None, False, [], self.scalars.recent
+        for value in values:
+            if isinstance(value, Tensor):
+                note = labels.peek(value)
+                other = note and note.label
+                if note and note.spans:
+                    noisy.append(value)
+                is_loaded = is_loaded or other is None
+            elif type(value) is float and value in recent:
+                other = recent[value].label
+            elif type(value) in (list, tuple) and value and type(value[-1]) is not int:
+                other, has_loaded, some = self._read(value)
+                is_loaded, noisy = is_loaded or has_loaded, noisy + some
+            else:
+                continue
+            if other is not label and other is not None:
+                label = other if label is None or label is CONSTANT else join(label, other)
+        return label, is_loaded, noisy
+
+    def _linear(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = kind.name.removeprefix("_foreach_")
+        if name not in self.handlers:
+            return None
+        if name == kind.name:
+            return self.handlers[name](func, name, args, kwargs)
+        if name in linear.COPIES:
+            return None
+        results = []
+        for place, tensor in enumerate(args[0]):
+            others = [one[place] if isinstance(one, list | tuple) else one for one in args[1:]]
+            single = getattr(aten, name).Tensor if others else getattr(aten, name).default
+            results.append(self._run(single, _kind(single), (tensor, *others), kwargs))
+        return () if name.endswith("_") else results
+
+    def _overwrite(
+        self, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any], label: Label | None
+    ) -> None:
+        if kind.name.endswith("batch_norm") and not (len(args) > 5 and args[5] is True):
+            return
+        for place, key in kind.written:
+            for tensor in labels.tensors_in(
+                args[place] if place < len(args) else kwargs.get(key), 2
+            ):
+                note = labels.note_of(tensor)
+                if note.spans or kind.name in _OVERWRITES or key == "out":
+                    self.linear.write(tensor, [], label)
+                else:
+                    note.add(label)
+                self._note_update(tensor, label)
+
+    def _note_update(self, tensor: Any, label: Label | None) -> None:
+        """Keep the line at which data first reach weights without noise."""
+        if label is None or not label.flags & DATA or not isinstance(tensor, Tensor):
+            return
+        note = labels.note_of(tensor)
+        if note.is_weight and note.label and not note.label.line:
+            note.label = note.label._replace(line=self.state.line())
+
+    def _picked(self, name: str, args: Sequence[Any], label: Label | None) -> tuple[Any, Any]:
+        """The arguments and the label of an indexing, which may take a batch from a table."""
+        table, state = args[0], self.state
+        index = args[1][0] if name == "index" else args[-1]
+        is_rows = len(args[1]) == 1 if name == "index" else name != "index_select" or args[1] == 0
+        if state.calls or state.backwards or state.fetches or not is_rows or index is None:
+            return args, label
+        note = labels.peek(table)
+        own = (note and note.label) or CONSTANT
+        if index.dim() != 1 or len(table) < FEWEST_RECORDS or (note and note.is_weight):
+            return args, label
+        if own.flags & GRADIENT or any(batch.is_poisson for batch in own.batches):
+            return args, label
+        if (of_index := labels.label_of(index)) and of_index.batches:
+            return args, label
+        is_mask = index.dtype in (torch.bool, torch.uint8)
+        rows = np.flatnonzero(as_array(index)) if is_mask else as_array(index) % len(table)
+        draw = self.batches.draw_behind(rows.astype(np.int64), len(table))
+        is_batch = not is_mask and 0 < len(rows) <= len(table) / 2 and not own.chains
+        if draw is None and (not is_batch or any(one.is_fetched for one in own.batches)):
+            return args, label
+        batch, chosen = self.batches.picked(table, rows.astype(np.int64), draw)
+        batch.is_seen = True
+        if not np.array_equal(chosen, rows):
+            args = table, [torch.from_numpy(chosen).to(index.device)]
+        kept = frozenset(source for source in own.sources if source.kind == "marked")
+        return args, join(batch.label, Label(sources=kept, chains=own.chains, age=own.age))
+
+
+@functools.lru_cache(maxsize=256)
+def _reduced(label: Label) -> Label:
+    return label._replace(flags=label.flags | REDUCED)

@@ -1,0 +1,190 @@
+"""What a run leaves: the files that it writes, the models that it holds, and the weights it loads."""
+
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from dpaudit.core.errors import AuditError
+from dpaudit.readers import weight_entries, weight_files
+from dpaudit.tracing.ledger import Weights
+from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch.labels import Label
+from dpaudit.tracing.watch.linear import Linear
+from dpaudit.tracing.watch.models import Models
+from dpaudit.tracing.watch.state import State, around, digest
+
+_MOST_FILES = 1000
+
+
+class Outputs:
+    def __init__(self, state: State, linear: Linear, models: Models) -> None:
+        self.state, self.linear, self.models = state, linear, models
+        self.labels: dict[bytes, Label | None] = {}
+        """Of each tensor that was saved, by its digest."""
+        self.written: dict[Path, None] = {}
+
+    def watch(self) -> None:
+        around(torch, "save", self._save)
+        around(safetensors.torch, "save_file", self._save)
+        around(torch, "load", self._load)
+        around(safetensors.torch, "safe_open", self._load)
+        sys.addaudithook(self._audit)
+
+    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not self.state.is_busy:
+            self._note(args[0])
+        elif event == "os.rename":
+            self._note(args[1])
+
+    def _note(self, name: Any) -> None:
+        if isinstance(name, str | bytes | os.PathLike):
+            self.written[Path(os.fsdecode(name)).absolute()] = None
+
+    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.state.is_busy:
+            return save(*args, **kwargs)
+        saved, place, *_ = [*args, *kwargs.values()]
+        if isinstance(place, str | os.PathLike):  # Native code writes it, which no hook would see.
+            sys.audit("open", os.fspath(place), "w", os.O_WRONLY)
+        with self.state.busy():
+            for tensor in labels.tensors_in(saved, 7):
+                self._closed(tensor)
+            return save(*args, **kwargs)
+
+    def _closed(self, tensor: Tensor) -> bytes:
+        """A tensor's digest, under which its label is kept."""
+        self.linear.use(tensor)
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            return b""
+        found, label = digest(tensor), labels.label_of(tensor)
+        self.labels[found] = label and label._replace(batches=frozenset())
+        return found
+
+    def _load(self, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, place = load(*args, **kwargs), next(iter([*args, *kwargs.values()]))
+        place = place if isinstance(place, str | os.PathLike) else getattr(place, "name", None)
+        if self.state.is_busy:
+            return result
+        with self.state.busy():  # What was saved in this run comes back with its label.
+            for tensor in labels.tensors_in(result, 7) if self.labels else ():
+                labels.note_of(tensor).label = self.labels.get(digest(tensor))
+        if not isinstance(place, str | os.PathLike):
+            return result
+        is_weights = load.__name__ == "safe_open" or _has_weights(result)
+        name = "/".join(p for p in Path(place).parts if p.startswith("models--")).removeprefix(
+            "models--"
+        )
+        name, loaded = name.replace("--", "/") or Path(place).name, self.state.ledger.loaded
+        if is_weights and Path(place).absolute() not in self.written and name not in loaded:
+            loaded.append(name)
+        return result
+
+    def finish(self, changed: Iterable[Path]) -> None:
+        """Put the run's weights in its ledger. `changed` are the files that its sandbox saw."""
+        plan, ledger = self.state.plan, self.state.ledger
+        held = dict(self._held())
+        paths = {
+            path for path in (*self.written, *changed) if path.is_file() and not _is_cache(path)
+        }
+        paths = {
+            p for p in paths if not p.is_relative_to(plan.scratch) or p.is_relative_to(Path.cwd())
+        }
+        paths.discard(plan.data_file and plan.data_file.absolute())
+        if plan.released:
+            places = [place.absolute() for place in plan.released]
+            paths = {path for path in paths if any(map(path.is_relative_to, places))}
+        for path in sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path))[-_MOST_FILES:]:
+            is_inside = path.is_relative_to(self.state.folder)
+            name = str(path.relative_to(self.state.folder)) if is_inside else path.name
+            ledger.outputs[name] = self._of_file(path)
+        files = [one for one in ledger.outputs.values() if one.digests]
+        if not any(one.is_noised for one in files) and not (plan.released and paths):
+            noised = {name: one for name, one in held.items() if one.is_noised}
+            ledger.outputs |= noised if noised or files else held
+
+    def _held(self) -> Iterable[tuple[str, Weights]]:
+        for index, (model, used) in enumerate(self.models.called.values()):
+            own = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+            found = self._weights({_short(k): v for k, v in own.items()}, self._closed)
+            if not found.is_noised and any(
+                used[k] is not v for k, v in model.named_parameters() if k in used
+            ):
+                found = self._weights(used, self._closed)  # It was called on weights from outside.
+            found.is_file = False
+            yield f"the model {type(model).__name__}{f' ({index + 1})' * bool(index)}", found
+
+    def _of_file(self, path: Path) -> Weights:
+        with path.open("rb") as file:
+            whole = hashlib.file_digest(file, "sha256").digest()
+        try:
+            entries = weight_files.contents(path) if path.suffix != ".json" else {}
+        except AuditError:
+            entries = {}
+        tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
+        states = weight_entries.weights(entries)
+        own = {id(tensor) for state in states.values() for tensor in state.values()}
+        if not states:  # A whole module, or bare tensors: those that noise reached are weights.
+            is_reached = [(self.labels.get(digest(t)) or Label()).chains for t in tensors.values()]
+            is_held = [digest(tensor) in self.of_models for tensor in tensors.values()]
+            own = {
+                id(t)
+                for t, r, h in zip(tensors.values(), is_reached, is_held, strict=True)
+                if h or (r and len(tensors) < 64 and not any(is_held))
+            }
+        found = self._weights({_short(k): t for k, t in tensors.items() if id(t) in own}, digest)
+        found.others = {
+            k: digest(v)
+            for k, v in entries.items()
+            if id(v) not in own and isinstance(v, Tensor | float)
+        }
+        found.sha256 = whole.hex()
+        if not entries:
+            found.others = {"": whole}
+        return found
+
+    @property
+    def of_models(self) -> set[bytes]:
+        return {
+            digest(t)
+            for model, _ in self.models.called.values()
+            for t in model.state_dict().values()
+        }
+
+    def _weights(self, tensors: Mapping[str, Tensor], digested: Callable[..., bytes]) -> Weights:
+        found = Weights()
+        for name, tensor in tensors.items():
+            found.digests[name], found.shapes[name] = digested(tensor), tuple(tensor.shape)
+            if label := self.labels.get(found.digests[name]):
+                found.is_noised |= bool(label.chains)
+                found.sources[name], found.lines[name] = label.sources, label.line
+            with contextlib.suppress(RuntimeError, NotImplementedError):
+                found.is_finite &= not bool(tensor.isnan().any())
+        return found
+
+
+def _short(key: str) -> str:
+    """A tensor's name without what wrappers add."""
+    return key.replace("_module.", "").replace("_orig_mod.", "")
+
+
+def _has_weights(loaded: Any) -> bool:
+    if isinstance(loaded, torch.nn.Module):
+        return True
+    return isinstance(loaded, Mapping) and any(
+        (isinstance(value, Tensor) and ("." in str(key) or key in ("weight", "bias")))
+        or _has_weights(value)
+        for key, value in loaded.items()
+    )
+
+
+def _is_cache(path: Path) -> bool:
+    is_system = path.parts[1] in ("proc", "dev", "sys") and path.parts[2] != "shm"
+    return is_system or path.suffix == ".lock" or bool({"__pycache__", ".cache"} & set(path.parts))

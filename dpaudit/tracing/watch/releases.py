@@ -1,0 +1,245 @@
+"""Releases: pinning a sum as noise is added to it, and measuring it when it is first used."""
+
+import array
+import collections
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.tracing.ledger import Role, Source, Step
+from dpaudit.tracing.watch import forms, labels
+from dpaudit.tracing.watch.batches import Batches, newest
+from dpaudit.tracing.watch.forms import Draw, Form, Span
+from dpaudit.tracing.watch.labels import Label
+from dpaudit.tracing.watch.state import State, digest, number
+from dpaudit.tracing.watch.tape import Tape
+
+
+@dataclass(eq=False)
+class Sum:
+    """Data that were added to noise, at one place in the code and in one step."""
+
+    key: Any
+    step: Step
+    group: int
+    """Its noise's index among the step's deviations."""
+    values: Tensor | None = None
+    """Flat and on the host, in a step that is compared."""
+    additions: int = 0
+    is_used: bool = False
+
+
+@dataclass
+class _Open:
+    """The bookkeeping of a step that is still going on."""
+
+    step: Step
+    places: collections.Counter[Any] = field(default_factory=collections.Counter)
+    ages: set[int] = field(default_factory=set)
+    sums: list[Sum] = field(default_factory=list)
+    checksums: dict[Any, tuple[Tensor, Sum]] = field(default_factory=dict)
+
+
+class Releases:
+    def __init__(self, state: State, batches: Batches) -> None:
+        self.state, self.plan, self.ledger = state, state.plan, state.ledger
+        self.batches = batches
+        self.tape = Tape(self.plan) if state.is_paired else None
+        self.steps: dict[Any, Step] = {}
+        self.open: collections.OrderedDict[Any, _Open] = collections.OrderedDict()
+        self.chains: list[int] = []
+        """For each chain, an earlier one that it has joined, or itself."""
+        self.noise_states, self.noise_lines = array.array("q"), array.array("H")
+        self.lines: list[str] = []
+        self.unheld = 0
+
+    def is_over(self, label: Label | None) -> bool:
+        """Whether `label` is of a batch beyond the last step that is asked for."""
+        batch, most = newest(label), self.plan.stop_after
+        return bool(most and batch and not batch.is_counted and self.taken >= most)
+
+    @property
+    def taken(self) -> int:
+        accounted = sum(steps for one in self.ledger.engines for *_, steps in one.history)
+        return len(self.ledger.steps) or accounted
+
+    def _step(self, label: Label, spans: list[Span]) -> _Open:
+        batches = label.batches
+        if not batches and (presumed := self.batches.presumed()):
+            batches = frozenset([presumed])
+            masked = {
+                s for s in label.sources if s.kind == "input" and s.name[1] == presumed.population
+            }  # type: ignore[index]
+            label = label._replace(sources=label.sources - masked)
+        batch = max(batches, key=lambda batch: batch.serial, default=None)
+        key = batch.key if batch else ("all", label.age)
+        key = next((one.step.key for span in spans for one, *_ in span.form.sums), key)
+        if key not in self.steps:
+            if self.plan.stop_after and len(self.steps) >= self.plan.stop_after:
+                self.state.stop()
+            chain = min(map(self.chain, label.chains), default=len(self.chains))
+            self.chains += [chain] * (chain == len(self.chains))
+            self.steps[key] = Step(key, self.state.line(), chain=chain, rounds=0)
+            self.ledger.steps.append(self.steps[key])
+        if key not in self.open:
+            self.open[key] = _Open(self.steps[key])
+            self.open[key].places["visit"] = self.steps[key].rounds
+            while len(self.open) > 3:
+                for one in self.open.popitem(last=False)[1].sums:
+                    one.values = None
+        step = (found := self.open[key]).step
+        for chain in {*map(self.chain, label.chains), self.chain(step.chain)}:
+            self.chains[chain] = min(
+                self.chain(step.chain), *map(self.chain, {chain, *label.chains})
+            )
+        self.batches.count_in(step, batches)
+        step.unnoised = step.unnoised or label.line
+        step.rounds += label.age not in found.ages
+        found.ages.add(label.age)
+        if not label.sources <= step.sources:
+            step.sources = label.sources if not step.sources else step.sources | label.sources
+        step.draws, self.unheld = step.draws + self.unheld, 0
+        return found
+
+    def chain(self, chain: int) -> int:
+        while self.chains[chain] != chain:
+            chain = self.chains[chain]
+        return chain
+
+    def add(self, spans: list[Span], addend: Tensor, label: Label) -> tuple[list[Span], Sum, Label]:
+        """Add data, flat as `spans` are, to noise. Returns the result's spans, sum and label."""
+        found = self._step(label, spans)
+        step, place, form = found.step, self.state.place(), spans[0].form
+        result = Label(chains=frozenset([step.chain]), age=label.age + 1)
+        for (one, at, version), factor in form.sums.items() if len(spans) == 1 else ():
+            if one.key[1] == place and not (at or one.is_used) and version == one.additions:
+                one.additions += 1
+                if one.values is not None:
+                    one.values += addend.cpu().to(one.values.dtype) / factor
+                sums = {k: c for k, c in form.sums.items() if k[0] is not one}
+                sums[one, 0, one.additions] = factor
+                return [spans[0]._replace(form=replace(form, sums=sums))], one, result
+        twin = frozenset((draw.state, at) for draw, at, _ in form.noise)
+        checksum = addend[:: len(addend) // 64 + 1].clone()
+        if not form.sums and twin in found.checksums:
+            earlier, one = found.checksums[twin]
+            if earlier.shape == checksum.shape and torch.equal(earlier, checksum.to(earlier)):
+                return [], one, result  # A replica adds the same noise to the same sum.
+        deviation = float(f"{form.deviation:.5g}")
+        if not form.sums and deviation not in step.deviations:
+            step.deviations.append(deviation)
+            step.squares.append(0.0)
+        groups = [one.group for one, *_ in form.sums if one.step is step]
+        group = groups[0] if groups else step.deviations.index(deviation)
+        one = Sum((step.key, place, found.places["visit"], found.places[place]), step, group)
+        found.places[place] += 1
+        if form.sums and (line := self.state.line()) not in step.line:
+            step.line += f" and {line}"
+        found.checksums[twin] = checksum, one
+        found.sums.append(one)
+        if step.key in self.plan.roles:
+            exact = torch.float64 if addend.dtype == torch.float64 else torch.float32
+            one.values = addend.cpu().to(exact, copy=True)
+        step.uneven |= form.is_uneven
+        added = [s._replace(form=s.form.plus(Form({}, {(one, s.start, 0): 1.0}))) for s in spans]
+        return added, one, result
+
+    def pin(self, one: Sum, value: Tensor, deviation: float, is_weight: bool) -> Tensor | None:
+        """What the noised `value` is to be, if not itself. Any value could come from the noise."""
+        if self.tape is None:
+            return None
+        gain = self.plan.roles.get(one.step.key, Role()).gain
+        if (gain == 1 or is_weight) and self.tape.has_room(one.key, value):
+            if self.tape.is_recording:
+                self.tape.write(one.key, value)
+                return None
+            if (found := self.tape.read(one.key, value)) is not None:
+                return found
+        seed = number(digest((self.plan.seed, one.key))) % 2**63
+        noise = np.random.default_rng(seed).standard_normal(value.shape, np.float32)
+        return torch.from_numpy(np.asarray(deviation * noise))
+
+    def use(self, span: Span) -> Source | None:
+        """Record that something other than a linear operation reads `span`, and any fault."""
+        form, fault = span.form, None
+        line = next((one.step.line for one, *_ in form.sums), "")
+        steps = {id(one.step) for one, *_ in form.sums}
+        for release in forms.earlier(span):
+            rest = form.without(release)
+            is_apart = steps and any(id(one.step) not in steps for one, *_ in release.sums)
+            if rest.noise and (is_apart or not release.noise.keys() & form.noise.keys()):
+                fault = Source("tangled", line=line)
+            else:
+                form = rest
+        if not form.sums:
+            for draw, *_ in form.noise:
+                draw.is_seen = True
+                self._note(draw)
+            return None
+        if not form.noise:
+            return Source("reused", line=line)
+        if forms.overlaps_itself(span):
+            fault = Source("tangled", line=line)
+        for draw, at, _ in form.noise:
+            draw.releases.append((at, at + span.length, form))
+            if not draw.protects:
+                draw.protects = True
+                self._note(draw, is_new=True)
+        self._measure(form, span.length)
+        return fault
+
+    def _note(self, draw: Draw, is_new: bool = False) -> None:
+        if draw.protects and draw.is_seen:
+            self.ledger.exposed.add(draw.site)
+        if is_new:
+            self.ledger.noise_draws[draw.site] = 0
+            self.lines += [draw.line] * (draw.line not in self.lines)
+            self.noise_states.append(draw.state)
+            self.noise_lines.append(self.lines.index(draw.line))
+            if draw.seed is not None and len(self.ledger.seeds) < 1000:
+                self.ledger.seeds.add(draw.seed)
+
+    def _measure(self, form: Form, length: int) -> None:
+        (first, at, _), factor = min(form.sums.items(), key=lambda item: item[0][0].key)
+        step, deviation = first.step, form.deviation
+        step.entries += length
+        step.scale += length * deviation
+        for one, *_ in form.sums:
+            one.is_used = True
+        if self.tape is None or step.key not in self.plan.roles:
+            return
+        if any(one.values is None for one, *_ in form.sums) or step.key not in self.open:
+            step.squares[first.group] = math.nan
+            return
+        unit = math.copysign(deviation, factor)
+        parts = [one.values[k : k + length] * (c / unit) for (one, k, _), c in form.sums.items()]
+        signal, places = sum(parts[1:], parts[0]), self.open[step.key].places
+        key = first.key, at, places[first.key, at]
+        places[first.key, at] += 1
+        if self.tape.is_recording:
+            self.tape.write(key, signal)
+        elif (reference := self.tape.read(key, signal)) is None:
+            step.squares[first.group] = math.nan
+        else:
+            step.squares[first.group] += float((signal - reference).double().square().sum())
+
+    def finish(self, gaussian_states: "array.array[int]") -> None:
+        """Complete the ledger. `gaussian_states` are those of the draws that were no noise."""
+        for step in self.ledger.steps:
+            step.chain = self.chain(step.chain)
+        states = np.array(self.noise_states, np.int64)
+        _, first, counts = np.unique(states, return_index=True, return_counts=True)
+        again = (
+            first[counts > 1]
+            if (counts > 1).any()
+            else np.isin(states, gaussian_states).nonzero()[0]
+        )
+        if len(again):
+            line = self.lines[self.noise_lines[again.min()]]
+            self.ledger.repeated_noise = line, bool((counts > 1).any())
+        if self.tape:
+            self.tape.close()

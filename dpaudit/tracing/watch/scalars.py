@@ -1,0 +1,244 @@
+"""Numbers that leave their tensors, and the branches that the program takes on them."""
+
+import ast
+import collections
+import dis
+import functools
+import linecache
+import math
+import operator
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch.forms import Draw, Form, Span
+from dpaudit.tracing.watch.labels import Label
+from dpaudit.tracing.watch.linear import Linear
+from dpaudit.tracing.watch.state import State, around, is_users
+
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_CHOOSERS = re.compile(r"early_stop|model_checkpoint|trainer_callback")
+_COMPARE = dis.opmap["COMPARE_OP"]
+
+
+class _Followed:
+    """A Python number with a label. If it holds noise, `tensor` has its value and its form."""
+
+    scalars: "Scalars"
+    label: Label | None
+    tensor: Tensor | None
+
+    @property
+    def plain(self) -> Any:
+        return float.__float__(self) if isinstance(self, float) else int.__int__(self)  # type: ignore[arg-type]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(self.plain), (self.plain,)
+
+    def __hash__(self) -> int:
+        return hash(self.plain)
+
+
+def _method(name: str, is_reversed: bool = False) -> Callable[..., Any]:
+    def method(self: _Followed, *others: Any) -> Any:
+        if not all(isinstance(other, int | float) for other in others):
+            return NotImplemented
+        operands = [self, *others][:: -1 if is_reversed else 1]
+        return self.scalars.computed(name, operands, sys._getframe(1))
+
+    return method
+
+
+for _name in (*_ARITHMETIC, *_COMPARISONS, "neg", "abs"):
+    setattr(_Followed, f"__{_name}__", _method(_name))
+for _name in _ARITHMETIC:
+    setattr(_Followed, f"__r{_name}__", _method(_name, is_reversed=True))
+
+
+class _Float(_Followed, float):
+    __hash__ = _Followed.__hash__
+
+
+class _Int(_Followed, int):
+    __hash__ = _Followed.__hash__
+
+
+class Scalars:
+    def __init__(self, state: State, linear: Linear) -> None:
+        self.state, self.linear, self.ledger = state, linear, state.ledger
+        self.recent: collections.OrderedDict[float, _Followed] = collections.OrderedDict()
+        """Torch takes a number's value alone, by which it is known again."""
+        self.open: list[Tensor] = []
+        self.last: _Followed | None = None
+        self.escaped: dict[object, str] = {}
+        self.flipped: set[str] = set()
+
+    def followed(self, value: Any, label: Label | None, tensor: Tensor | None = None) -> Any:
+        is_known = label is not None and (label.flags or label.chains or label.sources)
+        if type(value) not in (int, float) or not (is_known or tensor is not None):
+            return value
+        made = (_Float if isinstance(value, float) else _Int)(value)
+        made.scalars, made.label, made.tensor = self, label, tensor
+        if isinstance(value, float) and not (value * 1024).is_integer() and value == value:
+            self.recent[value] = made
+            if len(self.recent) > 64:
+                self.recent.popitem(last=False)
+        return made
+
+    def taken_out(self, tensor: Tensor, value: Any) -> Any:
+        """The number in a tensor, with all that is known of it."""
+        label, copy = labels.label_of(tensor), None
+        if isinstance(value, float) and (spans := self.linear.spans(tensor)):
+            copy = self.linear.write(_scalar(value), spans, label)
+            if spans[0].form.sums:
+                self.open.append(copy)
+            self.escaped |= {d.site: d.line for d, *_ in spans[0].form.noise if not d.is_early}
+        else:
+            self.linear.use(tensor)
+        self._read_out(label)
+        return self.followed(value, label, copy)
+
+    def _read_out(self, label: Label | None) -> None:
+        if label and label.batches and not (self.state.calls or self.state.backwards):
+            self.ledger.read_out = True
+
+    def noise(self, value: float, deviation: float, draw: Draw) -> Any:
+        label = labels.of_source(Source("draw", draw.site, draw.line))
+        self.escaped[draw.site] = draw.line
+        with self.state.busy():
+            form = Form({(draw, 0, None): deviation})
+            return self.followed(
+                value, label, self.linear.write(_scalar(value), [Span(0, 1, form)], label)
+            )
+
+    def as_tensor(self, value: Any) -> Any:
+        if not isinstance(value, _Followed):
+            return value
+        if value.tensor is not None:
+            return value.tensor
+        return self.linear.write(_scalar(value.plain), [], value.label)
+
+    def close(self) -> None:
+        """The program has gone on to tensors, so nothing more is added to these numbers."""
+        while self.open:
+            tensor = self.open.pop()
+            if not all(
+                one.is_used for s in labels.note_of(tensor).spans for one, *_ in s.form.sums
+            ):
+                self.linear.use(tensor)
+
+    def computed(self, name: str, operands: list[Any], frame: FrameType) -> Any:
+        known = [one for one in operands if isinstance(one, _Followed)]
+        plain = [one.plain if isinstance(one, _Followed) else one for one in operands]
+        value, label = getattr(operator, name)(*plain), None
+        if self.state.is_busy:
+            return value
+        if any(one.tensor is not None for one in known):
+            with self.state.busy():
+                if (result := self._linear(name, operands)) is not None:
+                    if any(span.form.sums for span in labels.note_of(result).spans):
+                        self.open.append(result)
+                    return self.followed(result.item(), labels.label_of(result), result)
+                for one in known:
+                    if one.tensor is not None:
+                        self.linear.use(one.tensor)
+        for one in known:
+            label = labels.join(label, one.label)
+        if name in _COMPARISONS:
+            is_test = frame.f_code.co_code[frame.f_lasti] == _COMPARE
+            return self.branch(value, label, frame) if is_test else value
+        return self.followed(value, label)
+
+    def _linear(self, name: str, operands: list[Any]) -> Tensor | None:
+        name = "div" if name == "truediv" else name
+        if name not in ("add", "sub", "mul", "div", "neg"):
+            return None
+        first, *others = map(self.as_tensor, operands)
+        args = [first if isinstance(first, Tensor) else _scalar(first), *others]
+        step = self.linear.add if name in ("add", "sub") else self.linear.scale
+        return step(getattr(torch, name), name, args, {})
+
+    def branch(self, value: bool, label: Label | None, frame: FrameType) -> bool:
+        """The side to take on a test of data. A paired run may take the other."""
+        if label is None or not labels.is_data(label) or self.state.calls or self.state.is_busy:
+            return value
+        code = frame.f_code
+        if not (is_users(code) or _CHOOSERS.search(code.co_filename)):
+            return value
+        if (is_loop := _tests(code.co_filename).get(frame.f_lineno)) is None and is_users(code):
+            return value
+        line = self.state.named(frame)
+        self.ledger.branches[line] = self.ledger.branches.get(line, frozenset()) | label.sources
+        if line not in self.state.plan.flips or (is_loop and line in self.flipped):
+            return value
+        self.flipped.add(line)
+        return not value
+
+    def watch(self) -> None:
+        def item(original: Callable[..., Any], tensor: Tensor) -> Any:
+            self.last = None
+            value = original(tensor)
+            return value if self.last is None or self.state.is_busy else self.last
+
+        def truth(original: Callable[..., Any], tensor: Tensor) -> bool:
+            return self.branch(original(tensor), labels.label_of(tensor), sys._getframe(2))
+
+        def test(original: Callable[..., Any], value: Any) -> bool:
+            label = value.label if isinstance(value, _Followed) else None
+            label = labels.label_of(value) if isinstance(value, Tensor) else label
+            return self.branch(original(value), label, sys._getframe(2))
+
+        def export(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not self.state.is_busy and (note := labels.peek(tensor)) and note.spans:
+                draws = [
+                    d for span in note.spans if not span.form.sums for d, *_ in span.form.noise
+                ]
+                self.escaped |= {draw.site: draw.line for draw in draws if not draw.is_early}
+                with self.state.busy():
+                    self.linear.use(labels.unwrapped(tensor))
+            return original(tensor, *args, **kwargs)
+
+        def shown(original: Callable[..., Any], tensor: Tensor, **kwargs: Any) -> str:
+            self._read_out(labels.label_of(tensor))
+            return original(tensor, **kwargs)
+
+        around(Tensor, "__repr__", shown)
+        for name, ours in (
+            ("item", item),
+            ("__bool__", truth),
+            ("numpy", export),
+            ("tolist", export),
+        ):
+            around(Tensor, name, ours)
+        for name in ("isnan", "isinf", "isfinite"):
+            around(math, name, test)
+
+    def finish(self) -> None:
+        self.close()
+        loose = [line for site, line in self.escaped.items() if site not in self.ledger.noise_draws]
+        self.ledger.loose_noise = self.ledger.loose_noise or next(iter(loose), "")
+
+
+def _scalar(value: float) -> Tensor:
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
+
+
+@functools.cache
+def _tests(file: str) -> dict[int, bool]:
+    """The lines that hold the test of an `if` or a `while`, and whether it is a `while`."""
+    found = {}
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.If | ast.IfExp | ast.While):
+            if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):
+                continue  # It checks an assumption, and its other side publishes nothing.
+            for line in range(node.test.lineno, (node.test.end_lineno or 0) + 1):
+                found[line] = isinstance(node, ast.While)
+    return found

@@ -1,0 +1,129 @@
+"""What every part of the watch shares: the plan, the ledger, and where the program is."""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.tracing.ledger import Ledger, Plan
+
+_OURS = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent), "<")
+_LIBRARIES = (*_OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
+
+class Stop(BaseException):
+    """Ends the script early, past any `except Exception` of its own."""
+
+
+class State:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.ledger = plan, Ledger()
+        self.folder = Path.cwd()
+        self.is_paired = plan.seed is not None
+        self.is_busy = False
+        """Whether the watch itself is computing, or this process is a loader's worker."""
+        self.has_begun = False
+        """Whether any batch has been drawn, or any model called."""
+        self.calls = self.backwards = self.fetches = 0
+        """How deep the program is in modules, in backward passes and in a loader."""
+        self.operations = 0
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        was, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = was
+
+    def rng(self, *purpose: object) -> np.random.Generator:
+        """A generator that is the same in every run of a pair."""
+        return np.random.default_rng(number(digest(repr((self.plan.seed, purpose)))) % 2**63)
+
+    def stop(self) -> None:
+        self.ledger.stopped = True
+        raise Stop
+
+    def line(self) -> str:
+        """The line of the user's own code that is running."""
+        frame = next((frame for frame in frames() if is_users(frame.f_code)), None)
+        return self.named(frame) if frame else ""
+
+    def named(self, frame: FrameType) -> str:
+        return f"{_short(frame.f_code.co_filename, self.plan.script.parent)}:{frame.f_lineno}"
+
+    def place(self) -> str:
+        """The instruction that is running, in the user's code or in a library other than torch."""
+        frame = next((f for f in frames() if not f.f_code.co_filename.startswith(_OURS)), None)
+        return f"{self.named(frame)}:{frame.f_lasti}" if frame else ""
+
+    def site(self) -> tuple[str, int]:
+        """That instruction, with the calls in the user's code that led to it."""
+        calls = [(f.f_lineno, f.f_lasti) for f in frames() if is_users(f.f_code)]
+        return self.place(), hash(tuple(calls))
+
+
+def frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_run_module_code":
+        yield frame
+        frame = frame.f_back
+
+
+@functools.cache
+def is_users(code: CodeType) -> bool:
+    name = code.co_filename
+    return not name.startswith(_LIBRARIES) and "-packages" not in name
+
+
+@functools.cache
+def _short(file: str, folder: Path) -> str:
+    path = Path(file)
+    return os.path.relpath(path, folder) if path.is_relative_to(folder) else path.name
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    """Its values on the host. The watch must be busy."""
+    tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).detach().cpu()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    is_odd = tensor.is_floating_point() and tensor.element_size() < 4
+    return (tensor.float() if is_odd else tensor).numpy()
+
+
+def digest(value: Any) -> bytes:
+    value = as_array(value) if isinstance(value, Tensor) else value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        value = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+    elif not isinstance(value, bytes):
+        value = repr(value).encode()
+    return hashlib.sha1(value, usedforsecurity=False).digest()[:8]
+
+
+def number(digested: bytes) -> int:
+    return int.from_bytes(digested, signed=True)
+
+
+def around(owner: Any, name: str, ours: Callable[..., Any]) -> None:
+    """Replace a function by `ours(original, ...)`, in every module that has imported it too."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        return ours(original, *args, **kwargs)
+
+    setattr(owner, name, replaced)
+    if inspect.ismodule(owner) and not owner.__name__.startswith(("math", "os", "numpy")):
+        for module in list(sys.modules.values()):
+            if inspect.ismodule(module) and module.__dict__.get(name) is original:
+                setattr(module, name, replaced)
