@@ -76,7 +76,7 @@ def run(page):
     }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for examples in ("attacks", "canaries"):
+        for examples in ("attacks", "canaries", "examples"):
             shutil.copytree(ROOT / examples, folder / examples)
         (folder / ".venv").symlink_to(sys.prefix)
         for words in commands(page, folder):

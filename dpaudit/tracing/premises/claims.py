@@ -207,11 +207,11 @@ class Claims:
         ):
             cause = f"The same batch is used in {step.rounds} steps{at(step.line)}. {_POISSON}"
             return Fault("sampling", cause, True, shift.pair)
-        if self.shifts.is_uniform and len(step.deviations) == 1:
+        if self.shifts.is_usual(shift) and len(step.deviations) == 1:
             cause = (
                 f"There is too little noise{at(step.line)}: it is a multiplier of {1 / shift.size:.4g}, "
                 f"and {claimed:.4g} is claimed. Its deviation must be the multiplier times the norm "
-                "that the whole of a record's gradient is clipped to."
+                "that all of one record's gradients, together, are clipped to."
             )
             return Fault("noise", cause, True, shift.pair)
         if len(step.deviations) > 1:

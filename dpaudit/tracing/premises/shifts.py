@@ -113,15 +113,15 @@ class Shifts:
         low, high = (max(s.size for s in self.finite if s.gain == gain) for gain in gains[-2:])
         return high > 1.1 * low and low < 10
 
-    @property
-    def is_uniform(self) -> bool:
-        """Whether nearly every amplified record gives the largest shift, as under plain clipping."""
+    def is_usual(self, shift: Shift) -> bool:
+        """Whether nearly every amplified record gives this shift, as under plain clipping."""
         amplified = (shift for shift in self.finite if shift.gain > 1)
         sizes = np.array([s.size * (s.step.claim[1] if s.step.claim else 1) for s in amplified])
         sizes = sizes[sizes > 0.1 * sizes.max(initial=0)]  # Some records have no gradient.
         if not (self.is_bounded and len(sizes)):
             return False
-        return bool(np.mean(sizes >= sizes.max() * (1 - 2 * self.tolerance)) > 0.75)
+        size = shift.size * (shift.step.claim[1] if shift.step.claim else 1)
+        return bool(np.mean(abs(sizes / size - 1) <= 2 * self.tolerance) > 0.75)
 
     @property
     def grows(self) -> bool:

@@ -130,7 +130,7 @@ class Draws:
         place = number(digest(result.reshape(-1)[:64])) if place is None else place
         draw = self.new(site, place, seed)
         form = Form({(draw, 0, None): deviation} if deviation else {}, {}, True, is_uneven)
-        if not draw.is_early:
+        if deviation and not draw.is_early:
             label = labels.join(label, labels.of_source(Source("draw", site, draw.line)))
         self.linear.write(result, [Span(0, result.numel(), form)] * bool(deviation), label)
         if isinstance(mean, Tensor) or mean:
