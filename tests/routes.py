@@ -21,6 +21,29 @@ import dpaudit
 
 NOISE = 0.7
 SCRIPTS = ROOT / "tests/scripts"
+BY_HAND = {"noise_multiplier": 0.8, "sample_rate": 0.05, "steps": 14}
+_WITH_OPACUS = (
+    "adam dropout evaluate|ghost sequences pieces|per-layer pieces move|tokens subclass secure|"
+    "by-hand functorch|shared-input wrapped|full-batch|records=20 batch=1|spawn workers|"
+    "masked clamped rrelu copies-engine"
+)
+_BY_HAND = (
+    "secure|micro-noise|noise-first|split|replicas|logged|around|distribution|own-generator|flat|"
+    "bernoulli|arrays numpy-sampler|binomial|checkpointing dropout|normalise|augment|shards|"
+    "momentum foreach average|zeroth-order|zeroth-order numpy-noise|marked sort|marked filter|"
+    "truncate=90 skip-empty|track unsaved|marked public-validation best|marked pretrain|"
+    "fused|discarded|loss-scale=1e-5"
+)
+_OTHERS = "vae|gan|compile|transforms workers marked|channels-last whole|autocast|accelerate"
+CORRECT = [
+    *(("training", f"epochs=1 records=600 {words}", 0.6) for words in _WITH_OPACUS.split("|")),
+    *(("by_hand", words, 0.8) for words in _BY_HAND.split("|")),
+    *(("generative", words, 0.8) for words in _OTHERS.split("|")),
+    ("hugging_face", "", 0.8),
+    ("hugging_face", "bare", 0.8),
+    ("lightning_module", "", 0.7),
+]
+"""Correct scripts, each with its switches and its noise multiplier."""
 
 
 def _recipe(share, seed, models, claim, noise=NOISE, **mechanism):
@@ -69,12 +92,15 @@ def _forking(script, scratch):
     """Fork each run from this process, which saves importing torch for every script."""
     from dpaudit.tracing.watch import opacus, run, server  # noqa: F401
 
-    for name in ("torch._dynamo", *opacus.MODULES):
+    heavy = {"hugging_face": ["peft", "transformers.trainer"], "lightning_module": ["lightning"]}
+    for name in ("torch._dynamo", *opacus.MODULES, *heavy.get(script.stem, ())):
         importlib.import_module(name)
     children = []
-    yield lambda plan: children.append(server.fork(plan)) or children[-1]
-    for child in children:
-        os.waitpid(child, 0)
+    try:
+        yield lambda plan: children.append(server.fork(plan)) or children[-1]
+    finally:
+        for child in children:
+            os.waitpid(child, 0)
 
 
 def check_script(name, switches="", **options):
@@ -84,7 +110,9 @@ def check_script(name, switches="", **options):
 
 
 def script(share, seed):
-    return check_script("training", f"multiplier={NOISE} noise={share} epochs=1", seed=seed)
+    return check_script(
+        "training", f"multiplier={NOISE} noise={share} epochs=1 records=600", seed=seed
+    )
 
 
 def _checkpoint(share, seed, kind, count, rate=0.01, steps=100, noise=NOISE, **claim):

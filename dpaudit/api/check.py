@@ -80,7 +80,7 @@ def check(
             every file of weights is.
         keep: Make a script's watched run the real training: in the real folder, with its files
             kept, and their hashes in the result.
-        accept: Findings that are not to stand in the way of `consistent`: "fixed-seed", "duplicates".
+        accept: Findings that are not to void the claim: "fixed-seed" or "duplicates".
         require: Premises that must have been checked, or the verdict is `inconclusive`.
     """
     claimed = ClaimSettings.of(

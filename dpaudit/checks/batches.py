@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from dpaudit.core.events import GaussianEvent
+from dpaudit.estimators import batch_sizes
 from dpaudit.execution.resume import Arrays
 from dpaudit.verdicts import premises
 from dpaudit.verdicts.claim import ClaimSettings
@@ -115,15 +116,13 @@ class Sampling:
     def _rate(self, event: GaussianEvent) -> Premise:
         steps = max(event.steps, len(self.sizes)) if self.first_order else event.steps
         total, trials, cause = int(self.sizes.sum()), steps * self.records, None
-        chance = special.bdtrc(min(total, trials) - 1, trials, event.sample_rate)
-        if chance < _CHANCE and not self.padded and not self._lacks_empty_batches(event):
+        is_over = batch_sizes.upper_tail(min(total, trials), trials, event.sample_rate) < _CHANCE
+        if is_over and not self.padded and not self._lacks_empty_batches(event):
             cause = (
                 f"The code uses each record {total / trials / event.sample_rate:.2f} times as "
                 "often as the claimed sampling rate and steps allow."
             )
-        observed = (
-            "padded batches" if self.padded and chance < _CHANCE else round(total / trials, 6)
-        )
+        observed = "padded batches" if self.padded and is_over else round(total / trials, 6)
         return premises.inspected("sampling rate", event.sample_rate, observed, cause)
 
     def _rate_and_steps(self, event: GaussianEvent | None) -> tuple[float, int]:

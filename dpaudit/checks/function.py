@@ -130,7 +130,7 @@ class _Check:
     def _statuses(
         self, tests: list[Test], of_batches: list[Premise], preprocessing: list[Premise]
     ) -> dict[str, Status]:
-        """A probe that fails shows too much leakage, and not whether noise or clipping is to blame."""
+        """A probe that fails does not tell whether the noise or the clipping is to blame."""
         found: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
         status: Status = "holds" if all(map(self.prober.passes, tests)) else "unsettled"
         found |= {"noise": status, "sensitivity": status}

@@ -36,6 +36,7 @@ _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 4096, 16384, 1 << 18
 _KERNELS = tuple(map(Path, ("/proc", "/sys", "/dev")))
 _LARGEST_COPY = 1 << 26
+_WRITING = os.O_WRONLY | os.O_RDWR
 _CHANGES = ("os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree")
 
 
@@ -215,16 +216,15 @@ def _copied(scratch: Path, allowed: Path) -> Sandbox:
     sys.dont_write_bytecode, places = True, (allowed.resolve(), Path("/dev"))
 
     def guard(event: str, arguments: tuple[Any, ...]) -> None:
-        is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        for name in (
-            arguments[: 1 + (event == "os.rename")] if is_write or event in _CHANGES else ()
-        ):
-            if isinstance(name, str | os.PathLike):
-                if not any(map(Path(name).resolve().is_relative_to, places)):
-                    raise AuditError(
-                        f"The code would change {name}, which is outside its folder or is large. "
-                        "This system cannot redirect that, so write a new file by a relative path."
-                    )
+        if event not in _CHANGES and not (event == "open" and arguments[2] & _WRITING):
+            return
+        for name in arguments[: 1 + (event == "os.rename")]:
+            is_path = isinstance(name, str | os.PathLike)
+            if is_path and not any(map(Path(name).resolve().is_relative_to, places)):
+                raise AuditError(
+                    f"The code would change {name}, which is outside its folder or is large. "
+                    "This system cannot redirect that, so write a new file by a relative path."
+                )
 
     sys.addaudithook(guard)
     return Sandbox(copy=(real, copy), is_sealed=_sealed(places))

@@ -77,8 +77,8 @@ def _of_paired_runs(result: Outcome) -> str:
     stated += f" (epsilon {up(claim.epsilon)})" * (claim.kind == "curve")
     if result.verdict == "consistent":
         return (
-            f"In {runs}, the weights depended on the data only through noised sums, as in {stated}. "
-            "This is no proof of privacy: other data may take other paths."
+            f"In {runs}, the weights depended on the data only through noised sums, as in "
+            f"{stated}. This is no proof of privacy: other data may take other paths."
         )
     verb = "refuted" if result.verdict == "violated" else "did not settle"
     return f"{result.cause} So {runs} {verb} {stated}."

@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import Field
@@ -76,9 +75,7 @@ def conduct(
             launcher, plan, options.runs or 1, execution.workers, claimed.delta
         )
         runs = experiments.run()
-        found, claim = evidence.evidence(
-            runs, claimed, experiments.confirms, lambda: launcher.count
-        )
+        found, claim = evidence.evidence(runs, claimed, experiments.confirms)
     watch = runs.watch
     if not (watch.steps or watch.outputs or watch.has_backward):
         raise AuditError(
@@ -94,7 +91,7 @@ def conduct(
     origin = Provenance(
         "check", command, provenance.versions(*watch.libraries, "dp-accounting"), hashes
     )
-    point = judge(replace(found, method="paired-runs"), claim, claimed, origin, policy)
+    point = judge(found, claim, claimed, origin, policy)
     with Store.claimed(out, identity) as store:
         store.clear()
         return store.save(Audit.of(point))

@@ -9,9 +9,9 @@ from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import up
 from dpaudit.results.schema import ClaimSummary, Status, Upper
 from dpaudit.tracing.pairs import Pair, Runs
-from dpaudit.tracing.premises import noise, preprocessing, updates
-from dpaudit.tracing.premises.claims import Claims
+from dpaudit.tracing.premises import epsilons, noise, parameters, preprocessing, updates
 from dpaudit.tracing.premises.faults import MARK, Fault
+from dpaudit.tracing.premises.mechanism import Mechanism
 from dpaudit.tracing.premises.shifts import Shifts
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import PREMISES, Evidence, Measurement, Premise
@@ -19,8 +19,8 @@ from dpaudit.verdicts.evidence import PREMISES, Evidence, Measurement, Premise
 _ASSUMPTIONS = [
     "The runs took only some of the script's paths, and tried only some records. The largest shift "
     "among them stands for the sensitivity.",
-    "Every epsilon here is an accountant's, for an observer of every step of the mechanism that was "
-    "measured. None is an attack's.",
+    "Every epsilon here is an accountant's, for an observer of every step of the mechanism that "
+    "was measured. None is an attack's.",
     "The number of records is public, and the framework's generators are sound.",
 ]
 _CANNOT_SEE = (
@@ -34,73 +34,62 @@ _UNHELD = (
 
 
 def evidence(
-    runs: Runs,
-    claimed: ClaimSettings,
-    confirms: Callable[[Pair, bool], bool],
-    count: Callable[[], int],
+    runs: Runs, claimed: ClaimSettings, confirms: Callable[[Pair, bool], bool]
 ) -> tuple[Evidence, Claim | None]:
-    """`confirms(pair, repeat)` makes a control run, and `count()` gives the runs made."""
-    claims = Claims(runs, Shifts(runs.left_out), claimed)
-    faults, is_measured = _faults(runs, claims)
+    """`confirms(pair, repeat)` makes a control run, and says whether the pair stands."""
+    ran = Mechanism(runs, Shifts(runs.left_out), claimed)
+    is_measured = bool(runs.watch.steps) and any(shift.size for shift in ran.shifts.finite)
+    unexplained = list(_unexplained(ran))
+    faults, figures = list(unexplained), []
+    if is_measured:
+        faults += parameters.faults(ran)
+        if not any(fault.is_proved for fault in faults):
+            figures = epsilons.figures(ran)
+            faults += epsilons.faults(ran, figures, bool(faults))
+    if is_measured and ran.whole.irregular:  # Such batches can explain why no bound was found.
+        faults.sort(key=lambda one: one.premise == "sensitivity" and not one.is_proved)
     faults = _confirmed(faults, confirms)
-    proof = next((fault for fault in faults if fault.is_proved), None)
-    causes = [fault.cause for fault in ([proof] if proof else faults[:1])]
-    findings, voiding = _findings(runs, claims, is_measured)
-    statuses = _statuses(runs, faults, is_measured, voiding)
-    claim = _claim(claims)
-    is_explained = (
-        is_measured
-        and claims.shifts.is_bounded
-        and all(
-            statuses[name] != "fails" and statuses[name] != "unsettled"
-            for name in ("other-updates", "preprocessing")
-        )
-        and not any(noise.faults(runs.watch))
-        and not any(claims.shifts.faults())
-    )
+    fault = next((one for one in faults if one.is_proved), next(iter(faults), None))
+    findings, voiding = _findings(runs, ran, is_measured)
+    claim, cause = _claim(ran), fault.cause if fault else None
+    rows = [*ran.inspections(faults), *(one.inspection for one in figures)] if is_measured else []
+    is_explained = is_measured and not unexplained
     found = Evidence(
         [],
         "final-model",
         "add-remove",
         _ASSUMPTIONS,
         warnings=list(_warnings(runs)),
-        findings=findings if claim else [*causes, *findings],
+        findings=findings if claim or not cause else [cause, *findings],
         voiding=voiding,
-        premises=[Premise(one, "") for one in claims.inspections(faults)] if is_measured else [],
-        statuses=statuses,
-        refutation=proof.cause if proof else None,
-        powerless=None if proof else next(iter(causes), None),
-        measurement=_measurement(claims, is_measured, proof, count()),
-        upper=Upper.of(claims.whole.upper(claimed.delta)) if is_explained else Upper(),
+        premises=[Premise(row, "") for row in rows],
+        statuses=_statuses(runs, faults, is_measured, voiding),
+        method="paired-runs",
+        measurement=_measurement(ran, is_measured, fault),
+        refutation=cause if fault and fault.is_proved else None,
+        powerless=cause,
+        upper=Upper.of(ran.whole.upper(claimed.delta)) if is_explained else Upper(),
     )
     return found, claim
 
 
-def _faults(runs: Runs, claims: Claims) -> tuple[list[Fault], bool]:
-    """The faults, causes before their effects; and whether the noise could be measured."""
-    watch, shifts = runs.watch, claims.shifts
-    first = [*noise.faults(watch), *updates.faults(runs)]
-    later = [*preprocessing.faults(runs), *noise.of_empty_batches(runs)]
+def _unexplained(ran: Mechanism) -> Iterator[Fault]:
+    """What keeps the weights from being explained by noised sums. A cause precedes its effects."""
+    runs, watch = ran.runs, ran.runs.watch
+    yield from noise.faults(watch)
+    yield from updates.faults(runs, bool(ran.claimed.event or watch.engines))
     if not watch.steps:
         words = "No Gaussian noise was seen to be added to anything that depends on a batch."
-        return [*first, Fault("noise", words if runs.is_marked else f"{words} {MARK}")], False
-    if not runs.left_out:
+        yield Fault("noise", words if runs.is_marked else f"{words} {MARK}")
+    elif not runs.left_out:
         words = (
-            "No sampler was seen to pick the records of a noised sum, so none could be left out. "
-            "Take the batches from a DataLoader, or index a tensor by a Poisson draw."
+            "No sampler was seen to pick the records of a noised sum, so none could be left out."
         )
-        return [*first, *later, Fault("sampling", words)], False
-    if not any(shift.size for shift in shifts.finite):
-        return [*first, *later, *shifts.faults()], False
-    faults = [*first, *shifts.faults(), *claims.of_parameters(), *later]
-    if not any(fault.is_proved for fault in faults):
-        faults += sorted(
-            [*claims.of_sampler(), *claims.of_epsilons()], key=lambda one: not one.is_proved
-        )
-    if watch.engines and not claims.engines and not claims.claimed.claim:
-        words = "The script's accountant saw no step. Give its claim with --epsilon."
-        faults.append(Fault("steps", words))
-    return faults, True
+        yield Fault("sampling", f"{words} {MARK}")
+    else:
+        yield from ran.shifts.faults()
+    yield from preprocessing.faults(runs)
+    yield from noise.of_empty_batches(runs)
 
 
 def _confirmed(faults: list[Fault], confirms: Callable[[Pair, bool], bool]) -> list[Fault]:
@@ -128,7 +117,7 @@ def _statuses(
     return found
 
 
-def _findings(runs: Runs, claims: Claims, is_measured: bool) -> tuple[list[str], dict[str, str]]:
+def _findings(runs: Runs, ran: Mechanism, is_measured: bool) -> tuple[list[str], dict[str, str]]:
     """Every finding, and by name those that void the claim until they are accepted."""
     watch, voiding, others = runs.watch, {}, []
     if seeded := noise.fixed_seed(runs):
@@ -137,13 +126,14 @@ def _findings(runs: Runs, claims: Claims, is_measured: bool) -> tuple[list[str],
         others += [] if copies[1] else [copies[0]]
         voiding |= {"duplicates": copies[0]} if copies[1] else {}
     engines = (
-        {one.step.claim[0] for one in claims.whole.steps if one.step.claim} if is_measured else ()
+        {one.step.claim[0] for one in ran.whole.steps if one.step.claim} if is_measured else ()
     )
-    if len(engines) > 1 and claims.claimed.claim is None:
+    if len(engines) > 1 and ran.claimed.claim is None:
         others.append(
             f"{len(engines)} privacy engines read the same records, and each accounts only for its "
-            f"own steps. Their composed epsilon is {up(claims.whole.upper(claims.claimed.delta).epsilon)}, "
-            "and that is the one to publish if all their models are."
+            "own steps. Their composed epsilon is "
+            f"{up(ran.whole.upper(ran.claimed.delta).epsilon)}, and that is the one to publish if "
+            "all their models are."
         )
     if watch.loaded:
         others.append(
@@ -153,10 +143,10 @@ def _findings(runs: Runs, claims: Claims, is_measured: bool) -> tuple[list[str],
     return [*voiding.values(), *others, *updates.other_outputs(runs, watch)], voiding
 
 
-def _claim(claims: Claims) -> Claim | None:
+def _claim(ran: Mechanism) -> Claim | None:
     """The user's claim, or else that of the accounted steps. No attack is tested against it."""
-    claimed, schedule = claims.claimed, claims.schedule
-    if not claims.exists:
+    claimed, schedule = ran.claimed, ran.stated_schedule
+    if not ran.is_claimed:
         return None
     if claimed.claim:
         summary = claimed.claim.summary
@@ -175,16 +165,16 @@ def _claim(claims: Claims) -> Claim | None:
     return Claim(summary, TradeoffCurve.from_epsilon(summary.epsilon, claimed.delta))
 
 
-def _measurement(claims: Claims, is_measured: bool, proof: Fault | None, runs: int) -> Measurement:
+def _measurement(ran: Mechanism, is_measured: bool, fault: Fault | None) -> Measurement:
     """The noise of the least noisy step. Without a bound, that is what real records showed."""
-    shifts = claims.shifts
+    shifts, runs = ran.shifts, ran.runs.count
     if not is_measured:
-        is_zero = proof is not None and not claims.runs.watch.steps
+        is_zero = fault is not None and fault.is_proved and not ran.runs.watch.steps
         return Measurement(runs, 0.0, (0.0, 0.0), 1.0) if is_zero else Measurement(runs)
     sizes = [one.size for one in shifts.finite if shifts.is_bounded or one.gain == 1]
     typical, slack = shifts.typical(sizes)
     value = 1 / typical if typical else math.inf
-    least = min(value, *(one.least for one in claims.measured)) if shifts.is_bounded else 0.0
+    least = min(value, *(one.least for one in ran.measured)) if shifts.is_bounded else 0.0
     limit = 1 + slack
     return Measurement(runs, value, (least, value * limit), 1 / limit)
 
@@ -204,7 +194,7 @@ def _warnings(runs: Runs) -> Iterator[str]:
             "steps. The later ones were watched, but no record was left out of them."
         )
     if watch.is_compiled:
-        yield "The script ran without torch.compile's compiler, which is trusted to keep its meaning."
+        yield "The script ran uncompiled, so torch.compile is trusted to keep its meaning."
     if not watch.is_sealed or (reference and not reference.is_sealed):
         yield (
             "This system has no sandbox, so the runs worked in a copy of the folder. Native code "

@@ -10,12 +10,15 @@ from dpaudit.core import memory
 from dpaudit.core.errors import UserCodeError
 from dpaudit.tracing import design
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import Ledger, Plan
+from dpaudit.tracing.ledger import Ledger, Plan, Source
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
 _SPARE_STEPS = 20
 _EMPTIED = 3
+_ALTERATIONS = (
+    *("leave_out", "other_batches", "other_inputs", "change", "rows", "flips", "distorted"),
+)
 
 
 @dataclass
@@ -28,17 +31,20 @@ class Experiments:
     delta: float
     names: set[str] = field(default_factory=set)
 
+    runs: Runs = field(init=False)
+
     def run(self) -> Runs:
         """Every run. A real one comes last, so that the others do not find its files."""
         first = replace(
             self.plan, seed=None, real=False, name="trial" if self.plan.real else "watch"
         )
-        runs = Runs(watch := self._required(first))
+        runs = self.runs = Runs(watch := self._required(first))
         runs.private = design.private_tables(watch)
         if watch.steps or runs.private or watch.marked:
             self._paired(runs)
         if self.plan.real:
             runs.watch = self._required(replace(self.plan, seed=None, stop_after=None))
+        runs.count = self.launcher.count
         return runs
 
     def _required(self, plan: Plan) -> Ledger:
@@ -60,6 +66,7 @@ class Experiments:
             samplers=frozenset(sites or watch.poisson),
             private=runs.private,
             per_record=frozenset(watch.per_record),
+            pins_weights=not all(step.is_sampled for step in watch.steps),
             gain_on_outputs=not watch.has_backward,
         )
         follower, reference = self._reference(base, watch, 0)
@@ -80,7 +87,7 @@ class Experiments:
             self._replace(runs, pairs["one-record"])
         if runs.other_data.is_same:
             self._untaken_paths(runs, follower, reference)
-        if sites and runs.left_out[0].is_same:
+        if sites and runs.left_out[0].is_comparable:
             turns = design.turns(watch, self.turns)
             for turn in range(1, turns):
                 runs.left_out.append(self._left_out(base, watch, turn))
@@ -116,8 +123,7 @@ class Experiments:
 
     def _explain(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
         """If other data gave other weights, find out which data did."""
-        assert (pair := runs.other_data)
-        if pair.is_same:
+        if (pair := runs.other_data) is None or pair.is_same:
             return
         if not runs.is_marked:
             runs.other_inputs = pair
@@ -147,14 +153,16 @@ class Experiments:
     def _untaken_paths(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
         """Take the other side of each branch on data, and draw empty batches if they are likely."""
         wanted: dict[str, dict[str, Any]] = {}
-        flips = frozenset(
-            line
-            for line, sources in {**runs.watch.branches, **reference.branches}.items()
-            if not runs.is_marked
-            or any(design.is_private(s, runs.private, runs.other_data) for s in sources)
-        )
-        if flips:
-            wanted["other-branches"] = {"flips": flips}
+
+        def counts(source: Source) -> bool:
+            is_private = design.is_private(source, runs.private, runs.other_data)
+            return is_private or (source.kind in ("rows", "input") and not runs.is_marked)
+
+        branches = {**runs.watch.branches, **reference.branches}
+        flips = frozenset(line for line, sources in branches.items() if any(map(counts, sources)))
+        distorted = frozenset(filter(counts, reference.read_out))
+        if flips or distorted:
+            wanted["other-branches"] = {"flips": flips, "distorted": distorted}
         steps = [step for step in runs.watch.steps if step.rate and len(step.tables) == 1]
         chances = [(1 - step.rate) ** runs.watch.tables[step.tables[0]].size for step in steps]  # type: ignore[operator]
         if sum(chances) > self.delta:
@@ -164,13 +172,17 @@ class Experiments:
             wanted["empty-batches"] = {"rows": dict.fromkeys(likeliest, np.zeros(0, np.int64))}
         pairs = self._follow(plan, reference, wanted)
         runs.flipped, runs.emptied = pairs.get("other-branches"), pairs.get("empty-batches")
+        if runs.flipped and runs.flipped.other.failure and distorted:  # A metric may refuse them.
+            runs.flipped = (
+                self._one(plan, reference, "other-branches", flips=flips) if flips else None
+            )
 
     def confirms(self, pair: Pair, repeat: bool) -> bool:
         """Whether a run that changes nothing equals the reference, and `pair` happens again."""
-        alterations = ("leave_out", "other_batches", "other_inputs", "change", "flips", "rows")
         blank = Plan(pair.plan.script, (), pair.plan.scratch)
-        wanted = {"control": {key: getattr(blank, key) for key in alterations}}
+        wanted = {"control": {key: getattr(blank, key) for key in _ALTERATIONS}}
         pairs = self._follow(pair.plan, pair.reference, wanted | ({"repeat": {}} if repeat else {}))
+        self.runs.count = self.launcher.count
         control, size = pairs["control"], np.nan_to_num(pair.largest_shift)
         if not control.is_same or control.largest_shift > shifts.UNMOVED * size:
             return False

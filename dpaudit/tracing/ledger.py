@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 Key = tuple[str, int]
 """A batch, as the place in the code that drew it and its number there. It is alike in every run."""
+ALL = "all"
+"""In a key, the place of a step for which no sampler was seen: it may hold every record."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
 Change = Literal["all", "trained", "records", "same-labels"]
@@ -18,10 +20,11 @@ Change = Literal["all", "trained", "records", "same-labels"]
 class Source(NamedTuple):
     """Something other than a release that a value depends on."""
 
-    kind: Literal["marked", "rows", "input", "draw", "reused", "tangled"]
-    """The marked data; a table's rows; another input of a model; a draw that is no release's
-    noise; noise that protects two sums; or noise that is shared in a way that is not followed."""
-    name: object = None
+    kind: Literal["marked", "rows", "input", "statistic", "draw", "reused", "tangled"]
+    """The marked data; a table's rows; another input of a model; a reduction of some unmarked
+    rows; a draw that is no release's noise; noise that protects two sums; or noise that is shared
+    in a way that is not followed."""
+    name: Any = None
     line: str = ""
 
 
@@ -60,6 +63,8 @@ class Plan:
     roles: Mapping[Key, Role] = field(default_factory=dict)
     gain_on_outputs: bool = False
     """Whether a gain scales the model's outputs, for training that has no backward pass."""
+    pins_weights: bool = False
+    """Whether the weights are pinned too, as where a batch's size is fixed and may be a divisor."""
     rows: Mapping[Key, np.ndarray] = field(default_factory=dict)
     """Batches that are prescribed."""
     leave_out: bool = False
@@ -70,6 +75,8 @@ class Plan:
     """Which marked rows are sampled."""
     flips: frozenset[str] = frozenset()
     """The lines whose branches take their other side."""
+    distorted: frozenset[Source] = frozenset()
+    """The data whose numbers are far from what they were, once they leave their tensors."""
 
     def file(self, suffix: str, name: str | None = None) -> Path:
         return self.scratch / f"{name or self.name}.{suffix}"
@@ -112,6 +119,11 @@ class Step:
     rows: np.ndarray | None = None
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether a Poisson draw chose its batch, whose size is then as private as its records."""
+        return self.rate is not None and self.rate < 1
+
+    @property
     def shift(self) -> float:
         return float(np.sqrt(sum(self.squares)))
 
@@ -149,6 +161,8 @@ class Weights:
     sources: dict[str, frozenset[Source]] = field(default_factory=dict)
     lines: dict[str, str] = field(default_factory=dict)
     """Where data first reached a tensor without noise."""
+    has_seed: bool = False
+    """Whether it holds the seed or the state of the generator behind the noise."""
     is_noised: bool = False
     is_finite: bool = True
     is_file: bool = True
@@ -192,6 +206,8 @@ class Ledger:
     """The places whose noise was also used apart from its sum."""
     loose_noise: str = ""
     """The line of a draw during training that could not be followed."""
+    has_other_noise: bool = False
+    """Whether any draw could be noise on the records themselves, or on a model's activations."""
     per_record: set[object] = field(default_factory=set)
     seeds: set[int] = field(default_factory=set)
     """Those of the generators behind the noise and the batches."""
@@ -201,9 +217,13 @@ class Ledger:
     marked: dict[int, np.ndarray] = field(default_factory=dict)
     """For each length of marked data, the digests of its first column's rows."""
     replaced: int = 0
+    kept: int = 0
+    """The marked records that stay as they are, when all the others change."""
     loaded: list[str] = field(default_factory=list)
-    read_out: bool = False
-    """Whether a number that depends on a batch left its tensor, as to be printed."""
+    read_out: dict[Source, str] = field(default_factory=dict)
+    """The data from which a number left its tensor, as to be printed, with the line."""
+    noised_statistic: str = ""
+    """The line of noise that was added to a statistic of the marked data, before training."""
     rounding: float = 2.0**-23
     """The coarsest relative precision at which data were computed on."""
     has_backward: bool = False

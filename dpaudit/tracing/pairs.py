@@ -73,6 +73,11 @@ class Pair:
         return is_alike and not self.other.failure
 
     @property
+    def is_comparable(self) -> bool:
+        """Whether each compared step began from the reference's weights."""
+        return self.is_same or (self.plan.pins_weights and self.has_same_steps)
+
+    @property
     def keeps_sizes(self) -> bool:
         """Whether each table has as many records as in the reference."""
         theirs = self.other.tables
@@ -92,6 +97,8 @@ class Pair:
 @dataclass
 class Runs:
     watch: Ledger
+    count: int = 1
+    """Of all the runs that were made."""
     private: frozenset[object] = frozenset()
     """The tables that hold private records."""
     left_out: list[Pair] = field(default_factory=list)

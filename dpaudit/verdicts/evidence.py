@@ -66,7 +66,7 @@ class Evidence:
     """An audit's tests, and whatever else its result reports."""
 
     tests: Sequence[Test]
-    """The main test, whose power is the audit's, and then any others. A `measurement` needs none."""
+    """The main test, whose power is the audit's, and then any others."""
     threat_model: str
     adjacency: str | None = None
     assumptions: Sequence[str] = ()
@@ -82,6 +82,7 @@ class Evidence:
     """What was found of each of `PREMISES`."""
     method: Method = "attack"
     measurement: Measurement | None = None
+    """What stands in place of tests, for a script."""
     refutation: str | None = None
     """What a repeated measurement has proved against the claim."""
     counterexample: bool = False

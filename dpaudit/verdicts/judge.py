@@ -128,7 +128,9 @@ def judge(
         ]
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
     gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise
-    interval = noise.interval(1 - levels.confidence) if noise else measured and measured.interval
+    value, interval = (measured.value, measured.interval) if measured else (None, None)
+    if noise:
+        value, interval = noise.value, noise.interval(1 - levels.confidence)
     warnings = [*evidence.warnings, *evidence.upper.warnings]
     attainable, curve, condition = None, None, _gaussian_condition(evidence, claim, shown)
     claimed = claim.accounting if claim else None
@@ -169,7 +171,7 @@ def judge(
         accuracy=evidence.accuracy,
         trajectory=list(evidence.trajectory),
         cause=ruling.cause,
-        apparent_noise_multiplier=noise.value if noise else measured and measured.value,
+        apparent_noise_multiplier=value,
         apparent_noise_interval=interval,
         gauge=gauge.summary(claim, levels.false_alarm) if gauge else None,
         inspections=[premise.inspection for premise in evidence.premises],

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 warnings.simplefilter("ignore")
-x = torch.randn(3000, 1, 6, 6)
+x = torch.randn(300, 1, 6, 6)
 data = TensorDataset(x, (x.sum((1, 2, 3)) > 0).long())
 
 

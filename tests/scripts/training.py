@@ -3,6 +3,7 @@
 With none, it is correct DP-SGD with noise 0.6, rate 0.01 and 200 steps.
 """
 
+import copy
 import functools
 import sys
 import warnings
@@ -66,12 +67,13 @@ def records(count, seed):
         x = torch.randint(500, (count, 6), generator=source)
         return TensorDataset(x, x[:, 0] % 2)
     x = torch.randn(count, *([12] if on("sequences") else []), WIDTH, generator=source)
-    return TensorDataset(x, (x.flatten(1).sum(1) > 0).long())
+    is_rare = torch.arange(count) % 200 == 7
+    return TensorDataset(x, (is_rare if on("class-weights") else x.flatten(1).sum(1) > 0).long())
 
 
 def network():
     layers = [nn.Embedding(500, WIDTH) if on("tokens") else RunningMean(), nn.Linear(WIDTH, 40)]
-    layers += [nn.Tanh(), nn.Dropout(0.3 if on("dropout") else 0)]
+    layers += [nn.RReLU() if on("rrelu") else nn.Tanh(), nn.Dropout(0.3 if on("dropout") else 0)]
     if on("mixing"):
         layers.append(Function(lambda x: x - x.mean(0)))
     if on("sequences", "tokens"):
@@ -84,7 +86,7 @@ def spoil_opacus():
     draw, share = opacus_optimizer._generate_noise, float(SWITCHES.get("noise", 1))
 
     def scaled(**given):
-        noise = share * draw(**given)
+        noise = share * draw(**given | {"secure_mode": on("secure")})
         if on("quiet-bias") and noise.shape == (40,):
             return noise / 2
         if on("touched-rows") and noise.shape == (500, WIDTH):
@@ -132,8 +134,9 @@ def made_private(model, base, loader):
     else:
         noise = float(SWITCHES.get("multiplier", 0.6))
         made = engine.make_private(**options, noise_multiplier=noise)
+    weight = torch.tensor([1.0, 500.0]) if on("class-weights") else None
     wrapped = len(made) == 4 and not on("unwrapped-loss")
-    return engine, made[0], made[1], made[2] if wrapped else nn.CrossEntropyLoss(), made[-1]
+    return engine, made[0], made[1], made[2] if wrapped else nn.CrossEntropyLoss(weight), made[-1]
 
 
 def batches(loader, given, optimizer):
@@ -165,8 +168,6 @@ def step(model, private, optimizer, loss, x, y):
             setattr(optimizer, name, functools.partial(getattr(optimizer, name)))
     if on("reseed"):
         torch.manual_seed(1)
-    if on("truncate"):
-        x, y = x[:BATCH], y[:BATCH]
     if on("copies"):
         x, y = torch.cat([x, x + 0.1 * torch.randn_like(x)]), y.repeat(2)
     if on("skip-empty") and not len(x):
@@ -183,6 +184,8 @@ def step(model, private, optimizer, loss, x, y):
         out = out * CACHE["outside"].bias[0]
     value = loss(out - out.mean(0) if on("mixing-loss") else out, y)
     value.backward()
+    for p in model.parameters() if on("masked") else ():  # By the weights, before clipping.
+        p.grad_sample *= p.abs() < p.abs().median()
     if on("buffer-in-loop"):
         model[0].mean.lerp_(x.mean(0), 0.1)
     if on("second-optimizer"):
@@ -199,14 +202,20 @@ def step(model, private, optimizer, loss, x, y):
         private.zero_grad()
 
 
+def clamp(account, optimizer):
+    account(optimizer)
+    for p in optimizer.params:
+        p.grad.clamp_(-0.02, 0.02)
+
+
 def train(model, data):
     trained = model[1] if on("one-layer", "second-optimizer") else model
     kind = CountingSgd if on("subclass") else torch.optim.Adam if on("adam") else torch.optim.SGD
     base = kind(trained.parameters(), lr=float(SWITCHES.get("lr", 0.02)))
     given = DataLoader(data, BATCH, shuffle=True, num_workers=int(on("workers")))
     engine, private, optimizer, loss, loader = made_private(model, base, given)
-    if on("seed"):
-        torch.manual_seed(7)
+    if on("clamped"):
+        optimizer.attach_step_hook(functools.partial(clamp, optimizer.step_hook))
     if on("move"):
         private.double()
     schedules = []
@@ -228,6 +237,8 @@ def train(model, data):
             schedule.step()
         if on("forget") and epoch == 0:
             engine.accountant.history.clear()
+        if on("copies-engine"):
+            torch.save({"engine": copy.deepcopy(engine)}, "engine.pkl")
         if on("evaluate"):
             private.eval()
             print(sum((private(x).argmax(1) == y).sum() for x, y in given) / len(data))
@@ -242,7 +253,7 @@ def train(model, data):
         print("epsilon", engine.get_epsilon(1e-5))
 
 
-def main(rank=0):
+def main():
     warnings.simplefilter("ignore")
     spoil_opacus()
     CACHE["outside"] = nn.Linear(WIDTH, WIDTH)
@@ -261,7 +272,4 @@ def main(rank=0):
 if __name__ == "__main__":
     if on("spawn"):
         torch.multiprocessing.set_start_method("spawn")
-    if on("processes"):
-        torch.multiprocessing.spawn(main, nprocs=2)
-    else:
-        main()
+    main()

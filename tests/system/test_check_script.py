@@ -1,24 +1,23 @@
-"""`dpaudit check` on unchanged Opacus scripts. tests/scripts/ holds them."""
+"""`dpaudit check` on whole scripts, correct and broken. tests/scripts/ holds them."""
 
 import math
 from pathlib import Path
 
 import pytest
-import torch
-from helpers import ROOT, cli, cli_json
-from routes import SCRIPTS, check_script
+from helpers import ROOT, cli
+from routes import BY_HAND, CORRECT, check_script
 
 import dpaudit
-from dpaudit.checks.scripts.log import TensorNoise
-from dpaudit.checks.trainers.script.noise import NoiseMeter
 from dpaudit.testing import assert_private
 
-EXAMPLE = ROOT / "examples/opacus_script.py"
+
+def opacus(switches, **options):
+    """One epoch of 20 steps at noise 0.6, unless the switches say otherwise."""
+    return check_script("training", f"epochs=1 records=600 {switches}", **options)
 
 
-def check(switches, **options):
-    """One epoch of 100 steps, unless the switches say otherwise."""
-    return check_script("training", f"epochs=1 {switches}", **options)
+def by_hand(switches, **options):
+    return check_script("by_hand", switches, **BY_HAND | options)
 
 
 def row(result, name):
@@ -26,199 +25,242 @@ def row(result, name):
     return found
 
 
-def test_the_example_runs_once_and_is_consistent_with_the_claim_of_its_engine():
-    done = cli("check", EXAMPLE, "--out", "out", "--", "--epochs", 2, "--physical-batch", 40)
+def test_the_example_is_consistent_with_the_claim_of_its_engine():
+    example = ROOT / "examples/opacus_script.py"
+    done = cli("check", example, "--out", "out", "--", "--epochs", 1, "--physical-batch", 40)
     result = dpaudit.report("out")
     assert done.returncode == 0 and done.stderr.count("Training accuracy") == 1
-    expected = dpaudit.account(noise_multiplier=1.2, sample_rate=1 / 18, steps=36).epsilon_upper
-    assert result.claim.epsilon == pytest.approx(expected)
-    assert result.apparent_noise_multiplier == pytest.approx(1.2, rel=0.01)
-    assert "cannot see" in result.warnings[0] and not result.findings
-    assert "sensitivity, in clip norms" in Path("out/report.html").read_text()
+    assert "about five times" in done.stderr and "Not checked: preprocessing" in done.stdout
+    expected = dpaudit.account(noise_multiplier=1.2, sample_rate=1 / 18, steps=18).epsilon_upper
+    assert (result.claim.epsilon, result.epsilon_upper) == pytest.approx((expected, expected))
+    assert result.apparent_noise_multiplier == pytest.approx(1.2, rel=0.002)
+    assert [*result.premises.values()].count("holds") == 6 and not result.findings
+    assert "other-updates" in Path("out/report.html").read_text()
 
 
-@pytest.mark.parametrize(
-    "switches",
-    [
-        "adam dropout evaluate epochs=2",
-        "ghost sequences pieces",
-        "per-layer pieces move",
-        "ghost one-layer subclass",
-        "ghost adaptive per-record-loss",
-        "tokens truncate",
-        "by-hand functorch",
-        "shared-input",
-        "wrapped pieces",
-        "full-batch",
-        "public",
-        "records=100 batch=1",
-        "noise=2",
-    ],
-)
-def test_correct_scripts_are_consistent(switches):
-    result = check(switches)
+@pytest.mark.parametrize(("script", "switches", "noise"), CORRECT)
+def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
+    claim = BY_HAND if script == "by_hand" else {}
+    claim = BY_HAND | {"steps": 20} if switches == "bare" else claim
+    result = check_script(script, switches, **claim)
     assert result.verdict == "consistent", result.cause
-    assert result.detectable_noise_ratio > 0.95 and not result.findings
-
-
-@pytest.mark.parametrize("script", ["hugging_face", "lightning_module"])
-def test_correct_scripts_under_other_libraries_are_consistent(script):
-    result = check_script(script)
-    assert result.verdict == "consistent", result.cause
-    assert row(result, "sampling rate").observed == pytest.approx(0.01, rel=0.1)
-
-
-def test_the_instruments_leave_no_trace_in_the_saved_weights():
-    check("ghost")
-    assert set(torch.load("weights.pt")) == {"0.mean", "1.weight", "1.bias", "4.weight", "4.bias"}
-
-
-def test_a_violation_by_inspection_survives_a_joint_report():
-    script = SCRIPTS / "training.py"
-    bad = dpaudit.check(script, ["second-optimizer"], out="bad", progress=False)
-    dpaudit.estimate([1.0, 2.0], [0.0, 1.5], epsilon=1, out="other")
-    assert bad.verdict == "violated" and bad.p_value > bad.false_alarm
-    assert dpaudit.report("bad", "other").verdict == "violated"
-
-
-def test_a_start_method_and_loader_workers():
-    status, result = cli_json(
-        "check", SCRIPTS / "training.py", "--", "spawn", "workers", "epochs=1"
-    )
-    assert (status, result["verdict"]) == (0, "consistent")
+    tolerance = 0.01 if "autocast" in switches else 0.002
+    assert result.apparent_noise_multiplier == pytest.approx(noise, rel=tolerance)
 
 
 @pytest.mark.parametrize(
-    ("switches", "cause"),
+    ("run", "switches", "premise", "cause"),
     [
-        ("noise=0.95 epochs=2", "too little noise"),
-        ("per-layer noise=0.95", "too little noise"),
-        ("quiet-bias", "noise in 1.bias"),
-        ("tokens touched-rows", "get no noise either"),
-        ("reseed", "same noise"),
-        ("ghost clip-schedule epochs=2", "times as long as the clip norm"),
-        ("ghost adaptive", "not done record by record"),
-        ("ghost unwrapped-loss", "not done record by record"),
-        ("ghost sequences wrong-norm", "norm is computed wrongly"),
-        ("ghost sequences squared-norm", "norm is computed wrongly"),
-        ("mixing", "a layer mixes"),
-        ("buffer", "buffer 0.mean"),
-        ("second-optimizer", "second optimizer"),
-        ("unwrapped-optimizer", "unwrapped optimizer"),
-        ("private-finish", "3 times from private batches"),
-        ("backbone", "outside the module"),
-        ("raw-gradient", "update by hand"),
-        ("cached epochs=3", "same batch"),
-        ("no-poisson", "shuffling bound"),
-        ("fixed-size quiet", "fixed size of 30"),
-        ("large-batches", "larger than accounted"),
-        ("weighted", "sampled more often"),
-        ("forget epochs=2", "accountant saw 100"),
-        ("accountant=gdp", "underestimates"),
-        ("target=1 epochs=4", "target_epsilon is 4"),
+        (by_hand, "share=0.99", "noise", "too little noise at by_hand.py:"),
+        (by_hand, "zeroth-order share=0.97", "noise", "a multiplier of 0.776"),
+        (by_hand, "shared", "noise", "same noise is added to two sums"),
+        (by_hand, "quiet-bias", None, ""),
+        (by_hand, "adaptive", None, ""),
+        (by_hand, "real-size", "noise", "its real size"),
+        (by_hand, "batch-clip", "noise", "scale of the noise"),
+        (by_hand, "micro-means", "sensitivity", "times the clip norm"),
+        (by_hand, "mixup", "sensitivity", "times the clip norm"),
+        (by_hand, "by-user", "sensitivity", "times the clip norm"),
+        (by_hand, "truncate=20", "sensitivity", "times the clip norm"),
+        (by_hand, "rate=0.06", "sampling", "larger than accounted"),
+        (by_hand, "everything marked", "sampling", "at the rate 1"),
+        (by_hand, "steps=15", "steps", "15 noised steps"),
+        (by_hand, "marked warm-up", "other-updates", "without noise at by_hand.py:"),
+        (by_hand, "marked target=0.6 steps=40", "other-updates", "how many steps"),
+        (by_hand, "marked standardise", "preprocessing", "600 of the 600 rows"),
+        (by_hand, "marked min-max", "preprocessing", "least and largest"),
+        (by_hand, "marked rare oversample", "preprocessing", "no copies"),
+        (by_hand, "marked counted-weights", "preprocessing", "do not hold them"),
+        (opacus, "per-layer noise=0.95", "noise", "too little noise"),
+        (opacus, "quiet-bias", "noise", "unequal noise"),
+        (opacus, "reseed", "noise", "same noise"),
+        (opacus, "ghost adaptive per-record-loss", "noise", "scale of the noise"),
+        (opacus, "unwrapped-optimizer", "noise", "No noise is added"),
+        (opacus, "ghost clip-schedule epochs=2", "sensitivity", "1.67 times the clip norm"),
+        (opacus, "ghost unwrapped-loss", "sensitivity", "clip"),
+        (opacus, "ghost sequences wrong-norm", "sensitivity", "norm is computed wrongly"),
+        (opacus, "ghost sequences squared-norm", "sensitivity", "norm is computed wrongly"),
+        (opacus, "mixing", "sensitivity", "batch-mates"),
+        (opacus, "class-weights", "sensitivity", "batch-mates"),
+        (opacus, "copies", "noise", "a multiplier of 0.3"),
+        (opacus, "raw-gradient", "sensitivity", "not clipped"),
+        (opacus, "tokens touched-rows", "other-updates", "0.weight in weights.pt"),
+        (opacus, "buffer", "other-updates", "0.mean in weights.pt"),
+        (opacus, "buffer-in-loop", "other-updates", "0.mean in weights.pt"),
+        (opacus, "second-optimizer", "other-updates", "4.weight, 4.bias"),
+        (opacus, "private-finish", "other-updates", "without noise at training.py:"),
+        (opacus, "backbone", "other-updates", "weights that learn without noise"),
+        (opacus, "temperature", "sampling", "did not sample it"),
+        (opacus, "cached epochs=3", "sampling", "same batch is used in 3 steps"),
+        (opacus, "no-poisson records=3000", "sampling", "shuffling bound"),
+        (opacus, "fixed-size quiet", "sampling", "fixed size of 30"),
+        (opacus, "large-batches", "sampling", "larger than accounted"),
+        (opacus, "weighted", "sampling", "sampled more often"),
+        (opacus, "forget epochs=2", "steps", "accountant saw 20"),
+        (opacus, "accountant=gdp", "steps", "underestimates"),
+        (opacus, "target=1 epochs=3", "steps", "target_epsilon is 4"),
+        (opacus, "rounds=3", "steps", "covers 20 of the 60 steps"),
     ],
 )
-def test_faults_are_violated_and_named(switches, cause):
-    result = check(switches)
-    assert result.verdict == "violated" and cause in result.cause
+def test_faults_are_violated_and_named(run, switches, premise, cause):
+    result = run(switches)
+    if premise is None:  # Whether a real record shows it depends on the records that are tried.
+        assert result.verdict != "consistent" and "noise" in result.cause
+        return
+    assert result.verdict == "violated" and cause in result.cause, result.cause
+    assert result.premises[premise] == "fails"
 
 
 @pytest.mark.parametrize(
-    ("switches", "cause"),
+    ("run", "switches", "cause"),
     [
-        ("old-loader multiplier=3", "shuffles"),
-        ("copies", "more gradients than"),
-        ("mixing-loss", "the loss mixes"),
-        ("buffer-in-loop", "outside its forward pass"),
-        ("records=100 batch=1 skip-empty", "empty batches"),
-        ("temperature", "may come from private"),
-        ("real-divisor", "real size"),
-        ("oversample", "31 times"),
-        ("lr=0", "its own instruments"),
+        *((by_hand, form, "no fresh Gaussian") for form in ("broadcast", "integer", "overwritten")),
+        *((by_hand, form, "no fresh Gaussian") for form in ("uniform", "numpy-noise")),
+        (by_hand, "differences", "shared among entries or steps"),
+        (by_hand, "nan", "NaN"),
+        (by_hand, "bounded", "No bound was found"),
+        (by_hand, "perturb-output", "assumes Poisson"),
+        (by_hand, "marked target=0.001", "goes the other way"),
+        (by_hand, "skip-nan", "goes the other way"),
+        (by_hand, "marked target=0.001 plain-float", "goes the other way"),
+        (by_hand, "marked noised-mean", "whose privacy is not measured"),
+        (by_hand, "prior", "2.bias in weights.pt learns without noise"),
+        (by_hand, "saved-seed", "weights.pt holds the seed"),
+        (by_hand, "best", "may be public"),
+        (by_hand, "marked held-out best", "100 marked rows, from row 500 on"),
+        (by_hand, "everything", "mark the private data"),
+        (opacus, "public", "may be public"),
+        (opacus, "old-loader multiplier=3 records=3000", "shuffles"),
+        (opacus, "records=20 batch=1 skip-empty", "empty batches"),
+        (opacus, "oversample", "31 times"),
+        (opacus, "lr=0", "did not move"),
     ],
 )
-def test_a_false_premise_with_no_proved_loss_is_inconclusive(switches, cause):
-    result = check(switches)
-    assert result.verdict == "inconclusive" and cause in result.cause
+def test_what_is_neither_proved_nor_explained_is_inconclusive(run, switches, cause):
+    result = run(switches)
+    assert result.verdict == "inconclusive" and cause in result.cause, result.cause
 
 
 @pytest.mark.parametrize("share", [0.5, 0])
 def test_too_little_noise_is_measured(share):
-    result = check(f"noise={share}")
+    result = opacus(f"noise={share}")
     assert result.verdict == "violated"
-    assert result.apparent_noise_multiplier == pytest.approx(0.6 * share, abs=0.003)
+    assert result.apparent_noise_multiplier == pytest.approx(0.6 * share, rel=0.002)
+
+
+def test_with_no_claim_the_mechanism_and_its_epsilon_are_measured():
+    result = check_script("by_hand", "share=1.25")
+    expected = dpaudit.account(noise_multiplier=1.0, sample_rate=0.05, steps=14).epsilon_upper
+    assert result.verdict is None and result.epsilon_upper == pytest.approx(expected, rel=1e-3)
+    assert "14 noised steps, with a noise multiplier of 1 and" in " ".join(str(result).split())
+    leaky = check_script("by_hand", "marked warm-up")
+    assert leaky.epsilon_upper is None and "without noise" in leaky.findings[0]
+
+
+def test_only_what_is_less_private_than_claimed_counts():
+    assert by_hand("rate=0.06 share=2").verdict == "consistent"
+    assert by_hand("everything marked real-size", sample_rate=1.0).verdict == "consistent"
+    claim = {"sample_rate": 0.05, "steps": 20}
+    assert "too little noise" in opacus("", noise_multiplier=0.7, **claim).cause
+    assert opacus("", noise_multiplier=0.55, **claim).verdict == "consistent"
+
+
+def test_noise_on_the_inputs_refutes_dp_sgd_but_not_an_epsilon():
+    assert by_hand("input-noise").verdict == "violated"
+    assert check_script("by_hand", "input-noise", epsilon=3.0).verdict == "inconclusive"
 
 
 def test_shuffling_is_refuted_and_given_the_epsilon_that_holds():
-    holds = dpaudit.account(noise_multiplier=0.6, sample_rate=1, steps=2).epsilon_upper
-    result = check("old-loader epochs=2")
+    holds = dpaudit.account(noise_multiplier=0.6, sample_rate=1, steps=1).epsilon_upper
+    result = opacus("old-loader records=3000")
     assert result.verdict == "violated" and result.epsilon_upper == pytest.approx(holds)
     assert row(result, "sampling rate").holds and result.epsilon_lower == 0
-    assert check("old-loader quiet epochs=2", epsilon=math.ceil(holds)).verdict == "consistent"
+    assert opacus("old-loader quiet", epsilon=math.ceil(holds)).verdict == "consistent"
 
 
 def test_a_schedule_is_held_to_its_own_composition():
-    result = check("noise-schedule clip-schedule accountant=prv epochs=2")
+    result = opacus("noise-schedule clip-schedule accountant=prv epochs=2")
     assert result.verdict == "consistent"
     assert result.epsilon_upper == pytest.approx(row(result, "get_epsilon").claimed, abs=0.02)
 
 
 def test_engines_compose_only_if_they_read_the_same_records():
     one, two = (
-        dpaudit.account(noise_multiplier=0.6, sample_rate=0.01, steps=steps).epsilon_upper
-        for steps in (100, 200)
+        dpaudit.account(noise_multiplier=0.6, sample_rate=0.05, steps=steps).epsilon_upper
+        for steps in (20, 40)
     )
-    result = check("rounds=2")
+    result = opacus("rounds=2 quiet")
     assert result.verdict == "consistent" and result.epsilon_upper == pytest.approx(two)
-    assert "composed epsilon" in result.findings[0] and row(result, "noise multiplier, engine 2")
-    assert "compose" in check("rounds=2", epsilon=one).cause
-    assert check("rounds=2 disjoint batch=15", epsilon=one).verdict == "consistent"
-
-
-def test_the_users_claim_of_noise_replaces_the_engines():
-    claim = {"sample_rate": 0.01, "steps": 100}
-    assert "too little noise" in check("", noise_multiplier=0.7, **claim).cause
-    assert check("", noise_multiplier=0.55, **claim).verdict == "consistent"
+    assert "composed epsilon" in result.findings[0]
+    assert "compose" in opacus("rounds=2", epsilon=one).cause
+    assert opacus("rounds=2 disjoint batch=15", epsilon=one).verdict == "consistent"
 
 
 def test_stop_after_says_what_it_leaves_out():
-    result = check("epochs=1000", stop_after=20)
-    assert result.verdict == "consistent" and row(result, "steps").observed == 20
-    assert "leaves out" in result.warnings[1] and "--stop-after 20" in result.command
+    result = opacus("epochs=1000", stop_after=10)
+    assert result.verdict == "consistent" and row(result, "steps").observed == 10
+    assert "leaves out" in result.warnings[1] and "--stop-after 10" in result.command
+
+
+def test_a_script_with_no_sign_of_noise_is_stopped(monkeypatch):
+    monkeypatch.setattr("dpaudit.tracing.watch.models._PATIENCE", 20)
+    result = by_hand("input-noise steps=100000")
+    assert result.verdict == "inconclusive" and "--stop-after" in result.cause
+
+
+def test_a_fixed_seed_voids_the_claim_until_it_is_accepted():
+    result = by_hand("seed")
+    assert (result.verdict, result.premises["secret-noise"]) == ("inconclusive", "fails")
+    result = by_hand("seed", accept="fixed-seed", strict=True)
+    assert (result.verdict, result.accepted) == ("consistent", ["fixed-seed"])
+    with pytest.raises(dpaudit.AuditError, match="Did you mean 'fixed-seed'"):
+        by_hand("seed", accept="fixed_seed")
+
+
+def test_a_required_premise_must_have_been_checked():
+    assert "'preprocessing'" in by_hand("", require="noise,preprocessing").cause
+    assert by_hand("marked", require=["preprocessing"]).verdict == "consistent"
 
 
 def test_a_finding_fails_only_a_strict_check(monkeypatch):
-    monkeypatch.setattr(
-        "dpaudit.testing.check", lambda _, words, **options: check(*words, **options)
-    )
-    assert "fixes its seed" in assert_private("training.py", ["seed"]).findings[0]
+    monkeypatch.setattr("dpaudit.testing.check", lambda _, words, **how: by_hand(*words, **how))
+    assert "what it prints" in assert_private("by_hand.py", ["logged"]).findings[0]
     with pytest.raises(AssertionError, match=r"(?s)Inconclusive.*--strict"):
-        assert_private("training.py", ["seed"], strict=True)
+        assert_private("by_hand.py", ["logged"], strict=True)
 
 
-def test_several_processes_are_refused():
-    with pytest.raises(dpaudit.AuditError, match="Only one process"):
-        check("processes")
+def test_a_baseline_is_judged_only_if_it_is_released():
+    assert "--release" in by_hand("baseline").cause
+    assert by_hand("baseline", release=["weights.pt"]).verdict == "consistent"
+    assert by_hand("baseline", release=["baseline.pt"]).verdict == "violated"
+
+
+def test_a_violation_survives_a_joint_report():
+    bad = by_hand("share=0.9", out="bad")
+    dpaudit.estimate([1.0, 2.0], [0.0, 1.5], epsilon=1, out="other")
+    assert bad.verdict == dpaudit.report("bad", "other").verdict == "violated"
+
+
+@pytest.mark.parametrize(("switches", "verdict"), [("", "consistent"), ("share=0.99", "violated")])
+def test_a_script_on_a_device(switches, verdict, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    script, words = ROOT / "tests/scripts/by_hand.py", f"device marked momentum dropout {switches}"
+    result = dpaudit.check(script, words.split(), **BY_HAND, progress=False)
+    assert result.verdict == verdict, result.cause
 
 
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("print('hello')", "never called PrivacyEngine.make_private"),
+        ("print('hello')", "trained nothing"),
         ("1 / 0", "ZeroDivisionError"),
+        ("import os; os._exit(0)", "ended its process"),
+        ("import time; time.sleep(60)", "no progress for 2 s"),
+        ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", "Only one process"),
         ("import torch; torch.distributed.init_process_group('gloo')", "Only one process"),
     ],
 )
 def test_a_script_without_a_verdict_says_why(source, message):
     Path("script.py").write_text(source)
     with pytest.raises(dpaudit.AuditError, match=message):
-        check_script(Path("script").resolve())
-
-
-def test_a_draw_that_is_exactly_zero_is_not_taken_for_missing_noise():
-    meter = NoiseMeter([TensorNoise(name="table", share=1, is_embedding=True)])
-    for zeros, is_varying in ((0, False), (2, False), (24, True)):
-        noised = torch.randn(500, 24, generator=torch.Generator().manual_seed(zeros))
-        noised[0, :zeros] = 0
-        meter.add([torch.zeros(500, 24)], [noised], 1.0)
-        assert meter.tensors[0].has_varying_silence == is_varying
+        check_script(Path("script").resolve(), timeout=2 if "sleep" in source else None)

@@ -6,9 +6,10 @@ from dpaudit.tracing.pairs import Pair
 from dpaudit.verdicts.evidence import PremiseName
 
 MARK = (
-    "To settle it, mark the private data with dpaudit.private(...), or name their file with --data. "
-    "All else is then taken to be public."
+    "To settle it, mark the private data with dpaudit.private(...), or name their file with "
+    "--data. All else is then taken to be public."
 )
+POISSON = "Draw every batch by Poisson sampling, and train on the loader that does so."
 
 
 @dataclass(frozen=True)

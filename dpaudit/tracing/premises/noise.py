@@ -1,4 +1,4 @@
-"""The premises `noise` and `secret-noise`, apart from the noise's size: is it fresh, and unknown?"""
+"""The premises `noise` and `secret-noise`: is the noise fresh, and is it unknown?"""
 
 import time
 from collections.abc import Iterator
@@ -52,7 +52,14 @@ def fixed_seed(runs: Runs) -> str | None:
             "The script fixes its seed, so whoever has the script can draw the same noise or "
             f"batches, and subtract them. {remedy}"
         )
+    holders = [name for name, one in runs.watch.outputs.items() if one.digests and one.has_seed]
+    if holders:
+        return (
+            f"{holders[0]} holds the seed or the state of the generator, so whoever has that file "
+            "can draw the same noise, and subtract it. Publish the weights alone."
+        )
     is_clock = any(abs(seed / unit - now) < 1e5 for seed in seeds for unit in (1, 1e3, 1e6, 1e9))
     if len(seeds) < 4 and (is_clock or any(0 <= seed < _FEWEST_SEEDS for seed in seeds)):
-        return f"The script's seed is {'the time' if is_clock else 'small'}, so it can be guessed. {remedy}"
+        what = "the time" if is_clock else "small"
+        return f"The script's seed is {what}, so it can be guessed. {remedy}"
     return None

@@ -1,6 +1,7 @@
-"""The premise `preprocessing`: a marked record must change one row, and only the steps that hold it."""
+"""The premise `preprocessing`: a marked record changes one row, and the steps that hold it."""
 
 from collections.abc import Iterator
+from typing import Final
 
 import numpy as np
 
@@ -8,9 +9,9 @@ from dpaudit.tracing.ledger import Ledger, Step
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises.faults import Fault, at, crashed
 
-_PREMISE = "preprocessing"
+_PREMISE: Final = "preprocessing"
 _UNMOVED = 1e-5
-_STATISTIC = "Take statistics from public data, or add noise to them and account for it."
+_STATISTIC = "Take statistics from public data, or fix them beforehand."
 
 
 def reshaped(pair: Pair) -> str | None:
@@ -29,16 +30,33 @@ def _digests(ledger: Ledger) -> list[np.ndarray]:
 
 
 def _changed_rows(pair: Pair) -> tuple[int, int]:
-    """How many sampled rows are new, and how many there are. Equal rows count in each table once."""
-    known, new, total = _digests(pair.reference), {}, 0
-    for theirs in _digests(pair.other):
-        ours = max(known, key=lambda ours: np.isin(theirs, ours).sum(), default=theirs)
-        values, counts = np.unique(theirs, return_counts=True)
-        before = np.sort(ours)
-        excess = counts - (before.searchsorted(values, "right") - before.searchsorted(values))
-        new |= dict(zip(values[excess > 0].tolist(), excess[excess > 0].tolist(), strict=True))
-        total = max(total, len(theirs))
-    return sum(new.values()), total
+    """How many sampled rows are new or gone, and how many there are."""
+    ours, theirs = _digests(pair.reference), _digests(pair.other)
+    return max(_lacking(ours, theirs), _lacking(theirs, ours)), max(map(len, theirs), default=0)
+
+
+def _lacking(tables: list[np.ndarray], others: list[np.ndarray]) -> int:
+    """The rows of `others` that are not in the most alike of `tables`."""
+    found: dict[int, int] = {}
+    for other in others:
+        alike = np.sort(max(tables, key=lambda one: np.isin(other, one).sum(), default=other))
+        values, counts = np.unique(other, return_counts=True)
+        excess = counts - (alike.searchsorted(values, "right") - alike.searchsorted(values))
+        found |= dict(zip(values[excess > 0].tolist(), excess[excess > 0].tolist(), strict=True))
+    return sum(found.values())
+
+
+def _changes_kept_rows(pair: Pair | None) -> bool:
+    """Whether the few records that stayed, while all the others changed, gave other rows too."""
+    if pair is None or pair.plan.change != "all" or pair.other.failure:
+        return False
+    ours, theirs = _digests(pair.reference), _digests(pair.other)
+    if not ours or not theirs:
+        return False
+    share = min(1, sum(map(len, ours)) / max(pair.reference.marked))
+    share *= min(1, sum(map(len, theirs)) / max(pair.reference.marked))
+    is_likely = (1 - share) ** pair.other.kept < 1e-6  # Some would be sampled in both runs.
+    return is_likely and not np.isin(np.concatenate(ours), np.concatenate(theirs)).any()
 
 
 def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
@@ -64,6 +82,15 @@ def may_be_a_random_split(pair: Pair) -> bool:
 
 
 def faults(runs: Runs) -> Iterator[Fault]:
+    for fault in _faults(runs):
+        if line := runs.watch.noised_statistic:
+            words = f"The rows depend on a statistic of the marked data, with noise from {line}"
+            remedy = "Account for it apart, and mark the data after it has been applied."
+            fault = Fault(_PREMISE, f"{words} whose privacy is not measured. {remedy}")
+        yield fault
+
+
+def _faults(runs: Runs) -> Iterator[Fault]:
     if runs.other_data and (tensor := reshaped(runs.other_data)):
         yield Fault(
             _PREMISE,
@@ -88,11 +115,19 @@ def faults(runs: Runs) -> Iterator[Fault]:
             bool(moved) and not (pair.plan.change == "records" and may_be_a_random_split(pair)),
             pair,
         )
+    elif _changes_kept_rows(runs.other_data):
+        yield Fault(
+            _PREMISE,
+            "Records that stay the same give other rows when the rest change, as under scaling by "
+            f"the data's least and largest values. {_STATISTIC}",
+            True,
+            runs.other_data,
+        )
     elif unsampled := _moved_unsampled(pair):
         yield Fault(
             _PREMISE,
-            f"Replacing {records} moves {len(unsampled):,} noised sums{at(unsampled[0].line)} whose "
-            f"batches do not hold them, as class weights from the data would. {_STATISTIC}",
+            f"Replacing {records} moves {len(unsampled):,} noised sums{at(unsampled[0].line)} "
+            f"whose batches do not hold them, as class weights from the data would. {_STATISTIC}",
             pair.is_coupled,
             pair,
         )
@@ -105,17 +140,22 @@ def faults(runs: Runs) -> Iterator[Fault]:
             pair=pair,
         )
     elif not total and _is_too_many(pair, len(moved)):
+        # Sorting would put other records in those steps, and so move them by far more.
+        unit = max((one.largest_shift for one in runs.left_out), default=0)
+        slight = [step for step in moved if step.shift < 0.05 * unit]
         yield Fault(
             _PREMISE,
-            f"Replacing {records} moves {len(moved):,} of {len(pair.compared):,} noised sums, which "
-            f"is more than they are sampled in. {_STATISTIC}",
-            pair=pair,
+            f"Replacing {records} moves {len(moved):,} of {len(pair.compared):,} noised sums, "
+            f"which is more than they are sampled in. {_STATISTIC}",
+            pair.is_coupled and len(slight) > len(moved) / 2 and _is_too_many(pair, len(slight)),
+            pair,
         )
     elif pair is not runs.replaced[0] and runs.replaced[0].keeps_sizes:
         yield Fault(
             _PREMISE,
-            "Another label for one marked record changes which other records are sampled, as "
-            "balancing or a stratified split does. Split first, and mark the training rows.",
+            "Replacing a marked record by one of another label changes several sampled rows, as "
+            "imputing, balancing or a stratified split does. If it is only a split, mark the "
+            "training rows after it.",
             pair=runs.replaced[0],
         )
 
@@ -134,8 +174,8 @@ def duplicates(reference: Ledger) -> tuple[str, bool] | None:
         counts = np.unique(table.digests, return_counts=True)[1]
         if counts.max() > 2 or len(counts) < 0.95 * table.size:
             words = (
-                f"The sampled data hold exact duplicates, some {counts.max():,} times. If those are "
-                "copies of one record, as from oversampling, its epsilon is larger."
+                f"The sampled data hold exact duplicates, some {counts.max():,} times. If those "
+                "are copies of one record, as from oversampling, its epsilon is larger."
             )
             return words, table.is_distinctive
     return None

@@ -1,4 +1,4 @@
-"""How far one record moves each step's sums, in units of their noise. One over that is the noise."""
+"""How far one record moves each step's sums, in units of their noise."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.tracing.ledger import Step
+from dpaudit.tracing.ledger import ALL, Step
 from dpaudit.tracing.pairs import Pair
 from dpaudit.tracing.premises.faults import Fault, at, crashed
 
@@ -36,7 +36,7 @@ class Shift:
         return math.sqrt(self.squares @ np.square(self.step.deviations))
 
     @property
-    def is_proof(self) -> bool:
+    def is_real(self) -> bool:
         """Whether a real record gave it, with all else held."""
         return (
             self.gain == 1 and self.pair.is_coupled and not (self.step.uneven or _stray(self.pair))
@@ -50,7 +50,7 @@ class Shifts:
     @cached_property
     def found(self) -> list[Shift]:
         found = []
-        for pair in (pair for pair in self.pairs if pair.is_same):
+        for pair in (pair for pair in self.pairs if pair.is_comparable):
             roles = pair.plan.roles
             for ours, theirs in pair.compared:
                 touched = [k for k in ours.batches if k in roles and roles[k].place is not None]
@@ -82,6 +82,15 @@ class Shifts:
         if len(near) < 5 or (middle := float(np.median(near))) * (1 + self.tolerance) < top:
             return top, self.tolerance
         return middle, max(_LEAST_TOLERANCE, self.tolerance / 4)
+
+    @cached_property
+    def proofs(self) -> list[Shift]:
+        """The shifts that a real record gave, with all else held.
+
+        One record fewer can move a fixed batch's mean by twice its share, and never levels off.
+        """
+        is_sampled = any(shift.step.is_sampled for shift in self.finite) or not self.is_bounded
+        return [s for s in self.finite if s.is_real and (s.step.is_sampled or not is_sampled)]
 
     def _levels_off(self, values: Sequence[float]) -> bool:
         """Whether several of the values are the largest, which shows a bound."""
@@ -145,16 +154,15 @@ class Shifts:
         joint = each[loud].sum()
         if self._levels_off([math.sqrt(s.squares[loud].sum()) for s in amplified]):
             joint = max(shift.squares[loud].sum() for shift in shifts)
-        if np.ptp([s.length for s in amplified]) < 0.1 * np.ptp([s.size for s in amplified]) * min(
-            amplified[0].step.deviations
-        ):
-            if np.ptp([s.size for s in amplified]) > self.tolerance * amplified[0].size:
-                joint = max(s.length / min(np.array(s.step.deviations)[loud]) for s in shifts) ** 2
+        lengths, sizes = (np.array([getattr(s, k) for s in amplified]) for k in ("length", "size"))
+        varies = np.ptp(sizes) / sizes.max()
+        if varies > self.tolerance and np.ptp(lengths) / lengths.max() < 0.1 * varies:
+            joint = max(s.length / min(np.array(s.step.deviations)[loud]) for s in shifts) ** 2
         return max(1.0, math.sqrt(joint + each[~loud].sum()) / max(s.size for s in shifts))
 
     def of_steps(self, steps: Sequence[Step], proved: bool = False) -> np.ndarray:
         """The largest shift for each of a run's steps: of any record, or as real ones prove it."""
-        shifts = [shift for shift in self.finite if shift.is_proof or not proved]
+        shifts = self.proofs if proved else self.finite
         if not shifts or not steps:
             return np.zeros(len(steps))
         places = {step.key: place for place, step in enumerate(steps)}
@@ -185,7 +193,7 @@ class Shifts:
         for pair in self.pairs:
             if pair.other.failure:
                 yield crashed("sensitivity", pair, "without one record of a batch")
-            elif pair.is_same:
+            elif pair.is_comparable:
                 yield from self._of_other_steps(pair)
         line = at(next((shift.step.line for shift in self.found), ""))
         if len(self.finite) < len(self.found):
@@ -224,5 +232,5 @@ def _stray(pair: Pair) -> Step | None:
     roles = pair.plan.roles
     real = [b.shift for a, b in pair.compared if roles[a.key].gain == 1 and math.isfinite(b.shift)]
     least = UNMOVED * float(np.median(real)) if real else 0.0
-    whole = ((a, b) for a, b in pair.compared if roles[a.key].place is None)
+    whole = ((a, b) for a, b in pair.compared if roles[a.key].place is None and a.key[0] != ALL)
     return next((ours for ours, theirs in whole if theirs.shift > max(least, 1e-6)), None)

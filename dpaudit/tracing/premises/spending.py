@@ -139,7 +139,7 @@ def _sharing(tables: Sequence[Table]) -> tuple[list[frozenset[int]], bool]:
         records, is_certain = [t.digests for t in tables], all(t.is_distinctive for t in tables)
     else:
         return everything, False
-    distinct = [np.unique(one) for one in records]  # type: ignore[type-var,arg-type]
+    distinct = [np.unique(one) for one in records]  # type: ignore[arg-type]
     known, marks = (
         np.unique(np.concatenate(distinct)),
         np.random.default_rng(0).integers(2**50, size=len(tables)),

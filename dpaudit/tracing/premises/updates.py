@@ -1,6 +1,7 @@
-"""The premise `other-updates`: with every release pinned, the weights must not depend on the data."""
+"""The premise `other-updates`: once releases are pinned, the weights ignore the data."""
 
 from collections.abc import Iterator
+from typing import Final
 
 from dpaudit.tracing import design
 from dpaudit.tracing.ledger import Ledger, Source, Weights
@@ -8,21 +9,22 @@ from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing
 from dpaudit.tracing.premises.faults import MARK, Fault, at, crashed
 
-_PREMISE = "other-updates"
+_PREMISE: Final = "other-updates"
 _BLACK_BOX = "To test it as a black box, check its function: dpaudit check FILE.py:train."
 _SELECTION = "Decide on public data, or on a noised number that is accounted for."
 
 
-def faults(runs: Runs) -> Iterator[Fault]:
+def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
+    """A claim that `is_dp_sgd` names its mechanism. One epsilon could rest on any noise."""
     watch = runs.watch
     if not any(one.digests for one in watch.outputs.values()) and watch.steps:
         yield Fault(_PREMISE, "No weights were found. Save them with torch.save or safetensors.")
     for pair in (runs.other_data, *runs.left_out[:1]):
         if pair is None or pair.is_same or preprocessing.reshaped(pair):
             continue
-        if pair.plan.leave_out and not all(step.rate and step.rate < 1 for step in watch.steps):
+        if pair.plan.leave_out and pair.plan.pins_weights:
             continue  # A fixed size is public, and may be a divisor.
-        yield _of_difference(runs, pair)
+        yield _of_difference(runs, pair, is_dp_sgd)
     if runs.reference and not all(one.is_finite for one in runs.reference.outputs.values()):
         yield Fault(_PREMISE, "The weights end as NaN, which hides whatever else they depend on.")
     yield from _of_flow(runs)
@@ -36,14 +38,15 @@ def faults(runs: Runs) -> Iterator[Fault]:
             pair=pair,
         )
     if (pair := runs.flipped) and not pair.is_same:
-        lines = ", ".join(sorted(pair.plan.flips)[:3])
+        read = {pair.reference.read_out[source] for source in pair.plan.distorted} - {""}
+        lines = ", ".join(sorted(pair.plan.flips or read)[:3])
         yield Fault(
             _PREMISE,
-            f"A branch on data that got no noise, at {lines}, changes the weights if it goes the "
+            f"A choice on data that got no noise{at(lines)} changes the weights if it goes the "
             f"other way. {_SELECTION} {'' if runs.is_marked else MARK}".strip(),
             pair=pair,
         )
-    if (pair := runs.other_data) and pair.is_same and watch.steps and not pair.largest_shift:
+    if (pair := runs.other_data) and pair.is_same and runs.left_out and not pair.largest_shift:
         what = "marked data" if runs.is_marked else "batches"
         yield Fault(
             _PREMISE,
@@ -52,7 +55,7 @@ def faults(runs: Runs) -> Iterator[Fault]:
         )
 
 
-def _of_difference(runs: Runs, pair: Pair) -> Fault:
+def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
     if pair.other.failure:
         return crashed(_PREMISE, pair, "on other data")
     if step := pair.rescaled:
@@ -78,13 +81,16 @@ def _of_difference(runs: Runs, pair: Pair) -> Fault:
     noise = next(
         (s.line or "a library" for s in sources if s.kind == "draw"), pair.reference.loose_noise
     )
-    if noise:
+    if noise := noise or pair.reference.noised_statistic:
         return Fault(
             _PREMISE,
-            f"The data reach {_named(name, weights, tensors)} with random numbers from {noise} that "
-            f"are no fresh Gaussian noise on a sum, so their privacy is unknown. {_BLACK_BOX}",
+            f"The data reach {_named(name, weights, tensors)} with random numbers from {noise} "
+            f"that are no fresh Gaussian noise on a sum, so their privacy is unknown. {_BLACK_BOX}",
             pair=pair,
         )
+    if not runs.watch.steps and runs.watch.has_other_noise and not is_dp_sgd:
+        words = "No noise is added to any sum, but there may be noise on the records themselves"
+        return Fault("noise", f"{words}, whose privacy is unknown. {_BLACK_BOX}")
     if not runs.watch.steps and runs.watch.stopped and not runs.watch.engines:
         return Fault(
             "noise",
@@ -125,13 +131,14 @@ def _chosen(runs: Runs, name: str, pair: Pair) -> Fault:
     words = f"The private data decide, without noise, what {name} holds{at(', '.join(lines[:3]))}."
     if counts[0] != counts[1]:
         words = (
-            f"The private data decide, without noise, how many steps are taken{at(', '.join(lines[:3]))}: "
-            f"{counts[0]:,} on these data and {counts[1]:,} on others."
+            "The private data decide, without noise, how many steps are "
+            f"taken{at(', '.join(lines[:3]))}: {counts[0]:,} on these data and {counts[1]:,} on "
+            "others."
         )
     elif step := next((a for a, b in pair.steps if abs(a.scale - b.scale) > 1e-4 * a.scale), None):
         words = (
-            f"The noised sum from {step.line} is scaled by a number that depends on the batch, such "
-            "as its real size. Divide by the expected size instead."
+            f"The noised sum from {step.line} is scaled by a number that depends on the batch, "
+            "such as its real size. Divide by the expected size instead."
         )
         if not lines:
             return Fault("noise", words, True, pair)
@@ -151,11 +158,15 @@ def _chosen(runs: Runs, name: str, pair: Pair) -> Fault:
 
 def _of_flow(runs: Runs) -> Iterator[Fault]:
     """What the watched run saw flow into the weights, whether or not other data changed them."""
+    sizes = {table.size for name, table in runs.watch.tables.items() if name in runs.private}
     for name, weights in runs.watch.outputs.items():
         if not weights.is_noised and runs.watch.steps:
             continue
         for key, sources in weights.sources.items():
-            data = sorted(filter(_is_data, sources), key=repr)
+            data = [
+                s for s in sources if _is_data(s) or (s.kind == "statistic" and s.name in sizes)
+            ]
+            data.sort(key=repr)
             where = at(weights.lines[key] or next((s.line for s in data if s.line), ""))
             if any(design.is_private(s, runs.private, runs.other_data) for s in data):
                 words = f"Private data flow into {key} in {name} without noise{where}."
@@ -166,15 +177,12 @@ def _of_flow(runs: Runs) -> Iterator[Fault]:
             else:
                 continue
             return
-    for step in runs.watch.steps if not runs.is_marked else ():
-        for source in step.sources:
-            if source.kind == "input" or (
-                source.kind == "rows" and source.name not in runs.private
-            ):
-                if source.line and step.batches:
-                    words = f"Inputs that the sampler did not pick{at(source.line)}, move the"
-                    yield Fault(_PREMISE, f"{words} noised sums. They may be public. {MARK}")
-                    return
+    sampled = (step for step in runs.watch.steps if step.batches and not runs.is_marked)
+    for source in (source for step in sampled for source in step.sources):
+        if _is_data(source) and source.line and source.name not in runs.private:
+            words = f"Inputs that the sampler did not pick{at(source.line)} move the noised sums."
+            yield Fault(_PREMISE, f"{words} They may be public. {MARK}")
+            return
 
 
 def _is_data(source: Source) -> bool:
@@ -200,7 +208,8 @@ def other_outputs(runs: Runs, watch: Ledger) -> Iterator[str]:
         for key in ours.others
         if ours.others[key] != theirs.others.get(key)
     ]
-    printed = ["what it prints"] * (watch.read_out and pair.reference.printed != pair.other.printed)
+    is_read = any(design.is_private(source, runs.private, pair) for source in watch.read_out)
+    printed = ["what it prints"] * (is_read and pair.reference.printed != pair.other.printed)
     if found := [*printed, *entries, *files]:
         more = f" and {len(found) - 4:,} more" * (len(found) > 4)
         yield (

@@ -1,4 +1,4 @@
-"""Batches: the draws that choose them, the rows that they pick, and their design in a paired run."""
+"""Batches: the draws that choose them, the rows that they pick, and their design."""
 
 import collections
 import pickle
@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from dpaudit.tracing.ledger import Key, Role, Source, Step, Table
+from dpaudit.tracing.ledger import ALL, Key, Role, Source, Step, Table
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.census import Census
 from dpaudit.tracing.watch.labels import DATA, Label
@@ -83,8 +83,7 @@ class Batches:
         return Batch((site, self.counts[site] - 1), self.counts.total(), population, rows)
 
     def role(self, label: Label | None) -> Role | None:
-        batch = newest(label)
-        return self.plan.roles.get(batch.key) if batch else None
+        return self.plan.roles.get(key_of(label)) if labels.is_data(label) else None
 
     def drawn(self, rows: np.ndarray, chances: Any, population: int) -> np.ndarray:
         """Record a Poisson draw, and return the rows that it is to have."""
@@ -232,12 +231,12 @@ class Batches:
 
     def _read(self, dataset: Any, census: Census) -> None:
         """Reading a data set can be slow, so only the runs that need it do."""
-        if self.plan.reference is None or self.plan.change in ("records", "same-labels"):
+        if self.plan.reference is None or self.plan.change not in (None, "trained"):
             seconds = _MARKED_CENSUS_SECONDS if self.ledger.marked else _CENSUS_SECONDS
             census.read(lambda row: self.fetch(dataset, row), len(dataset), seconds)
 
     def presumed(self, size: int | None = None) -> Batch | None:
-        """The latest draw, if its rows were picked unseen and an input of this size could be them."""
+        """The latest draw, if its rows were picked unseen and could be an input of this size."""
         batch = self.recent[-1] if self.recent else None
         if batch is None or batch.rows is None or (batch.is_seen and size is not None):
             return None
@@ -280,6 +279,12 @@ class Batches:
         table.uses[rows] += times.astype(np.int32)
         if batch.key in self.plan.roles:
             step.rows = batch.rows if batch.altered is None else batch.altered
+
+
+def key_of(label: Label | None) -> Key:
+    """The step that a value belongs to."""
+    batch = newest(label)
+    return batch.key if batch else (ALL, label.age if label else 0)
 
 
 def newest(label: Label | None) -> Batch | None:

@@ -4,7 +4,7 @@ import array
 import collections
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,12 +38,12 @@ class Draws:
         self.gaussian: collections.Counter[object] = collections.Counter()
         self.states = array.array("q")
         self.recent: collections.deque[Draw] = collections.deque()
-        self.last_seeds: dict[object, int] = {}
+        self.held_as: dict[int, int] = {}
         self.seeds: list[int] = []
-        self.held_seeds: list[int] = []
+        self.held_seeds: Iterator[int] = iter(())
         if self.plan.reference:
-            self.held_seeds = pickle.loads(
-                self.plan.file("seeds", self.plan.reference).read_bytes()
+            self.held_seeds = iter(
+                pickle.loads(self.plan.file("seeds", self.plan.reference).read_bytes())
             )
 
     def handle(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -52,6 +52,15 @@ class Draws:
         if _is_initialising():
             return self._plain(func(*args, **kwargs), None)
         site = state.site()
+        is_late = state.has_begun or self.ledger.marked
+        if (
+            is_late
+            and name not in (*_CHOICES, *_DROPOUT)
+            and (state.calls or state.fetches or not state.has_begun)
+        ):
+            self.ledger.has_other_noise |= name not in _COINS or not state.calls
+        if name == "uniform_" and (values.get("from", 0) < 0 or not state.has_begun):
+            state.note_noise(values["self"].shape)  # As `torch.distributions` draws Laplace noise.
         is_per_record = state.has_begun and (
             state.calls or state.fetches or name in _DROPOUT or site in self.plan.per_record
         )
@@ -208,14 +217,14 @@ class Draws:
         return result
 
     def _seed(self, generator: Any) -> int:
-        """The generator's seed. If a paired run seeded it anew, that becomes the reference's."""
+        """The generator's seed. In a paired run, the n-th new seed becomes the reference's n-th."""
         seed = generator.initial_seed()
-        if self.state.is_paired and self.last_seeds.get(generator._cdata) != seed:
-            index = len(self.seeds)
-            self.seeds.append(seed)
-            if index < len(self.held_seeds) and self.held_seeds[index] != seed:
-                generator.manual_seed(self.held_seeds[index])
-            self.last_seeds[generator._cdata] = generator.initial_seed()
+        if self.state.is_paired:
+            if seed not in self.held_as:
+                self.seeds.append(held := next(self.held_seeds, seed))
+                self.held_as |= {held: held, seed: held}
+            if self.held_as[seed] != seed:
+                generator.manual_seed(self.held_as[seed])
         return seed
 
     def finish(self) -> None:
@@ -256,9 +265,9 @@ def _default_generator(values: dict[str, Any], tensors: Sequence[Tensor]) -> Any
     device = torch.device(values.get("device") or (tensors[0].device if tensors else "cpu"))
     if device.type == "cpu":
         return torch.default_generator
-    module = getattr(torch, device.type, None)
+    module: Any = getattr(torch, device.type, None)
     if generators := getattr(module, "default_generators", None):
-        return generators[module.current_device() if device.index is None else device.index]  # type: ignore[union-attr]
+        return generators[module.current_device() if device.index is None else device.index]
     return None
 
 

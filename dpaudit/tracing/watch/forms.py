@@ -4,6 +4,7 @@ A form says that entry j of a stretch of memory is a public value, plus multiple
 Gaussian draws, plus multiples of entries of sums of data. Each of those is named with its offset.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -148,7 +149,7 @@ def pieces(span: Span) -> Iterator[Span]:
         yield span
         return
     ends = {span.start, span.stop, *(end for end in ends if span.start < end < span.stop)}
-    for start, stop in zip(sorted(ends), sorted(ends)[1:], strict=False):
+    for start, stop in itertools.pairwise(sorted(ends)):
         piece = span.cut(start, stop)
         form = piece.form
         for release in earlier(piece):
@@ -161,5 +162,5 @@ def pieces(span: Span) -> Iterator[Span]:
 def overlaps_itself(span: Span) -> bool:
     """Whether two of its entries share an entry of a draw."""
     places = sorted((id(draw), at) for draw, at, _ in span.form.noise)
-    pairs = zip(places, places[1:], strict=False)
+    pairs = itertools.pairwise(places)
     return any(a[0] == b[0] and b[1] - a[1] < span.length for a, b in pairs)

@@ -166,7 +166,7 @@ class Linear:
             return None
         if name.startswith("div") and not (factor := factor and 1 / factor):
             return None
-        spans = forms.scaled(spans, float(factor))
+        spans, label = forms.scaled(spans, float(factor)), label if factor else _released(label)
         if is_uneven:
             spans = [span._replace(form=replace(span.form, is_uneven=True)) for span in spans]
         if name.endswith("_") and not self._aligned(value, spans, args[0]):
@@ -184,7 +184,7 @@ class Linear:
         found = [self.spans(part) if part.is_contiguous() else None for part in parts]
         if "out" in kwargs or not is_first or not all(found) or not parts[0].numel():
             return None
-        result, label, spans = func(*args, **kwargs), None, []
+        result, label, spans = func(*args, **kwargs), None, list[Span]()
         for part, some in zip(parts, found, strict=True):
             label = labels.join(label, labels.label_of(part))
             spans += [span.moved(spans[-1].stop if spans else 0) for span in some or ()]
@@ -251,11 +251,9 @@ class Linear:
         if (pinned := self.releases.pin(one, result, deviation, is_weight)) is not None:
             pinned = pinned.to(result)
             result.copy_(pinned if holes is None else torch.where(holes, result, pinned))
-        if exposed or labels.is_data(noise_label):
-            released = _released(
-                labels.join(released, labels.join(noise_label, (exposed and data) or None))
-            )
-        return self.write(result, spans, released)
+        unpinned = labels.join(noise_label, data if exposed else None)
+        label = _released(labels.join(released, unpinned)) if labels.is_data(unpinned) else released
+        return self.write(result, spans, label)
 
     def _merged(self, operands: Sequence[Tensor], found: Sequence[Any]) -> Label | None:
         """The label of a sum of two noisy values. Noise that joins a release is a part of it."""
@@ -293,6 +291,12 @@ class Linear:
     ) -> Tensor:
         """Noise plus something that it does not protect."""
         note = labels.peek(addend) if isinstance(addend, Tensor) else None
+        if (
+            isinstance(addend, Tensor)
+            and not _has_sums(spans)
+            and not (note and note.label is CONSTANT)
+        ):
+            self.state.note_noise(addend.shape)
         if note and labels.is_data(note.label) and not note.is_weight:
             self.use(noise)
             spans = []

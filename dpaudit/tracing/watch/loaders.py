@@ -1,4 +1,4 @@
-"""Data loaders: which rows each batch has, and the same random transforms for a record in every run."""
+"""Data loaders: each batch's rows, and the same random transforms in every paired run."""
 
 import collections
 import os

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from dpaudit.core.errors import AuditError
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import ALL, Source
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.census import row_digests
 from dpaudit.tracing.watch.state import State, as_array
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
-_MOST_LABELS, _MOST_REPLACED = 1000, 4
+_MOST_LABELS, _MOST_REPLACED, _KEPT = 1000, 4, 40
 _MARKED = labels.of_source(Source("marked"), labels.DATA)
 
 
@@ -41,34 +41,40 @@ class Marked:
                 note.label, note.spans = _MARKED, []
         return data
 
-    def _changed(self, data: Any) -> Any:
+    def _changed(self, data: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Columns of one length are taken to be parts of the same records."""
         columns: list[Any] = []
-        _rebuilt(data, lambda column: (columns.append(column), column)[1], top=True)
-        ledger, by_size = self.state.ledger, {len(column): [] for column in columns}  # type: dict[int, list[Any]]
-        for column in columns:
-            by_size[len(column)].append(column)
-        changed: dict[int, Any] = {}
-        for size, some in by_size.items():
-            if size not in ledger.marked:
-                is_array = isinstance(some[0], np.ndarray | Tensor) and self.state.is_paired
-                is_read = is_array and self.plan.reference is None
-                ledger.marked[size] = row_digests(
-                    _values(some[0]).reshape(size, -1) if is_read else []
-                )
-            if self.plan.change and size > 1:
-                sources, rows = self._design(size, [_classes(column) for column in some])
-                changed |= {id(c): _taken(c, s, rows) for c, s in zip(some, sources, strict=True)}
-        remaining = iter(columns)
-        return (
-            _rebuilt(data, lambda column: changed.get(id(next(remaining)), column), top=True)
-            if changed
-            else data
-        )
 
-    def _design(self, size: int, classes: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
+        def listed(column: Any) -> Any:
+            columns.append(column)
+            return column
+
+        for part in data:
+            _rebuilt(part, listed)
+        changed: dict[int, Any] = {}
+        for size in dict.fromkeys(map(len, columns)):
+            some = [column for column in columns if len(column) == size]
+            self._count(size, some[0])
+            if self.plan.leave_out and ALL in self.plan.samplers:
+                sources, rows = [np.arange(size - 1)] * len(some), np.arange(0)
+            elif self.plan.change and size > 1:
+                sources, rows = self._design(size, some)
+            else:
+                continue
+            changed |= {id(c): _taken(c, s, rows) for c, s in zip(some, sources, strict=True)}
+        others = (changed.get(id(column), column) for column in columns)
+        return tuple(_rebuilt(part, lambda _: next(others)) for part in data) if changed else data
+
+    def _count(self, size: int, column: Any) -> None:
+        is_reference = self.state.is_paired and self.plan.reference is None
+        is_read = is_reference and size and isinstance(column, np.ndarray | Tensor)
+        rows: Any = _values(column).reshape(size, -1) if is_read else []
+        self.state.ledger.marked.setdefault(size, row_digests(rows))
+
+    def _design(self, size: int, columns: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
         """For each column, the row that each row is taken from; and the rows that change."""
         plan, rng, own = self.plan, self.state.rng("marked", size), np.arange(size)
-        known = [one for one in classes if one is not None]
+        known = [one for one in map(_classes, columns) if one is not None]
         if plan.change in ("all", "trained"):
             # A plain shuffle would leave means and counts as they are.
             is_part = (
@@ -76,24 +82,26 @@ class Marked:
             )
             rows = own[plan.trained] if is_part else own
             kept = [np.unique(one, return_index=True)[1] for one in known]
-            rows = np.setdiff1d(rows, np.concatenate([own[:0], *kept]))
+            kept.append(rng.choice(size, min(_KEPT, size // 8), replace=False))
+            rows = np.setdiff1d(rows, np.setdiff1d(np.concatenate(kept), _extremes(columns)))
+            self.state.ledger.kept = max(self.state.ledger.kept, len(kept[-1]))
             part = rng.choice(size, max(2, size // 10), replace=False)
-            sources = [own.copy() for _ in classes]
+            sources = [own.copy() for _ in columns]
             for source in sources:
                 source[rows] = rng.choice(part, len(rows))
             return sources, rows
         label = known[-1] if known else np.zeros(size, int)
         counts = np.bincount(label)
         chosen = [c for c in np.argsort(counts, kind="stable") if counts[c] > 1]
-        chosen = chosen[: _MOST_REPLACED if plan.samplers else 1] or [label[0]]
+        chosen = chosen[:_MOST_REPLACED] or [label[0]]
         rows, source = np.array([rng.choice(own[label == c]) for c in chosen]), own.copy()
         for row in rows:
-            is_alike = plan.change == "same-labels" or len(counts) == 1
-            others = own[((label == label[row]) == is_alike) & (own != row)]
+            wanted = label[row] if plan.change == "same-labels" else counts.argmax()
+            others = own[(label == wanted) & (own != row)]
             source[row] = rng.choice(others if len(others) else own[own != row])
         self.replaced |= {(size, int(row)) for row in rows}
         self.state.ledger.replaced = len(self.replaced)
-        return [source] * len(classes), rows
+        return [source] * len(columns), rows
 
     def change_file(self, path: Path) -> None:
         """Write this run's version of the file that `--data` names, inside the sandbox."""
@@ -104,19 +112,19 @@ class Marked:
                 write(content)
 
 
-def _rebuilt(data: Any, change: Callable[[Any], Any], top: bool = False) -> Any:
+def _rebuilt(data: Any, change: Callable[[Any], Any]) -> Any:
     """`data` with `change` made to each of its columns. A column has one entry for each record."""
-    if top or (isinstance(data, tuple) and all(hasattr(one, "shape") for one in data)):
+    if isinstance(data, tuple) and all(hasattr(one, "shape") for one in data):
         return tuple(_rebuilt(one, change) for one in data)
     if isinstance(data, Mapping):
-        return {key: _rebuilt(one, change) if np.ndim(one) else one for key, one in data.items()}
+        return {key: _rebuilt(one, change) if _has_rows(one) else one for key, one in data.items()}
     if type(data) is TensorDataset:
         return TensorDataset(*map(change, data.tensors))
     if hasattr(data, "iloc") and data.ndim == 2:
-        result = data.copy()
-        for place in range(data.shape[1]):
-            result.isetitem(place, change(data.iloc[:, place]))
-        return result
+        import pandas as pd
+
+        parts = [change(data.iloc[:, place]) for place in range(data.shape[1])]
+        return pd.concat(parts, axis=1).set_axis(data.columns, axis=1)
     if (
         isinstance(data, np.ndarray)
         and data.ndim == 2
@@ -128,7 +136,7 @@ def _rebuilt(data: Any, change: Callable[[Any], Any], top: bool = False) -> Any:
         return list(
             zip(*(change(list(column)) for column in zip(*data, strict=False)), strict=True)
         )
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")) or isinstance(data, str):
+    if not _has_rows(data):
         raise AuditError(
             f"private: a {type(data).__name__} has no rows. Give arrays, tensors, data frames, "
             "lists or data sets."
@@ -136,8 +144,20 @@ def _rebuilt(data: Any, change: Callable[[Any], Any], top: bool = False) -> Any:
     return change(data)
 
 
+def _has_rows(data: Any) -> bool:
+    is_one = isinstance(data, str | bytes) or getattr(data, "ndim", 1) == 0
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_one
+
+
 def _values(column: Any) -> np.ndarray:
     return as_array(column) if isinstance(column, Tensor) else np.asarray(column)
+
+
+def _extremes(columns: list[Any]) -> list[int]:
+    """The rows that hold a real-valued column's least or largest entry."""
+    arrays = (_values(one) for one in columns if hasattr(one, "shape") and _classes(one) is None)
+    rows = (one.reshape(len(one), -1) for one in arrays if one.dtype.kind == "f" and one.size)
+    return [int(row) for one in rows for row in (one.max(1).argmax(), one.min(1).argmin())]
 
 
 def _classes(column: Any) -> np.ndarray | None:
@@ -164,9 +184,11 @@ def _taken(column: Any, source: np.ndarray, rows: np.ndarray) -> Any:
     if hasattr(column, "iloc"):
         if column.dtype.kind == "f":
             return type(column)(
-                _taken(column.to_numpy(), source, rows), column.index, name=column.name
+                _taken(column.to_numpy(), source, rows),
+                column.index[: len(source)],
+                name=column.name,
             )
-        return column.iloc[source].set_axis(column.index)
+        return column.iloc[source].set_axis(column.index[: len(source)])
     if isinstance(column, np.ndarray):
         values = column[source]
         if values.dtype.kind == "f" and _classes(column) is None and (values % 1 > 0).any():
@@ -180,7 +202,11 @@ def _taken(column: Any, source: np.ndarray, rows: np.ndarray) -> Any:
     if hasattr(column, "select"):  # Hugging Face's data sets.
         return column.select(source.tolist())
     kind, changed = type(column), copy.copy(column)
-    methods = {"__getitem__": lambda _, row: column[int(source[row])], "__getitems__": None}
+    methods: dict[str, Any] = {
+        "__getitem__": lambda _, row: column[int(source[row])],
+        "__getitems__": None,
+    }
+    methods["__len__"] = lambda _: len(source)
     changed.__class__ = type(kind.__name__, (kind,), methods)
     return changed
 
@@ -234,7 +260,7 @@ def _delimited(path: Path) -> tuple[Callable[[Path], Any], Callable[[Any], Any]]
         text = io.StringIO()
         text.writelines(f"{line}\n" for line in lines[: found.skipped])
         writer = csv.writer(text, delimiter=found.separator, lineterminator="\n")
-        for old, new in zip(rows, zip(*columns.values(), strict=True), strict=True):
+        for old, new in zip(rows, zip(*columns.values(), strict=True), strict=False):
             writer.writerow(
                 o if isinstance(n, float) and float(o) == n else n
                 for o, n in zip(old, new, strict=True)

@@ -1,4 +1,4 @@
-"""Calls of models and their backward passes: the inputs that they take, and the weights they hold."""
+"""Calls of models and their backward passes: their inputs, and their weights."""
 
 import collections
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch.batches import key_of
 from dpaudit.tracing.watch.labels import DATA, Label, Note
 from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.state import State, around, digest
@@ -25,7 +26,8 @@ class Models:
         self.called: collections.OrderedDict[int, tuple[nn.Module, dict[str, Tensor]]]
         self.called = collections.OrderedDict()
         """The latest models, each with the weights that it was last seen to be called with."""
-        self.unnoised, self.last_trained = 0, None
+        self.unnoised = 0
+        self.last_trained: object = None
 
     def watch(self) -> None:
         around(nn.Module, "_call_impl", self._call)
@@ -42,6 +44,8 @@ class Models:
             borrowed: list[tuple[Note, Label | None]] = []
             if is_model:
                 args, label = self._inputs(args, kwargs, borrowed)
+                if state.plan.pins_weights:
+                    self._pin(model, label)
         if is_model and self.releases.is_over(label):
             state.stop()
         state.has_begun |= is_model
@@ -74,6 +78,13 @@ class Models:
             self.called.popitem(last=False)
         return True
 
+    def _pin(self, model: nn.Module, label: Label | None) -> None:
+        weights = self.called.get(id(model), (model, {}))[1]
+        for tensor in weights.values():
+            label = labels.join(label, labels.label_of(tensor))
+        with torch._C._DisableFuncTorch():
+            self.releases.pin_weights(key_of(label), weights)
+
     def _inputs(
         self, args: Any, kwargs: Any, borrowed: list[tuple[Note, Label | None]]
     ) -> tuple[Any, Label | None]:
@@ -86,7 +97,10 @@ class Models:
             note = labels.note_of(tensor)
             label = note.label
             is_marked = label and label.flags & DATA and not label.flags & labels.REDUCED
-            if note.is_weight or (label is not None and (label.batches or not is_marked)):
+            is_loaded = label is None or (
+                not label.chains and {source.kind for source in label.sources} == {"statistic"}
+            )
+            if note.is_weight or (label and label.batches) or not (is_marked or is_loaded):
                 continue
             size = len(tensor) if tensor.dim() else 1
             if batch := self.batches.presumed(size) or (

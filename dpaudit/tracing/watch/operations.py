@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels, linear
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
 from dpaudit.tracing.watch.draws import Draws
@@ -24,6 +25,7 @@ _MOVES = (
 _OVERWRITES = ("copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_")
 _ACCUMULATES = ("add", "baddbmm", "index_add", "scatter_add", "cat", "stack", "sum", "mean")
 _UNCHANGED = ("_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size")
+_FUSED = {"addmm": aten.mm.default, "addmv": aten.mv.default, "addcmul": aten.mul.Tensor}
 _SEEDED = Label(GRADIENT)
 
 
@@ -97,7 +99,7 @@ class Operations(TorchDispatchMode):
             value = func(*args)
             found = scalars.taken_out(args[0], value)
             scalars.last = None if found is value else found
-            return value
+            return getattr(found, "plain", found)
         if scalars.recent and name in linear.ADDITIONS and type(args[1]) is float:
             number = scalars.recent.get(args[1])
             if number is not None and number.tensor is not None and func._overloadname == "Tensor":
@@ -107,8 +109,9 @@ class Operations(TorchDispatchMode):
         label, is_loaded, noisy = self._read(() if kind.takes_shape else (*args, *kwargs.values()))
         if noisy:
             if (result := self._linear(func, kind, args, kwargs)) is not None:
-                self._note_update(result, labels.label_of(result))
-                return result
+                if isinstance(result, Tensor):
+                    self._note_update(result, labels.label_of(result))
+                return None if kind.written and name.startswith("_foreach") else result
             if name in _OVERWRITES:
                 noisy = [tensor for tensor in noisy if tensor is not args[0]]
             is_bare = [self.linear.use(tensor) for tensor in noisy]
@@ -124,7 +127,7 @@ class Operations(TorchDispatchMode):
         if self.state.backwards:
             label = join(label, _SEEDED)
         if label is None or label is CONSTANT:
-            label = None if is_loaded else CONSTANT
+            label = self._of_loaded(kind, args, result) if is_loaded else CONSTANT
         elif kind.reduces and label.flags & DATA:
             label = _reduced(label)
             if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize < 4:
@@ -139,6 +142,16 @@ class Operations(TorchDispatchMode):
             self.draws.compared(name, args, result)
         return result
 
+    def _of_loaded(self, kind: _Kind, args: Sequence[Any], result: Any) -> Label | None:
+        """The label of what is computed from unlabelled tensors, if it sums up their rows."""
+        rows = args[0] if args else None
+        if not kind.reduces or self.state.calls or not isinstance(rows, Tensor) or not rows.dim():
+            return None
+        is_summary = isinstance(result, Tensor) and result.shape[:1] != rows.shape[:1]
+        if not is_summary or rows.requires_grad or len(rows) < FEWEST_RECORDS:
+            return None
+        return labels.of_source(Source("statistic", len(rows), self.state.line()))
+
     def _cast(self, number: Tensor, like: Tensor) -> Tensor:
         if like.dim() or not like.is_floating_point():
             return number
@@ -151,7 +164,7 @@ class Operations(TorchDispatchMode):
         for value in values:
             if isinstance(value, Tensor):
                 note = labels.peek(value)
-                other = note and note.label
+                other = note.label if note else None
                 if note and note.spans:
                     noisy.append(value)
                 is_loaded = is_loaded or other is None
@@ -168,6 +181,8 @@ class Operations(TorchDispatchMode):
 
     def _linear(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = kind.name.removeprefix("_foreach_")
+        if name.rstrip("_") in _FUSED and (spans := self.linear.spans(args[0])):
+            return self._fused(name, args, kwargs) if spans[0].form.is_bare else None
         if name not in self.handlers:
             return None
         if name == kind.name:
@@ -179,7 +194,20 @@ class Operations(TorchDispatchMode):
             others = [one[place] if isinstance(one, list | tuple) else one for one in args[1:]]
             single = getattr(aten, name).Tensor if others else getattr(aten, name).default
             results.append(self._run(single, _kind(single), (tensor, *others), kwargs))
-        return () if name.endswith("_") else results
+        return results
+
+    def _fused(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Noise plus a product, in one operation, as its separate parts."""
+        if "out" in kwargs or not labels.is_data(self._read(args[1:])[0]):
+            return None
+
+        def run(func: Any, *operands: Any, **options: Any) -> Any:
+            return self._run(func, _kind(func), operands, options)
+
+        product, in_place = run(_FUSED[name.rstrip("_")], *args[1:3]), name.endswith("_")
+        noise = run((aten.mul_ if in_place else aten.mul).Tensor, args[0], kwargs.get("beta", 1))
+        alpha = kwargs.get("alpha", kwargs.get("value", 1))
+        return run((aten.add_ if in_place else aten.add).Tensor, noise, product, alpha=alpha)
 
     def _overwrite(
         self, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any], label: Label | None

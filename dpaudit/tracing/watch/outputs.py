@@ -1,4 +1,4 @@
-"""What a run leaves: the files that it writes, the models that it holds, and the weights it loads."""
+"""The files that a run writes, the models that it holds, and the weights that it loads."""
 
 import contextlib
 import hashlib
@@ -145,10 +145,18 @@ class Outputs:
             for k, v in entries.items()
             if id(v) not in own and isinstance(v, Tensor | float)
         }
-        found.sha256 = whole.hex()
+        found.sha256, found.has_seed = whole.hex(), any(map(self._is_seed, entries.values()))
         if not entries:
             found.others = {"": whole}
         return found
+
+    def _is_seed(self, entry: Any) -> bool:
+        """The state of one of torch's generators begins with its seed."""
+        if isinstance(entry, Tensor) and entry.dtype == torch.uint8 and entry.dim() == 1:
+            entry = int.from_bytes(entry[:8].numpy().tobytes(), sys.byteorder)
+        elif isinstance(entry, Tensor) and entry.dtype == torch.int64 and entry.numel() == 1:
+            entry = int(entry)
+        return isinstance(entry, int | str) and str(entry) in map(str, self.state.ledger.seeds)
 
     @property
     def of_models(self) -> set[bytes]:

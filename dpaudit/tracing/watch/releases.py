@@ -3,6 +3,7 @@
 import array
 import collections
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Role, Source, Step
-from dpaudit.tracing.watch import forms, labels
+from dpaudit.tracing.ledger import ALL, Key, Role, Source, Step, Table
+from dpaudit.tracing.watch import forms
 from dpaudit.tracing.watch.batches import Batches, newest
 from dpaudit.tracing.watch.forms import Draw, Form, Span
 from dpaudit.tracing.watch.labels import Label
@@ -56,6 +57,7 @@ class Releases:
         self.noise_states, self.noise_lines = array.array("q"), array.array("H")
         self.lines: list[str] = []
         self.unheld = 0
+        self.pinned: set[Key] = set()
 
     def is_over(self, label: Label | None) -> bool:
         """Whether `label` is of a batch beyond the last step that is asked for."""
@@ -73,10 +75,10 @@ class Releases:
             batches = frozenset([presumed])
             masked = {
                 s for s in label.sources if s.kind == "input" and s.name[1] == presumed.population
-            }  # type: ignore[index]
+            }
             label = label._replace(sources=label.sources - masked)
         batch = max(batches, key=lambda batch: batch.serial, default=None)
-        key = batch.key if batch else ("all", label.age)
+        key = batch.key if batch else (ALL, label.age)
         key = next((one.step.key for span in spans for one, *_ in span.form.sums), key)
         if key not in self.steps:
             if self.plan.stop_after and len(self.steps) >= self.plan.stop_after:
@@ -97,6 +99,9 @@ class Releases:
                 self.chain(step.chain), *map(self.chain, {chain, *label.chains})
             )
         self.batches.count_in(step, batches)
+        if key[0] == ALL and self.ledger.marked:
+            step.batches, step.tables, step.size = (key,), (ALL,), max(self.ledger.marked)
+            self.ledger.tables.setdefault(ALL, Table(step.size, ALL))
         step.unnoised = step.unnoised or label.line
         step.rounds += label.age not in found.ages
         found.ages.add(label.age)
@@ -162,6 +167,17 @@ class Releases:
         seed = number(digest((self.plan.seed, one.key))) % 2**63
         noise = np.random.default_rng(seed).standard_normal(value.shape, np.float32)
         return torch.from_numpy(np.asarray(deviation * noise))
+
+    def pin_weights(self, key: Key, weights: Mapping[str, Tensor]) -> None:
+        """Start a compared step from the reference's weights."""
+        if self.tape is None or key not in self.plan.roles or key in self.pinned:
+            return
+        self.pinned.add(key)
+        for name, tensor in weights.items():
+            if self.tape.is_recording and self.tape.has_room((key, name), tensor):
+                self.tape.write((key, name), tensor)
+            elif self.plan.leave_out and (found := self.tape.read((key, name), tensor)) is not None:
+                tensor.data.copy_(found)
 
     def use(self, span: Span) -> Source | None:
         """Record that something other than a linear operation reads `span`, and any fault."""

@@ -98,8 +98,9 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
         scalars.close()
         linear.finish()
         outputs.finish(changed())
-        for part in (scalars, draws, accountants):
-            part.finish()
+        scalars.finish()
+        draws.finish()
+        accountants.finish()
         releases.finish(draws.states)
     del kept
     ledger.libraries = ("torch", *(opacus.MODULES if ledger.engines else ()))
@@ -114,7 +115,7 @@ def _prepare(state: State) -> None:
     plan = state.plan
     if state.is_paired:
         entropy = random.Random(plan.seed)
-        os.urandom = random._urandom = entropy.randbytes  # type: ignore[attr-defined,assignment]
+        os.urandom = random._urandom = entropy.randbytes  # type: ignore[attr-defined]
         torch.seed = torch.random.seed = lambda: torch.manual_seed(
             entropy.getrandbits(63)
         ).initial_seed()
@@ -126,9 +127,9 @@ def _prepare(state: State) -> None:
     if plan.threads:
         torch.set_num_threads(plan.threads)
 
-    def uncompiled(_: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def uncompiled(wrap: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state.ledger.is_compiled = True
-        return _(*args, **kwargs)
+        return wrap(*args, **kwargs)
 
     def refuse(*_: Any, **__: Any) -> None:
         raise AuditError(_ONE_PROCESS)

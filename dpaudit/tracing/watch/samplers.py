@@ -88,7 +88,7 @@ class Samplers:
             def __ge__(self, level: Any) -> Any:
                 return self._compared(level, False, np.asarray(self) >= level)
 
-            def __array_wrap__(self, array: Any, *_: Any) -> Any:  # type: ignore[override]
+            def __array_wrap__(self, array: Any, *_: Any) -> Any:
                 samplers._loose()
                 return np.asarray(array)[()]
 
@@ -97,6 +97,11 @@ class Samplers:
 
         def drawn(name: str, draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             result, state = draw(*args, **kwargs), self.state
+            is_noise = name in ("normal", *_OTHER_NOISE) or (
+                name in _GAUSSIAN and np.ndim(result) < 2
+            )
+            if is_noise and not state.is_busy:
+                state.note_noise(np.shape(result))
             if state.is_busy or state.calls or (state.fetches and name not in _UNIFORM):
                 return result
             is_row = np.ndim(result) == 1 and len(result) >= FEWEST_RECORDS
@@ -145,11 +150,11 @@ class Samplers:
         generator = subclass(np.random.Generator)
         around(np.random, "default_rng", lambda make, *a, **k: self._own(generator, make(*a, **k)))
         for name in ("gauss", "normalvariate", "expovariate"):
-            around(
-                random,
-                name,
-                lambda draw, *args, **kwargs: (self._loose(), draw(*args, **kwargs))[1],
-            )
+            around(random, name, self._unfollowed)
+
+    def _unfollowed(self, draw: Callable[..., float], *args: Any, **kwargs: Any) -> float:
+        self._loose()
+        return draw(*args, **kwargs)
 
     def _own(self, kind: type, made: Any) -> Any:
         """The user's generators are watched. A library's, and the watch's own, stay as they are."""

@@ -80,6 +80,7 @@ class Scalars:
         self.last: _Followed | None = None
         self.escaped: dict[object, str] = {}
         self.flipped: set[str] = set()
+        self.distorted: dict[str, tuple[int, float]] = {}
 
     def followed(self, value: Any, label: Label | None, tensor: Tensor | None = None) -> Any:
         is_known = label is not None and (label.flags or label.chains or label.sources)
@@ -103,12 +104,28 @@ class Scalars:
             self.escaped |= {d.site: d.line for d, *_ in spans[0].form.noise if not d.is_early}
         else:
             self.linear.use(tensor)
-        self._read_out(label)
-        return self.followed(value, label, copy)
+        factor = self._read_out(label, value, copy is None)
+        return self.followed(value if factor == 1 else value * factor, label, copy)
 
-    def _read_out(self, label: Label | None) -> None:
-        if label and label.batches and not (self.state.calls or self.state.backwards):
-            self.ledger.read_out = True
+    def _read_out(self, label: Label | None, value: Any = None, is_free: bool = False) -> Any:
+        """Note that data leave a tensor, and return the factor by which this run distorts them.
+
+        The program's branches on them cannot all be seen. So one run reverses their order, and
+        makes some huge and some tiny.
+        """
+        if not label or not labels.is_data(label) or self.state.calls or self.state.backwards:
+            return 1
+        if not label.sources <= self.ledger.read_out.keys():
+            self.ledger.read_out = (
+                dict.fromkeys(label.sources, self.state.line()) | self.ledger.read_out
+            )
+        if not is_free or type(value) is not float or not label.sources & self.state.plan.distorted:
+            return 1
+        if not 0 < abs(value) < math.inf:
+            return 1
+        count, first = self.distorted.get(place := self.state.place(), (0, value))
+        self.distorted[place] = count + 1, first
+        return {4: 1e6, 6: 1e-9}.get(count % 7, min(1e6, max(1e-6, abs(first / value))) ** 3)
 
     def noise(self, value: float, deviation: float, draw: Draw) -> Any:
         label = labels.of_source(Source("draw", draw.site, draw.line))
@@ -204,6 +221,12 @@ class Scalars:
                 self.escaped |= {draw.site: draw.line for draw in draws if not draw.is_early}
                 with self.state.busy():
                     self.linear.use(labels.unwrapped(tensor))
+            if not self.state.is_busy and labels.is_data(label := labels.label_of(tensor)):
+                with self.state.busy():
+                    is_real = self.state.plan.distorted and tensor.is_floating_point()
+                    size = float(tensor.detach().abs().mean()) if is_real else None
+                    if (factor := self._read_out(label, size, True)) != 1:
+                        tensor = tensor * factor
             return original(tensor, *args, **kwargs)
 
         def shown(original: Callable[..., Any], tensor: Tensor, **kwargs: Any) -> str:

@@ -7,7 +7,7 @@ import inspect
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
@@ -55,6 +55,13 @@ class State:
         self.ledger.stopped = True
         raise Stop
 
+    def note_noise(self, shape: Sequence[int]) -> None:
+        """Record noise of this shape that is on no release."""
+        ledger = self.ledger
+        ledger.has_other_noise = True
+        if ledger.marked and not self.has_begun and not ledger.marked.keys() & set(shape[:1]):
+            ledger.noised_statistic = ledger.noised_statistic or self.line()
+
     def line(self) -> str:
         """The line of the user's own code that is running."""
         frame = next((frame for frame in frames() if is_users(frame.f_code)), None)
@@ -95,10 +102,11 @@ def _short(file: str, folder: Path) -> str:
 
 def as_array(tensor: Tensor) -> np.ndarray:
     """Its values on the host. The watch must be busy."""
-    tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).detach().cpu()
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor
-    is_odd = tensor.is_floating_point() and tensor.element_size() < 4
-    return (tensor.float() if is_odd else tensor).numpy()
+    with torch._C._DisableFuncTorch():
+        tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).detach().cpu()
+        tensor = tensor.dequantize() if tensor.is_quantized else tensor
+        is_odd = tensor.is_floating_point() and tensor.element_size() < 4
+        return (tensor.float() if is_odd else tensor).numpy()
 
 
 def digest(value: Any) -> bytes:

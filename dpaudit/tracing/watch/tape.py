@@ -35,7 +35,7 @@ class Tape:
             self.index[key] = self.size, value.shape, value.dtype
             self.size += len(raw)
         self.file.seek(self.index[key][0])
-        self.file.write(raw)
+        self.file.write(raw.data)
 
     def read(self, key: Any, like: Tensor) -> Tensor | None:
         """The value `key` on the host, if the reference had one of this shape and type."""
@@ -44,7 +44,7 @@ class Tape:
             return None
         raw = torch.empty(like.nbytes, dtype=torch.uint8, device="cpu")
         self.file.seek(start)
-        self.file.readinto(raw.numpy())  # type: ignore[attr-defined]
+        self.file.readinto(raw.numpy().data)
         return raw.view(like.dtype).reshape(like.shape)
 
     def close(self) -> None:

@@ -1,0 +1,107 @@
+"""The claimed noise multiplier, sampling rate and steps, against those that were measured."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from dpaudit.accountants import schedules
+from dpaudit.tracing.premises.faults import POISSON, Fault, at
+from dpaudit.tracing.premises.mechanism import Mechanism
+from dpaudit.tracing.premises.shifts import Shift
+
+
+def faults(ran: Mechanism) -> Iterator[Fault]:
+    """Each parameter that is less private than claimed, unless the others make up for it."""
+    found = [*_of_noise(ran), *_of_rate(ran), *_of_steps(ran)]
+    if found and ran.stated_schedule and not ran.runs.watch.stopped:
+        claimed = schedules.account(ran.stated_schedule, ran.claimed.delta).epsilon
+        if ran.whole.upper(ran.claimed.delta).epsilon <= claimed * (1 + 1e-6):
+            return
+    for fault in found:
+        is_sure = fault.pair or ran.shifts.is_bounded or ran.has_no_spare_noise
+        yield fault if is_sure else replace(fault, is_proved=False)
+
+
+def _of_noise(ran: Mechanism) -> Iterator[Fault]:
+    claims = {step.key: stated[0] for step in ran.steps if (stated := ran.stated(step))}
+    shifts, limit = ran.shifts, 1 + ran.shifts.tolerance
+    ratios = [shift.size * claims.get(shift.step.key, 0) for shift in shifts.proofs]
+    typical, slack = shifts.typical(ratios)
+    if max(ratios, default=0) > limit or typical > 1 + slack:
+        largest = shifts.proofs[ratios.index(max(ratios))]
+        yield _of_excess(ran, largest, claims[largest.step.key])
+        return
+    short = [one for one in ran.measured if one.least * limit < claims.get(one.step.key, 0)]
+    if not short:
+        return
+    one = min(short, key=lambda one: one.least / claims[one.step.key])
+    if shifts.grows and any(engine.clips for engine in ran.runs.watch.engines):
+        cause = (
+            f"What one record adds to the sum{at(one.step.line)} grows with its loss, so the "
+            "engine's clipping is not in effect. Use the model, optimizer and loss that "
+            "make_private returns."
+        )
+        yield Fault("sensitivity", cause, True, shifts.pairs[0])
+        return
+    how = "whose loss is amplified" if shifts.spread < limit else "that goes where noise is least"
+    yield Fault(
+        "sensitivity",
+        f"The noise{at(one.step.line)} would be a multiplier of only {one.least:.4g}, and not the "
+        f"claimed {claims[one.step.key]:.4g}, for a record {how}. No real record was seen to do "
+        "that. Clip each record, and pay for everything that is noised.",
+    )
+
+
+def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
+    """The cause of a shift beyond the claim. The first rule that fits is taken."""
+    step, shifts = shift.step, ran.shifts
+    moved = (
+        f"A real record moves the noised sum{at(step.line)} by {shift.size * claimed:.3g} times "
+        "the clip norm that the claim allows."
+    )
+    if step.rounds > 1 and step.entries > 1.9 * min(s.entries // s.rounds for s in ran.steps):
+        cause = f"The same batch is used in {step.rounds} steps{at(step.line)}. {POISSON}"
+        return Fault("sampling", cause, True, shift.pair)
+    if len(step.deviations) > 1:
+        low, high = min(step.deviations), max(step.deviations)
+        cause = (
+            f"{moved} Its parts get unequal noise, from {low:.4g} to {high:.4g}, which together is "
+            "too little noise. Pay for every tensor and every count."
+        )
+        return Fault("noise", cause, True, shift.pair)
+    if shifts.is_usual(shift):
+        cause = (
+            f"There is too little noise{at(step.line)}: it is a multiplier of "
+            f"{1 / shift.size:.4g}, and {claimed:.4g} is claimed. Its deviation must be the "
+            "multiplier times the norm that all of one record's gradients, together, are clipped "
+            "to."
+        )
+        return Fault("noise", cause, True, shift.pair)
+    why = "It counts twice, its norm is computed wrongly, or it changes what its batch-mates add"
+    why = "Its gradient is not clipped" if shifts.grows else why
+    cause = f"{moved} {why}. Clip each record once, by itself."
+    return Fault("sensitivity", cause, True, shift.pair)
+
+
+def _of_rate(ran: Mechanism) -> Iterator[Fault]:
+    for step in ran.steps:
+        if (stated := ran.stated(step)) and step.rate and step.rate > stated[1] * 1.001:
+            yield Fault(
+                "sampling",
+                f"The batches that are noised{at(step.line)} are larger than accounted for: they "
+                f"are drawn at the rate {step.rate:.4g}, and {stated[1]:.4g} is claimed.",
+                True,
+            )
+            return
+
+
+def _of_steps(ran: Mechanism) -> Iterator[Fault]:
+    watch, stated = ran.runs.watch, ran.stated_steps
+    if ran.claimed.event:
+        if (taken := len(ran.whole.steps)) > stated:
+            cause = f"One record can be in {taken:,} noised steps, but {stated:,} are claimed."
+            yield Fault("steps", f"{cause} Account for all of them.", ran.whole.is_certain)
+    elif watch.engines and not (ran.engines or ran.claimed.claim):
+        yield Fault("steps", "The script's accountant saw no step. Give its claim with --epsilon.")
+    elif ran.engines and (taken := len(watch.steps)) > stated + watch.stopped:
+        cause = f"The script takes {taken:,} noised steps, but its accountant saw {stated:,}."
+        yield Fault("steps", f"{cause} Keep its history for the whole training.", True)
