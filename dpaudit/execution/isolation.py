@@ -119,6 +119,8 @@ def _layered(scratch: Path, open_to: Path | None) -> Sandbox:
     try:
         _call("unshare", _NEW_MOUNTS)
     except PermissionError:
+        if (here.stat().st_uid, here.stat().st_gid) != (user, group):
+            raise  # Files of another owner or group could not be changed in a layer.
         _call("unshare", _NEW_USER | _NEW_MOUNTS)
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"{user} {user} 1")

@@ -176,7 +176,7 @@ def _measurement(ran: Mechanism, is_measured: bool, fault: Fault | None) -> Meas
     value = 1 / typical if typical else math.inf
     least = min(value, *(one.least for one in ran.measured)) if shifts.is_bounded else 0.0
     limit = 1 + slack
-    return Measurement(runs, value, (least, value * limit), 1 / limit)
+    return Measurement(runs, value, (least, value * limit), 1 / limit**2)
 
 
 def _warnings(runs: Runs) -> Iterator[str]:

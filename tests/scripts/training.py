@@ -249,7 +249,7 @@ def train(model, data):
             base.zero_grad()
             nn.functional.cross_entropy(plain(x), y).backward()
             base.step()
-    if not on("quiet"):
+    if on("report"):
         print("epsilon", engine.get_epsilon(1e-5))
 
 

@@ -93,13 +93,13 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (opacus, "temperature", "sampling", "did not sample it"),
         (opacus, "cached epochs=3", "sampling", "same batch is used in 3 steps"),
         (opacus, "no-poisson records=3000", "sampling", "shuffling bound"),
-        (opacus, "fixed-size quiet", "sampling", "fixed size of 30"),
+        (opacus, "fixed-size", "sampling", "fixed size of 30"),
         (opacus, "large-batches", "sampling", "larger than accounted"),
         (opacus, "weighted", "sampling", "sampled more often"),
         (opacus, "forget epochs=2", "steps", "accountant saw 20"),
-        (opacus, "accountant=gdp", "steps", "underestimates"),
-        (opacus, "target=1 epochs=3", "steps", "target_epsilon is 4"),
-        (opacus, "rounds=3", "steps", "covers 20 of the 60 steps"),
+        (opacus, "accountant=gdp report", "steps", "underestimates"),
+        (opacus, "target=1 epochs=2", "steps", "target_epsilon is 4"),
+        (opacus, "rounds=3 report", "steps", "covers 20 of the 60 steps"),
     ],
 )
 def test_faults_are_violated_and_named(run, switches, premise, cause):
@@ -175,11 +175,11 @@ def test_shuffling_is_refuted_and_given_the_epsilon_that_holds():
     result = opacus("old-loader records=3000")
     assert result.verdict == "violated" and result.epsilon_upper == pytest.approx(holds)
     assert row(result, "sampling rate").holds and result.epsilon_lower == 0
-    assert opacus("old-loader quiet", epsilon=math.ceil(holds)).verdict == "consistent"
+    assert opacus("old-loader", epsilon=math.ceil(holds)).verdict == "consistent"
 
 
 def test_a_schedule_is_held_to_its_own_composition():
-    result = opacus("noise-schedule clip-schedule accountant=prv epochs=2")
+    result = opacus("noise-schedule clip-schedule accountant=prv epochs=2 report")
     assert result.verdict == "consistent"
     assert result.epsilon_upper == pytest.approx(row(result, "get_epsilon").claimed, abs=0.02)
 
@@ -189,11 +189,11 @@ def test_engines_compose_only_if_they_read_the_same_records():
         dpaudit.account(noise_multiplier=0.6, sample_rate=0.05, steps=steps).epsilon_upper
         for steps in (20, 40)
     )
-    result = opacus("rounds=2 quiet")
+    result = opacus("rounds=2")
     assert result.verdict == "consistent" and result.epsilon_upper == pytest.approx(two)
     assert "composed epsilon" in result.findings[0]
     assert "compose" in opacus("rounds=2", epsilon=one).cause
-    assert opacus("rounds=2 disjoint batch=15", epsilon=one).verdict == "consistent"
+    assert opacus("rounds=2 disjoint batch=15 report", epsilon=one).verdict == "consistent"
 
 
 def test_stop_after_says_what_it_leaves_out():

@@ -162,8 +162,7 @@ class Batches:
             batch = draw or self._new(f"one of {size}", size, rows)
             batch.taken += len(rows)
         self.last_pick = whole, batch
-        if self.waiting and batch in (self.waiting[0], self.waiting[-1]):
-            self.waiting.remove(batch)
+        self._taken_up(batch)
         batch.records = records = batch.records or self._records(source, batch)
         if batch.rate is not None:
             self.ledger.drawn_tables.add(records.name)
@@ -174,6 +173,12 @@ class Batches:
         if batch.altered is None:
             batch.altered = self._altered(batch, records, rows)
         return batch, batch.altered
+
+    def _taken_up(self, batch: Batch) -> None:
+        if self.waiting and batch is self.waiting[-1]:
+            self.waiting.pop()
+        elif self.waiting and batch is self.waiting[0]:
+            self.waiting.popleft()
 
     def _altered(self, batch: Batch, records: Records, rows: np.ndarray) -> np.ndarray:
         """The rows of a batch that no Poisson draw chose, in a paired run."""
@@ -249,6 +254,7 @@ class Batches:
             if batch.key in step.batches:
                 continue
             is_first, batch.is_counted = not step.batches, True
+            self._taken_up(batch)
             step.batches += (batch.key,)
             self.ledger.seeds.update([] if batch.seed is None else [batch.seed])
             if batch.records is None:
