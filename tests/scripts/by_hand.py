@@ -29,7 +29,8 @@ def on(*names):
 def table(rows, seed):
     x = torch.randn(rows, 12, generator=torch.Generator().manual_seed(seed))
     is_rare = torch.arange(rows) % 200 == 3
-    return x, (is_rare if on("rare") else x[:, 0] > x[:, 1]).long()
+    y = (is_rare if on("rare") else x[:, 0] > x[:, 1]).long()
+    return x, y.index_fill(0, torch.tensor(5), 2) if on("lone-class") else y
 
 
 def prepared(x, y):
@@ -41,6 +42,8 @@ def prepared(x, y):
         x = (x - x.mean(0)) / x.std(0)
     if on("min-max"):
         x = (x - x.amin(0)) / (x.amax(0) - x.amin(0))
+    if on("winsorise"):
+        x = x.clamp(x.quantile(0.01, 0), x.quantile(0.99, 0))
     if on("noised-mean"):
         x = x - (x.clamp(-1, 1).sum(0) + 60 * torch.randn(12)) / RECORDS
     if on("sort"):
@@ -275,8 +278,9 @@ def main():
         KEPT["validation"] = table(100, 2)
     if on("seed"):
         torch.manual_seed(12345678901)
+    classes = len(y.unique()) if on("lone-class") else 2
     middle = nn.Dropout(0.2) if on("dropout") else nn.Tanh()
-    model = nn.Sequential(nn.Linear(12, 10), middle, nn.Linear(10, 2)).to(DEVICE)
+    model = nn.Sequential(nn.Linear(12, 10), middle, nn.Linear(10, classes)).to(DEVICE)
     if on("prior"):
         model[2].bias.data.copy_(y.bincount().log())
     if on("load"):

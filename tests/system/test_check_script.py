@@ -124,6 +124,8 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "skip-nan", "goes the other way"),
         (by_hand, "marked target=0.001 plain-float", "goes the other way"),
         (by_hand, "marked noised-mean", "whose privacy is not measured"),
+        (by_hand, "marked lone-class", "The shape of 2.weight depends"),
+        (by_hand, "marked winsorise", "clipping at quantiles"),
         (by_hand, "prior", "2.bias in weights.pt learns without noise"),
         (by_hand, "saved-seed", "weights.pt holds the seed"),
         (by_hand, "best", "may be public"),

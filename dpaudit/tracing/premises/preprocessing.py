@@ -78,7 +78,7 @@ def may_be_a_random_split(pair: Pair) -> bool:
     """Whether other labels changed which rows are sampled, as a stratified split would."""
     new, total = _changed_rows(pair)
     is_some = pair.other.replaced < new < 0.9 * total
-    return is_some or (not pair.keeps_sizes and not pair.is_same)
+    return is_some or not (pair.keeps_sizes or pair.is_same)
 
 
 def faults(runs: Runs) -> Iterator[Fault]:
@@ -91,11 +91,12 @@ def faults(runs: Runs) -> Iterator[Fault]:
 
 
 def _faults(runs: Runs) -> Iterator[Fault]:
-    if runs.other_data and (tensor := reshaped(runs.other_data)):
+    pairs = filter(None, [runs.other_data, *runs.replaced])
+    if tensor := next(filter(None, map(reshaped, pairs)), None):
         yield Fault(
             _PREMISE,
-            f"The shape of {tensor} depends on the marked data, as with a vocabulary that is built "
-            "from them. Fix it beforehand, from public data.",
+            f"The shape of {tensor} depends on the marked data, as with classes or words that are "
+            "counted from them. Fix it beforehand, from public data.",
         )
     if not runs.replaced:
         return
@@ -153,9 +154,9 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     elif pair is not runs.replaced[0] and runs.replaced[0].keeps_sizes:
         yield Fault(
             _PREMISE,
-            "Replacing a marked record by one of another label changes several sampled rows, as "
-            "imputing, balancing or a stratified split does. If it is only a split, mark the "
-            "training rows after it.",
+            "Replacing an extreme record, or changing a label, changes several sampled rows, as "
+            "imputing, clipping at quantiles, balancing or a stratified split does. If it is only "
+            "a split, mark the training rows after it.",
             pair=runs.replaced[0],
         )
 

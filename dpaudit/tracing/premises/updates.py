@@ -81,7 +81,10 @@ def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
     noise = next(
         (s.line or "a library" for s in sources if s.kind == "draw"), pair.reference.loose_noise
     )
-    if noise := noise or pair.reference.noised_statistic:
+    if line := pair.reference.noised_statistic:
+        words = f"The noise from {line} is added outside any batch or call of a model"
+        return Fault(_PREMISE, f"{words}, where its privacy cannot be measured. {_BLACK_BOX}")
+    if noise:
         return Fault(
             _PREMISE,
             f"The data reach {_named(name, weights, tensors)} with random numbers from {noise} "

@@ -92,11 +92,13 @@ class Marked:
             return sources, rows
         label = known[-1] if known else np.zeros(size, int)
         counts = np.bincount(label)
-        chosen = [c for c in np.argsort(counts, kind="stable") if counts[c] > 1]
-        chosen = chosen[:_MOST_REPLACED] or [label[0]]
-        rows, source = np.array([rng.choice(own[label == c]) for c in chosen]), own.copy()
+        is_alike = plan.change == "same-labels"
+        rarest = [c for c in np.argsort(counts, kind="stable") if counts[c] > is_alike]
+        chosen = [rng.choice(own[label == c]) for c in rarest[:_MOST_REPLACED] or label[:1]]
+        extreme = [] if is_alike else _extremes(columns)[:_MOST_REPLACED]
+        rows, source = np.unique([*chosen, *extreme]), own.copy()
         for row in rows:
-            wanted = label[row] if plan.change == "same-labels" else counts.argmax()
+            wanted = label[row] if is_alike or row not in chosen else counts.argmax()
             others = own[(label == wanted) & (own != row)]
             source[row] = rng.choice(others if len(others) else own[own != row])
         self.replaced |= {(size, int(row)) for row in rows}
@@ -193,7 +195,7 @@ def _taken(column: Any, source: np.ndarray, rows: np.ndarray) -> Any:
         values = column[source]
         if values.dtype.kind == "f" and _classes(column) is None and (values % 1 > 0).any():
             values[rows] *= _SHRINK
-        elif values.dtype.kind in "iu" and values.ndim > 1 and len(rows) > _MOST_REPLACED:
+        elif values.dtype.kind in "iu" and values.ndim > 1 and len(rows) > 2 * _MOST_REPLACED:
             top = np.unravel_index(column.argmax(), column.shape)[0]  # It may size a vocabulary.
             values[top] = column[top]
         return values
