@@ -23,9 +23,9 @@ NOISE = 0.7
 SCRIPTS = ROOT / "tests/scripts"
 BY_HAND = {"noise_multiplier": 0.8, "sample_rate": 0.05, "steps": 14}
 _WITH_OPACUS = (
-    "adam dropout evaluate report|ghost sequences pieces|per-layer pieces move|tokens subclass secure|"
-    "by-hand functorch|shared-input wrapped|full-batch|records=20 batch=1|spawn workers|"
-    "masked clamped rrelu copies-engine"
+    "adam dropout evaluate report|ghost sequences pieces|per-layer pieces move|tokens subclass "
+    "secure|by-hand functorch|shared-input wrapped|full-batch|records=20 batch=1|spawn "
+    "workers|masked clamped rrelu copies-engine"
 )
 _BY_HAND = (
     "secure|micro-noise|noise-first|split|replicas|logged|around|distribution|own-generator|flat|"

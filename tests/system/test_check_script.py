@@ -68,7 +68,7 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (by_hand, "marked warm-up", "other-updates", "without noise at by_hand.py:"),
         (by_hand, "marked target=0.6 steps=40", "other-updates", "how many steps"),
         (by_hand, "marked standardise", "preprocessing", "600 of the 600 rows"),
-        (by_hand, "marked min-max", "preprocessing", "least and largest"),
+        (by_hand, "marked min-max", "preprocessing", "from public data"),
         (by_hand, "marked rare oversample", "preprocessing", "no copies"),
         (by_hand, "marked counted-weights", "preprocessing", "do not hold them"),
         (opacus, "per-layer noise=0.95", "noise", "too little noise"),

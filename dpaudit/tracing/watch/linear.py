@@ -38,6 +38,8 @@ def _extent(tensor: Tensor) -> tuple[int, int]:
 
 
 def _flat(tensor: Tensor, like: Tensor) -> Tensor:
+    if like.is_contiguous() and tensor.shape == like.shape:
+        return tensor.reshape(-1)
     order = _order(like)
     ones = [d for d in range(like.dim()) if d not in order]
     return tensor.expand(like.shape).permute((*ones, *order)).reshape(-1)

@@ -29,7 +29,7 @@ class Stop(BaseException):
 class State:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.ledger = plan, Ledger()
-        self.folder = Path.cwd()
+        self.folder, self.home = Path.cwd(), str(plan.script.parent)
         self.is_paired = plan.seed is not None
         self.is_busy = False
         """Whether the watch itself is computing, or this process is a loader's worker."""
@@ -68,7 +68,7 @@ class State:
         return self.named(frame) if frame else ""
 
     def named(self, frame: FrameType) -> str:
-        return f"{_short(frame.f_code.co_filename, self.plan.script.parent)}:{frame.f_lineno}"
+        return f"{_short(frame.f_code.co_filename, self.home)}:{frame.f_lineno}"
 
     def place(self) -> str:
         """The instruction that is running, in the user's code or in a library other than torch."""
@@ -88,14 +88,17 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-@functools.cache
 def is_users(code: CodeType) -> bool:
-    name = code.co_filename
+    return _is_users_file(code.co_filename)  # A code object is slow to hash.
+
+
+@functools.cache
+def _is_users_file(name: str) -> bool:
     return not name.startswith(_LIBRARIES) and "-packages" not in name
 
 
 @functools.cache
-def _short(file: str, folder: Path) -> str:
+def _short(file: str, folder: str) -> str:
     path = Path(file)
     return os.path.relpath(path, folder) if path.is_relative_to(folder) else path.name
 
