@@ -20,7 +20,7 @@ def test_randomized_response_is_not_overstated():
     keep = math.e / (1 + math.e)
     result = dpaudit.estimate(*(np.random.default_rng(0).random((2, 5000)) < [[keep], [1 - keep]]))
     assert sure(result).epsilon_lower <= 1 < result.epsilon_gaussian
-    assert "only if the privacy curve is Gaussian" in str(result)
+    assert not result.epsilon_gaussian_applies and "if Gaussian" not in str(result)
 
 
 def test_the_one_run_method_refuses_unfair_coins():

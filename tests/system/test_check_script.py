@@ -98,7 +98,7 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (opacus, "weighted", "sampling", "sampled more often"),
         (opacus, "forget epochs=2", "steps", "accountant saw 20"),
         (opacus, "accountant=gdp report", "steps", "underestimates"),
-        (opacus, "target=1 epochs=2", "steps", "target_epsilon is 4"),
+        (opacus, "target=1 epochs=3", "steps", "target_epsilon is 4"),
         (opacus, "rounds=3 report", "steps", "covers 20 of the 60 steps"),
     ],
 )
@@ -119,7 +119,7 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "differences", "shared among entries or steps"),
         (by_hand, "nan", "NaN"),
         (by_hand, "bounded", "No bound was found"),
-        (by_hand, "perturb-output", "assumes Poisson"),
+        (by_hand, "perturb-output", "Poisson sampling"),
         (by_hand, "marked target=0.001", "goes the other way"),
         (by_hand, "skip-nan", "goes the other way"),
         (by_hand, "marked target=0.001 plain-float", "goes the other way"),

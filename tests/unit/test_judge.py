@@ -110,7 +110,7 @@ def test_apparent_noise_below_the_claim_is_never_consistent(shift, verdict):
     [(True, True, "consistent"), (False, False, "inconclusive"), (False, True, "violated")],
 )
 def test_a_false_premise_refutes_only_with_a_proved_loss(holds, proves_loss, verdict):
-    premise = Premise(Inspection(name="a", claimed=1, observed=2, holds=holds), "Why.", proves_loss)
+    premise = Premise(Inspection(name="a", claimed=1, observed=2, holds=holds), "Why.")
     outcome = judged(attack(1), premises=[premise])
     assert (outcome.verdict, outcome.cause) == (verdict, None if holds else "Why.")
 

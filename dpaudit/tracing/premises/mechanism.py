@@ -76,6 +76,7 @@ class Mechanism:
             for claim in (step.claim and step.claim[1:], self.stated(step)):
                 if claim and abs(least - claim[0]) <= _SAME * claim[0]:
                     least = claim[0]
+            real = real if step.size else 0  # An empty batch may have been skipped.
             most = float(up((1 + self.shifts.tolerance) / real, 4)) if real else math.inf
             found.append(Measured(step, least, most))
         return found
