@@ -111,7 +111,8 @@ def test_apparent_noise_below_the_claim_is_never_consistent(shift, verdict):
 )
 def test_a_false_premise_refutes_only_with_a_proved_loss(holds, proves_loss, verdict):
     premise = Premise(Inspection(name="a", claimed=1, observed=2, holds=holds), "Why.")
-    outcome = judged(attack(1), premises=[premise])
+    refutation = "Why." if proves_loss and not holds else None
+    outcome = judged(attack(1), premises=[premise], refutation=refutation)
     assert (outcome.verdict, outcome.cause) == (verdict, None if holds else "Why.")
 
 
