@@ -14,7 +14,7 @@ from dpaudit.core.errors import Refusal
 from dpaudit.core.events import GaussianEvent, Schedule
 from dpaudit.core.profiles import GaussianProfile, Profile
 
-_MOST_STRETCHES = 24
+_MOST_STRETCHES, _MOST_FINE_STRETCHES = 24, 300
 
 
 def merged(stretches: Iterable[tuple[float, float, int]]) -> Schedule:
@@ -25,10 +25,10 @@ def merged(stretches: Iterable[tuple[float, float, int]]) -> Schedule:
     return tuple(GaussianEvent(s, n, q) for (q, s), n in sorted(steps.items()) if n and q)
 
 
-def _coarsened(schedule: Schedule, more_private: bool) -> Schedule:
+def _coarsened(schedule: Schedule, more_private: bool, most: int = _MOST_STRETCHES) -> Schedule:
     """Few stretches, each like the most or the least private of those that it replaces."""
     pick_noise, pick_rate = (max, min) if more_private else (min, max)
-    groups = np.array_split(np.array(schedule), min(len(schedule), _MOST_STRETCHES))
+    groups = np.array_split(np.array(schedule), min(len(schedule), most))
     return tuple(
         GaussianEvent(
             pick_noise(event.noise_multiplier for event in group),
@@ -48,6 +48,15 @@ def account(schedule: Schedule, delta: float) -> Accounting:
         with contextlib.suppress(Refusal):
             return _of("pld", pld.composed(_coarsened(schedule, False), coarse=True), delta)
     return unamplified(math.hypot(*(event.unamplified_mu for event in schedule)), delta)
+
+
+def fine_epsilon(schedule: Schedule, delta: float) -> float:
+    """An upper bound that takes longer than `account`'s, and is tighter for a long schedule."""
+    if len(schedule) > _MOST_STRETCHES:
+        with contextlib.suppress(Refusal):
+            stretches = _coarsened(schedule, False, _MOST_FINE_STRETCHES)
+            return pld.composed(stretches, coarse=True).epsilon(delta)
+    return account(schedule, delta).epsilon
 
 
 def unamplified(mu: float, delta: float) -> Accounting:

@@ -4,19 +4,25 @@ import itertools
 from collections.abc import Sequence
 
 import numpy as np
+from scipy import stats
 
 from dpaudit.tracing.ledger import Key, Ledger, Role, Source, Step
 from dpaudit.tracing.pairs import Pair
 
 GAINS = (100.0, 10_000.0)
-_SHRUNK = 1e-3
+_SHRUNK, _SMALL_FEATURES = 1e-3, 0.01
 _SUM_BYTES = 1 << 30
 _MOST_STEPS, _WINDOW = 400, 7
 _PLACES = (0, 3, 1, 4, 2, 5, 0, 6, 1, 7, 2)  # The first, middle and last record, and rare ones.
 
 
-def roles(watch: Ledger, turn: int = 0, gains: Sequence[float] = GAINS) -> dict[Key, Role]:
-    """A cycle of seven: real records, amplified ones, and a step that must not move."""
+def roles(
+    watch: Ledger, delta: float, turn: int = 0, gains: Sequence[float] = GAINS
+) -> dict[Key, Role]:
+    """A cycle of seven: real records, amplified ones, and a step that must not move.
+
+    Small features leave the gradient to the biases. The first cycle has a large and a small batch.
+    """
     steps = watch.steps
     if watch.rounding == 2.0**-10:  # Half precision overflows early.
         gains = [gain**0.35 for gain in gains]
@@ -29,8 +35,22 @@ def roles(watch: Ledger, turn: int = 0, gains: Sequence[float] = GAINS) -> dict[
     found = {}
     for count, step in enumerate(_spread(steps, unusual), turn * min(len(steps), _WINDOW + 1)):
         gain = 1.0 if step.key in unusual and not turn else cycle[count % _WINDOW]
-        found[step.key] = Role() if gain is None else Role(_PLACES[count % len(_PLACES)], gain)
+        if gain is None:
+            found[step.key] = Role()
+            continue
+        scale = _SMALL_FEATURES if gain > 1 and count % _WINDOW == 5 else 1.0
+        size = _unusual_size(watch, step, delta, count == 0) if count in (0, 2) else 0
+        found[step.key] = Role(_PLACES[count % len(_PLACES)], gain, scale, size)
     return found
+
+
+def _unusual_size(watch: Ledger, step: Step, delta: float, is_large: bool) -> int:
+    """The extreme size that some batch of the training reaches with ten times delta's chance."""
+    if not step.is_sampled or len(step.tables) != 1:
+        return 0
+    law = stats.binom(watch.tables[step.tables[0]].size, step.rate)
+    chance = min(0.5, 10 * delta / len(watch.steps))
+    return max(2, int(law.isf(chance) if is_large else law.ppf(chance)))
 
 
 def _spread(steps: Sequence[Step], unusual: set[Key]) -> list[Step]:

@@ -89,7 +89,7 @@ def _unexplained(ran: Mechanism) -> Iterator[Fault]:
     else:
         yield from ran.shifts.faults()
     yield from preprocessing.faults(runs)
-    yield from noise.of_empty_batches(runs)
+    yield from noise.of_small_batches(runs)
 
 
 def _confirmed(faults: list[Fault], confirms: Callable[[Pair, bool], bool]) -> list[Fault]:

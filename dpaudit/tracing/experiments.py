@@ -15,7 +15,7 @@ from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
 _SPARE_STEPS = 20
-_EMPTIED = 3
+_EMPTIED = _LONE = 3
 _ALTERATIONS = (
     *("leave_out", "other_batches", "other_inputs", "change", "rows", "flips", "distorted"),
 )
@@ -70,9 +70,9 @@ class Experiments:
             gain_on_outputs=not watch.has_backward,
         )
         follower, reference = self._reference(base, watch, 0)
-        other = (
-            {"change": "all"} if runs.is_marked else {"other_batches": True, "other_inputs": True}
-        )
+        other: dict[str, Any] = {"other_batches": True, "other_inputs": True}
+        if runs.is_marked:
+            other = {"change": "all", "is_skewed": True}
         wanted: dict[str, dict[str, Any]] = {"other-data": other}
         if sites:
             wanted["leave-out"] = {"leave_out": True}
@@ -82,6 +82,8 @@ class Experiments:
         runs.other_data, runs.left_out = pairs["other-data"], [pairs["leave-out"]] if sites else []
         if reference.failure:
             return
+        if runs.other_data.other.failure and runs.is_marked:  # It may refuse unusual data.
+            runs.other_data = self._one(follower, reference, "other-data", change="all")
         self._explain(runs, follower, reference)
         if "one-record" in pairs:
             self._replace(runs, pairs["one-record"])
@@ -98,7 +100,7 @@ class Experiments:
     def _reference(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> tuple[Plan, Ledger]:
         """A reference run, and the plan of a run that would repeat it."""
         assert base.seed is not None
-        roles, name = design.roles(watch, turn, *gains), self._named("reference")
+        roles, name = design.roles(watch, self.delta, turn, *gains), self._named("reference")
         plan = replace(base, name=name, seed=base.seed + 2**32 * turn, roles=roles)
         return replace(plan, reference=name), self.launcher.run([plan])[0]
 
@@ -127,7 +129,9 @@ class Experiments:
             return
         if not runs.is_marked:
             runs.other_inputs = pair
-        elif pair.keeps_sizes and not pair.other.failure:
+        elif pair.other.failure:
+            return
+        elif pair.keeps_sizes:
             cells = [t.first_cells for t in reference.tables.values() if t.first_cells is not None]
             for digests in reference.marked.values() if cells else ():
                 if 0 < (trained := np.isin(digests, np.concatenate(cells))).mean() < 1:
@@ -151,7 +155,7 @@ class Experiments:
                 return
 
     def _untaken_paths(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
-        """Take the other side of each branch on data, and draw empty batches if they are likely."""
+        """Take the other side of each branch on data, and draw batches of one record or none."""
         wanted: dict[str, dict[str, Any]] = {}
 
         def counts(source: Source) -> bool:
@@ -160,6 +164,7 @@ class Experiments:
 
         branches = {**runs.watch.branches, **reference.branches}
         flips = frozenset(line for line, sources in branches.items() if any(map(counts, sources)))
+        flips |= self._plain_branches(runs, plan, reference)
         distorted = frozenset(filter(counts, reference.read_out))
         if flips or distorted:
             wanted["other-branches"] = {"flips": flips, "distorted": distorted}
@@ -170,12 +175,27 @@ class Experiments:
                 steps[index].key for index in np.argsort(chances, kind="stable")[-_EMPTIED:]
             ]
             wanted["empty-batches"] = {"rows": dict.fromkeys(likeliest, np.zeros(0, np.int64))}
+        if steps:
+            rows = {step.key: np.array([row]) for row, step in enumerate(steps[:_LONE])}
+            last = runs.watch.steps.index(steps[len(rows) - 1])
+            wanted["lone-records"] = {"rows": rows, "stop_after": last + 2}
         pairs = self._follow(plan, reference, wanted)
+        runs.lone = pairs.get("lone-records")
         runs.flipped, runs.emptied = pairs.get("other-branches"), pairs.get("empty-batches")
         if runs.flipped and runs.flipped.other.failure and distorted:  # A metric may refuse them.
             runs.flipped = (
                 self._one(plan, reference, "other-branches", flips=flips) if flips else None
             )
+
+    def _plain_branches(self, runs: Runs, plan: Plan, reference: Ledger) -> frozenset[str]:
+        """The lines that test floats which change with the data, and not with the time alone."""
+
+        def differing(pair: Pair | None) -> frozenset[str]:
+            theirs = pair.other.tests if pair else {}
+            return frozenset(k for k, v in reference.tests.items() if theirs.get(k, v) != v)
+
+        lines = differing(runs.other_data)
+        return lines and lines - differing(self._one(plan, reference, "control"))
 
     def confirms(self, pair: Pair, repeat: bool) -> bool:
         """Whether a run that changes nothing equals the reference, and `pair` happens again."""

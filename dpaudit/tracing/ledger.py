@@ -20,10 +20,10 @@ Change = Literal["all", "trained", "records", "same-labels"]
 class Source(NamedTuple):
     """Something other than a release that a value depends on."""
 
-    kind: Literal["marked", "rows", "input", "statistic", "draw", "reused", "tangled"]
+    kind: Literal["marked", "rows", "input", "statistic", "weights", "draw", "reused", "tangled"]
     """The marked data; a table's rows; another input of a model; a reduction of some unmarked
-    rows; a draw that is no release's noise; noise that protects two sums; or noise that is shared
-    in a way that is not followed."""
+    rows; what may be trained weights that left torch; a draw that is no release's noise; noise that
+    protects two sums; or noise that is shared in a way that is not followed."""
     name: Any = None
     line: str = ""
 
@@ -35,6 +35,10 @@ class Role(NamedTuple):
     """The record to leave out: the first (0), middle (1) or last (2), or a rare one (3 and up)."""
     gain: float = 1.0
     """The factor on its records' losses. Any but 1 is no real input, and so proves nothing."""
+    scale: float = 1.0
+    """The factor on their features, beside a gain."""
+    size: int = 0
+    """Its number of records, if that is to be unusual. On other data it has a usual one."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Plan:
     other_batches: bool = False
     other_inputs: bool = False
     change: Change | None = None
+    is_skewed: bool = False
+    """Whether other marked data have other medians and modes too, and a new word."""
     trained: np.ndarray | None = None
     """Which marked rows are sampled."""
     flips: frozenset[str] = frozenset()
@@ -212,13 +218,17 @@ class Ledger:
     seeds: set[int] = field(default_factory=set)
     """Those of the generators behind the noise and the batches."""
     branches: dict[str, frozenset[Source]] = field(default_factory=dict)
+    tests: dict[str, int] = field(default_factory=dict)
+    """A hash of the plain floats that each line of the user's code branched on."""
     inputs: dict[object, bytes] = field(default_factory=dict)
     """A digest of the first input of a model, or the first batch of a table, at each source."""
     marked: dict[int, np.ndarray] = field(default_factory=dict)
     """For each length of marked data, the digests of its first column's rows."""
     replaced: int = 0
     kept: int = 0
-    """The marked records that stay as they are, when all the others change."""
+    """The marked records, chosen at random, that stay as they are when all the others change."""
+    unchanged: int = 0
+    """Those, and the ones that stay for their label or for a missing value."""
     loaded: list[str] = field(default_factory=list)
     read_out: dict[Source, str] = field(default_factory=dict)
     """The data from which a number left its tensor, as to be printed, with the line."""

@@ -112,6 +112,8 @@ class Runs:
     """A few marked records are others: with other labels, and then if need be with their own."""
     flipped: Pair | None = None
     emptied: Pair | None = None
+    lone: Pair | None = None
+    """The first batches have one record each."""
 
     @property
     def is_marked(self) -> bool:

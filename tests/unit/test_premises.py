@@ -30,7 +30,7 @@ def ledger(squares=lambda index: [0.0], weights=b"w", deviations=(1.0,), seed=1)
 def statuses(shift, weights=b"w", deviations=(1.0,), repeats=True):
     """`shift(role)` gives the squared shifts of a step from which a record is left out."""
     watch, reference = ledger(deviations=deviations), ledger(deviations=deviations, seed=2)
-    plan = Plan(Path(), (), Path(), roles=design.roles(watch))
+    plan = Plan(Path(), (), Path(), roles=design.roles(watch, 1e-5))
 
     def squares(index):
         role = plan.roles["draw", index]

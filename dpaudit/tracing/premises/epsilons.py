@@ -28,7 +28,10 @@ class Figure:
 
     @cached_property
     def upper(self) -> float:
-        return self.spending.upper(self.delta).epsilon
+        found = self.spending.upper(self.delta).epsilon
+        if found > self.epsilon and not self.spending.irregular:
+            return min(found, schedules.fine_epsilon(self.spending.schedule, self.delta))
+        return found
 
     @cached_property
     def lower(self) -> float:
@@ -100,14 +103,27 @@ def faults(ran: Mechanism, published: list[Figure], is_in_doubt: bool) -> Iterat
         elif not is_in_doubt and _is_unshown(ran, one):
             words = f"{one.name} is {one.epsilon:.4g}, and the steps that ran can only be shown"
             yield Fault("steps", f"{words} to have {up(one.upper)}. {one.advice}".strip())
+        elif line := _may_continue(ran, one):
+            yield Fault(
+                "steps",
+                f"{one.name} covers {len(one.spending.steps):,} steps, but their model starts from "
+                f"values at {line} that may come from the earlier ones. Use one engine for the "
+                "whole training, or claim the whole with --epsilon.",
+            )
 
 
 def _is_unshown(ran: Mechanism, one: Figure) -> bool:
-    """An accountant's own figure for a schedule is exempt, as our bound on those is loose."""
-    is_own = len({*map(_engine, one.spending.steps)}) == 1 and one.name != "--epsilon"
-    if one.spending.irregular or (is_own and len(one.spending.schedule) > 1):
-        return False
-    return one.upper > one.epsilon * (1 + 10 * ran.shifts.tolerance)
+    is_above = one.upper > one.epsilon * (1 + 10 * ran.shifts.tolerance)
+    return is_above and not one.spending.irregular
+
+
+def _may_continue(ran: Mechanism, one: Figure) -> str | None:
+    """Where its model gets values from outside torch, in the shape of earlier trained weights."""
+    sources = (source for own in one.spending.steps for source in own.step.sources)
+    line = next((source.line or "a library" for source in sources if source.kind == "weights"), "")
+    if not line or ran.claimed.claim or len({own.step.chain for own in ran.whole.steps}) < 2:
+        return None
+    return line if ran.whole.upper(one.delta).epsilon > one.epsilon else None
 
 
 def _refuted(ran: Mechanism, one: Figure) -> Fault:

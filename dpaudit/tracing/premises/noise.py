@@ -33,7 +33,16 @@ def faults(watch: Ledger) -> Iterator[Fault]:
             yield Fault("noise", f"{words}, so it may be undone. Use it only to add to the sum.")
 
 
-def of_empty_batches(runs: Runs) -> Iterator[Fault]:
+def of_small_batches(runs: Runs) -> Iterator[Fault]:
+    for ours, theirs in runs.lone.steps if runs.lone else ():
+        if theirs.size == 1 and 0 < theirs.entries < ours.entries:
+            yield Fault(
+                "noise",
+                f"In a batch of one record, only {theirs.entries:,} of the {ours.entries:,} "
+                f"entries{at(ours.line)} get noise, which shows what the batch holds. Add noise "
+                "to every parameter in every step, even if it has no gradient.",
+            )
+            break
     pair = runs.emptied
     if pair and not pair.other.failure and pair.other.noise_draws != pair.reference.noise_draws:
         yield Fault(

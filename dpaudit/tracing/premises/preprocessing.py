@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final
 
 import numpy as np
+from scipy import stats
 
 from dpaudit.tracing.ledger import Ledger, Step
 from dpaudit.tracing.pairs import Pair, Runs
@@ -46,17 +47,24 @@ def _lacking(tables: list[np.ndarray], others: list[np.ndarray]) -> int:
     return sum(found.values())
 
 
-def _changes_kept_rows(pair: Pair | None) -> bool:
-    """Whether the few records that stayed, while all the others changed, gave other rows too."""
+def _of_kept_rows(pair: Pair | None) -> Fault | None:
+    """The few records that stayed, while all the others changed, must give the same rows."""
     if pair is None or pair.plan.change != "all" or pair.other.failure:
-        return False
+        return None
     ours, theirs = _digests(pair.reference), _digests(pair.other)
     if not ours or not theirs:
-        return False
+        return None
     share = min(1, sum(map(len, ours)) / max(pair.reference.marked))
-    share *= min(1, sum(map(len, theirs)) / max(pair.reference.marked))
-    is_likely = (1 - share) ** pair.other.kept < 1e-6  # Some would be sampled in both runs.
-    return is_likely and not np.isin(np.concatenate(ours), np.concatenate(theirs)).any()
+    share *= min(1, sum(map(len, theirs)) / max(pair.reference.marked))  # Sampled in both runs.
+    same = np.isin(np.concatenate(ours), np.concatenate(theirs)).sum()
+    words = "that stay the same give other rows when the rest change, as under"
+    if not same and (1 - share) ** pair.other.kept < 1e-6:
+        words = f"Records {words} scaling by the data's least and largest values."
+        return Fault(_PREMISE, f"{words} {_STATISTIC}", True, pair)
+    if pair.keeps_sizes and stats.binom.cdf(same, pair.other.unchanged, share) < 1e-4:
+        words = f"Some records {words} a median that fills gaps, or a vocabulary of the data's."
+        return Fault(_PREMISE, f"{words} {_STATISTIC}", pair=pair)
+    return None
 
 
 def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
@@ -116,14 +124,8 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             bool(moved) and not (pair.plan.change == "records" and may_be_a_random_split(pair)),
             pair,
         )
-    elif _changes_kept_rows(runs.other_data):
-        yield Fault(
-            _PREMISE,
-            "Records that stay the same give other rows when the rest change, as under scaling by "
-            f"the data's least and largest values. {_STATISTIC}",
-            True,
-            runs.other_data,
-        )
+    elif (kept := _of_kept_rows(runs.other_data)) and kept.is_proved:
+        yield kept
     elif unsampled := _moved_unsampled(pair):
         yield Fault(
             _PREMISE,
@@ -132,6 +134,8 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             pair.is_coupled,
             pair,
         )
+    elif kept:
+        yield kept
     elif not pair.is_same:
         yield Fault(
             _PREMISE,

@@ -46,13 +46,19 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"other way. {_SELECTION} {'' if runs.is_marked else MARK}".strip(),
             pair=pair,
         )
-    if (pair := runs.other_data) and pair.is_same and runs.left_out and not pair.largest_shift:
+    if (pair := runs.other_data) and pair.is_same and runs.left_out and _is_unmoved(pair):
         what = "marked data" if runs.is_marked else "batches"
         yield Fault(
             _PREMISE,
             f"Other {what} did not move any noised sum. The script may read a cache, or train on "
             "something else. Remove the cache, and mark the data that it trains on.",
         )
+
+
+def _is_unmoved(pair: Pair) -> bool:
+    """A batch of an unusual size is another batch on other data, so it moves in any case."""
+    usual = [b.shift for a, b in pair.compared if not pair.plan.roles[a.key].size]
+    return not any(usual or [pair.largest_shift])
 
 
 def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
@@ -205,12 +211,13 @@ def other_outputs(runs: Runs, watch: Ledger) -> Iterator[str]:
     if (pair := runs.other_data) is None or pair.other.failure or not pair.is_same:
         return
     files = [name for name, a, b in pair.outputs(False) if a.others != b.others]
-    entries = [
-        f"{key[:60]} in {name}"
-        for name, ours, theirs in pair.outputs()
+    entries = {
+        f"{key[:60]} in {name}": None
+        for one in filter(None, [pair, runs.flipped])
+        for name, ours, theirs in one.outputs()
         for key in ours.others
         if ours.others[key] != theirs.others.get(key)
-    ]
+    }
     is_read = any(design.is_private(source, runs.private, pair) for source in watch.read_out)
     printed = ["what it prints"] * (is_read and pair.reference.printed != pair.other.printed)
     if found := [*printed, *entries, *files]:

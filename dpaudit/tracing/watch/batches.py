@@ -85,6 +85,10 @@ class Batches:
     def role(self, label: Label | None) -> Role | None:
         return self.plan.roles.get(key_of(label)) if labels.is_data(label) else None
 
+    def scale(self, label: Label | None) -> float:
+        """The factor on the features of a batch."""
+        return role.scale if (role := self.role(label)) else 1.0
+
     def drawn(self, rows: np.ndarray, chances: Any, population: int) -> np.ndarray:
         """Record a Poisson draw, and return the rows that it is to have."""
         site = self.state.place()
@@ -116,9 +120,11 @@ class Batches:
             return self.plan.rows[batch.key]
         rng = self.state.rng(batch.key, self.plan.other_batches)
         rows = np.flatnonzero(rng.random(batch.population) < chances)
-        if len(rows) < 2:
-            rows = np.sort(rng.choice(batch.population, 2, replace=False))
-        place, rare = self.plan.roles.get(batch.key, Role()).place, self.rare.get(batch.population)
+        role, rare = self.plan.roles.get(batch.key, Role()), self.rare.get(batch.population)
+        is_other = self.plan.other_batches or self.plan.change in ("all", "trained")
+        size, place = role.size if np.ptp(chances) == 0 and not is_other else 0, role.place
+        if size or len(rows) < 2:
+            rows = np.sort(rng.choice(batch.population, max(2, size), replace=False))
         if place is not None and place > 2 and rare:
             rows = np.union1d(rows, [chosen := rare[(place - 3) % len(rare)]])
             return rows[rows != chosen] if self.plan.leave_out else rows
@@ -285,6 +291,10 @@ class Batches:
         table.uses[rows] += times.astype(np.int32)
         if batch.key in self.plan.roles:
             step.rows = batch.rows if batch.altered is None else batch.altered
+
+
+def is_features(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dim() > 1
 
 
 def key_of(label: Label | None) -> Key:

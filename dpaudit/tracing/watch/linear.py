@@ -281,7 +281,8 @@ class Linear:
             return None  # The sum is taken out again, as to log the noise.
         if label.flags & GRADIENT and (label.flags & DATA or not signs):
             return label
-        if state.calls or state.fetches or any(d.is_early for d, *_ in spans[0].form.noise):
+        is_inside = state.calls or state.fetches or state.losses
+        if is_inside or any(d.is_early for d, *_ in spans[0].form.noise):
             return None
         if label.flags & DATA and label.flags & REDUCED and (size == 1 or not addend.requires_grad):
             return label

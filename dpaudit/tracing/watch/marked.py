@@ -3,6 +3,8 @@
 import copy
 import csv
 import io
+import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,8 @@ from dpaudit.tracing.watch.state import State, as_array
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
 _MOST_LABELS, _MOST_REPLACED, _KEPT = 1000, 4, 40
+_MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
+_NEW_WORD = "zqxjv~"
 _MARKED = labels.of_source(Source("marked"), labels.DATA)
 
 
@@ -61,7 +65,10 @@ class Marked:
                 sources, rows = self._design(size, some)
             else:
                 continue
-            changed |= {id(c): _taken(c, s, rows) for c, s in zip(some, sources, strict=True)}
+            for column, source in zip(some, sources, strict=True):
+                changed[id(column)] = _taken(column, source, rows)
+                if self.plan.is_skewed and _classes(column) is None:
+                    changed[id(column)] = _reworded(changed[id(column)], rows)
         others = (changed.get(id(column), column) for column in columns)
         return tuple(_rebuilt(part, lambda _: next(others)) for part in data) if changed else data
 
@@ -76,20 +83,10 @@ class Marked:
         plan, rng, own = self.plan, self.state.rng("marked", size), np.arange(size)
         known = [one for one in map(_classes, columns) if one is not None]
         if plan.change in ("all", "trained"):
-            # A plain shuffle would leave means and counts as they are.
             is_part = (
                 plan.change == "trained" and plan.trained is not None and len(plan.trained) == size
             )
-            rows = own[plan.trained] if is_part else own
-            kept = [np.unique(one, return_index=True)[1] for one in known]
-            kept.append(rng.choice(size, min(_KEPT, size // 8), replace=False))
-            rows = np.setdiff1d(rows, np.setdiff1d(np.concatenate(kept), _extremes(columns)))
-            self.state.ledger.kept = max(self.state.ledger.kept, len(kept[-1]))
-            part = rng.choice(size, max(2, size // 10), replace=False)
-            sources = [own.copy() for _ in columns]
-            for source in sources:
-                source[rows] = rng.choice(part, len(rows))
-            return sources, rows
+            return self._others(columns, known, own[plan.trained] if is_part else own)
         label = known[-1] if known else np.zeros(size, int)
         counts = np.bincount(label)
         is_alike = plan.change == "same-labels"
@@ -104,6 +101,29 @@ class Marked:
         self.replaced |= {(size, int(row)) for row in rows}
         self.state.ledger.replaced = len(self.replaced)
         return [source] * len(columns), rows
+
+    def _others(
+        self, columns: list[Any], classes: list[np.ndarray], rows: np.ndarray
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Records whose means, medians and modes are all others. A few stay, and every class."""
+        size, ledger = len(columns[0]), self.state.ledger
+        rng, ranks = self.state.rng("marked", size), [_ranks(column) for column in columns]
+        at_random = rng.choice(size, most := min(_KEPT, size // 8), replace=False)
+        gaps = np.isnan([one for one in ranks if one is not None] or [np.zeros(size)])
+        kept = [np.unique(one, return_index=True)[1] for one in classes]
+        kept += [at_random, rng.permutation(np.flatnonzero(gaps.any(0)))[:most]]
+        rows = np.setdiff1d(rows, np.setdiff1d(np.concatenate(kept), _extremes(columns)))
+        ledger.kept = max(ledger.kept, most)
+        ledger.unchanged = min(ledger.unchanged or size, size - len(rows))
+        part = rng.choice(size, max(2, size // 10), replace=False)
+        sources = [np.arange(size) for _ in columns]
+        for source, rank in zip(sources, ranks, strict=True):
+            source[rows] = rng.choice(part, len(rows))
+            if self.plan.is_skewed and rank is not None and len(unusual := _unusual(rank)):
+                most_rows = rows[rng.random(len(rows)) < 0.8]
+                source[most_rows] = rng.choice(unusual, len(most_rows))
+                source[rows[: int(np.isnan(rank).any())]] = np.isnan(rank).argmax()  # One more gap.
+        return sources, rows
 
     def change_file(self, path: Path) -> None:
         """Write this run's version of the file that `--data` names, inside the sandbox."""
@@ -127,13 +147,11 @@ def _rebuilt(data: Any, change: Callable[[Any], Any]) -> Any:
 
         parts = [change(data.iloc[:, place]) for place in range(data.shape[1])]
         return pd.concat(parts, axis=1).set_axis(data.columns, axis=1)
-    if (
-        isinstance(data, np.ndarray)
-        and data.ndim == 2
-        and data.shape[1] > 1
-        and _classes(data[:, -1]) is not None
-    ):
-        return np.column_stack([change(data[:, :-1]), change(data[:, -1])])  # Features and a label.
+    if isinstance(data, np.ndarray) and data.ndim == 2 and data.shape[1] > 1:
+        if data.dtype.kind == "f" and np.isnan(data).any():  # A table, whose gaps may be filled.
+            return np.column_stack([change(column) for column in data.T])
+        if _classes(data[:, -1]) is not None:  # Features and a label.
+            return np.column_stack([change(data[:, :-1]), change(data[:, -1])])
     if isinstance(data, list) and data and all(type(row) is tuple for row in data):
         return list(
             zip(*(change(list(column)) for column in zip(*data, strict=False)), strict=True)
@@ -159,18 +177,73 @@ def _extremes(columns: list[Any]) -> list[int]:
     """The rows that hold a real-valued column's least or largest entry."""
     arrays = (_values(one) for one in columns if hasattr(one, "shape") and _classes(one) is None)
     rows = (one.reshape(len(one), -1) for one in arrays if one.dtype.kind == "f" and one.size)
-    return [int(row) for one in rows for row in (one.max(1).argmax(), one.min(1).argmin())]
+    filled = map(np.nan_to_num, rows)
+    return [int(row) for one in filled for row in (one.max(1).argmax(), one.min(1).argmin())]
 
 
-def _classes(column: Any) -> np.ndarray | None:
-    """Each row's class as a number, if the column holds a label or a small category."""
-    column = getattr(column, "targets", column)
+def _ranks(column: Any) -> np.ndarray | None:
+    """Each cell's rank among the distinct values, or NaN for a gap, if a row has one cell."""
+    if (values := _cells(column)) is None:
+        return None
+    if values.dtype.kind in "biuf":
+        numbers = values.astype(float)
+    else:
+        import pandas as pd
+
+        texts = pd.Series(values).mask(lambda cells: cells.isin(_MISSING))
+        numbers = pd.to_numeric(texts, errors="coerce").to_numpy(float, na_value=np.nan)
+        if np.isnan(numbers).sum() > texts.isna().sum():
+            numbers = np.where(texts.isna(), np.nan, pd.factorize(values.astype(str))[0])
+    return np.where(np.isnan(numbers), np.nan, np.unique(numbers, return_inverse=True)[1])
+
+
+def _unusual(ranks: np.ndarray) -> np.ndarray:
+    """The rows that do not hold the commonest value: those above the median, if there are any."""
+    if not len(present := ranks[~np.isnan(ranks)].astype(int)):
+        return present
+    others = (ranks >= 0) & (ranks != np.bincount(present).argmax())
+    upper = others & (ranks > np.median(present))
+    return np.flatnonzero(upper if upper.any() else others)
+
+
+def _cells(column: Any) -> np.ndarray | None:
+    """A column's values, if each row has just one."""
     if not isinstance(column, list) and not hasattr(column, "shape"):
         return None
     if isinstance(column, list) and column and np.ndim(column[0]):
         return None
     values = _values(column)
-    if values.size != len(values):
+    return values.reshape(-1) if values.size == len(values) else None
+
+
+def _reworded(column: Any, rows: np.ndarray) -> Any:
+    """The column with a new last word in each text of `rows`, which a vocabulary would take up."""
+    is_texts = getattr(getattr(column, "dtype", None), "kind", "") == "O"
+    if not (isinstance(column, list) or is_texts):
+        return column
+    changed = set(rows.tolist())
+    texts = [_with_new_word(one) if row in changed else one for row, one in enumerate(column)]
+    if isinstance(column, list):
+        return texts
+    (column := column.copy())[:] = texts
+    return column
+
+
+def _with_new_word(record: Any) -> Any:
+    if isinstance(record, bytes) and record.startswith(b"{"):  # A line of JSON.
+        return json.dumps(_with_new_word(json.loads(record))).encode()
+    if isinstance(record, dict):  # Its single words are likely to be labels.
+        texts = {k: v for k, v in record.items() if isinstance(v, str) and " " in v}
+        return record | {key: _with_new_word(text) for key, text in texts.items()}
+    if isinstance(record, list) and record and isinstance(record[-1], str):
+        return [*record[:-1], _NEW_WORD]
+    is_text = isinstance(record, str) and re.search(r"[^\W\d]", record)
+    return re.sub(r"\S+\s*$", _NEW_WORD, record) if is_text else record
+
+
+def _classes(column: Any) -> np.ndarray | None:
+    """Each row's class as a number, if the column holds a label or a small category."""
+    if (values := _cells(getattr(column, "targets", column))) is None:
         return None
     kinds, classes = np.unique(
         values.astype(str) if values.dtype == object else values, return_inverse=True

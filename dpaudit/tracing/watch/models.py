@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import eager_transforms
 from torch.utils import _pytree as pytree
 
 from dpaudit.tracing.ledger import Source
@@ -16,6 +17,7 @@ from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.state import State, around, digest
 
 _MOST_MODELS = 16
+_LOADED = ({"statistic"}, {"weights"})
 _PATIENCE = 500
 """The batches that may train weights before any noise is seen, unless --stop-after says more."""
 
@@ -32,6 +34,7 @@ class Models:
     def watch(self) -> None:
         around(nn.Module, "_call_impl", self._call)
         around(torch.autograd, "_engine_run_backward", self._backward)
+        around(eager_transforms, "grad_and_value_impl", self._loss)
         if self.state.is_paired:  # Fused kernels draw their dropout out of sight.
             around(nn.functional, "scaled_dot_product_attention", _without_dropout)
 
@@ -60,6 +63,13 @@ class Models:
         if role and role.gain != 1:
             return pytree.tree_map_only(Tensor, lambda one: _times(one, role.gain), result)
         return result
+
+    def _loss(self, differentiate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.state.losses += 1
+        try:
+            return differentiate(*args, **kwargs)
+        finally:
+            self.state.losses -= 1
 
     def _keep(self, model: nn.Module) -> bool:
         """Mark a module's weights, and return whether it has any."""
@@ -98,7 +108,7 @@ class Models:
             label = note.label
             is_marked = label and label.flags & DATA and not label.flags & labels.REDUCED
             is_loaded = label is None or (
-                not label.chains and {source.kind for source in label.sources} == {"statistic"}
+                not label.chains and {source.kind for source in label.sources} in _LOADED
             )
             if note.is_weight or (label and label.batches) or not (is_marked or is_loaded):
                 continue
@@ -106,7 +116,10 @@ class Models:
             if batch := self.batches.presumed(size) or (
                 tensor.dim() < 2 and self.batches.presumed(1)
             ):
-                added = batch.label
+                scale = self.batches.scale(added := batch.label)
+                if scale != 1 and args and args[0] is tensor and tensor.is_floating_point():
+                    args = (tensor := tensor * scale, *args[1:])
+                    note = labels.note_of(tensor)
             elif whole and whole.batches and not tensor.is_floating_point():
                 continue  # Positions or a mask, beside a batch.
             else:

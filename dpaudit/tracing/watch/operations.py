@@ -1,7 +1,7 @@
 """The dispatch mode that sees every operation of torch, in any library and on any device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels, linear
-from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
+from dpaudit.tracing.watch.batches import FEWEST_RECORDS, is_features
 from dpaudit.tracing.watch.draws import Draws
 from dpaudit.tracing.watch.labels import CONSTANT, DATA, GRADIENT, REDUCED, Label, join
 from dpaudit.tracing.watch.scalars import Scalars
@@ -65,10 +65,12 @@ def _kind(func: Any) -> _Kind:
 class Operations(TorchDispatchMode):
     supports_higher_order_operators = False
 
-    def __init__(self, state: State, batches: Batches, draws: Draws, scalars: Scalars) -> None:
+    def __init__(
+        self, state: State, draws: Draws, scalars: Scalars, recognise: Callable[[Tensor], None]
+    ) -> None:
         super().__init__()
-        self.state, self.batches, self.draws, self.scalars = state, batches, draws, scalars
-        self.linear = draws.linear
+        self.state, self.batches, self.draws, self.scalars = state, draws.batches, draws, scalars
+        self.linear, self.recognise = draws.linear, recognise
         self.handlers = {
             **dict.fromkeys(linear.ADDITIONS, self.linear.add),
             **dict.fromkeys(linear.SCALINGS, self.linear.scale),
@@ -82,6 +84,8 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         state, kind = self.state, _kind(func)
+        if kind.name in ("lift_fresh", "copy_") and not state.is_busy:
+            self.recognise(args[kind.name == "copy_"])
         if kind.is_view or state.is_busy:
             return func(*args, **kwargs) if kwargs else func(*args)
         state.is_busy = True
@@ -118,12 +122,16 @@ class Operations(TorchDispatchMode):
             label = self._read((*args, *kwargs.values()))[0]
             if any(is_bare) and labels.is_data(label) and name.startswith(_ACCUMULATES):
                 label = join(label, linear.unfollowed(self.state.line()))
+        scale = 1.0
         if name in ("index", "index_select", "masked_select"):
-            args, label = self._picked(name, args, label)
+            args, picked = self._picked(name, args)
+            label, scale = picked or label, self.batches.scale(picked)
             func = aten.index.Tensor if isinstance(args[1], list) else func
         elif name in _OVERWRITES:
             label, is_loaded, _ = self._read(args[1:])
         result = func(*args, **kwargs)
+        if scale != 1 and is_features(result):
+            result *= scale
         if self.state.backwards:
             label = join(label, _SEEDED)
         if label is None or label is CONSTANT:
@@ -233,27 +241,27 @@ class Operations(TorchDispatchMode):
         if note.is_weight and note.label and not note.label.line:
             note.label = note.label._replace(line=self.state.line())
 
-    def _picked(self, name: str, args: Sequence[Any], label: Label | None) -> tuple[Any, Any]:
-        """The arguments and the label of an indexing, which may take a batch from a table."""
+    def _picked(self, name: str, args: Sequence[Any]) -> tuple[Any, Label | None]:
+        """The arguments of an indexing, and its label if it takes a batch from a table."""
         table, state = args[0], self.state
         index = args[1][0] if name == "index" else args[-1]
         is_rows = len(args[1]) == 1 if name == "index" else name != "index_select" or args[1] == 0
         if state.calls or state.backwards or state.fetches or not is_rows or index is None:
-            return args, label
+            return args, None
         note = labels.peek(table)
         own = (note and note.label) or CONSTANT
         if index.dim() != 1 or len(table) < FEWEST_RECORDS or (note and note.is_weight):
-            return args, label
+            return args, None
         if own.flags & GRADIENT or any(batch.is_poisson for batch in own.batches):
-            return args, label
+            return args, None
         if (of_index := labels.label_of(index)) and of_index.batches:
-            return args, label
+            return args, None
         is_mask = index.dtype in (torch.bool, torch.uint8)
         rows = np.flatnonzero(as_array(index)) if is_mask else as_array(index) % len(table)
         draw = self.batches.draw_behind(rows.astype(np.int64), len(table))
         is_batch = not is_mask and 0 < len(rows) <= len(table) / 2 and not own.chains
         if draw is None and (not is_batch or any(one.is_fetched for one in own.batches)):
-            return args, label
+            return args, None
         batch, chosen = self.batches.picked(table, rows.astype(np.int64), draw)
         batch.is_seen = True
         if not np.array_equal(chosen, rows):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dpaudit.core.errors import AuditError
 from dpaudit.readers import weight_entries, weight_files
-from dpaudit.tracing.ledger import Weights
+from dpaudit.tracing.ledger import Source, Weights
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
@@ -29,6 +29,8 @@ class Outputs:
         self.state, self.linear, self.models = state, linear, models
         self.labels: dict[bytes, Label | None] = {}
         """Of each tensor that was saved, by its digest."""
+        self.exported: set[torch.Size] = set()
+        """The shapes of trained weights that left torch, as for NumPy or a pickle."""
         self.written: dict[Path, None] = {}
 
     def watch(self) -> None:
@@ -36,7 +38,24 @@ class Outputs:
         around(safetensors.torch, "save_file", self._save)
         around(torch, "load", self._load)
         around(safetensors.torch, "safe_open", self._load)
+        for name in ("numpy", "tolist", "__reduce_ex__"):
+            around(Tensor, name, self._export)
         sys.addaudithook(self._audit)
+
+    def _export(self, export: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        label = None if self.state.is_busy else labels.label_of(tensor)
+        if label and label.chains and not labels.is_data(label) and tensor.numel() > 1:
+            with self.state.busy():
+                self._closed(labels.unwrapped(tensor))
+            self.exported.add(tensor.shape)
+        return export(tensor, *args, **kwargs)
+
+    def recognise(self, tensor: Any) -> None:
+        """Weights that come back get their label. Others of their shape may be made from them."""
+        if getattr(tensor, "shape", None) in self.exported and not labels.label_of(tensor):
+            with self.state.busy():
+                alike = labels.of_source(Source("weights", line=self.state.line()))
+                labels.note_of(tensor).label = self.labels.get(digest(tensor)) or alike
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not self.state.is_busy:
@@ -140,11 +159,10 @@ class Outputs:
                 if h or (r and len(tensors) < 64 and not any(is_held))
             }
         found = self._weights({_short(k): t for k, t in tensors.items() if id(t) in own}, digest)
-        found.others = {
-            k: digest(v)
-            for k, v in entries.items()
-            if id(v) not in own and isinstance(v, Tensor | float)
-        }
+        for key, value in entries.items():
+            if id(value) not in own and isinstance(value, Tensor | float | int | str):
+                is_state = found.digests and "_extra_state" in key  # A module loads it as its own.
+                (found.digests if is_state else found.others)[_short(key)] = digest(value)
         found.sha256, found.has_seed = whole.hex(), any(map(self._is_seed, entries.values()))
         if not entries:
             found.others = {"": whole}

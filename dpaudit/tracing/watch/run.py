@@ -24,7 +24,7 @@ from dpaudit.core import marking, plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
 from dpaudit.tracing.ledger import Ledger, Plan
-from dpaudit.tracing.watch import opacus
+from dpaudit.tracing.watch import branches, opacus
 from dpaudit.tracing.watch.batches import Batches
 from dpaudit.tracing.watch.draws import Draws
 from dpaudit.tracing.watch.linear import Linear
@@ -73,7 +73,8 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
     batches = Batches(state)
     releases = Releases(state, batches)
     linear = Linear(state, releases)
-    draws, scalars = Draws(state, batches, linear), Scalars(state, linear)
+    tests = branches.Branches(state)
+    draws, scalars = Draws(state, batches, linear), Scalars(state, linear, tests)
     models, accountants, marked = Models(state, releases), Accountants(ledger), Marked(state)
     outputs = Outputs(state, linear, models)
     if plan.data_file:
@@ -81,6 +82,7 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
     marking.marker = marked.mark
     for part in (accountants, models, scalars, outputs, Loaders(state, batches, linear)):
         part.watch()
+    tests.watch(scalars.followed)
     draws.samplers.watch_numpy(
         lambda value, deviation, place: scalars.noise(
             value, deviation, draws.new(state.site(), place, place)
@@ -88,7 +90,7 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
     )
     _prepare(state)
     threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
-    with Operations(state, batches, draws, scalars):
+    with Operations(state, draws, scalars, outputs.recognise):
         kept = _execute(plan)
         atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
@@ -99,6 +101,7 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
         linear.finish()
         outputs.finish(changed())
         scalars.finish()
+        tests.finish()
         draws.finish()
         accountants.finish()
         releases.finish(draws.states)
@@ -150,7 +153,8 @@ def _execute(plan: Plan) -> Any:
     """Run the script, and return whatever keeps its variables alive."""
     with plugins.user_code(f"The script {plan.script.name}"):
         try:
-            return runpy.run_path(str(plan.script), run_name="__main__")
+            code = branches.compiled(plan.script.read_bytes(), path := str(plan.script))
+            return runpy._run_module_code(code, None, "__main__", None, "", path)  # type: ignore[attr-defined]
         except Stop as stop:
             return stop
         except SystemExit as stop:

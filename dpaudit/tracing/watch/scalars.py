@@ -1,13 +1,9 @@
-"""Numbers that leave their tensors, and the branches that the program takes on them."""
+"""Numbers that leave their tensors."""
 
-import ast
 import collections
 import dis
-import functools
-import linecache
 import math
 import operator
-import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -18,14 +14,14 @@ from torch import Tensor
 
 from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch.branches import Branches
 from dpaudit.tracing.watch.forms import Draw, Form, Span
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
-from dpaudit.tracing.watch.state import State, around, is_users
+from dpaudit.tracing.watch.state import State, around
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-_CHOOSERS = re.compile(r"early_stop|model_checkpoint|trainer_callback")
 _COMPARE = dis.opmap["COMPARE_OP"]
 
 
@@ -72,14 +68,14 @@ class _Int(_Followed, int):
 
 
 class Scalars:
-    def __init__(self, state: State, linear: Linear) -> None:
+    def __init__(self, state: State, linear: Linear, branches: Branches) -> None:
         self.state, self.linear, self.ledger = state, linear, state.ledger
+        self.branch = branches.taken
         self.recent: collections.OrderedDict[float, _Followed] = collections.OrderedDict()
         """Torch takes a number's value alone, by which it is known again."""
         self.open: list[Tensor] = []
         self.last: _Followed | None = None
         self.escaped: dict[object, str] = {}
-        self.flipped: set[str] = set()
         self.distorted: dict[str, tuple[int, float]] = {}
 
     def followed(self, value: Any, label: Label | None, tensor: Tensor | None = None) -> Any:
@@ -104,28 +100,44 @@ class Scalars:
             self.escaped |= {d.site: d.line for d, *_ in spans[0].form.noise if not d.is_early}
         else:
             self.linear.use(tensor)
-        factor = self._read_out(label, value, copy is None)
-        return self.followed(value if factor == 1 else value * factor, label, copy)
+        if self._read_out(label) and copy is None:
+            value = self._distorted(value, label)
+        return self.followed(value, label, copy)
 
-    def _read_out(self, label: Label | None, value: Any = None, is_free: bool = False) -> Any:
-        """Note that data leave a tensor, and return the factor by which this run distorts them.
-
-        The program's branches on them cannot all be seen. So one run reverses their order, and
-        makes some huge and some tiny.
-        """
+    def _read_out(self, label: Label | None) -> bool:
+        """Note that data leave a tensor, and return whether this run distorts them."""
         if not label or not labels.is_data(label) or self.state.calls or self.state.backwards:
-            return 1
+            return False
         if not label.sources <= self.ledger.read_out.keys():
             self.ledger.read_out = (
                 dict.fromkeys(label.sources, self.state.line()) | self.ledger.read_out
             )
-        if not is_free or type(value) is not float or not label.sources & self.state.plan.distorted:
-            return 1
-        if not 0 < abs(value) < math.inf:
-            return 1
+        return bool(label.sources & self.state.plan.distorted)
+
+    def _distorted(self, value: Any, label: Label | None) -> Any:
+        """A choice among numbers need be no branch, as with `argmax`. So one run reverses their
+        order, and makes some huge and some tiny. A count is changed only if a model made it."""
+        is_count = type(value) is int and label and label.chains
+        if not (is_count or (type(value) is float and 0 < abs(value) < math.inf)):
+            return value
         count, first = self.distorted.get(place := self.state.place(), (0, value))
         self.distorted[place] = count + 1, first
-        return {4: 1e6, 6: 1e-9}.get(count % 7, min(1e6, max(1e-6, abs(first / value))) ** 3)
+        if is_count:
+            return max(0, 2 * first - value)
+        return value * {4: 1e6, 6: 1e-9}.get(
+            count % 7, min(1e6, max(1e-6, abs(first / value))) ** 3
+        )
+
+    def _distorted_array(self, tensor: Tensor, label: Label | None) -> Tensor:
+        """A model's predictions are reversed too, which reverses every metric of them."""
+        is_predicted, tensor = label and label.chains and tensor.numel() > 1, tensor.detach()
+        if not tensor.is_floating_point():
+            classes = max(2, int(tensor.max()) + 1) if is_predicted else 0
+            return ((tensor + 1) % classes).to(tensor.dtype) if classes else tensor
+        size = self._distorted(float(tensor.abs().mean()), label)
+        tensor = tensor.max() + tensor.min() - tensor if is_predicted else tensor
+        own = float(tensor.abs().mean())
+        return tensor * (size / own) if 0 < own < math.inf else tensor
 
     def noise(self, value: float, deviation: float, draw: Draw) -> Any:
         label = labels.of_source(Source("draw", draw.site, draw.line))
@@ -183,22 +195,6 @@ class Scalars:
         step = self.linear.add if name in ("add", "sub") else self.linear.scale
         return step(getattr(torch, name), name, args, {})
 
-    def branch(self, value: bool, label: Label | None, frame: FrameType) -> bool:
-        """The side to take on a test of data. A paired run may take the other."""
-        if label is None or not labels.is_data(label) or self.state.calls or self.state.is_busy:
-            return value
-        code = frame.f_code
-        if not (is_users(code) or _CHOOSERS.search(code.co_filename)):
-            return value
-        if (is_loop := _tests(code.co_filename).get(frame.f_lineno)) is None and is_users(code):
-            return value
-        line = self.state.named(frame)
-        self.ledger.branches[line] = self.ledger.branches.get(line, frozenset()) | label.sources
-        if line not in self.state.plan.flips or (is_loop and line in self.flipped):
-            return value
-        self.flipped.add(line)
-        return not value
-
     def watch(self) -> None:
         def item(original: Callable[..., Any], tensor: Tensor) -> Any:
             self.last = None
@@ -223,10 +219,8 @@ class Scalars:
                     self.linear.use(labels.unwrapped(tensor))
             if not self.state.is_busy and labels.is_data(label := labels.label_of(tensor)):
                 with self.state.busy():
-                    is_real = self.state.plan.distorted and tensor.is_floating_point()
-                    size = float(tensor.detach().abs().mean()) if is_real else None
-                    if (factor := self._read_out(label, size, True)) != 1:
-                        tensor = tensor * factor
+                    if self._read_out(label):
+                        tensor = self._distorted_array(tensor, label)
             return original(tensor, *args, **kwargs)
 
         def shown(original: Callable[..., Any], tensor: Tensor, **kwargs: Any) -> str:
@@ -252,16 +246,3 @@ class Scalars:
 
 def _scalar(value: float) -> Tensor:
     return torch.tensor(value, dtype=torch.float64, device="cpu")
-
-
-@functools.cache
-def _tests(file: str) -> dict[int, bool]:
-    """The lines that hold the test of an `if` or a `while`, and whether it is a `while`."""
-    found = {}
-    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
-        if isinstance(node, ast.If | ast.IfExp | ast.While):
-            if isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise):
-                continue  # It checks an assumption, and its other side publishes nothing.
-            for line in range(node.test.lineno, (node.test.end_lineno or 0) + 1):
-                found[line] = isinstance(node, ast.While)
-    return found

@@ -35,8 +35,8 @@ class State:
         """Whether the watch itself is computing, or this process is a loader's worker."""
         self.has_begun = False
         """Whether any batch has been drawn, or any model called."""
-        self.calls = self.backwards = self.fetches = 0
-        """How deep the program is in modules, in backward passes and in a loader."""
+        self.calls = self.backwards = self.fetches = self.losses = 0
+        """How deep the program is in modules, backward passes, a loader and `torch.func.grad`."""
         self.operations = 0
 
     @contextlib.contextmanager
@@ -89,11 +89,11 @@ def frames() -> Iterator[FrameType]:
 
 
 def is_users(code: CodeType) -> bool:
-    return _is_users_file(code.co_filename)  # A code object is slow to hash.
+    return is_users_file(code.co_filename)  # A code object is slow to hash.
 
 
 @functools.cache
-def _is_users_file(name: str) -> bool:
+def is_users_file(name: str) -> bool:
     return not name.startswith(_LIBRARIES) and "-packages" not in name
 
 
