@@ -32,13 +32,15 @@ _BY_HAND = (
     "bernoulli|arrays numpy-sampler|binomial|checkpointing dropout|normalise|augment|shards|"
     "momentum foreach average|zeroth-order|zeroth-order numpy-noise|marked sort|marked filter|"
     "truncate=90 skip-empty|track unsaved|marked public-validation best|marked pretrain|"
-    "fused|discarded|loss-scale=1e-5"
+    "fused|discarded|loss-scale=1e-5|padded|marked gaps constant accuracy|marked yes-no"
 )
 _OTHERS = "vae|gan|compile|transforms workers marked|channels-last whole|autocast|accelerate"
 CORRECT = [
     *(("training", f"epochs=1 records=600 {words}", 0.6) for words in _WITH_OPACUS.split("|")),
     *(("by_hand", words, 0.8) for words in _BY_HAND.split("|")),
     *(("generative", words, 0.8) for words in _OTHERS.split("|")),
+    ("records", "", 0.8),
+    ("records", "local-steps", 0.8),
     ("hugging_face", "", 0.8),
     ("hugging_face", "bare", 0.8),
     ("lightning_module", "", 0.7),

@@ -21,7 +21,8 @@ def roles(
 ) -> dict[Key, Role]:
     """A cycle of seven: real records, amplified ones, and a step that must not move.
 
-    Small features leave the gradient to the biases. The first cycle has a large and a small batch.
+    Small features leave the gradient to the biases, and large ones amplify a gradient that no
+    backward pass gives. The first cycle has a large and a small batch.
     """
     steps = watch.steps
     if watch.rounding == 2.0**-10:  # Half precision overflows early.
@@ -39,6 +40,7 @@ def roles(
             found[step.key] = Role()
             continue
         scale = _SMALL_FEATURES if gain > 1 and count % _WINDOW == 5 else 1.0
+        scale = gain if count % _WINDOW in (1, 3) and not watch.has_backward else scale
         size = _unusual_size(watch, step, delta, count == 0) if count in (0, 2) else 0
         found[step.key] = Role(_PLACES[count % len(_PLACES)], gain, scale, size)
     return found

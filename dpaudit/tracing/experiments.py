@@ -10,7 +10,7 @@ from dpaudit.core import memory
 from dpaudit.core.errors import UserCodeError
 from dpaudit.tracing import design
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import Ledger, Plan, Source
+from dpaudit.tracing.ledger import Ledger, Plan, Role, Source
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
@@ -64,6 +64,7 @@ class Experiments:
             threads=max(1, cores // self.launcher.workers),
             stop_after=self.plan.stop_after or 2 * len(watch.steps) + _SPARE_STEPS,
             samplers=frozenset(sites or watch.poisson),
+            release_places=frozenset(watch.release_places),
             private=runs.private,
             per_record=frozenset(watch.per_record),
             pins_weights=not all(step.is_sampled for step in watch.steps),
@@ -144,14 +145,14 @@ class Experiments:
         runs.other_data = self._one(plan, reference, "other-batches", other_batches=True)
 
     def _replace(self, runs: Runs, pair: Pair) -> None:
-        """Couple the batches by their records, and try the records' own labels if others fail."""
+        """Couple the batches by their records. If new labels or outliers fail, try without."""
         for change in ("records", "same-labels"):
             if pair.plan.change != change:
                 pair = self._one(pair.plan, pair.reference, "one-record", change=change, rows={})
             if rows := design.same_records(pair):
                 pair = self._one(pair.plan, pair.reference, "one-record", rows=rows)
             runs.replaced.append(pair)
-            if not preprocessing.may_be_a_random_split(pair):
+            if not (pair.other.failure or preprocessing.may_be_a_random_split(pair)):
                 return
 
     def _untaken_paths(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
@@ -178,7 +179,8 @@ class Experiments:
         if steps:
             rows = {step.key: np.array([row]) for row, step in enumerate(steps[:_LONE])}
             last = runs.watch.steps.index(steps[len(rows) - 1])
-            wanted["lone-records"] = {"rows": rows, "stop_after": last + 2}
+            roles = dict.fromkeys(rows, Role()) | {runs.watch.steps[last].key: Role(gain=0.0)}
+            wanted["lone-records"] = {"rows": rows, "roles": roles, "stop_after": last + 2}
         pairs = self._follow(plan, reference, wanted)
         runs.lone = pairs.get("lone-records")
         runs.flipped, runs.emptied = pairs.get("other-branches"), pairs.get("empty-batches")

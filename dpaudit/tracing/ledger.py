@@ -60,6 +60,7 @@ class Plan:
     reference: str | None = None
     """The run to whose releases it is pinned."""
     samplers: frozenset[str] = frozenset()
+    release_places: frozenset[str] = frozenset()
     private: frozenset[object] = frozenset()
     """The names of the tables that hold private records."""
     per_record: frozenset[object] = frozenset()
@@ -113,6 +114,8 @@ class Step:
     entries: int = 0
     uneven: bool = False
     """Whether the deviation varies within a tensor, so that only the least is known."""
+    is_finite: bool = True
+    """Whether its sums are, if they are compared."""
     unnoised: str = ""
     """Where weights that it was computed with learned from data without noise."""
     sources: frozenset[Source] = frozenset()
@@ -199,6 +202,8 @@ class Ledger:
     engines: list[Engine] = field(default_factory=list)
     poisson: dict[str, int] = field(default_factory=dict)
     """The number of Poisson draws at each place in the code."""
+    release_places: set[str] = field(default_factory=set)
+    """Where in the code sums are added to noise."""
     empty_draws: list[Key] = field(default_factory=list)
     drawn_tables: set[object] = field(default_factory=set)
     """The tables that a Poisson draw picked from."""

@@ -113,7 +113,7 @@ class Runs:
     flipped: Pair | None = None
     emptied: Pair | None = None
     lone: Pair | None = None
-    """The first batches have one record each."""
+    """The first batches have one record each, and the last of those has no gradient."""
 
     @property
     def is_marked(self) -> bool:

@@ -29,6 +29,7 @@ def test_a_schedules_bounds_enclose_dp_accountings_epsilon(stretches, width):
     lower, upper = schedules.lower_bound(schedule, 1e-5), schedules.account(schedule, 1e-5).epsilon
     assert (1 - width) * expected < lower <= min(expected, upper)
     assert 0.999 * expected < upper < (1 + width) * expected
+    assert 0.999 * expected < schedules.fine_epsilon(schedule, 1e-5) < 1.005 * expected
 
 
 @pytest.mark.parametrize(

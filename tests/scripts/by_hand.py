@@ -34,10 +34,23 @@ def table(rows, seed):
 
 
 def prepared(x, y):
+    if on("small-bias"):
+        x = 100 * x
+    if on("gaps"):
+        x = x.numpy().round()
+        x[::4, 1] = math.nan
+    if on("yes-no"):
+        x = (x > 0).float()[:, :4].repeat(1, 3)
     if on("marked"):
         import dpaudit
 
         x, y = dpaudit.private(x, y)
+    if on("gaps"):
+        x = torch.tensor(np.nan_to_num(x, nan=0 if on("constant") else np.nanmedian(x[:, 1])))
+    if on("first-seen"):
+        y = (y != y[0]).long()
+    if on("if-small") and (x.abs() < 8).all().numpy():
+        x = x / 8
     if on("standardise"):
         x = (x - x.mean(0)) / x.std(0)
     if on("min-max"):
@@ -70,6 +83,9 @@ def sample(count):
         return np.flatnonzero(KEPT.setdefault("rng", np.random.default_rng()).random(count) < RATE)
     if on("binomial"):
         return np.random.choice(count, np.random.binomial(count, RATE), replace=False)
+    if on("padded"):
+        KEPT["size"] = np.random.binomial(count, RATE)
+        return np.random.permutation(count)[: KEPT["size"] // 16 * 16 + 16]
     if on("by-user"):
         return (torch.rand(count // 3) < RATE).repeat_interleave(3)
     rows = (torch.rand(count, device=DEVICE) < RATE).nonzero()[:, 0]
@@ -108,6 +124,12 @@ def clipped(each, clip):
     factors = clip / norms.clamp(min=clip)
     if on("normalise"):
         factors = clip / (norms + 0.01)
+    if on("no-epsilon"):
+        factors = clip / norms
+    if on("small-bias"):  # Beside these features, the first layer's weight is nearly all the norm.
+        factors = 0.9 * clip / each["0.weight"].flatten(1).norm(dim=1).clamp(min=clip)
+    if on("padded") and not on("unmasked"):
+        factors = factors * (torch.arange(len(factors)) < KEPT["size"])
     if on("moderate"):
         factors = torch.where(norms > 2 * clip, factors, 1)
     if on("nan"):
@@ -149,6 +171,8 @@ def noised(name, each, clip):
     if on("differences"):
         earlier, KEPT[name] = KEPT.get(name, 0), draw()
         return total + KEPT[name] - earlier
+    if on("large-unnoised") and len(each) > 48:
+        return total
     if on("overwritten"):
         noise = draw()
         noise[0] = 0
@@ -202,10 +226,10 @@ def step(model, optimizer, x, y, clip):
 @torch.no_grad()
 def zeroth_order_step(model, x, y):
     """The direction is drawn again from its seed, each time that it is needed."""
-    seed = np.random.randint(2**31)
+    seed = np.random.randint(100_000 if on("seed-bank") else 2**31)
 
     def move(size):
-        directions = torch.Generator().manual_seed(seed)
+        directions = (torch if on("seed-bank") else torch.Generator()).manual_seed(seed)
         for p in model.parameters():
             p += size * torch.randn(p.shape, generator=directions)
 
@@ -227,6 +251,8 @@ def train(model, x, y):
         rows = sample(len(x))
         if on("skip-empty") and not len(rows):
             continue
+        if on("skip-small") and len(rows) < 14:
+            continue
         if on("zeroth-order"):
             zeroth_order_step(model, x[rows], y[rows])
             continue
@@ -238,6 +264,11 @@ def train(model, x, y):
             clip *= math.exp(-0.2 * (count / (RECORDS * RATE) - 0.5))
         for mean, p in zip(average.parameters(), model.parameters(), strict=True):
             mean.data.mul_(0.9).add_(p.data, alpha=0.1)
+        if on("accuracy"):
+            right = model(x).argmax(1).numpy() == y.numpy()
+            KEPT.setdefault("history", []).append((right.mean(), copy.deepcopy(model)))
+            if on("good-enough") and float(right.mean()) > 0.999:
+                break
         if on("target", "best", "track"):
             inputs, labels = KEPT.get("validation", (x, y))
             loss = cross_entropy(model(inputs), labels).item()
@@ -248,6 +279,8 @@ def train(model, x, y):
                 best = loss
                 if on("best"):
                     torch.save(model.state_dict(), "best.pt")
+    if on("most-accurate"):
+        return max(KEPT["history"], key=lambda one: one[0])[1]
     return average if on("average") else model
 
 
@@ -281,6 +314,8 @@ def main():
     classes = len(y.unique()) if on("lone-class") else 2
     middle = nn.Dropout(0.2) if on("dropout") else nn.Tanh()
     model = nn.Sequential(nn.Linear(12, 10), middle, nn.Linear(10, classes)).to(DEVICE)
+    if on("small-bias"):
+        model = model[:1]
     if on("prior"):
         model[2].bias.data.copy_(y.bincount().log())
     if on("load"):
@@ -303,7 +338,10 @@ def main():
             p.data += 10 * torch.randn_like(p)
     else:
         model = bounded_loss(x, y) if on("bounded") else train(model, x, y)
-    if on("saved-seed"):
+    if on("extra-state", "entry"):
+        extra = {"_extra_state" if on("extra-state") else "positives": int(y.sum())}
+        torch.save(model.state_dict() | extra, "weights.pt")
+    elif on("saved-seed"):
         torch.save({"model": model.state_dict(), "seed": torch.initial_seed()}, "weights.pt")
     elif not on("unsaved"):
         torch.save(model.state_dict(), "weights.pt")

@@ -166,6 +166,8 @@ def step(model, private, optimizer, loss, x, y):
         optimizer.is_wrapped = True
         for name in ("pre_step", "clip_and_accumulate", "add_noise"):
             setattr(optimizer, name, functools.partial(getattr(optimizer, name)))
+    if on("with-gradients"):
+        optimizer.zero_grad()
     if on("reseed"):
         torch.manual_seed(1)
     if on("copies"):
@@ -198,8 +200,9 @@ def step(model, private, optimizer, loss, x, y):
         (optimizer.original_optimizer if on("unwrapped-optimizer") else optimizer).step()
         for p, gradient in raw.items():
             p.data -= 0.1 * gradient
-        optimizer.zero_grad()
-        private.zero_grad()
+        if not on("with-gradients"):
+            optimizer.zero_grad()
+            private.zero_grad()
 
 
 def clamp(account, optimizer):
@@ -266,6 +269,11 @@ def main():
         model.load_state_dict(weights or model.state_dict())
         train(model, Subset(data, range(index, RECORDS, rounds)) if on("disjoint") else data)
         weights = model.state_dict()
+        if on("through-numpy"):
+            share = float(SWITCHES["through-numpy"])
+            weights = {key: torch.tensor(share * value.numpy()) for key, value in weights.items()}
+    if on("with-gradients"):
+        weights = dict(model.named_parameters())
     torch.save(weights, "weights.pt")
 
 

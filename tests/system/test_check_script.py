@@ -20,6 +20,10 @@ def by_hand(switches, **options):
     return check_script("by_hand", switches, **BY_HAND | options)
 
 
+def records(switches, **options):
+    return check_script("records", switches, **BY_HAND | options)
+
+
 def row(result, name):
     (found,) = [one for one in result.inspections if one.name.startswith(name)]
     return found
@@ -40,7 +44,7 @@ def test_the_example_is_consistent_with_the_claim_of_its_engine():
 
 @pytest.mark.parametrize(("script", "switches", "noise"), CORRECT)
 def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
-    claim = BY_HAND if script == "by_hand" else {}
+    claim = BY_HAND if script in ("by_hand", "records") else {}
     claim = BY_HAND | {"steps": 20} if switches == "bare" else claim
     result = check_script(script, switches, **claim)
     assert result.verdict == "consistent", result.cause
@@ -71,6 +75,13 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (by_hand, "marked min-max", "preprocessing", "from public data"),
         (by_hand, "marked rare oversample", "preprocessing", "no copies"),
         (by_hand, "marked counted-weights", "preprocessing", "do not hold them"),
+        (by_hand, "marked first-seen", "preprocessing", "600 of the 600 rows"),
+        (by_hand, "marked if-small", "preprocessing", "600 of the 600 rows"),
+        (by_hand, "padded unmasked", "sensitivity", "times the clip norm"),
+        (by_hand, "large-unnoised", "other-updates", "without noise at by_hand.py:"),
+        (by_hand, "marked skip-small", "other-updates", "how many steps"),
+        (by_hand, "marked extra-state", "other-updates", "_extra_state in weights.pt"),
+        (opacus, "with-gradients", "other-updates", "grad_sample in weights.pt"),
         (opacus, "per-layer noise=0.95", "noise", "too little noise"),
         (opacus, "quiet-bias", "noise", "unequal noise"),
         (opacus, "reseed", "noise", "same noise"),
@@ -99,7 +110,7 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (opacus, "forget epochs=2", "steps", "accountant saw 20"),
         (opacus, "accountant=gdp report", "steps", "underestimates"),
         (opacus, "target=1 epochs=3", "steps", "target_epsilon is 4"),
-        (opacus, "rounds=3 report", "steps", "covers 20 of the 60 steps"),
+        (opacus, "rounds=3 report through-numpy=1", "steps", "covers 20 of the 60 steps"),
     ],
 )
 def test_faults_are_violated_and_named(run, switches, premise, cause):
@@ -131,6 +142,16 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "best", "may be public"),
         (by_hand, "marked held-out best", "100 marked rows, from row 500 on"),
         (by_hand, "everything", "mark the private data"),
+        (by_hand, "marked gaps", "a median that fills gaps"),
+        (by_hand, "no-epsilon", "gradient is zero"),
+        (by_hand, "small-bias", "No bound was found"),
+        (by_hand, "marked accuracy good-enough", "goes the other way"),
+        (by_hand, "marked accuracy most-accurate", "goes the other way"),
+        (by_hand, "zeroth-order seed-bank", "seed is small"),
+        (records, "padding", "No bound was found"),
+        (records, "vocabulary", "The shape of 0.weight depends"),
+        (records, "used-heads", "entries at records.py:"),
+        (opacus, "rounds=2 report through-numpy=0.9", "may come from the earlier"),
         (opacus, "public", "may be public"),
         (opacus, "old-loader multiplier=3 records=3000", "shuffles"),
         (opacus, "records=20 batch=1 skip-empty", "empty batches"),
@@ -229,6 +250,10 @@ def test_a_finding_fails_only_a_strict_check(monkeypatch):
     assert "what it prints" in assert_private("by_hand.py", ["logged"]).findings[0]
     with pytest.raises(AssertionError, match=r"(?s)Inconclusive.*--strict"):
         assert_private("by_hand.py", ["logged"], strict=True)
+
+
+def test_an_entry_beside_the_weights_is_a_finding():
+    assert "positives in weights.pt" in by_hand("marked entry").findings[0]
 
 
 def test_a_baseline_is_judged_only_if_it_is_released():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from dpaudit.tracing.ledger import Ledger
+from dpaudit.tracing.ledger import Ledger, Step
 from dpaudit.tracing.pairs import Runs
 from dpaudit.tracing.premises.faults import Fault, at
 
@@ -33,14 +33,28 @@ def faults(watch: Ledger) -> Iterator[Fault]:
             yield Fault("noise", f"{words}, so it may be undone. Use it only to add to the sum.")
 
 
+def partly_noised(first: Step, second: Step) -> Fault | None:
+    """One step in two runs, which must add noise to as many entries."""
+    few, many = sorted([first.entries, second.entries])
+    if not 0 < few < many:
+        return None
+    return Fault(
+        "noise",
+        f"For some batches only {few:,} of the {many:,} entries{at(first.line)} get noise, which "
+        "shows what they hold. Add noise to every parameter in every step, even with no gradient.",
+    )
+
+
 def of_small_batches(runs: Runs) -> Iterator[Fault]:
     for ours, theirs in runs.lone.steps if runs.lone else ():
-        if theirs.size == 1 and 0 < theirs.entries < ours.entries:
+        if theirs.size == 1 and (fault := partly_noised(ours, theirs)):
+            yield fault
+            break
+        if ours.is_finite and not theirs.is_finite:
             yield Fault(
-                "noise",
-                f"In a batch of one record, only {theirs.entries:,} of the {ours.entries:,} "
-                f"entries{at(ours.line)} get noise, which shows what the batch holds. Add noise "
-                "to every parameter in every step, even if it has no gradient.",
+                "sensitivity",
+                f"A record whose gradient is zero makes the sum{at(ours.line)} not a number, "
+                "which no noise hides. Add a small number to the norm that is divided by.",
             )
             break
     pair = runs.emptied
@@ -68,7 +82,8 @@ def fixed_seed(runs: Runs) -> str | None:
             "can draw the same noise, and subtract it. Publish the weights alone."
         )
     is_clock = any(abs(seed / unit - now) < 1e5 for seed in seeds for unit in (1, 1e3, 1e6, 1e9))
-    if len(seeds) < 4 and (is_clock or any(0 <= seed < _FEWEST_SEEDS for seed in seeds)):
+    small = sum(0 <= seed < _FEWEST_SEEDS for seed in seeds)
+    if (len(seeds) < 4 and (is_clock or small)) or small > len(seeds) / 2:
         what = "the time" if is_clock else "small"
         return f"The script's seed is {what}, so it can be guessed. {remedy}"
     return None

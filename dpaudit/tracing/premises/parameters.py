@@ -73,7 +73,7 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
             f"There is too little noise{at(step.line)}: it is a multiplier of "
             f"{1 / shift.size:.4g}, and {claimed:.4g} is claimed. Its deviation must be the "
             "multiplier times the norm that all of one record's gradients, together, are clipped "
-            "to."
+            "to. Views or copies of a record that are clipped apart count once each."
         )
         return Fault("noise", cause, True, shift.pair)
     why = "It counts twice, its norm is computed wrongly, or it changes what its batch-mates add"

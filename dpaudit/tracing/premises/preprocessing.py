@@ -78,13 +78,18 @@ def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
 
 def _moved_unsampled(pair: Pair) -> list[Step]:
     """The steps that moved though every record in them is the same."""
-    least = _UNMOVED * (1 if pair.plan.rows == {} else 1e3 * np.nan_to_num(pair.largest_shift))
+    # Records that have moved are summed in another order.
+    least = 0.01 * max(1, np.nan_to_num(pair.largest_shift)) if pair.plan.rows else _UNMOVED
     return [b for a, b in pair.compared if _holds_no_change(pair, a, b) and b.shift > least]
 
 
 def may_be_a_random_split(pair: Pair) -> bool:
     """Whether other labels changed which rows are sampled, as a stratified split would."""
     new, total = _changed_rows(pair)
+    if new > pair.other.replaced and min(total, *map(len, _digests(pair.reference))) >= max(
+        pair.reference.marked
+    ):
+        return False  # No row is held out.
     is_some = pair.other.replaced < new < 0.9 * total
     return is_some or not (pair.keeps_sizes or pair.is_same)
 
@@ -121,12 +126,12 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             _PREMISE,
             f"Replacing {records} changes {new:,} of the {total:,} rows that are sampled, so one "
             f"record changes others before training. {remedy}",
-            bool(moved) and not (pair.plan.change == "records" and may_be_a_random_split(pair)),
+            bool(moved) and not may_be_a_random_split(pair),
             pair,
         )
     elif (kept := _of_kept_rows(runs.other_data)) and kept.is_proved:
         yield kept
-    elif unsampled := _moved_unsampled(pair):
+    elif pair.is_same and (unsampled := _moved_unsampled(pair)):
         yield Fault(
             _PREMISE,
             f"Replacing {records} moves {len(unsampled):,} noised sums{at(unsampled[0].line)} "
@@ -155,14 +160,18 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             pair.is_coupled and len(slight) > len(moved) / 2 and _is_too_many(pair, len(slight)),
             pair,
         )
-    elif pair is not runs.replaced[0] and runs.replaced[0].keeps_sizes:
+    elif pair is not (first := runs.replaced[0]) and _changes_other_rows(first):
         yield Fault(
             _PREMISE,
             "Replacing an extreme record, or changing a label, changes several sampled rows, as "
             "imputing, clipping at quantiles, balancing or a stratified split does. If it is only "
             "a split, mark the training rows after it.",
-            pair=runs.replaced[0],
+            pair=first,
         )
+
+
+def _changes_other_rows(pair: Pair) -> bool:
+    return not pair.other.failure and _changed_rows(pair)[0] > pair.other.replaced
 
 
 def _is_too_many(pair: Pair, moved: int) -> bool:

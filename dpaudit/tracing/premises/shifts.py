@@ -180,7 +180,9 @@ class Shifts:
             return sizes
         full = {k for k, some in by_level.items() if any(shift.gain > 1 for shift in some)}
         known = [i for i, step in enumerate(steps) if tuple(step.deviations) in (full or largest)]
+        top = max(largest.values()) * (1 - 2 * self.tolerance)
         has_one_clip = self._levels_off([shift.length for shift in shifts])
+        has_one_clip &= sum(size >= top for size in largest.values()) < 3  # Or one multiplier.
         for place in sorted(set(range(len(steps))) - set(known)) if known else ():
             after = min(int(np.searchsorted(known, place)), len(known) - 1)
             for near in (known[after], known[max(0, after - 1)]):

@@ -8,6 +8,7 @@ from dpaudit.tracing.ledger import Ledger, Source, Weights
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing
 from dpaudit.tracing.premises.faults import MARK, Fault, at, crashed
+from dpaudit.tracing.premises.noise import partly_noised
 
 _PREMISE: Final = "other-updates"
 _BLACK_BOX = "To test it as a black box, check its function: dpaudit check FILE.py:train."
@@ -106,8 +107,21 @@ def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
             "No noise was added to the first batches, so the check stopped. If the noise comes "
             "later, give --stop-after a number above that of the batches before it.",
         )
+    if tensors and all(key in weights.digests and key not in weights.shapes for key in tensors):
+        words = f"The private data reach {_named(name, weights, tensors[:1])} without noise"
+        remedy = "Save a state dict of weights alone."
+        return Fault(
+            _PREMISE, f"{words}, and that is loaded with the weights. {remedy}", True, pair
+        )
+    if len(pair.reference.steps) == len(pair.other.steps) > len(pair.steps):
+        words = "The steps on other data could not be matched with the first run's"
+        return Fault("sampling", f"{words}, as no sampler was seen to choose some of their rows.")
     flowed = [k for k in tensors if any(_is_data(s) for s in weights.sources.get(k, ()))]
-    return _unnoised(runs, name, weights, flowed, pair) if flowed else _chosen(runs, name, pair)
+    if flowed:
+        return _unnoised(runs, name, weights, flowed, pair)
+    return next(filter(None, (partly_noised(*both) for both in pair.steps)), None) or _chosen(
+        runs, name, pair
+    )
 
 
 def _unnoised(runs: Runs, name: str, weights: Weights, tensors: list[str], pair: Pair) -> Fault:

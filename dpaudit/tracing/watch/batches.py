@@ -13,7 +13,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from dpaudit.tracing.ledger import ALL, Key, Role, Source, Step, Table
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.census import Census
+from dpaudit.tracing.watch.census import Census, Rare
 from dpaudit.tracing.watch.labels import DATA, Label
 from dpaudit.tracing.watch.state import State, as_array, digest
 
@@ -51,10 +51,21 @@ class Batch:
     altered: np.ndarray | None = None
     seed: int | None = None
     """Of the generator behind a sampler's first draw."""
+    order: np.ndarray | None = None
+    """The permutation that begins with its rows, if a binomial size and a choice drew it."""
 
     @property
     def is_poisson(self) -> bool:
         return self.rate is not None and self.rate < 1
+
+    def is_padded_by(self, rows: np.ndarray) -> bool:
+        """Whether these are its last rows and then padding, which is meant to have no weight."""
+        if self.rows is None or self.is_counted or not self.is_poisson:
+            return False
+        if (left := len(self.rows) - self.taken) > 0:
+            return left < len(rows) and bool(np.isin(rows[:left], self.rows).all())
+        following = () if self.order is None else self.order[self.taken :][: len(rows)]
+        return len(rows) > 1 and (not np.ptp(rows) or np.array_equal(rows, following))
 
     @property
     def label(self) -> Label:
@@ -74,7 +85,7 @@ class Batches:
         self.last_pick: tuple[bytes, Batch] | None = None
         self.datasets: dict[int, tuple[Any, Records]] = {}
         self.roots: dict[int, tuple[Any, object]] = {}
-        self.rare: dict[int, list[int]] = {}
+        self.rare: dict[int, list[Rare]] = {}
         self.fetch: Callable[[Any, int], Any] = lambda dataset, row: dataset[row]
 
     def _new(self, site: str, population: int, rows: np.ndarray | None) -> Batch:
@@ -126,7 +137,10 @@ class Batches:
         if size or len(rows) < 2:
             rows = np.sort(rng.choice(batch.population, max(2, size), replace=False))
         if place is not None and place > 2 and rare:
-            rows = np.union1d(rows, [chosen := rare[(place - 3) % len(rare)]])
+            chosen, unlike = rare[(place - 3) % len(rare)]
+            if unlike is not None and len(unlike) >= len(rows):
+                rows = rng.choice(unlike, len(rows), replace=False)
+            rows = np.union1d(rows, [chosen])
             return rows[rows != chosen] if self.plan.leave_out else rows
         return self._less_one(rows, place)
 
@@ -140,6 +154,9 @@ class Batches:
         ordered = np.sort(rows)
         if batch := self.by_rows.get(digest(np.append(ordered, population))):
             return batch
+        last = self.recent[-1] if self.recent else None
+        if last and last.population == population and last.is_padded_by(rows):
+            return last
         if (np.diff(ordered) == 0).any():
             return None
         fitting = [
@@ -152,7 +169,6 @@ class Batches:
         ]
         unfinished = [b for b in fitting[-2:] if b.rows is not None and b.taken < len(b.rows)]
         found = next(iter(unfinished or fitting[-1:]), None)
-        last = self.recent[-1] if self.recent else None
         if found is None and last and last.rows is not None and len(last.rows) == len(rows):
             is_indirect = last.population != population and not last.is_counted
             return last if is_indirect and (not last.is_seen or last.altered is None) else None
@@ -238,7 +254,11 @@ class Batches:
         file = self.plan.file(f"rare-{digest(records.name).hex()}", self.plan.reference)
         if self.plan.reference is None:
             file.write_bytes(pickle.dumps(census.rare))
-        self.rare[table.size] = pickle.loads(file.read_bytes()) if file.exists() else []
+        self.rare[table.size] = [
+            (row, unlike if unlike is None else unlike[unlike < table.size])
+            for row, unlike in (pickle.loads(file.read_bytes()) if file.exists() else [])
+            if row < table.size  # The reference may have had more records.
+        ]
 
     def _read(self, dataset: Any, census: Census) -> None:
         """Reading a data set can be slow, so only the runs that need it do."""

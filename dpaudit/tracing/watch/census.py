@@ -11,13 +11,15 @@ from torch import Tensor
 from dpaudit.tracing.watch.state import as_array, digest, number
 
 _MOST_LABELS, _RAREST = 1000, 3
+Rare = tuple[int, np.ndarray | None]
+"""A record, and those beside which it stands out: the shorter ones, or those of other labels."""
 
 
 @dataclass
 class Census:
     digests: np.ndarray | None = None
     first_cells: np.ndarray | None = None
-    rare: list[int] = field(default_factory=list)
+    rare: list[Rare] = field(default_factory=list)
     is_distinctive: bool = False
 
     def add(self, column: np.ndarray) -> None:
@@ -26,6 +28,13 @@ class Census:
         self.is_distinctive |= len(np.unique(flat[0])) >= 8 and flat.dtype.kind == "f"
         sizes = np.linalg.norm(flat, axis=1) if flat.shape[1] > 1 else flat[:, 0].astype(float)
         self._add(row_digests(flat), sizes)
+        if flat.dtype.kind in "iu" and flat.shape[1] > 1:  # Tokens, whose last is often padding.
+            self._add_lengths((flat != np.median(flat[:, -1])).sum(1))
+
+    def _add_lengths(self, lengths: np.ndarray) -> None:
+        if np.ptp(lengths):
+            is_short = lengths <= min(np.median(lengths), lengths.max() - 1)
+            self.rare.insert(0, (int(lengths.argmax()), np.flatnonzero(is_short)))
 
     def _add(self, cells: np.ndarray, sizes: np.ndarray) -> None:
         if self.digests is None:
@@ -34,16 +43,20 @@ class Census:
             self.digests = self.digests * 31 + cells
         _, first, counts = np.unique(cells, return_index=True, return_counts=True)
         if len(first) <= min(_MOST_LABELS, len(cells) / 2):
-            self.rare[:0] = first[np.argsort(counts, kind="stable")[:_RAREST]].tolist()
+            rarest = first[np.argsort(counts, kind="stable")[:_RAREST]].tolist()
+            self.rare[:0] = [(row, np.flatnonzero(cells != cells[row])) for row in rarest]
         else:
-            self.rare += [int(np.argmax(sizes)), int(np.argmin(sizes))]
+            self.rare += [(int(np.argmax(sizes)), None), (int(np.argmin(sizes)), None)]
 
     def read(self, item: Callable[[int], Any], size: int, seconds: float) -> None:
         """Take in a data set's records one by one. Out of time, it keeps only the rare ones."""
-        deadline, rows = time.monotonic() + seconds, []
+        deadline, rows, lengths = time.monotonic() + seconds, [], []
         for index in range(size):
             parts = list(_parts(item(index)))
             rows.append([(number(digest(part)), _size(part)) for part in parts])
+            lengths.append(
+                sum(part.size if part.dtype.kind != "U" else part.nbytes for part in parts)
+            )
             self.is_distinctive |= index == 0 and any(
                 part.dtype.kind == "f" and len(np.unique(part)) >= 8 for part in parts
             )
@@ -51,6 +64,7 @@ class Census:
                 break
         for column in zip(*rows, strict=False):
             self._add(*map(np.array, zip(*column, strict=True)))
+        self._add_lengths(np.array(lengths))
         if len(rows) < size:
             self.digests = self.first_cells = None
 

@@ -32,8 +32,8 @@ class Draws:
     def __init__(self, state: State, batches: Batches, linear: Linear) -> None:
         self.state, self.plan, self.ledger = state, state.plan, state.ledger
         self.batches, self.linear, self.samplers = batches, linear, Samplers(state, batches)
-        self.uniform: tuple[Any, int | None] | None = None
-        """The latest uniform draw that could be a sampler's: its note, and its generator's seed."""
+        self.uniform: tuple[Any, int | None, object] | None = None
+        """The latest uniform draw that could be a sampler's: its note, its seed and its site."""
         self.sizes: dict[object, _Sizes] = collections.defaultdict(_Sizes)
         self.gaussian: collections.Counter[object] = collections.Counter()
         self.states = array.array("q")
@@ -78,10 +78,10 @@ class Draws:
             self._count(site, result)
         if result.dim() == 1 and len(result) >= FEWEST_RECORDS and not state.calls:
             if name in _UNIFORM and (values.get("from", 0), values.get("to", 1)) == (0, 1):
-                self.uniform = labels.note_of(result), seed
+                self.uniform = labels.note_of(result), seed, site
             elif name in _COINS:
                 chances = values.get("p", 0.5 if name == "bernoulli_" else values["self"])
-                return self.masked(result, chances, seed)
+                return self.masked(result, chances, seed, site)
         if name == "binomial" and result.numel() == 1:
             count, chance = float(values["count"]), float(values["prob"])
             result.fill_(self.samplers.size_drawn(int(result), int(count), chance))
@@ -95,7 +95,7 @@ class Draws:
     def compared(self, name: str, args: Sequence[Any], result: Tensor) -> None:
         """A comparison of fresh uniform numbers with a rate is a Poisson draw."""
         assert self.uniform is not None
-        note, seed = self.uniform
+        note, seed, site = self.uniform
         side = next(
             (i for i in (0, 1) if isinstance(args[i], Tensor) and labels.peek(args[i]) is note),
             None,
@@ -104,9 +104,10 @@ class Draws:
             return
         self.uniform, level = None, args[1 - side]
         is_below = (name in ("lt", "le")) == (side == 0)
-        self.masked(result, level if is_below else 1 - level, seed)
+        self.masked(result, level if is_below else 1 - level, seed, site)
 
-    def masked(self, mask: Tensor, chances: Any, seed: int | None) -> Tensor:
+    def masked(self, mask: Tensor, chances: Any, seed: int | None, site: object) -> Tensor:
+        self.sizes.pop(site, None)  # Tables of several sizes do not make it a draw for each record.
         chances = as_array(chances) if isinstance(chances, Tensor) else chances
         drawn = as_array(mask).astype(bool)
         if (designed := self.samplers.masked(drawn, chances, seed)) is not drawn:

@@ -71,11 +71,11 @@ class Note:
         return type(None), ()
 
     def set(self, label: Label | None) -> None:
-        if self.is_weight and label is not None and (label.batches or label.flags > DATA):
+        if self.is_weight and label is not None and (label.batches or label.flags & GRADIENT):
             self.batches = (
                 (self.batches | label.batches) if len(self.batches) < 64 else self.batches
             )
-            label = label._replace(flags=label.flags & DATA, batches=frozenset())
+            label = label._replace(flags=label.flags & ~GRADIENT, batches=frozenset())
         self.label = label
 
     def add(self, label: Label | None) -> None:

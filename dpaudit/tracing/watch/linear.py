@@ -286,6 +286,8 @@ class Linear:
             return None
         if label.flags & DATA and label.flags & REDUCED and (size == 1 or not addend.requires_grad):
             return label
+        if size > 1 and not (signs or label.flags):
+            return self.releases.of_no_gradient()
         # A number whose label was lost on its way through Python.
         return label if size == 1 and not signs and not label.chains and addend != 0 else None
 

@@ -21,7 +21,7 @@ from dpaudit.tracing.watch.census import row_digests
 from dpaudit.tracing.watch.state import State, as_array
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
-_MOST_LABELS, _MOST_REPLACED, _KEPT = 1000, 4, 40
+_MOST_LABELS, _MOST_COLUMNS, _MOST_REPLACED, _KEPT = 1000, 8, 4, 40
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
 _NEW_WORD = "zqxjv~"
 _MARKED = labels.of_source(Source("marked"), labels.DATA)
@@ -66,7 +66,7 @@ class Marked:
             else:
                 continue
             for column, source in zip(some, sources, strict=True):
-                changed[id(column)] = _taken(column, source, rows)
+                changed[id(column)] = _taken(column, source, rows, self.plan.change == "records")
                 if self.plan.is_skewed and _classes(column) is None:
                     changed[id(column)] = _reworded(changed[id(column)], rows)
         others = (changed.get(id(column), column) for column in columns)
@@ -80,24 +80,37 @@ class Marked:
 
     def _design(self, size: int, columns: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
         """For each column, the row that each row is taken from; and the rows that change."""
-        plan, rng, own = self.plan, self.state.rng("marked", size), np.arange(size)
+        plan, own = self.plan, np.arange(size)
         known = [one for one in map(_classes, columns) if one is not None]
         if plan.change in ("all", "trained"):
             is_part = (
                 plan.change == "trained" and plan.trained is not None and len(plan.trained) == size
             )
             return self._others(columns, known, own[plan.trained] if is_part else own)
-        label = known[-1] if known else np.zeros(size, int)
-        counts = np.bincount(label)
-        is_alike = plan.change == "same-labels"
-        rarest = [c for c in np.argsort(counts, kind="stable") if counts[c] > is_alike]
-        chosen = [rng.choice(own[label == c]) for c in rarest[:_MOST_REPLACED] or label[:1]]
-        extreme = [] if is_alike else _extremes(columns)[:_MOST_REPLACED]
-        rows, source = np.unique([*chosen, *extreme]), own.copy()
+        return self._few(columns, known)
+
+    def _few(
+        self, columns: list[Any], classes: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """Replace records of rare classes by common ones, and the first and the extreme records."""
+        own = np.arange(size := len(columns[0]))
+        rng = self.state.rng("marked", size)
+        table, source = np.array(classes or [np.zeros(size, int)]).T, own.copy()
+        is_alike, chosen = self.plan.change == "same-labels", []
+        for place, label in enumerate(table.T[::-1][:_MOST_COLUMNS]):
+            counts = np.bincount(label)
+            rarest = [c for c in np.argsort(counts, kind="stable") if counts[c] > is_alike]
+            chosen += [
+                rng.choice(own[label == c]) for c in rarest[: 1 if place else _MOST_REPLACED]
+            ]
+        extreme = [] if is_alike else [0, *_extremes(columns)[:_MOST_REPLACED]]
+        rows = np.unique([*chosen, *extreme]).astype(int)
+        commonness = sum(np.log(np.bincount(label))[label] for label in table.T)
         for row in rows:
-            wanted = label[row] if is_alike or row not in chosen else counts.argmax()
-            others = own[(label == wanted) & (own != row)]
-            source[row] = rng.choice(others if len(others) else own[own != row])
+            differences = (table != table[row]).sum(1)
+            fit = commonness if row in chosen and not is_alike else -differences
+            fit = np.where(own == row, -np.inf, fit if row or is_alike else differences)
+            source[row] = rng.choice(own[fit == fit.max()])
         self.replaced |= {(size, int(row)) for row in rows}
         self.state.ledger.replaced = len(self.replaced)
         return [source] * len(columns), rows
@@ -251,15 +264,18 @@ def _classes(column: Any) -> np.ndarray | None:
     return classes.reshape(-1) if len(kinds) <= min(_MOST_LABELS, len(values) / 4) else None
 
 
-def _taken(column: Any, source: np.ndarray, rows: np.ndarray) -> Any:
-    """The column with each row from `source`, and the floats of `rows` a little smaller."""
+def _taken(column: Any, source: np.ndarray, rows: np.ndarray, has_outliers: bool) -> Any:
+    """The column with each row from `source`, and the floats of `rows` a little smaller.
+
+    With outliers, two of those rows lie far outside the others' range, one on each side.
+    """
     if isinstance(column, Tensor):
-        values = _taken(as_array(column), source, rows)
+        values = _taken(as_array(column), source, rows, has_outliers)
         return torch.from_numpy(values).to(column)
     if hasattr(column, "iloc"):
         if column.dtype.kind == "f":
             return type(column)(
-                _taken(column.to_numpy(), source, rows),
+                _taken(column.to_numpy(), source, rows, has_outliers),
                 column.index[: len(source)],
                 name=column.name,
             )
@@ -268,7 +284,9 @@ def _taken(column: Any, source: np.ndarray, rows: np.ndarray) -> Any:
         values = column[source]
         if values.dtype.kind == "f" and _classes(column) is None and (values % 1 > 0).any():
             values[rows] *= _SHRINK
-        elif values.dtype.kind in "iu" and values.ndim > 1 and len(rows) > 2 * _MOST_REPLACED:
+            for row, side in zip(rows[-2:], (-10, 10), strict=False) if has_outliers else ():
+                values[row] = side * np.nanmax(abs(column))
+        elif values.dtype.kind in "iu" and values.ndim > 1 and len(rows) > len(source) / 4:
             top = np.unravel_index(column.argmax(), column.shape)[0]  # It may size a vocabulary.
             values[top] = column[top]
         return values

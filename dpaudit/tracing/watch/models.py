@@ -147,6 +147,7 @@ class Models:
         state.has_begun = state.ledger.has_backward = True
         if (role := self.batches.role(label)) and role.gain != 1 and not state.plan.gain_on_outputs:
             seeds = tuple(None if seed is None else seed * role.gain for seed in seeds)
+        self.releases.loss = label
         self._count(label)
         state.backwards += 1
         try:

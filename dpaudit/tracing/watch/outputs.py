@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dpaudit.core.errors import AuditError
 from dpaudit.readers import weight_entries, weight_files
+from dpaudit.readers.pickled_values import ATTRIBUTES
 from dpaudit.tracing.ledger import Source, Weights
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.labels import Label
@@ -161,7 +162,10 @@ class Outputs:
         found = self._weights({_short(k): t for k, t in tensors.items() if id(t) in own}, digest)
         for key, value in entries.items():
             if id(value) not in own and isinstance(value, Tensor | float | int | str):
-                is_state = found.digests and "_extra_state" in key  # A module loads it as its own.
+                owner = entries.get(key.partition(f"/{ATTRIBUTES}")[0])
+                is_state = id(owner) in own or (
+                    own and "_extra_state" in key
+                )  # It loads with them.
                 (found.digests if is_state else found.others)[_short(key)] = digest(value)
         found.sha256, found.has_seed = whole.hex(), any(map(self._is_seed, entries.values()))
         if not entries:

@@ -58,6 +58,8 @@ class Releases:
         self.lines: list[str] = []
         self.unheld = 0
         self.pinned: set[Key] = set()
+        self.loss: Label | None = None
+        """The label of the latest backward pass."""
 
     def is_over(self, label: Label | None) -> bool:
         """Whether `label` is of a batch beyond the last step that is asked for."""
@@ -68,6 +70,15 @@ class Releases:
     def taken(self) -> int:
         accounted = sum(steps for one in self.ledger.engines for *_, steps in one.history)
         return len(self.ledger.steps) or accounted
+
+    def of_no_gradient(self) -> Label | None:
+        """The label of a sum that no record of its batch reached, where other batches' do."""
+        batch, latest, place = newest(self.loss), self.batches.presumed(), self.state.place()
+        is_empty = (
+            latest and latest is not batch and latest.rows is not None and not len(latest.rows)
+        )
+        is_known = place in self.ledger.release_places or place in self.plan.release_places
+        return self.loss if batch and is_known and not is_empty else None
 
     def _step(self, label: Label, spans: list[Span]) -> _Open:
         batches = label.batches
@@ -119,6 +130,7 @@ class Releases:
         """Add data, flat as `spans` are, to noise. Returns the result's spans, sum and label."""
         found = self._step(label, spans)
         step, place, form = found.step, self.state.place(), spans[0].form
+        self.ledger.release_places.add(place)
         result = Label(chains=frozenset([step.chain]), age=label.age + 1)
         for (one, at, version), factor in form.sums.items() if len(spans) == 1 else ():
             if one.key[1] == place and not (at or one.is_used) and version == one.additions:
@@ -234,6 +246,7 @@ class Releases:
         unit = math.copysign(deviation, factor)
         parts = [one.values[k : k + length] * (c / unit) for (one, k, _), c in form.sums.items()]
         signal, places = sum(parts[1:], parts[0]), self.open[step.key].places
+        step.is_finite &= bool(signal.isfinite().all())
         key = first.key, at, places[first.key, at]
         places[first.key, at] += 1
         if self.tape.is_recording:

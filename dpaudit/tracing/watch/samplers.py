@@ -58,10 +58,12 @@ class Samplers:
         if self.sized is None or self.sized[0] != population or chosen.ndim != 1:
             return chosen
         rows, self.sized = self.sized[1], None
-        if not self.state.is_paired:
+        if self.state.is_paired:
+            chosen = np.append(rows, np.setdiff1d(np.arange(population), rows))[: len(chosen)]
+        else:
             self.batches.redrawn(np.sort(chosen[: len(rows)]))
-            return chosen
-        return np.concatenate([rows, np.setdiff1d(np.arange(population), rows)])[: len(chosen)]
+        self.batches.recent[-1].order = chosen
+        return chosen
 
     def watch_numpy(self, as_noise: Callable[[float, float, int], Any]) -> None:
         """`as_noise(value, deviation, state)` marks one Gaussian number."""
