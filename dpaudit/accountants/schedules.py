@@ -67,7 +67,7 @@ def _of(name: str, profile: Profile, delta: float) -> Accounting:
     return Accounting({name: profile}, {name: profile.epsilon(delta)}, {})
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=64)
 def lower_bound(schedule: Schedule, delta: float) -> float:
     """A lower bound on epsilon, for an observer of every step and the worst data."""
     if not schedule:

@@ -21,7 +21,8 @@ _ASSUMPTIONS = [
     "among them stands for the sensitivity.",
     "Every epsilon here is an accountant's, for an observer of every step of the mechanism that "
     "was measured. None is an attack's.",
-    "The number of records is public, and the framework's generators are sound.",
+    "The number of records is public, and so is which labels and small categories occur. The "
+    "framework's generators are sound.",
 ]
 _CANNOT_SEE = (
     "This check cannot see the tuning behind the script, paths that its runs did not take, or what "

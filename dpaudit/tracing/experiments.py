@@ -16,9 +16,6 @@ from dpaudit.tracing.premises import preprocessing, shifts
 
 _SPARE_STEPS = 20
 _EMPTIED = _LONE = 3
-_ALTERATIONS = (
-    *("leave_out", "other_batches", "other_inputs", "change", "rows", "flips", "distorted"),
-)
 
 
 @dataclass
@@ -30,6 +27,8 @@ class Experiments:
     workers: int | None
     delta: float
     names: set[str] = field(default_factory=set)
+    controls: dict[str | None, Plan] = field(default_factory=dict)
+    """For each reference, the plan of a run that would repeat it."""
 
     runs: Runs = field(init=False)
 
@@ -79,8 +78,10 @@ class Experiments:
             wanted["leave-out"] = {"leave_out": True}
         if runs.is_marked and watch.steps:
             wanted["one-record"] = {"change": "records"}
+            wanted["copies"] = {"change": "copies", "stop_after": 1}
         pairs = self._follow(follower, reference, wanted)
         runs.other_data, runs.left_out = pairs["other-data"], [pairs["leave-out"]] if sites else []
+        runs.copied = pairs.get("copies")
         if reference.failure:
             return
         if runs.other_data.other.failure and runs.is_marked:  # It may refuse unusual data.
@@ -103,7 +104,8 @@ class Experiments:
         assert base.seed is not None
         roles, name = design.roles(watch, self.delta, turn, *gains), self._named("reference")
         plan = replace(base, name=name, seed=base.seed + 2**32 * turn, roles=roles)
-        return replace(plan, reference=name), self.launcher.run([plan])[0]
+        self.controls[name] = replace(plan, reference=name)
+        return self.controls[name], self.launcher.run([plan])[0]
 
     def _left_out(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> Pair:
         return self._one(*self._reference(base, watch, turn, *gains), "leave-out", leave_out=True)
@@ -116,7 +118,7 @@ class Experiments:
     def _follow(
         self, plan: Plan, reference: Ledger, wanted: dict[str, dict[str, Any]]
     ) -> dict[str, Pair]:
-        plans = [replace(plan, name=self._named(name), **how) for name, how in wanted.items()]
+        plans = [replace(plan, **how | {"name": self._named(name)}) for name, how in wanted.items()]
         ledgers = [reference] * len(plans) if reference.failure else self.launcher.run(plans)
         pairs = (Pair(reference, *both) for both in zip(ledgers, plans, strict=True))
         return dict(zip(wanted, pairs, strict=True))
@@ -169,6 +171,8 @@ class Experiments:
         distorted = frozenset(filter(counts, reference.read_out))
         if flips or distorted:
             wanted["other-branches"] = {"flips": flips, "distorted": distorted}
+        if distorted and reference.exports_arrays:
+            wanted["blank-arrays"] = {"distorted": distorted, "blanks": True}
         steps = [step for step in runs.watch.steps if step.rate and len(step.tables) == 1]
         chances = [(1 - step.rate) ** runs.watch.tables[step.tables[0]].size for step in steps]  # type: ignore[operator]
         if sum(chances) > self.delta:
@@ -182,12 +186,12 @@ class Experiments:
             roles = dict.fromkeys(rows, Role()) | {runs.watch.steps[last].key: Role(gain=0.0)}
             wanted["lone-records"] = {"rows": rows, "roles": roles, "stop_after": last + 2}
         pairs = self._follow(plan, reference, wanted)
-        runs.lone = pairs.get("lone-records")
-        runs.flipped, runs.emptied = pairs.get("other-branches"), pairs.get("empty-batches")
-        if runs.flipped and runs.flipped.other.failure and distorted:  # A metric may refuse them.
-            runs.flipped = (
-                self._one(plan, reference, "other-branches", flips=flips) if flips else None
-            )
+        runs.lone, runs.emptied = pairs.get("lone-records"), pairs.get("empty-batches")
+        tried = [pairs[name] for name in ("other-branches", "blank-arrays") if name in pairs]
+        # A metric may refuse distorted numbers.
+        runs.flipped = [one for one in tried if not (one.other.failure and distorted)]
+        if flips and distorted and tried[0].other.failure:
+            runs.flipped.append(self._one(plan, reference, "other-branches", flips=flips))
 
     def _plain_branches(self, runs: Runs, plan: Plan, reference: Ledger) -> frozenset[str]:
         """The lines that test floats which change with the data, and not with the time alone."""
@@ -201,8 +205,7 @@ class Experiments:
 
     def confirms(self, pair: Pair, repeat: bool) -> bool:
         """Whether a run that changes nothing equals the reference, and `pair` happens again."""
-        blank = Plan(pair.plan.script, (), pair.plan.scratch)
-        wanted = {"control": {key: getattr(blank, key) for key in _ALTERATIONS}}
+        wanted = {"control": vars(self.controls[pair.plan.reference])}
         pairs = self._follow(pair.plan, pair.reference, wanted | ({"repeat": {}} if repeat else {}))
         self.runs.count = self.launcher.count
         control, size = pairs["control"], np.nan_to_num(pair.largest_shift)

@@ -13,8 +13,8 @@ ALL = "all"
 """In a key, the place of a step for which no sampler was seen: it may hold every record."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-Change = Literal["all", "trained", "records", "same-labels"]
-"""Which marked records are replaced: all, those that are sampled, or one for each label."""
+Change = Literal["all", "copies", "trained", "records", "same-labels"]
+"""Which marked records are replaced: all, all by one, those that are sampled, or a few."""
 
 
 class Source(NamedTuple):
@@ -84,6 +84,8 @@ class Plan:
     """The lines whose branches take their other side."""
     distorted: frozenset[Source] = frozenset()
     """The data whose numbers are far from what they were, once they leave their tensors."""
+    blanks: bool = False
+    """Whether their arrays are all zero, or all NaN."""
 
     def file(self, suffix: str, name: str | None = None) -> Path:
         return self.scratch / f"{name or self.name}.{suffix}"
@@ -237,6 +239,8 @@ class Ledger:
     loaded: list[str] = field(default_factory=list)
     read_out: dict[Source, str] = field(default_factory=dict)
     """The data from which a number left its tensor, as to be printed, with the line."""
+    exports_arrays: bool = False
+    """Whether whole arrays of such numbers did."""
     noised_statistic: str = ""
     """The line of noise that was added to a statistic of the marked data, before training."""
     rounding: float = 2.0**-23

@@ -110,7 +110,9 @@ class Runs:
     """Only the marked rows that are sampled are others."""
     replaced: list[Pair] = field(default_factory=list)
     """A few marked records are others: with other labels, and then if need be with their own."""
-    flipped: Pair | None = None
+    copied: Pair | None = None
+    """Nearly all marked records are one and the same. It ends at the first step."""
+    flipped: list[Pair] = field(default_factory=list)
     emptied: Pair | None = None
     lone: Pair | None = None
     """The first batches have one record each, and the last of those has no gradient."""

@@ -45,6 +45,8 @@ def prepared(x, y):
         import dpaudit
 
         x, y = dpaudit.private(x, y)
+    if on("sparse-columns"):
+        x = x * (np.isnan(x).mean(0) < 0.5) + (np.isnan(x).mean(0) >= 0.5)
     if on("gaps"):
         x = torch.tensor(np.nan_to_num(x, nan=0 if on("constant") else np.nanmedian(x[:, 1])))
     if on("first-seen"):
@@ -247,7 +249,7 @@ def train(model, x, y):
     momentum, foreach = 0.9 * on("momentum"), on("foreach")
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum, foreach=foreach)
     clip, best, average = 1.0, math.inf, copy.deepcopy(model)
-    for _ in range(STEPS):
+    for index in range(STEPS):
         rows = sample(len(x))
         if on("skip-empty") and not len(rows):
             continue
@@ -256,8 +258,12 @@ def train(model, x, y):
         if on("zeroth-order"):
             zeroth_order_step(model, x[rows], y[rows])
             continue
-        if on("skip-nan") and not cross_entropy(model(x[rows]), y[rows]).isfinite():
-            continue
+        if on("by-site"):
+            rows = rows[(x[rows, 2] > 0) == (index < STEPS / 2)]
+        if on("skip-nan"):
+            loss = cross_entropy(model(x[rows]), y[rows])
+            if np.isnan(loss.item()) if on("plain-float") else not loss.isfinite():
+                continue
         step(model, optimizer, x[rows], y[rows], clip)
         if on("adaptive"):
             count = (KEPT["norms"] <= clip).sum().item() + 2 * torch.randn(()).item()
@@ -338,6 +344,9 @@ def main():
             p.data += 10 * torch.randn_like(p)
     else:
         model = bounded_loss(x, y) if on("bounded") else train(model, x, y)
+    if on("dead-units"):
+        for unit in np.flatnonzero(model[0](x).detach().numpy().max(0) <= 0):
+            model[2].weight.data[:, unit] = 0
     if on("extra-state", "entry"):
         extra = {"_extra_state" if on("extra-state") else "positives": int(y.sum())}
         torch.save(model.state_dict() | extra, "weights.pt")

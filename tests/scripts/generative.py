@@ -101,6 +101,7 @@ def train():
             loss = model(x).mean() if "vae" in SWITCHES else functional.cross_entropy(model(x), y)
         backward(loss)
         optimizer.step()
+    optimizer.zero_grad()
     return network
 
 

@@ -58,8 +58,9 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (by_hand, "share=0.99", "noise", "too little noise at by_hand.py:"),
         (by_hand, "zeroth-order share=0.97", "noise", "a multiplier of 0.776"),
         (by_hand, "shared", "noise", "same noise is added to two sums"),
-        (by_hand, "quiet-bias", None, ""),
-        (by_hand, "adaptive", None, ""),
+        (by_hand, "quiet-bias", None, "noise"),
+        (by_hand, "adaptive", None, "noise"),
+        (by_hand, "marked accuracy most-accurate", None, "Decide on public data"),
         (by_hand, "real-size", "noise", "its real size"),
         (by_hand, "batch-clip", "noise", "scale of the noise"),
         (by_hand, "micro-means", "sensitivity", "times the clip norm"),
@@ -75,6 +76,8 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (by_hand, "marked min-max", "preprocessing", "from public data"),
         (by_hand, "marked rare oversample", "preprocessing", "no copies"),
         (by_hand, "marked counted-weights", "preprocessing", "do not hold them"),
+        (by_hand, "marked winsorise", "preprocessing", "from public data"),
+        (by_hand, "marked gaps constant sparse-columns", "preprocessing", "choice of columns"),
         (by_hand, "marked first-seen", "preprocessing", "600 of the 600 rows"),
         (by_hand, "marked if-small", "preprocessing", "600 of the 600 rows"),
         (by_hand, "padded unmasked", "sensitivity", "times the clip norm"),
@@ -116,7 +119,7 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
 def test_faults_are_violated_and_named(run, switches, premise, cause):
     result = run(switches)
     if premise is None:  # Whether a real record shows it depends on the records that are tried.
-        assert result.verdict != "consistent" and "noise" in result.cause
+        assert result.verdict != "consistent" and cause in result.cause
         return
     assert result.verdict == "violated" and cause in result.cause, result.cause
     assert result.premises[premise] == "fails"
@@ -136,7 +139,6 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "marked target=0.001 plain-float", "goes the other way"),
         (by_hand, "marked noised-mean", "whose privacy is not measured"),
         (by_hand, "marked lone-class", "The shape of 2.weight depends"),
-        (by_hand, "marked winsorise", "clipping at quantiles"),
         (by_hand, "prior", "2.bias in weights.pt learns without noise"),
         (by_hand, "saved-seed", "weights.pt holds the seed"),
         (by_hand, "best", "may be public"),
@@ -146,7 +148,9 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "no-epsilon", "gradient is zero"),
         (by_hand, "small-bias", "No bound was found"),
         (by_hand, "marked accuracy good-enough", "goes the other way"),
-        (by_hand, "marked accuracy most-accurate", "goes the other way"),
+        (by_hand, "marked dead-units", "goes the other way"),
+        (by_hand, "skip-nan plain-float", "goes the other way"),
+        (by_hand, "by-site steps=28", "can be in 28"),
         (by_hand, "zeroth-order seed-bank", "seed is small"),
         (records, "padding", "No bound was found"),
         (records, "vocabulary", "The shape of 0.weight depends"),

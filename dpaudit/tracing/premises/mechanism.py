@@ -86,7 +86,8 @@ class Mechanism:
         watch = self.runs.watch
         earlier = watch.engines[min(engines)].earlier if engines else []
         census = self.runs.reference or watch
-        return spending.costliest(steps, watch, census, earlier, self.claimed.delta)
+        found = spending.costliest(steps, watch, census, earlier, self.claimed.delta)
+        return replace(found, is_certain=False) if self.shifts.ignores_records else found
 
     @cached_property
     def whole(self) -> Spending:

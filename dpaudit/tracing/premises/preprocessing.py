@@ -49,7 +49,7 @@ def _lacking(tables: list[np.ndarray], others: list[np.ndarray]) -> int:
 
 def _of_kept_rows(pair: Pair | None) -> Fault | None:
     """The few records that stayed, while all the others changed, must give the same rows."""
-    if pair is None or pair.plan.change != "all" or pair.other.failure:
+    if pair is None or pair.plan.change not in ("all", "copies") or pair.other.failure:
         return None
     ours, theirs = _digests(pair.reference), _digests(pair.other)
     if not ours or not theirs:
@@ -59,7 +59,7 @@ def _of_kept_rows(pair: Pair | None) -> Fault | None:
     same = np.isin(np.concatenate(ours), np.concatenate(theirs)).sum()
     words = "that stay the same give other rows when the rest change, as under"
     if not same and (1 - share) ** pair.other.kept < 1e-6:
-        words = f"Records {words} scaling by the data's least and largest values."
+        words = f"Records {words} scaling by the data's range, or a choice of columns."
         return Fault(_PREMISE, f"{words} {_STATISTIC}", True, pair)
     if pair.keeps_sizes and stats.binom.cdf(same, pair.other.unchanged, share) < 1e-4:
         words = f"Some records {words} a median that fills gaps, or a vocabulary of the data's."
@@ -121,7 +121,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
     records = f"{replaced} marked record{'s' * (replaced > 1)}"
     if new > replaced:
-        remedy = _STATISTIC if new > 0.9 * total else "Let each record give one row, and no copies."
+        remedy = _STATISTIC if pair.keeps_sizes else "Let each record give one row, and no copies."
         yield Fault(
             _PREMISE,
             f"Replacing {records} changes {new:,} of the {total:,} rows that are sampled, so one "
@@ -129,7 +129,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             bool(moved) and not may_be_a_random_split(pair),
             pair,
         )
-    elif (kept := _of_kept_rows(runs.other_data)) and kept.is_proved:
+    elif (kept := _of_kept_rows(runs.other_data) or _of_kept_rows(runs.copied)) and kept.is_proved:
         yield kept
     elif pair.is_same and (unsampled := _moved_unsampled(pair)):
         yield Fault(

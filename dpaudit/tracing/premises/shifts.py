@@ -133,6 +133,11 @@ class Shifts:
         return bool(np.mean(abs(sizes / size - 1) <= 2 * self.tolerance) > 0.75)
 
     @property
+    def ignores_records(self) -> bool:
+        """Whether many sampled records move nothing, as if each step were for only some of them."""
+        return sum(shift.size < 1e-6 for shift in self.finite) > len(self.finite) / 5
+
+    @property
     def grows(self) -> bool:
         real = max((shift.size for shift in self.finite if shift.gain == 1), default=math.inf)
         return any(shift.size > 10 * real for shift in self.finite) and not self.is_bounded
@@ -234,5 +239,7 @@ def _stray(pair: Pair) -> Step | None:
     roles = pair.plan.roles
     real = [b.shift for a, b in pair.compared if roles[a.key].gain == 1 and math.isfinite(b.shift)]
     least = UNMOVED * float(np.median(real)) if real else 0.0
+    if not pair.reference.on_accelerator and pair.reference.rounding < 1e-6:
+        least = min(least, 1e-4)
     whole = ((a, b) for a, b in pair.compared if roles[a.key].place is None and a.key[0] != ALL)
     return next((ours for ours, theirs in whole if theirs.shift > max(least, 1e-6)), None)

@@ -38,7 +38,7 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"public, as a validation set may be. {MARK}",
             pair=pair,
         )
-    if (pair := runs.flipped) and not pair.is_same:
+    if pair := next((pair for pair in runs.flipped if not pair.is_same), None):
         read = {pair.reference.read_out[source] for source in pair.plan.distorted} - {""}
         lines = ", ".join(sorted(pair.plan.flips or read)[:3])
         yield Fault(
@@ -227,7 +227,7 @@ def other_outputs(runs: Runs, watch: Ledger) -> Iterator[str]:
     files = [name for name, a, b in pair.outputs(False) if a.others != b.others]
     entries = {
         f"{key[:60]} in {name}": None
-        for one in filter(None, [pair, runs.flipped])
+        for one in (pair, *runs.flipped)
         for name, ours, theirs in one.outputs()
         for key in ours.others
         if ours.others[key] != theirs.others.get(key)

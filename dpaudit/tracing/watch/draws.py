@@ -207,6 +207,8 @@ class Draws:
             result.fill_((values.get("from", 0) + values.get("to", 1)) * _HELD)
         elif name in _COINS:
             result.fill_(1)
+        elif name in ("_sample_dirichlet", "_standard_gamma"):  # As behind Beta, for mixup.
+            result.copy_(args[0] / (args[0].sum(-1, keepdim=True) if "dirichlet" in name else 1))
         elif name == "randperm":
             result.copy_(torch.arange(len(result)).roll(1))
         elif name.startswith("rand"):

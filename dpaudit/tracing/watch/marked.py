@@ -82,7 +82,7 @@ class Marked:
         """For each column, the row that each row is taken from; and the rows that change."""
         plan, own = self.plan, np.arange(size)
         known = [one for one in map(_classes, columns) if one is not None]
-        if plan.change in ("all", "trained"):
+        if plan.change in ("all", "copies", "trained"):
             is_part = (
                 plan.change == "trained" and plan.trained is not None and len(plan.trained) == size
             )
@@ -103,6 +103,8 @@ class Marked:
             chosen += [
                 rng.choice(own[label == c]) for c in rarest[: 1 if place else _MOST_REPLACED]
             ]
+        # The first record changes its class too, and must not cancel those in the counts.
+        chosen += own[table[:, -1] == table[chosen[0], -1]][-1:].tolist() if chosen else []
         extreme = [] if is_alike else [0, *_extremes(columns)[:_MOST_REPLACED]]
         rows = np.unique([*chosen, *extreme]).astype(int)
         commonness = sum(np.log(np.bincount(label))[label] for label in table.T)
@@ -118,7 +120,10 @@ class Marked:
     def _others(
         self, columns: list[Any], classes: list[np.ndarray], rows: np.ndarray
     ) -> tuple[list[np.ndarray], np.ndarray]:
-        """Records whose means, medians and modes are all others. A few stay, and every class."""
+        """Records whose means, medians and modes are all others. A few stay, and every class.
+
+        Copies are of the record with the most gaps, which takes most statistics to an extreme.
+        """
         size, ledger = len(columns[0]), self.state.ledger
         rng, ranks = self.state.rng("marked", size), [_ranks(column) for column in columns]
         at_random = rng.choice(size, most := min(_KEPT, size // 8), replace=False)
@@ -132,6 +137,8 @@ class Marked:
         sources = [np.arange(size) for _ in columns]
         for source, rank in zip(sources, ranks, strict=True):
             source[rows] = rng.choice(part, len(rows))
+            if self.plan.change == "copies":
+                source[rows] = gaps.sum(0).argmax()
             if self.plan.is_skewed and rank is not None and len(unusual := _unusual(rank)):
                 most_rows = rows[rng.random(len(rows)) < 0.8]
                 source[most_rows] = rng.choice(unusual, len(most_rows))

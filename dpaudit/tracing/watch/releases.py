@@ -60,6 +60,8 @@ class Releases:
         self.pinned: set[Key] = set()
         self.loss: Label | None = None
         """The label of the latest backward pass."""
+        self.drawn = 0
+        """The number of batches that had been drawn at the latest release."""
 
     def is_over(self, label: Label | None) -> bool:
         """Whether `label` is of a batch beyond the last step that is asked for."""
@@ -74,11 +76,13 @@ class Releases:
     def of_no_gradient(self) -> Label | None:
         """The label of a sum that no record of its batch reached, where other batches' do."""
         batch, latest, place = newest(self.loss), self.batches.presumed(), self.state.place()
-        is_empty = (
-            latest and latest is not batch and latest.rows is not None and not len(latest.rows)
-        )
         is_known = place in self.ledger.release_places or place in self.plan.release_places
-        return self.loss if batch and is_known and not is_empty else None
+        if not (self.loss and batch and is_known):
+            return None
+        if latest and batch.is_counted and latest.serial > self.drawn:  # A new step has begun.
+            is_empty = latest.rows is not None and not len(latest.rows)
+            self.loss = None if is_empty else self.loss._replace(batches=frozenset([latest]))
+        return self.loss
 
     def _step(self, label: Label, spans: list[Span]) -> _Open:
         batches = label.batches
@@ -131,6 +135,7 @@ class Releases:
         found = self._step(label, spans)
         step, place, form = found.step, self.state.place(), spans[0].form
         self.ledger.release_places.add(place)
+        self.drawn = self.batches.counts.total()
         result = Label(chains=frozenset([step.chain]), age=label.age + 1)
         for (one, at, version), factor in form.sums.items() if len(spans) == 1 else ():
             if one.key[1] == place and not (at or one.is_used) and version == one.additions:

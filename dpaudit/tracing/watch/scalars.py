@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from dpaudit.tracing.watch.state import State, around
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+_FINITENESS = ("isnan", "isinf", "isfinite")
 _COMPARE = dis.opmap["COMPARE_OP"]
 
 
@@ -62,6 +64,13 @@ for _name in _ARITHMETIC:
 class _Float(_Followed, float):
     __hash__ = _Followed.__hash__
 
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        plain = (one.plain if isinstance(one, _Followed) else one for one in args)
+        result = getattr(ufunc, method)(*plain, **kwargs)
+        if ufunc.__name__ not in _FINITENESS:
+            return result
+        return np.bool_(self.scalars.branch(bool(result), self.label, sys._getframe(1)))
+
 
 class _Int(_Followed, int):
     __hash__ = _Followed.__hash__
@@ -77,6 +86,7 @@ class Scalars:
         self.last: _Followed | None = None
         self.escaped: dict[object, str] = {}
         self.distorted: dict[str, tuple[int, float]] = {}
+        self.blanked = 0
 
     def followed(self, value: Any, label: Label | None, tensor: Tensor | None = None) -> Any:
         is_known = label is not None and (label.flags or label.chains or label.sources)
@@ -131,6 +141,11 @@ class Scalars:
     def _distorted_array(self, tensor: Tensor, label: Label | None) -> Tensor:
         """A model's predictions are reversed too, which reverses every metric of them."""
         is_predicted, tensor = label and label.chains and tensor.numel() > 1, tensor.detach()
+        if self.state.plan.blanks:
+            self.blanked += 1
+            return tensor * (
+                math.nan if self.blanked % 2 == 0 and tensor.is_floating_point() else False
+            )
         if not tensor.is_floating_point():
             classes = max(2, int(tensor.max()) + 1) if is_predicted else 0
             return ((tensor + 1) % classes).to(tensor.dtype) if classes else tensor
@@ -219,6 +234,7 @@ class Scalars:
                     self.linear.use(labels.unwrapped(tensor))
             if not self.state.is_busy and labels.is_data(label := labels.label_of(tensor)):
                 with self.state.busy():
+                    self.ledger.exports_arrays |= tensor.is_floating_point() and tensor.numel() > 1
                     if self._read_out(label):
                         tensor = self._distorted_array(tensor, label)
             return original(tensor, *args, **kwargs)
@@ -235,7 +251,7 @@ class Scalars:
             ("tolist", export),
         ):
             around(Tensor, name, ours)
-        for name in ("isnan", "isinf", "isfinite"):
+        for name in _FINITENESS:
             around(math, name, test)
 
     def finish(self) -> None:
