@@ -46,7 +46,7 @@ def prepared(x, y):
 
         x, y = dpaudit.private(x, y)
     if on("sparse-columns"):
-        x = x * (np.isnan(x).mean(0) < 0.5) + (np.isnan(x).mean(0) >= 0.5)
+        x = np.where(np.isnan(x).mean(0) < 0.5, x, 0.5)
     if on("gaps"):
         x = torch.tensor(np.nan_to_num(x, nan=0 if on("constant") else np.nanmedian(x[:, 1])))
     if on("first-seen"):

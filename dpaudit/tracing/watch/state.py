@@ -135,6 +135,12 @@ def around(owner: Any, name: str, ours: Callable[..., Any]) -> None:
 
     setattr(owner, name, replaced)
     if inspect.ismodule(owner) and not owner.__name__.startswith(("math", "os", "numpy")):
-        for module in list(sys.modules.values()):
-            if inspect.ismodule(module) and module.__dict__.get(name) is original:
-                setattr(module, name, replaced)
+        for names in _namespaces(len(sys.modules)):
+            if names.get(name) is original:
+                names[name] = replaced
+
+
+@functools.lru_cache(maxsize=1)
+def _namespaces(count: int) -> list[dict[str, Any]]:
+    """Those of all modules, while there are `count` of them."""
+    return [vars(module) for module in list(sys.modules.values()) if inspect.ismodule(module)]
