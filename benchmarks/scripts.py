@@ -54,7 +54,7 @@ model.save_pretrained("adapter")
 def alarms(seeds):
     verdicts, errors = collections.Counter(), []
     for script, switches, noise in CORRECT:
-        claim = BY_HAND if script == "by_hand" else {}
+        claim = BY_HAND if script in ("by_hand", "records") else {}
         claim = BY_HAND | {"steps": 20} if switches == "bare" else claim
         for seed in range(seeds):
             result = check_script(script, switches, seed=seed, **claim)

@@ -32,7 +32,8 @@ _BY_HAND = (
     "bernoulli|arrays numpy-sampler|binomial|checkpointing dropout|normalise|augment|shards|"
     "momentum foreach average|zeroth-order|zeroth-order numpy-noise|marked sort|marked filter|"
     "truncate=90 skip-empty|track unsaved|marked public-validation best|marked pretrain|"
-    "fused|discarded|loss-scale=1e-5|padded|marked gaps constant accuracy|marked yes-no"
+    "fused|discarded|loss-scale=1e-5|padded|marked gaps constant accuracy|marked yes-no|analytic|"
+    "soup"
 )
 _OTHERS = "vae|gan|compile|transforms workers marked|channels-last whole|autocast|accelerate"
 CORRECT = [

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -103,7 +103,7 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
     while True:
         if spacing > 50:
             raise Refusal(_DOES_NOT_FIT)
-        stretches = [(_one_step(event, spacing), event.steps) for event in events]
+        stretches = [(_one_step(replace(event, steps=1), spacing), event.steps) for event in events]
         ends = [
             [
                 common.compute_self_convolve_bounds(pmf._probs, n, _TRUNCATED_MASS)
@@ -154,6 +154,7 @@ def _finest_spacing(event: GaussianEvent) -> float:
     return max(wanted, sensitivity(event.adjacency) * reach / points, 1e-12)
 
 
+@functools.lru_cache(maxsize=32)
 def _one_step(event: GaussianEvent, spacing: float) -> list[Any]:
     """The step's loss distribution in each direction that differs."""
     from dp_accounting import NeighboringRelation

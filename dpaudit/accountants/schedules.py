@@ -39,7 +39,7 @@ def _coarsened(schedule: Schedule, more_private: bool, most: int = _MOST_STRETCH
     )
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=16)
 def account(schedule: Schedule, delta: float) -> Accounting:
     """The upper bounds."""
     if len(schedule) == 1:

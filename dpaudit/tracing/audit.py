@@ -59,7 +59,11 @@ def conduct(
     hashes = provenance.hashes(name, options.data)
     if execution.progress:
         kept = "The last is the real one" if options.keep else "None of them changes your files"
-        print(f"dpaudit runs {script.name} about five times. {kept}.", file=sys.stderr, flush=True)
+        print(
+            f"dpaudit runs {script.name} about five times, and starts it a few more. {kept}.",
+            file=sys.stderr,
+            flush=True,
+        )
     with Launcher.of(script, options.timeout or _SECONDS, execution.progress) as launcher:
         plan = Plan(
             script,

@@ -17,7 +17,11 @@ _PLACES = (0, 3, 1, 4, 2, 5, 0, 6, 1, 7, 2)  # The first, middle and last record
 
 
 def roles(
-    watch: Ledger, delta: float, turn: int = 0, gains: Sequence[float] = GAINS
+    watch: Ledger,
+    delta: float,
+    turn: int = 0,
+    on_features: bool = False,
+    gains: Sequence[float] = GAINS,
 ) -> dict[Key, Role]:
     """A cycle of seven: real records, amplified ones, and a step that must not move.
 
@@ -40,7 +44,7 @@ def roles(
             found[step.key] = Role()
             continue
         scale = _SMALL_FEATURES if gain > 1 and count % _WINDOW == 5 else 1.0
-        scale = gain if count % _WINDOW in (1, 3) and not watch.has_backward else scale
+        scale = gain if count % _WINDOW in (1, 3) and on_features else scale
         size = _unusual_size(watch, step, delta, count == 0) if count in (0, 2) else 0
         found[step.key] = Role(_PLACES[count % len(_PLACES)], gain, scale, size)
     return found

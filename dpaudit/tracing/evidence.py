@@ -89,6 +89,7 @@ def _unexplained(ran: Mechanism) -> Iterator[Fault]:
         yield Fault("sampling", f"{words} {MARK}")
     else:
         yield from ran.shifts.faults()
+        yield from ran.shifts.of_outlier(runs.outlier)
     yield from preprocessing.faults(runs)
     yield from noise.of_small_batches(runs)
 

@@ -67,31 +67,32 @@ class Experiments:
             private=runs.private,
             per_record=frozenset(watch.per_record),
             pins_weights=not all(step.is_sampled for step in watch.steps),
-            gain_on_outputs=not watch.has_backward,
+            gain_on="losses" if watch.has_backward else "outputs",
         )
         follower, reference = self._reference(base, watch, 0)
         other: dict[str, Any] = {"other_batches": True, "other_inputs": True}
         if runs.is_marked:
-            other = {"change": "all", "is_skewed": True}
+            other = {"change": "all", "is_unusual": True}
         wanted: dict[str, dict[str, Any]] = {"other-data": other}
         if sites:
             wanted["leave-out"] = {"leave_out": True}
         if runs.is_marked and watch.steps:
-            wanted["one-record"] = {"change": "records"}
-            wanted["copies"] = {"change": "copies", "stop_after": 1}
+            wanted["one-record"] = {"change": "records", "is_unusual": True}
+            wanted["copies"] = {"change": "copies", "is_unusual": True, "stop_after": 1}
         pairs = self._follow(follower, reference, wanted)
         runs.other_data, runs.left_out = pairs["other-data"], [pairs["leave-out"]] if sites else []
         runs.copied = pairs.get("copies")
         if reference.failure:
             return
-        if runs.other_data.other.failure and runs.is_marked:  # It may refuse unusual data.
-            runs.other_data = self._one(follower, reference, "other-data", change="all")
         self._explain(runs, follower, reference)
         if "one-record" in pairs:
             self._replace(runs, pairs["one-record"])
         if runs.other_data.is_same:
             self._untaken_paths(runs, follower, reference)
         if sites and runs.left_out[0].is_comparable:
+            if watch.has_backward and shifts.Shifts(runs.left_out).clips_before_backward:
+                base = replace(base, gain_on="features")
+                runs.left_out = [self._left_out(base, watch, 0)]
             turns = design.turns(watch, self.turns)
             for turn in range(1, turns):
                 runs.left_out.append(self._left_out(base, watch, turn))
@@ -102,7 +103,10 @@ class Experiments:
     def _reference(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> tuple[Plan, Ledger]:
         """A reference run, and the plan of a run that would repeat it."""
         assert base.seed is not None
-        roles, name = design.roles(watch, self.delta, turn, *gains), self._named("reference")
+        roles, name = (
+            design.roles(watch, self.delta, turn, base.gain_on != "losses", *gains),
+            self._named("reference"),
+        )
         plan = replace(base, name=name, seed=base.seed + 2**32 * turn, roles=roles)
         self.controls[name] = replace(plan, reference=name)
         return self.controls[name], self.launcher.run([plan])[0]
@@ -118,10 +122,14 @@ class Experiments:
     def _follow(
         self, plan: Plan, reference: Ledger, wanted: dict[str, dict[str, Any]]
     ) -> dict[str, Pair]:
-        plans = [replace(plan, **how | {"name": self._named(name)}) for name, how in wanted.items()]
+        plans = [replace(replace(plan, **how), name=self._named(k)) for k, how in wanted.items()]
         ledgers = [reference] * len(plans) if reference.failure else self.launcher.run(plans)
         pairs = (Pair(reference, *both) for both in zip(ledgers, plans, strict=True))
-        return dict(zip(wanted, pairs, strict=True))
+        found = dict(zip(wanted, pairs, strict=True))
+        for name, pair in found.items():
+            if pair.other.failure and pair.plan.is_unusual and not reference.failure:
+                found[name] = self._one(pair.plan, reference, name, is_unusual=False)
+        return found
 
     def _one(self, plan: Plan, reference: Ledger, name: str, **how: Any) -> Pair:
         return self._follow(plan, reference, {name: how})[name]
@@ -147,10 +155,17 @@ class Experiments:
         runs.other_data = self._one(plan, reference, "other-batches", other_batches=True)
 
     def _replace(self, runs: Runs, pair: Pair) -> None:
-        """Couple the batches by their records. If new labels or outliers fail, try without."""
+        """Couple the batches by their records. If new labels fail, try the records' own."""
         for change in ("records", "same-labels"):
             if pair.plan.change != change:
-                pair = self._one(pair.plan, pair.reference, "one-record", change=change, rows={})
+                pair = self._one(
+                    pair.plan,
+                    pair.reference,
+                    "one-record",
+                    change=change,
+                    rows={},
+                    is_unusual=False,
+                )
             if rows := design.same_records(pair):
                 pair = self._one(pair.plan, pair.reference, "one-record", rows=rows)
             runs.replaced.append(pair)
@@ -158,7 +173,7 @@ class Experiments:
                 return
 
     def _untaken_paths(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
-        """Take the other side of each branch on data, and draw batches of one record or none."""
+        """Take the other side of each branch on data, and draw batches that are unlike any."""
         wanted: dict[str, dict[str, Any]] = {}
 
         def counts(source: Source) -> bool:
@@ -184,8 +199,10 @@ class Experiments:
             rows = {step.key: np.array([row]) for row, step in enumerate(steps[:_LONE])}
             last = runs.watch.steps.index(steps[len(rows) - 1])
             roles = dict.fromkeys(rows, Role()) | {runs.watch.steps[last].key: Role(gain=0.0)}
+            wanted["outlier"] = {"has_outlier": True, "stop_after": 1}
             wanted["lone-records"] = {"rows": rows, "roles": roles, "stop_after": last + 2}
         pairs = self._follow(plan, reference, wanted)
+        runs.outlier = pairs.get("outlier")
         runs.lone, runs.emptied = pairs.get("lone-records"), pairs.get("empty-batches")
         tried = [pairs[name] for name in ("other-branches", "blank-arrays") if name in pairs]
         # A metric may refuse distorted numbers.

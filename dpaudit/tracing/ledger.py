@@ -66,8 +66,9 @@ class Plan:
     per_record: frozenset[object] = frozenset()
     """The draws that depend on a batch's size, which are held constant."""
     roles: Mapping[Key, Role] = field(default_factory=dict)
-    gain_on_outputs: bool = False
-    """Whether a gain scales the model's outputs, for training that has no backward pass."""
+    gain_on: Literal["losses", "outputs", "features"] = "losses"
+    """What a gain scales. The model's outputs serve where there is no backward pass, and features
+    alone where the norms are computed without one."""
     pins_weights: bool = False
     """Whether the weights are pinned too, as where a batch's size is fixed and may be a divisor."""
     rows: Mapping[Key, np.ndarray] = field(default_factory=dict)
@@ -76,8 +77,11 @@ class Plan:
     other_batches: bool = False
     other_inputs: bool = False
     change: Change | None = None
-    is_skewed: bool = False
-    """Whether other marked data have other medians and modes too, and a new word."""
+    is_unusual: bool = False
+    """Whether the new marked records may lie outside the script's domain: with other medians and a
+    new word if all change, with a gap among copies, and with two outliers among a few."""
+    has_outlier: bool = False
+    """Whether one record of the first batch has huge features."""
     trained: np.ndarray | None = None
     """Which marked rows are sampled."""
     flips: frozenset[str] = frozenset()
@@ -246,6 +250,8 @@ class Ledger:
     rounding: float = 2.0**-23
     """The coarsest relative precision at which data were computed on."""
     has_backward: bool = False
+    is_amplified: bool = False
+    """Whether any gain was applied."""
     is_compiled: bool = False
     stopped: bool = False
     printed: bytes = b""

@@ -114,6 +114,7 @@ class Runs:
     """Nearly all marked records are one and the same. It ends at the first step."""
     flipped: list[Pair] = field(default_factory=list)
     emptied: Pair | None = None
+    outlier: Pair | None = None
     lone: Pair | None = None
     """The first batches have one record each, and the last of those has no gradient."""
 

@@ -39,19 +39,23 @@ def prepared(x, y):
     if on("gaps"):
         x = x.numpy().round()
         x[::4, 1] = math.nan
+    if on("whole-columns"):
+        x = x.numpy()
     if on("yes-no"):
         x = (x > 0).float()[:, :4].repeat(1, 3)
     if on("marked"):
         import dpaudit
 
         x, y = dpaudit.private(x, y)
+    if on("whole-columns"):
+        x = torch.tensor(np.where(np.isnan(x).any(0), 0, x))
     if on("sparse-columns"):
         x = np.where(np.isnan(x).mean(0) < 0.5, x, 0.5)
     if on("gaps"):
         x = torch.tensor(np.nan_to_num(x, nan=0 if on("constant") else np.nanmedian(x[:, 1])))
     if on("first-seen"):
         y = (y != y[0]).long()
-    if on("if-small") and (x.abs() < 8).all().numpy():
+    if on("if-small") and (x.abs() < 1e4).all().numpy():
         x = x / 8
     if on("standardise"):
         x = (x - x.mean(0)) / x.std(0)
@@ -207,6 +211,8 @@ def step(model, optimizer, x, y, clip):
     x, y = torch.as_tensor(x), torch.as_tensor(y)
     if on("augment", "input-noise"):
         x = x + 0.3 * torch.randn_like(x)
+    if on("overflow-guard"):
+        x = x / (x.abs().amax() / 10).clamp(min=1)
     if on("mixup"):
         x = 0.6 * x + 0.4 * x[torch.randperm(len(x))]
     each = gradients(model, x, y)
@@ -309,6 +315,21 @@ def bounded_loss(x, y):
     return model
 
 
+def analytic(x, y):
+    """Each record's norm is a formula, and its clipping a weight on its loss."""
+    model = nn.Linear(12, 2)
+    for _ in range(STEPS):
+        rows = sample(len(x))
+        out = model(inputs := x[rows])
+        errors = out.detach().softmax(1) - nn.functional.one_hot(y[rows], 2)
+        norms = errors.norm(dim=1) * (inputs.square().sum(1) + 1).sqrt()
+        loss = (cross_entropy(out, y[rows], reduction="none") / norms.clamp(min=1)).sum()
+        totals = torch.autograd.grad(loss, [*model.parameters()])
+        for p, total in zip(model.parameters(), totals, strict=True):
+            p.data -= 0.01 * (total + NOISE * torch.randn_like(p))
+    return model
+
+
 def main():
     x, y = prepared(*table(RECORDS, 1))
     KEPT["own"] = torch.Generator()
@@ -338,6 +359,13 @@ def main():
     if on("shards"):
         for shard in torch.arange(RECORDS).chunk(2):
             train(model, x[shard], y[shard])
+    elif on("analytic"):
+        model = analytic(x, y)
+    elif on("soup"):
+        first, model = (
+            train(copy.deepcopy(model), x[half], y[half]) for half in torch.arange(RECORDS).chunk(2)
+        )
+        model[0].weight.data += first[0].weight.data
     elif on("perturb-output"):
         plain_steps(model, x, y)
         for p in model.parameters():

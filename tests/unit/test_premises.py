@@ -23,7 +23,9 @@ def ledger(squares=lambda index: [0.0], weights=b"w", deviations=(1.0,), seed=1)
     steps = [replace(s, deviations=[*deviations], squares=squares(s.key[1])) for s in steps]
     rows = frozenset([Source("rows", "data")] * (weights != b"w"))
     saved = Weights({"fc": weights}, sources={"fc": rows}, lines={"fc": ""}, is_noised=True)
-    found = Ledger(steps, {"data": Table(3000)}, {"model.pt": saved}, has_backward=True)
+    found = Ledger(
+        steps, {"data": Table(3000)}, {"model.pt": saved}, has_backward=True, is_amplified=True
+    )
     return replace(found, seeds={seed << 40})
 
 

@@ -92,10 +92,14 @@ class Shifts:
         is_sampled = any(shift.step.is_sampled for shift in self.finite) or not self.is_bounded
         return [s for s in self.finite if s.is_real and (s.step.is_sampled or not is_sampled)]
 
-    def _levels_off(self, values: Sequence[float]) -> bool:
-        """Whether several of the values are the largest, which shows a bound."""
-        top = max(values, default=0)
-        count = sum(value >= top * (1 - min(2 * self.tolerance, 0.05)) for value in values)
+    def _levels_off(self, values: Sequence[float], is_exact: bool = False) -> bool:
+        """Whether several of the values are the largest, which shows a bound.
+
+        With no record amplified, they must be too near each other for chance.
+        """
+        is_exact |= not any(pair.reference.is_amplified for pair in self.pairs)
+        top, band = max(values, default=0), 2e-5 if is_exact else min(2 * self.tolerance, 0.05)
+        count = sum(value >= top * (1 - band) for value in values)
         return top > 0 and count >= (2 if len(values) < 20 else 3)
 
     @cached_property
@@ -133,14 +137,24 @@ class Shifts:
         return bool(np.mean(abs(sizes / size - 1) <= 2 * self.tolerance) > 0.75)
 
     @property
+    def clips_before_backward(self) -> bool:
+        """Whether real records are clipped, by norms that an amplified backward pass escapes."""
+        real = [shift.size for shift in self.finite if shift.gain == 1]
+        return self._is_amplified and self._levels_off(real, True)
+
+    @property
     def ignores_records(self) -> bool:
         """Whether many sampled records move nothing, as if each step were for only some of them."""
         return sum(shift.size < 1e-6 for shift in self.finite) > len(self.finite) / 5
 
     @property
-    def grows(self) -> bool:
+    def _is_amplified(self) -> bool:
         real = max((shift.size for shift in self.finite if shift.gain == 1), default=math.inf)
-        return any(shift.size > 10 * real for shift in self.finite) and not self.is_bounded
+        return any(shift.size > 10 * real for shift in self.finite)
+
+    @property
+    def grows(self) -> bool:
+        return self._is_amplified and not self.is_bounded
 
     @cached_property
     def spread(self) -> float:
@@ -217,6 +231,19 @@ class Shifts:
                 f"No bound was found on what one record adds to the sum{line}: it "
                 f"{'grows with' if self.grows else 'does not level off with'} the record's loss. "
                 "Clip each record's own gradient before the sum.",
+            )
+
+    def of_outlier(self, pair: Pair | None) -> Iterator[Fault]:
+        """A record that becomes an outlier may move its sum by twice what any record does."""
+        if pair is None or not self.is_bounded or not pair.compared:
+            return
+        (ours, theirs), most = pair.compared[0], self.spread * max(s.size for s in self.finite)
+        if theirs.draws == ours.draws and theirs.shift > 2 * most * (1 + 10 * self.tolerance):
+            yield Fault(
+                "sensitivity",
+                f"A record with huge features moves the sum{at(ours.line)} by "
+                f"{theirs.shift / most:.3g} times what others do: it escapes the clip, or changes "
+                "what its batch-mates add. Let no record's gradient depend on another record.",
             )
 
     def _of_other_steps(self, pair: Pair) -> Iterator[Fault]:

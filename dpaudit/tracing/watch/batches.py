@@ -18,7 +18,7 @@ from dpaudit.tracing.watch.labels import DATA, Label
 from dpaudit.tracing.watch.state import State, as_array, digest
 
 FEWEST_RECORDS = 8
-_MOST_TABLES = 2000
+_MOST_TABLES, _OUTLIER = 2000, 1000
 _CENSUS_SECONDS, _MARKED_CENSUS_SECONDS = 3.0, 600.0
 
 
@@ -86,6 +86,7 @@ class Batches:
         self.datasets: dict[int, tuple[Any, Records]] = {}
         self.roots: dict[int, tuple[Any, object]] = {}
         self.rare: dict[int, list[Rare]] = {}
+        self.needs_outlier = self.plan.has_outlier
         self.fetch: Callable[[Any, int], Any] = lambda dataset, row: dataset[row]
 
     def _new(self, site: str, population: int, rows: np.ndarray | None) -> Batch:
@@ -96,9 +97,17 @@ class Batches:
     def role(self, label: Label | None) -> Role | None:
         return self.plan.roles.get(key_of(label)) if labels.is_data(label) else None
 
-    def scale(self, label: Label | None) -> float:
-        """The factor on the features of a batch."""
-        return role.scale if (role := self.role(label)) else 1.0
+    def is_rescaled(self, label: Label | None) -> bool:
+        return bool((role := self.role(label)) and (role.scale != 1 or self.needs_outlier))
+
+    def rescale(self, features: Tensor, label: Label | None) -> Tensor:
+        """Give a batch's features the scale of its role, or an outlier, in place."""
+        if (role := self.role(label)) and features.is_floating_point():
+            self.ledger.is_amplified |= role.scale > 1
+            features *= role.scale
+            features[:1] *= _OUTLIER if self.needs_outlier else 1
+            self.needs_outlier = False
+        return features
 
     def drawn(self, rows: np.ndarray, chances: Any, population: int) -> np.ndarray:
         """Record a Poisson draw, and return the rows that it is to have."""
@@ -311,10 +320,6 @@ class Batches:
         table.uses[rows] += times.astype(np.int32)
         if batch.key in self.plan.roles:
             step.rows = batch.rows if batch.altered is None else batch.altered
-
-
-def is_features(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dim() > 1
 
 
 def key_of(label: Label | None) -> Key:

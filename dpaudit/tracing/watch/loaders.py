@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from torch.utils.data._utils import fetch
 
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.batches import Batch, Batches, is_features
+from dpaudit.tracing.watch.batches import Batch, Batches
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.state import State, around, as_array, digest
 
@@ -91,13 +91,10 @@ class Loaders:
             if tensors and source.name not in inputs and len(inputs) < 1000:
                 inputs[source.name] = digest(tensors[0])
         for tensor in tensors:
-            own, scale = labels.label_of(tensor), self.batches.scale(label)
-            if (
-                scale != 1
-                and is_features(tensor)
-                and not (tensor._is_view() or (own and own.batches))
-            ):
-                tensor *= scale
+            own = labels.label_of(tensor)
+            is_copy = tensor.dim() > 1 and not (tensor._is_view() or (own and own.batches))
+            if is_copy and self.batches.is_rescaled(label):
+                self.batches.rescale(tensor, label)
             kept = frozenset(s for s in own.sources if s.kind == "marked") if own else frozenset()
             note = labels.note_of(tensor)
             note.spans, note.label = [], label._replace(sources=label.sources | kept)

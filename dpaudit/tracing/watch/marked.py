@@ -4,6 +4,7 @@ import copy
 import csv
 import io
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,6 +24,7 @@ from dpaudit.tracing.watch.state import State, as_array
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
 _MOST_LABELS, _MOST_COLUMNS, _MOST_REPLACED, _KEPT = 1000, 8, 4, 40
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
+_OUTLIERS = (-1e6, 1e6)
 _NEW_WORD = "zqxjv~"
 _MARKED = labels.of_source(Source("marked"), labels.DATA)
 
@@ -65,9 +67,15 @@ class Marked:
                 sources, rows = self._design(size, some)
             else:
                 continue
+            unusual = self.plan.change if self.plan.is_unusual else None
+            real = next((id(column) for column in some if _is_real(column)), None)
             for column, source in zip(some, sources, strict=True):
-                changed[id(column)] = _taken(column, source, rows, self.plan.change == "records")
-                if self.plan.is_skewed and _classes(column) is None:
+                has_gap = (
+                    unusual == "copies" and id(column) == real and not isinstance(column, Tensor)
+                )
+                odd = (math.nan,) if has_gap else _OUTLIERS if unusual == "records" else ()
+                changed[id(column)] = _taken(column, source, rows, odd)
+                if unusual == "all" and _classes(column) is None:
                     changed[id(column)] = _reworded(changed[id(column)], rows)
         others = (changed.get(id(column), column) for column in columns)
         return tuple(_rebuilt(part, lambda _: next(others)) for part in data) if changed else data
@@ -134,12 +142,13 @@ class Marked:
         ledger.kept = max(ledger.kept, most)
         ledger.unchanged = min(ledger.unchanged or size, size - len(rows))
         part = rng.choice(size, max(2, size // 10), replace=False)
+        is_skewed = self.plan.is_unusual and self.plan.change == "all"
         sources = [np.arange(size) for _ in columns]
         for source, rank in zip(sources, ranks, strict=True):
             source[rows] = rng.choice(part, len(rows))
             if self.plan.change == "copies":
                 source[rows] = gaps.sum(0).argmax()
-            if self.plan.is_skewed and rank is not None and len(unusual := _unusual(rank)):
+            if is_skewed and rank is not None and len(unusual := _unusual(rank)):
                 most_rows = rows[rng.random(len(rows)) < 0.8]
                 source[most_rows] = rng.choice(unusual, len(most_rows))
                 source[rows[: int(np.isnan(rank).any())]] = np.isnan(rank).argmax()  # One more gap.
@@ -199,6 +208,12 @@ def _extremes(columns: list[Any]) -> list[int]:
     rows = (one.reshape(len(one), -1) for one in arrays if one.dtype.kind == "f" and one.size)
     filled = map(np.nan_to_num, rows)
     return [int(row) for one in filled for row in (one.max(1).argmax(), one.min(1).argmin())]
+
+
+def _is_real(column: Any) -> bool:
+    """Whether it holds fractions, and no label."""
+    values = _values(column) if hasattr(column, "shape") else np.zeros(0, int)
+    return values.dtype.kind == "f" and bool((values % 1 > 0).any()) and _classes(column) is None
 
 
 def _ranks(column: Any) -> np.ndarray | None:
@@ -271,28 +286,29 @@ def _classes(column: Any) -> np.ndarray | None:
     return classes.reshape(-1) if len(kinds) <= min(_MOST_LABELS, len(values) / 4) else None
 
 
-def _taken(column: Any, source: np.ndarray, rows: np.ndarray, has_outliers: bool) -> Any:
+def _taken(column: Any, source: np.ndarray, rows: np.ndarray, odd: tuple[float, ...]) -> Any:
     """The column with each row from `source`, and the floats of `rows` a little smaller.
 
-    With outliers, two of those rows lie far outside the others' range, one on each side.
+    The last of those get the `odd` multiples of the largest entry, or for NaN one gap.
     """
     if isinstance(column, Tensor):
-        values = _taken(as_array(column), source, rows, has_outliers)
+        values = _taken(as_array(column), source, rows, odd)
         return torch.from_numpy(values).to(column)
     if hasattr(column, "iloc"):
         if column.dtype.kind == "f":
             return type(column)(
-                _taken(column.to_numpy(), source, rows, has_outliers),
+                _taken(column.to_numpy(), source, rows, odd),
                 column.index[: len(source)],
                 name=column.name,
             )
         return column.iloc[source].set_axis(column.index[: len(source)])
     if isinstance(column, np.ndarray):
         values = column[source]
-        if values.dtype.kind == "f" and _classes(column) is None and (values % 1 > 0).any():
+        if _is_real(column):
             values[rows] *= _SHRINK
-            for row, side in zip(rows[-2:], (-10, 10), strict=False) if has_outliers else ():
-                values[row] = side * np.nanmax(abs(column))
+            for row, factor in zip(rows[::-1], odd, strict=False):
+                cells = values[row : row + 1].reshape(-1)[: 1 if math.isnan(factor) else None]
+                cells[:] = factor * np.nanmax(abs(column))
         elif values.dtype.kind in "iu" and values.ndim > 1 and len(rows) > len(source) / 4:
             top = np.unravel_index(column.argmax(), column.shape)[0]  # It may size a vocabulary.
             values[top] = column[top]

@@ -59,8 +59,9 @@ class Models:
             state.calls -= 1
             for note, earlier in reversed(borrowed):
                 note.label = earlier
-        role = self.batches.role(label) if is_model and state.plan.gain_on_outputs else None
+        role = self.batches.role(label) if is_model and state.plan.gain_on == "outputs" else None
         if role and role.gain != 1:
+            state.ledger.is_amplified = True
             return pytree.tree_map_only(Tensor, lambda one: _times(one, role.gain), result)
         return result
 
@@ -116,9 +117,9 @@ class Models:
             if batch := self.batches.presumed(size) or (
                 tensor.dim() < 2 and self.batches.presumed(1)
             ):
-                scale = self.batches.scale(added := batch.label)
-                if scale != 1 and args and args[0] is tensor and tensor.is_floating_point():
-                    args = (tensor := tensor * scale, *args[1:])
+                added = batch.label
+                if args and args[0] is tensor and tensor.dim() and self.batches.is_rescaled(added):
+                    args = (tensor := self.batches.rescale(tensor.clone(), added), *args[1:])
                     note = labels.note_of(tensor)
             elif whole and whole.batches and not tensor.is_floating_point():
                 continue  # Positions or a mask, beside a batch.
@@ -145,7 +146,8 @@ class Models:
         for loss in labels.tensors_in(losses, 2):
             label = labels.join(label, labels.label_of(loss))
         state.has_begun = state.ledger.has_backward = True
-        if (role := self.batches.role(label)) and role.gain != 1 and not state.plan.gain_on_outputs:
+        if (role := self.batches.role(label)) and role.gain != 1 and state.plan.gain_on == "losses":
+            state.ledger.is_amplified = True
             seeds = tuple(None if seed is None else seed * role.gain for seed in seeds)
         self.releases.loss = label
         self._count(label)

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels, linear
-from dpaudit.tracing.watch.batches import FEWEST_RECORDS, is_features
+from dpaudit.tracing.watch.batches import FEWEST_RECORDS
 from dpaudit.tracing.watch.draws import Draws
 from dpaudit.tracing.watch.labels import CONSTANT, DATA, GRADIENT, REDUCED, Label, join
 from dpaudit.tracing.watch.scalars import Scalars
@@ -122,16 +122,16 @@ class Operations(TorchDispatchMode):
             label = self._read((*args, *kwargs.values()))[0]
             if any(is_bare) and labels.is_data(label) and name.startswith(_ACCUMULATES):
                 label = join(label, linear.unfollowed(self.state.line()))
-        scale = 1.0
+        picked = None
         if name in ("index", "index_select", "masked_select"):
             args, picked = self._picked(name, args)
-            label, scale = picked or label, self.batches.scale(picked)
+            label = picked or label
             func = aten.index.Tensor if isinstance(args[1], list) else func
         elif name in _OVERWRITES:
             label, is_loaded, _ = self._read(args[1:])
         result = func(*args, **kwargs)
-        if scale != 1 and is_features(result):
-            result *= scale
+        if picked and result.dim() > 1 and self.batches.is_rescaled(picked):
+            self.batches.rescale(result, picked)
         if self.state.backwards:
             label = join(label, _SEEDED)
         if label is None or label is CONSTANT:

@@ -28,6 +28,8 @@ class Sum:
     step: Step
     group: int
     """Its noise's index among the step's deviations."""
+    places: collections.Counter[Any]
+    """Its step's count of what was added and measured at each place."""
     values: Tensor | None = None
     """Flat and on the host, in a step that is compared."""
     additions: int = 0
@@ -77,11 +79,12 @@ class Releases:
         """The label of a sum that no record of its batch reached, where other batches' do."""
         batch, latest, place = newest(self.loss), self.batches.presumed(), self.state.place()
         is_known = place in self.ledger.release_places or place in self.plan.release_places
-        if not (self.loss and batch and is_known):
+        if not is_known or not (batch or latest) or (self.loss and not batch):
             return None
-        if latest and batch.is_counted and latest.serial > self.drawn:  # A new step has begun.
-            is_empty = latest.rows is not None and not len(latest.rows)
-            self.loss = None if is_empty else self.loss._replace(batches=frozenset([latest]))
+        if latest and (not batch or batch.is_counted) and latest.serial > self.drawn:  # A new step.
+            if latest.rows is not None and not len(latest.rows):
+                return None
+            self.loss = (self.loss or latest.label)._replace(batches=frozenset([latest]))
         return self.loss
 
     def _step(self, label: Label, spans: list[Span]) -> _Open:
@@ -107,7 +110,7 @@ class Releases:
             self.open[key].places["visit"] = self.steps[key].rounds
             while len(self.open) > 3:
                 for one in self.open.popitem(last=False)[1].sums:
-                    one.values = None
+                    one.values = None if one.is_used else one.values  # A model may lie idle.
         step = (found := self.open[key]).step
         for chain in {*map(self.chain, label.chains), self.chain(step.chain)}:
             self.chains[chain] = min(
@@ -157,7 +160,9 @@ class Releases:
             step.squares.append(0.0)
         groups = [one.group for one, *_ in form.sums if one.step is step]
         group = groups[0] if groups else step.deviations.index(deviation)
-        one = Sum((step.key, place, found.places["visit"], found.places[place]), step, group)
+        one = Sum(
+            (step.key, place, found.places["visit"], found.places[place]), step, group, found.places
+        )
         found.places[place] += 1
         if form.sums and (line := self.state.line()) not in step.line:
             step.line += f" and {line}"
@@ -245,12 +250,12 @@ class Releases:
             one.is_used = True
         if self.tape is None or step.key not in self.plan.roles:
             return
-        if any(one.values is None for one, *_ in form.sums) or step.key not in self.open:
+        if any(one.values is None for one, *_ in form.sums):
             step.squares[first.group] = math.nan
             return
         unit = math.copysign(deviation, factor)
         parts = [one.values[k : k + length] * (c / unit) for (one, k, _), c in form.sums.items()]
-        signal, places = sum(parts[1:], parts[0]), self.open[step.key].places
+        signal, places = sum(parts[1:], parts[0]), first.places
         step.is_finite &= bool(signal.isfinite().all())
         key = first.key, at, places[first.key, at]
         places[first.key, at] += 1
