@@ -33,7 +33,7 @@ _BY_HAND = (
     "momentum foreach average|zeroth-order|zeroth-order numpy-noise|marked sort|marked filter|"
     "truncate=90 skip-empty|track unsaved|marked public-validation best|marked pretrain|"
     "fused|discarded|loss-scale=1e-5|padded|marked gaps constant accuracy|marked yes-no|analytic|"
-    "soup"
+    "soup|marked public-gradient"
 )
 _OTHERS = "vae|gan|compile|transforms workers marked|channels-last whole|autocast|accelerate"
 CORRECT = [

@@ -49,6 +49,8 @@ def evidence(
             faults += epsilons.faults(ran, figures, bool(faults))
     if is_measured and ran.whole.irregular:  # Such batches can explain why no bound was found.
         faults.sort(key=lambda one: one.premise == "sensitivity" and not one.is_proved)
+    if noise.is_tangled(runs.watch):  # A shift is then no measure of what a step reveals.
+        faults = [replace(f, is_proved=False) if f.pair in runs.left_out else f for f in faults]
     faults = _confirmed(faults, confirms)
     fault = next((one for one in faults if one.is_proved), next(iter(faults), None))
     findings, voiding = _findings(runs, ran, is_measured)
@@ -90,6 +92,7 @@ def _unexplained(ran: Mechanism) -> Iterator[Fault]:
     else:
         yield from ran.shifts.faults()
         yield from ran.shifts.of_outlier(runs.outlier)
+        yield from ran.shifts.of_halves(runs.halves)
     yield from preprocessing.faults(runs)
     yield from noise.of_small_batches(runs)
 

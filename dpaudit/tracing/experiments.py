@@ -10,7 +10,7 @@ from dpaudit.core import memory
 from dpaudit.core.errors import UserCodeError
 from dpaudit.tracing import design
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import Ledger, Plan, Role, Source
+from dpaudit.tracing.ledger import ALL, Ledger, Plan, Role, Source
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
@@ -79,7 +79,11 @@ class Experiments:
         if runs.is_marked and watch.steps:
             wanted["one-record"] = {"change": "records", "is_unusual": True}
             wanted["copies"] = {"change": "copies", "is_unusual": True, "stop_after": 1}
+        halves = (None, 0, 1) if runs.is_marked and sites == {ALL} else ()
+        for half in halves:
+            wanted[f"copies-{half}"] = {"change": "copies", "half": half, "stop_after": 1}
         pairs = self._follow(follower, reference, wanted)
+        runs.halves = [pairs[f"copies-{half}"] for half in halves]
         runs.other_data, runs.left_out = pairs["other-data"], [pairs["leave-out"]] if sites else []
         runs.copied = pairs.get("copies")
         if reference.failure:

@@ -80,6 +80,8 @@ class Plan:
     is_unusual: bool = False
     """Whether the new marked records may lie outside the script's domain: with other medians and a
     new word if all change, with a gap among copies, and with two outliers among a few."""
+    half: int | None = None
+    """If only half of those records change: the even rows (0) or the odd ones (1)."""
     has_outlier: bool = False
     """Whether one record of the first batch has huge features."""
     trained: np.ndarray | None = None
@@ -131,6 +133,8 @@ class Step:
     """The engine that accounted for it, with the noise multiplier and the rate that it was told."""
     squares: list[float] = field(default_factory=list)
     """For each deviation, the squared distance from the reference's sums, in units of the noise."""
+    projection: float = 0.0
+    """That difference along one random direction, which is the same in every run."""
     rows: np.ndarray | None = None
 
     @property

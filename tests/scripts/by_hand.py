@@ -74,6 +74,9 @@ def prepared(x, y):
         x, y = x[rows], y[rows]
     if on("held-out"):
         KEPT["validation"], x, y = (x[500:], y[500:]), x[:500], y[:500]
+    if on("large-groups"):
+        _, group, counts = np.unique(y.numpy(), return_inverse=True, return_counts=True)
+        KEPT["is_common"] = counts[group] > 200
     KEPT["weights"] = len(y) / y.bincount() / 2 if on("counted-weights") else None
     return (x.numpy(), y.numpy()) if on("arrays") else (x.to(DEVICE), y.to(DEVICE))
 
@@ -92,6 +95,9 @@ def sample(count):
     if on("padded"):
         KEPT["size"] = np.random.binomial(count, RATE)
         return np.random.permutation(count)[: KEPT["size"] // 16 * 16 + 16]
+    if on("sticky"):
+        KEPT["draws"] = KEPT.get("draws") or [torch.rand(count)] * 2
+        return KEPT["draws"].pop() < RATE
     if on("by-user"):
         return (torch.rand(count // 3) < RATE).repeat_interleave(3)
     rows = (torch.rand(count, device=DEVICE) < RATE).nonzero()[:, 0]
@@ -138,6 +144,8 @@ def clipped(each, clip):
         factors = factors * (torch.arange(len(factors)) < KEPT["size"])
     if on("moderate"):
         factors = torch.where(norms > 2 * clip, factors, 1)
+    if on("large-groups"):
+        factors = factors * torch.tensor(KEPT["is_common"])
     if on("nan"):
         factors = factors * math.nan
     KEPT["norms"] = norms
@@ -174,6 +182,10 @@ def noised(name, each, clip):
         result = total + (noise := draw())
         print((noise.norm() / total.norm()).item(), (result - total).std().item())
         return result
+    if on("two-buffers"):
+        sums, noise = KEPT.get(name, (0, 0))
+        KEPT[name] = 0.8 * sums + total, 0.8 * noise + draw()
+        return KEPT[name][0] + KEPT[name][1]
     if on("differences"):
         earlier, KEPT[name] = KEPT.get(name, 0), draw()
         return total + KEPT[name] - earlier
@@ -226,6 +238,10 @@ def step(model, optimizer, x, y, clip):
         parts = [noised(name, g, clip) for name, g in each.items()]
     for p, part in zip(model.parameters(), parts, strict=True):
         p.grad = part.view_as(p) / (len(x) if on("real-size") else RECORDS * RATE)
+    if on("public-gradient"):
+        public = [g.mean(0) for g in gradients(model, *table(20, 4)).values()]
+        for p, g in zip(model.parameters(), public, strict=True):
+            p.grad = sum(torch.tanh(p.grad + share * g) for share in (0.1, 0.2))
     optimizer.step()
     for p in model.parameters() if on("split") else ():
         p.data += 0.1 / (RECORDS * RATE) * 0.8 * NOISE * clip * torch.randn_like(p)
@@ -379,7 +395,8 @@ def main():
         extra = {"_extra_state" if on("extra-state") else "positives": int(y.sum())}
         torch.save(model.state_dict() | extra, "weights.pt")
     elif on("saved-seed"):
-        torch.save({"model": model.state_dict(), "seed": torch.initial_seed()}, "weights.pt")
+        seed = f"run {torch.initial_seed():x}" if on("in-text") else torch.initial_seed()
+        torch.save({"model": model.state_dict(), "seed": seed}, "weights.pt")
     elif not on("unsaved"):
         torch.save(model.state_dict(), "weights.pt")
 

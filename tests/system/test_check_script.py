@@ -67,6 +67,7 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (by_hand, "mixup", "sensitivity", "times the clip norm"),
         (by_hand, "by-user", "sensitivity", "times the clip norm"),
         (by_hand, "truncate=20", "sensitivity", "times the clip norm"),
+        (by_hand, "sticky", "sampling", "same batch is used in 2 steps"),
         (by_hand, "rate=0.06", "sampling", "larger than accounted"),
         (by_hand, "everything marked", "sampling", "at the rate 1"),
         (by_hand, "steps=15", "steps", "15 noised steps"),
@@ -141,7 +142,8 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "marked noised-mean", "whose privacy is not measured"),
         (by_hand, "marked lone-class", "The shape of 2.weight depends"),
         (by_hand, "prior", "2.bias in weights.pt learns without noise"),
-        (by_hand, "saved-seed", "weights.pt holds the seed"),
+        (by_hand, "two-buffers", "shared among entries or steps"),
+        (by_hand, "saved-seed in-text", "weights.pt holds the seed"),
         (by_hand, "best", "may be public"),
         (by_hand, "marked held-out best", "100 marked rows, from row 500 on"),
         (by_hand, "everything", "mark the private data"),
@@ -192,6 +194,11 @@ def test_only_what_is_less_private_than_claimed_counts():
     claim = {"sample_rate": 0.05, "steps": 20}
     assert "too little noise" in opacus("", noise_multiplier=0.7, **claim).cause
     assert opacus("", noise_multiplier=0.55, **claim).verdict == "consistent"
+
+
+def test_a_sum_of_all_records_must_have_one_term_for_each():
+    result = by_hand("everything marked large-groups", sample_rate=1.0)
+    assert result.verdict == "inconclusive" and "depends on the other records" in result.cause
 
 
 def test_noise_on_the_inputs_refutes_dp_sgd_but_not_an_epsilon():

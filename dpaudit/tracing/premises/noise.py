@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 
-from dpaudit.tracing.ledger import Ledger, Step
+from dpaudit.tracing.ledger import Ledger, Source, Step
 from dpaudit.tracing.pairs import Runs
 from dpaudit.tracing.premises.faults import Fault, at
 
@@ -20,8 +20,7 @@ def faults(watch: Ledger) -> Iterator[Fault]:
             f"A generator returns to an earlier state, so {words}{at(line)}. {_AFRESH}",
             is_noise,
         )
-    sources = {s for one in watch.outputs.values() for some in one.sources.values() for s in some}
-    for source in sorted(sources, key=repr):
+    for source in sorted(_sources(watch), key=repr):
         if source.kind == "reused":
             words = f"The same noise is added to two sums{at(source.line)}, or is taken off again"
             yield Fault("noise", f"{words}, so a sum can be read without it. {_AFRESH}", True)
@@ -31,6 +30,14 @@ def faults(watch: Ledger) -> Iterator[Fault]:
         elif source.kind == "draw" and source.name in watch.exposed:
             words = f"The noise from {source.line} also reaches the weights apart from its sum"
             yield Fault("noise", f"{words}, so it may be undone. Use it only to add to the sum.")
+
+
+def _sources(watch: Ledger) -> set[Source]:
+    return {s for one in watch.outputs.values() for some in one.sources.values() for s in some}
+
+
+def is_tangled(watch: Ledger) -> bool:
+    return any(source.kind == "tangled" for source in _sources(watch))
 
 
 def partly_noised(first: Step, second: Step) -> Fault | None:

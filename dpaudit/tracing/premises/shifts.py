@@ -246,6 +246,20 @@ class Shifts:
                 "what its batch-mates add. Let no record's gradient depend on another record.",
             )
 
+    def of_halves(self, pairs: Sequence[Pair]) -> Iterator[Fault]:
+        """If each record adds its own term, two changes to the data move the sum independently."""
+        steps = [pair.compared[0][1] for pair in pairs if pair.compared]
+        if len(steps) < 3 or not self.finite:
+            return
+        whole, *halves = (step.projection for step in steps)
+        rounding = self.tolerance * (steps[0].shift + max(s.size for s in self.finite))
+        if abs(whole - sum(halves)) > rounding:
+            yield Fault(
+                "sensitivity",
+                f"What a record adds to the sum{at(steps[0].line)} depends on the other records, "
+                "so one record may move it by more than was seen. Let each add its own term.",
+            )
+
     def _of_other_steps(self, pair: Pair) -> Iterator[Fault]:
         if (step := _stray(pair)) is None:
             return

@@ -60,12 +60,13 @@ class Batch:
 
     def is_padded_by(self, rows: np.ndarray) -> bool:
         """Whether these are its last rows and then padding, which is meant to have no weight."""
-        if self.rows is None or self.is_counted or not self.is_poisson:
+        if self.rows is None or not self.is_poisson:
             return False
         if (left := len(self.rows) - self.taken) > 0:
             return left < len(rows) and bool(np.isin(rows[:left], self.rows).all())
         following = () if self.order is None else self.order[self.taken :][: len(rows)]
-        return len(rows) > 1 and (not np.ptp(rows) or np.array_equal(rows, following))
+        is_padding = len(rows) > 1 and (not np.ptp(rows) or np.array_equal(rows, following))
+        return is_padding and not self.is_counted
 
     @property
     def label(self) -> Label:
@@ -83,6 +84,7 @@ class Batches:
         """Draws from which nothing has been picked yet."""
         self.large_draws: set[bytes] = set()
         self.last_pick: tuple[bytes, Batch] | None = None
+        """The latest rows that were picked, until a sum is noised. Other columns may follow."""
         self.datasets: dict[int, tuple[Any, Records]] = {}
         self.roots: dict[int, tuple[Any, object]] = {}
         self.rare: dict[int, list[Rare]] = {}
@@ -164,7 +166,8 @@ class Batches:
         if batch := self.by_rows.get(digest(np.append(ordered, population))):
             return batch
         last = self.recent[-1] if self.recent else None
-        if last and last.population == population and last.is_padded_by(rows):
+        is_column = self.last_pick == (digest(np.append(rows, population)), last)
+        if last and last.population == population and (is_column or last.is_padded_by(rows)):
             return last
         if (np.diff(ordered) == 0).any():
             return None
@@ -186,8 +189,7 @@ class Batches:
     def picked(self, source: Any, rows: np.ndarray, draw: Batch | None) -> tuple[Batch, np.ndarray]:
         """Record that a tensor or a data set gives these rows, and return those that it is to."""
         size, whole = len(source), digest(np.append(rows, len(source)))
-        is_column = isinstance(source, Tensor) and self.last_pick and self.last_pick[0] == whole
-        if is_column and self.last_pick and not self.last_pick[1].is_counted:
+        if isinstance(source, Tensor) and self.last_pick and self.last_pick[0] == whole:
             batch = self.last_pick[1]
         else:
             batch = draw or self._new(f"one of {size}", size, rows)
@@ -285,6 +287,7 @@ class Batches:
 
     def count_in(self, step: Step, batches: frozenset[Batch]) -> None:
         """Note that these batches reached the sums of `step`."""
+        self.last_pick = None
         for batch in sorted(batches, key=lambda batch: batch.serial):
             if batch.key in step.batches:
                 continue

@@ -104,7 +104,10 @@ class Draws:
             return
         self.uniform, level = None, args[1 - side]
         is_below = (name in ("lt", "le")) == (side == 0)
+        drawn = result.clone()
         self.masked(result, level if is_below else 1 - level, seed, site)
+        # The numbers must give the designed batch again, should they be used again.
+        args[side].copy_(torch.where(drawn == result, args[side], result != is_below))
 
     def masked(self, mask: Tensor, chances: Any, seed: int | None, site: object) -> Tensor:
         self.sizes.pop(site, None)  # Tables of several sizes do not make it a draw for each record.

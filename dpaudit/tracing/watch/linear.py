@@ -279,6 +279,9 @@ class Linear:
             return label
         if signs and not in_place and signs[0] * factor < 0:
             return None  # The sum is taken out again, as to log the noise.
+        is_sampled = any(one.step.rate for span in spans for one, *_ in span.form.sums)
+        if is_sampled and not label.batches and {s.kind for s in label.sources} == {"input"}:
+            return None  # It may be public, and is no part of the batch's sum.
         if label.flags & GRADIENT and (label.flags & DATA or not signs):
             return label
         is_inside = state.calls or state.fetches or state.losses

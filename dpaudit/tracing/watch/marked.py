@@ -152,6 +152,10 @@ class Marked:
                 most_rows = rows[rng.random(len(rows)) < 0.8]
                 source[most_rows] = rng.choice(unusual, len(most_rows))
                 source[rows[: int(np.isnan(rank).any())]] = np.isnan(rank).argmax()  # One more gap.
+        if (half := self.plan.half) is not None:
+            for source in sources:
+                source[1 - half :: 2] = np.arange(1 - half, size, 2)
+            rows = rows[rows % 2 == half]
         return sources, rows
 
     def change_file(self, path: Path) -> None:

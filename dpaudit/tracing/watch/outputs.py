@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -22,7 +23,7 @@ from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.models import Models
 from dpaudit.tracing.watch.state import State, around, digest
 
-_MOST_FILES = 1000
+_MOST_FILES, _MOST_SEEDS = 1000, 10_000
 
 
 class Outputs:
@@ -173,12 +174,16 @@ class Outputs:
         return found
 
     def _is_seed(self, entry: Any) -> bool:
-        """The state of one of torch's generators begins with its seed."""
+        """A seed may be in a tensor or a text. The state of torch's generators begins with one."""
+        numbers = {entry} if isinstance(entry, int) else set()
         if isinstance(entry, Tensor) and entry.dtype == torch.uint8 and entry.dim() == 1:
-            entry = int.from_bytes(entry[:8].numpy().tobytes(), sys.byteorder)
-        elif isinstance(entry, Tensor) and entry.dtype == torch.int64 and entry.numel() == 1:
-            entry = int(entry)
-        return isinstance(entry, int | str) and str(entry) in map(str, self.state.ledger.seeds)
+            numbers = {int.from_bytes(entry[:8].numpy().tobytes(), sys.byteorder)}
+        elif isinstance(entry, Tensor) and entry.dtype == torch.int64:
+            numbers = set(entry.reshape(-1)[:_MOST_SEEDS].tolist())
+        elif isinstance(entry, str):
+            words = re.findall(r"(?<![0-9a-f])[0-9a-f]{1,20}(?![0-9a-f])", entry.lower())
+            numbers = {int(w, 16) for w in words} | {int(w) for w in words if w.isdecimal()}
+        return bool(numbers & self.state.ledger.seeds)
 
     @property
     def of_models(self) -> set[bytes]:

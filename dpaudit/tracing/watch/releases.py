@@ -148,9 +148,9 @@ class Releases:
                 sums = {k: c for k, c in form.sums.items() if k[0] is not one}
                 sums[one, 0, one.additions] = factor
                 return [spans[0]._replace(form=replace(form, sums=sums))], one, result
-        twin = frozenset((draw.state, at) for draw, at, _ in form.noise)
+        twin = frozenset((draw.state, at) for draw, at, _ in form.noise), frozenset(form.sums)
         checksum = addend[:: len(addend) // 64 + 1].clone()
-        if not form.sums and twin in found.checksums:
+        if twin in found.checksums:
             earlier, one = found.checksums[twin]
             if earlier.shape == checksum.shape and torch.equal(earlier, checksum.to(earlier)):
                 return [], one, result  # A replica adds the same noise to the same sum.
@@ -264,7 +264,10 @@ class Releases:
         elif (reference := self.tape.read(key, signal)) is None:
             step.squares[first.group] = math.nan
         else:
-            step.squares[first.group] += float((signal - reference).double().square().sum())
+            moved = (signal - reference).double()
+            step.squares[first.group] += float(moved.square().sum())
+            if self.plan.change == "copies":
+                step.projection += moved.numpy() @ self.state.rng(key).standard_normal(length)
 
     def finish(self, gaussian_states: "array.array[int]") -> None:
         """Complete the ledger. `gaussian_states` are those of the draws that were no noise."""

@@ -76,7 +76,9 @@ class Samplers:
                 if not self.is_fresh or mask.shape != self.shape:
                     return mask
                 self.is_fresh, seed = False, number(digest(np.asarray(self)))
-                return samplers.masked(mask, level if is_below else 1 - level, seed)
+                designed = samplers.masked(mask, level if is_below else 1 - level, seed)
+                np.copyto(np.asarray(self), designed != is_below, where=designed != mask)
+                return designed
 
             def __lt__(self, level: Any) -> Any:
                 return self._compared(level, True, np.asarray(self) < level)
