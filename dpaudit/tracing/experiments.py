@@ -149,7 +149,7 @@ class Experiments:
         elif pair.keeps_sizes:
             cells = [t.first_cells for t in reference.tables.values() if t.first_cells is not None]
             for digests in reference.marked.values() if cells else ():
-                if 0 < (trained := np.isin(digests, np.concatenate(cells))).mean() < 1:
+                if 0 < (trained := np.isin(digests, np.concatenate(cells))).sum() < len(trained):
                     how = {"change": "trained", "trained": trained}
                     runs.trained_only = self._one(plan, reference, "other-training-data", **how)
             return

@@ -13,6 +13,7 @@ from dpaudit.tracing.premises.faults import Fault, at, crashed
 _PREMISE: Final = "preprocessing"
 _UNMOVED = 1e-5
 _STATISTIC = "Take statistics from public data, or fix them beforehand."
+_ONE_ROW = "Let each record give one row, and no copies, and take statistics from public data."
 
 
 def reshaped(pair: Pair) -> str | None:
@@ -121,7 +122,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
     records = f"{replaced} marked record{'s' * (replaced > 1)}"
     if new > replaced:
-        remedy = _STATISTIC if pair.keeps_sizes else "Let each record give one row, and no copies."
+        remedy = _STATISTIC if pair.keeps_sizes and new > total / 10 else _ONE_ROW
         yield Fault(
             _PREMISE,
             f"Replacing {records} changes {new:,} of the {total:,} rows that are sampled, so one "

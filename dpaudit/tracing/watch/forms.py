@@ -4,13 +4,16 @@ A form says that entry j of a stretch of memory is a public value, plus multiple
 Gaussian draws, plus multiples of entries of sums of data. Each of those is named with its offset.
 """
 
+import bisect
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 _CANCELLED = 1e-9
+_START = operator.itemgetter(0)
 
 
 @dataclass(eq=False)
@@ -28,7 +31,20 @@ class Draw:
     is_seen: bool = False
     """Whether something other than a linear operation read it, apart from any sum."""
     releases: list[tuple[int, int, "Form"]] = field(default_factory=list)
-    """The ranges of its entries that were released, each with the form of that release."""
+    """The ranges of its entries that were released, in order, each with that release's form."""
+    longest: int = 0
+
+    def release(self, start: int, stop: int, form: "Form") -> None:
+        bisect.insort(self.releases, (start, stop, form), key=_START)
+        self.longest = max(self.longest, stop - start)
+
+    def released(self, start: int, stop: int) -> list[tuple[int, int, "Form"]]:
+        """Those that overlap a range."""
+        first, last = (
+            bisect.bisect_left(self.releases, end, key=_START)
+            for end in (start - self.longest, stop)
+        )
+        return [one for one in self.releases[first:last] if start < one[1]]
 
 
 @dataclass(frozen=True)
@@ -58,8 +74,8 @@ class Form:
 
     def plus(self, other: "Form", factor: float = 1.0) -> "Form":
         return Form(
-            _added(self.noise, other.noise, factor),
-            _added(self.sums, other.sums, factor),
+            _added(dict(self.noise), other.noise, factor),
+            _added(dict(self.sums), other.sums, factor),
             self.is_bare and other.is_bare,
             self.is_uneven or other.is_uneven,
         )
@@ -76,8 +92,8 @@ class Form:
 NOTHING = Form({})
 
 
-def _added(first: dict[Any, float], second: dict[Any, float], factor: float) -> dict[Any, float]:
-    total = dict(first)
+def _added(total: dict[Any, float], second: dict[Any, float], factor: float) -> dict[Any, float]:
+    """Add to `total` in place."""
     for key, value in second.items():
         total[key] = total.get(key, 0.0) + factor * value
         if abs(total[key]) <= _CANCELLED * abs(factor * value):
@@ -123,6 +139,22 @@ def summed(first: Sequence[Span], second: Sequence[Span]) -> list[Span]:
     ]
 
 
+def mixed(spans: Sequence[Span], width: int, factors: Sequence[float]) -> list[Span]:
+    """The sum of a tensor's rows, which have `width` entries and one factor each."""
+    ends = sorted({0, width, *(span.start % width for span in spans)})
+    starts, found = [span.start for span in spans], []
+    for start, stop in itertools.pairwise(ends):
+        places = ((row * width + start, factor) for row, factor in enumerate(factors) if factor)
+        cuts = ((spans[bisect.bisect(starts, at) - 1], at, factor) for at, factor in places)
+        parts = [(span.form.shifted(at - span.start), factor) for span, at, factor in cuts]
+        total = Form({}, {}, all(f.is_bare for f, _ in parts), any(f.is_uneven for f, _ in parts))
+        for form, factor in parts:
+            _added(total.noise, form.noise, factor)
+            _added(total.sums, form.sums, factor)
+        found.append(Span(start, stop, total))
+    return found
+
+
 def scaled(spans: Sequence[Span], factor: float) -> list[Span]:
     return [Span(span.start, span.stop, span.form.times(factor)) for span in spans]
 
@@ -131,10 +163,9 @@ def earlier(span: Span) -> list[Form]:
     """The releases that used any of its noise, once `pieces` has cut it at their ends."""
     found = {}
     for draw, at, _ in span.form.noise:
-        for start, stop, form in draw.releases:
-            if start <= at < stop:
-                found[id(form), at - start] = form.shifted(at - start)
-    return list(found.values())
+        for start, _, form in draw.released(at, at + 1):
+            found[id(form), at - start] = form
+    return [form.shifted(by) for (_, by), form in found.items()]
 
 
 def pieces(span: Span) -> Iterator[Span]:
@@ -142,7 +173,7 @@ def pieces(span: Span) -> Iterator[Span]:
     ends = {
         span.start + end - at
         for draw, at, _ in span.form.noise
-        for release in draw.releases
+        for release in draw.released(at, at + span.length)
         for end in release[:2]
     }
     if not ends:
@@ -153,6 +184,8 @@ def pieces(span: Span) -> Iterator[Span]:
         piece = span.cut(start, stop)
         form = piece.form
         for release in earlier(piece):
+            if form.sums.keys().isdisjoint(release.sums):
+                continue
             rest = form.without(release)
             if not (rest.noise.keys() & release.noise or rest.sums.keys() & release.sums):
                 form = replace(rest, is_bare=False)

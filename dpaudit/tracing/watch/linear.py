@@ -192,11 +192,8 @@ class Linear:
             spans += [span.moved(spans[-1].stop if spans else 0) for span in some or ()]
         if name in ("sum", "mean"):
             width, whole = result.numel(), spans
-            spans = forms.within(whole, 0, width)
-            for start in range(width, whole[-1].stop, width):
-                row = [span.moved(-start) for span in forms.within(whole, start, start + width)]
-                spans = forms.summed(spans, row)
-            spans = forms.scaled(spans, 1 if name == "sum" else width / whole[-1].stop)
+            rows = whole[-1].stop // width
+            spans = forms.mixed(whole, width, [1 if name == "sum" else 1 / rows] * rows)
             label = _released(label) if _has_sums(spans) else label
         return self.write(result, spans, label)
 
@@ -280,7 +277,7 @@ class Linear:
         if signs and not in_place and signs[0] * factor < 0:
             return None  # The sum is taken out again, as to log the noise.
         is_sampled = any(one.step.rate for span in spans for one, *_ in span.form.sums)
-        if is_sampled and not label.batches and {s.kind for s in label.sources} == {"input"}:
+        if is_sampled and not label.batches and "marked" not in {s.kind for s in label.sources}:
             return None  # It may be public, and is no part of the batch's sum.
         if label.flags & GRADIENT and (label.flags & DATA or not signs):
             return label

@@ -223,7 +223,7 @@ class Releases:
         if forms.overlaps_itself(span):
             fault = Source("tangled", line=line)
         for draw, at, _ in form.noise:
-            draw.releases.append((at, at + span.length, form))
+            draw.release(at, at + span.length, form)
             if not draw.protects:
                 draw.protects = True
                 self._note(draw, is_new=True)
