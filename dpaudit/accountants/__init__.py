@@ -20,6 +20,7 @@ from dpaudit.accountants import (
     hidden_state,
     pld,
     renyi,
+    units,
     zeroth_order,
 )
 from dpaudit.accountants.allocation import redrawn
@@ -32,6 +33,7 @@ from dpaudit.core.events import (
     FederatedEvent,
     GaussianEvent,
     RedrawnEvent,
+    UnitEvent,
     ZerothOrderEvent,
 )
 from dpaudit.core.profiles import Profile
@@ -52,6 +54,7 @@ ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
         "allocation_pld": redrawn.allocation_pld,
         "unamplified": redrawn.unamplified,
     },
+    UnitEvent: {"mixture": units.mixture, "unamplified": units.unamplified},
     DpSgdEvent: {"hidden_state": hidden_state.account},
     FederatedEvent: {"aggregate": federated.aggregate, "local": federated.local},
     ZerothOrderEvent: {

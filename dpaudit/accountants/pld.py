@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,8 +80,6 @@ def account(event: GaussianEvent, delta: float, coarse: bool = False) -> PldProf
 
 def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
     """The profile of stretches of steps that differ in noise or rate."""
-    from dp_accounting.pld import common, pld_pmf
-
     events = [
         event if event.sample_rate < 1 else GaussianEvent(1 / event.unamplified_mu, 1)
         for event in schedule
@@ -89,8 +87,7 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
     ]
     if not events:
         raise Refusal("the record is never used, so there is no privacy loss to compose")
-    steps = sum(event.steps for event in events)
-    if steps > _MOST_STEPS or not all(1e-3 <= event.noise_multiplier <= 1e6 for event in events):
+    if not all(1e-3 <= event.noise_multiplier <= 1e6 for event in events):
         raise Refusal(_DOES_NOT_FIT)
     spacing = max(map(_finest_spacing, events))
     if (
@@ -100,10 +97,22 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
     if coarse:
         typical = max(event.sample_rate / event.noise_multiplier for event in events)
         spacing = max(spacing, min(20 * spacing, typical / 5))
+    return on_grid(events, spacing, _one_step)
+
+
+def on_grid(
+    events: Sequence[GaussianEvent],
+    spacing: float,
+    one_step: Callable[[GaussianEvent, float], list[Any]],
+) -> PldProfile:
+    """The composition of each event's steps, on the finest grid from `spacing` up that fits."""
+    from dp_accounting.pld import common, pld_pmf
+
+    steps = sum(event.steps for event in events)
     while True:
-        if spacing > 50:
+        if spacing > 50 or steps > _MOST_STEPS:
             raise Refusal(_DOES_NOT_FIT)
-        stretches = [(_one_step(replace(event, steps=1), spacing), event.steps) for event in events]
+        stretches = [(one_step(replace(event, steps=1), spacing), event.steps) for event in events]
         ends = [
             [
                 common.compute_self_convolve_bounds(pmf._probs, n, _TRUNCATED_MASS)
@@ -126,11 +135,11 @@ def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
     except FloatingPointError:
         raise Refusal(_DOES_NOT_FIT) from None
     join = functools.partial(pld_pmf.compose_pmfs, tail_mass_truncation=_TRUNCATED_MASS)
-    directions = [
+    sides = [
         functools.reduce(join, (whole[side % len(whole)] for whole in wholes))
         for side in range(max(map(len, wholes)))
     ]
-    return PldProfile([*map(LossDistribution, directions)], slack=1e-15 + 1e-16 * steps)
+    return PldProfile([*map(LossDistribution, sides)], slack=1e-15 + 1e-16 * steps)
 
 
 def with_gaussian(pmf: Any, mu: float) -> Any:
@@ -170,5 +179,10 @@ def _one_step(event: GaussianEvent, spacing: float) -> list[Any]:
         sampling_prob=event.sample_rate,
         neighboring_relation=relation,
     )
+    return directions(step)
+
+
+def directions(step: Any) -> list[Any]:
+    """Those that differ, of one of dp-accounting's privacy loss distributions."""
     pmfs = [step._pmf_remove] if step._symmetric else [step._pmf_remove, step._pmf_add]
     return [pmf.to_dense_pmf() for pmf in pmfs]

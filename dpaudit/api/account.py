@@ -19,16 +19,19 @@ def account(
     epsilon: float | None = None,
     delta: float | None = None,
     adjacency: str | None = None,
+    records_per_unit: int | None = None,
 ) -> Account | Accounts:
     """Upper bounds on epsilon, for a recipe or for DP-SGD with Poisson sampling.
 
     Give either `recipe` and `settings`, as for `run`, or `sample_rate` and `steps` with
     `noise_multiplier`. With `epsilon` in its place, the noise is calibrated to that target.
+    With `records_per_unit`, epsilon is that of a user who has up to so many of the records.
     """
     parameters = {
         "noise_multiplier": noise_multiplier,
         "sample_rate": sample_rate,
         "steps": steps,
         "epsilon": epsilon,
+        "records_per_unit": records_per_unit,
     }
     return present_accounts(accounting.account(recipe, settings, parameters, delta, adjacency))

@@ -20,6 +20,9 @@ def account(
     ] = None,
     delta: Annotated[float | None, Option(help="By default 1e-5, or the recipe's.")] = None,
     adjacency: Annotated[str | None, Option(help="add-remove or replace-one.")] = None,
+    records_per_unit: Annotated[
+        int | None, Option(metavar="K", help="Give the epsilon of a user with up to K records.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Give upper bounds on epsilon, without training."""
@@ -34,6 +37,7 @@ def account(
         epsilon=epsilon,
         delta=delta,
         adjacency=adjacency,
+        records_per_unit=records_per_unit,
     )
 
 

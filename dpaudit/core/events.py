@@ -27,6 +27,11 @@ def sensitivity(adjacency: Adjacency) -> int:
 class Event:
     """The base of all privacy events."""
 
+    @property
+    def unit(self) -> str:
+        """Whom its guarantee protects."""
+        return "record"
+
     def described(self) -> dict[str, Any]:
         """The fields that are plain values, by name."""
         shown = sorted((f for f in fields(self) if f.repr), key=lambda f: f.kw_only is True)
@@ -66,6 +71,21 @@ class GaussianEvent(Event):
     def unit_shift(self) -> float:
         """The `linear_shift` that a noise multiplier of 1 would give."""
         return self.sample_rate * sensitivity(self.adjacency) * math.sqrt(self.steps)
+
+
+@dataclass(frozen=True)
+class UnitEvent(Event):
+    """A user with up to `records` records, each of which is sampled and clipped by itself."""
+
+    each: GaussianEvent
+    records: int
+
+    @property
+    def unit(self) -> str:
+        return f"user with up to {self.records:,} records"
+
+    def described(self) -> dict[str, Any]:
+        return self.each.described() | {"records_per_unit": self.records}
 
 
 Schedule = tuple[GaussianEvent, ...]
@@ -157,6 +177,10 @@ class FederatedEvent(Event):
     noise_in_memory: bool
     raw_start: bool
     """Whether the memories start from the clients' first gradients."""
+
+    @property
+    def unit(self) -> str:
+        return "client"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,15 @@
 """Upper bounds without training, for a recipe or for the parameters of DP-SGD."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from pydantic import Field
 
 from dpaudit import accountants
+from dpaudit.accountants import gdp
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import Adjacency, GaussianEvent, UnknownEvent
+from dpaudit.core.events import Adjacency, Event, GaussianEvent, UnitEvent, UnknownEvent
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -25,9 +27,11 @@ class _Parameters(Settings):
     steps: int = Field(ge=0, le=10**15)
     delta: float = Field(1e-5, gt=0, lt=1)
     adjacency: Adjacency = "add-remove"
+    records_per_unit: int = Field(1, ge=1, le=10**9)
 
-    def event(self, noise: float) -> GaussianEvent:
-        return GaussianEvent(noise, self.steps, self.sample_rate, self.adjacency)
+    def event(self, noise: float) -> GaussianEvent | UnitEvent:
+        each = GaussianEvent(noise, self.steps, self.sample_rate, self.adjacency)
+        return each if self.records_per_unit == 1 else UnitEvent(each, self.records_per_unit)
 
 
 def account(
@@ -41,7 +45,7 @@ def account(
     if any(value is not None for value in parameters.values()):
         if recipe is not None or settings:
             raise AuditError(
-                "Give either a recipe or the noise, sampling rate and steps, not both."
+                "Give either a recipe, or the noise, sampling rate, steps and records per unit."
             )
         given = dict(flatten({**parameters, "delta": delta, "adjacency": adjacency}))
         return _of_parameters(parse(_Parameters, given))
@@ -58,19 +62,32 @@ def _of_parameters(given: _Parameters) -> AccountedEvent:
         noise = accountants.calibrate(given.event, given.epsilon, given.delta, "epsilon")
     else:
         raise AuditError("noise_multiplier: give either this or a target epsilon.")
+    event = given.event(noise)
     return AccountedEvent.of(
-        accountants.account(given.event(noise), given.delta),
+        accountants.account(event, given.delta),
         delta=given.delta,
         adjacency=given.adjacency,
         noise_multiplier=noise,
-        event=given.event(noise).described(),
+        unit=event.unit,
+        event=event.described(),
+        **_other_forms(event, given.delta),
     )
+
+
+def _other_forms(event: Event, delta: float) -> dict[str, Any]:
+    """The same guarantee as a Gaussian-DP mu, and for a record that is replaced."""
+    found = gdp.summary(accountants.account(event, delta)) or ()
+    forms = dict(zip(("mu_upper", "mu_error"), found, strict=False))
+    if isinstance(event, GaussianEvent) and event.adjacency == "add-remove":
+        replaced = dataclasses.replace(event, adjacency="replace-one")
+        forms["epsilon_replace_one"] = accountants.account(replaced, delta).epsilon
+    return forms
 
 
 def _of_recipe(recipe: Recipe, swept: dict[str, Any]) -> AccountedEvent:
     experiment = Experiment.of(recipe, Supplied())
     mechanism = experiment.recipe.mechanism
-    if isinstance(mechanism.event(experiment), UnknownEvent):
+    if isinstance(event := mechanism.event(experiment), UnknownEvent):
         raise AuditError(
             f"mechanism.name: {mechanism.name} declares no privacy event, so there is no upper "
             "bound. An accountant of its own is a claim, which `dpaudit run` tests."
@@ -80,6 +97,8 @@ def _of_recipe(recipe: Recipe, swept: dict[str, Any]) -> AccountedEvent:
         delta=recipe.general.delta,
         adjacency=mechanism.adjacency,
         noise_multiplier=getattr(mechanism, "noise_multiplier", None),
-        event=mechanism.event(experiment).described(),
+        event=event.described(),
+        unit=event.unit,
         swept=swept,
+        **_other_forms(event, recipe.general.delta),
     )

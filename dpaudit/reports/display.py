@@ -162,9 +162,9 @@ class Account(_AsText, AccountedEvent):
         refused = [f"No {wording.accountant(n)} bound: {why}." for n, why in self.refusals.items()]
         parts = [
             wording.label(self.swept),
-            text.paragraph(f"At delta {self.delta:g}, for {heading}:"),
+            text.paragraph(f"For one {self.unit}, at delta {self.delta:g}, with {heading}:"),
         ]
-        parts += [text.figures(rows.upper_rows(self)), *map(text.paragraph, refused)]
+        parts += [text.figures(rows.account_rows(self)), *map(text.paragraph, refused)]
         return "\n".join(filter(None, parts + text.remarks(self.warnings, [])))
 
 

@@ -18,6 +18,7 @@ from dpaudit.results.schema import (
     DECLARED,
     GAUSSIAN_CONDITION,
     STANDARDISED,
+    AccountedEvent,
     Collection,
     Estimate,
     Outcome,
@@ -208,6 +209,17 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
         if interval := upper.heuristic_intervals.get(name):
             note = "not a bound; 99% interval {:.3f} to {:.3f}".format(*interval)
         rows.append(Row(words[0].upper() + words[1:], f"{value:.3f}", note))
+    return rows
+
+
+def account_rows(found: AccountedEvent) -> list[Row]:
+    rows = upper_rows(found)
+    if found.epsilon_replace_one is not None:
+        note = "an upper bound if a record is replaced, and not added or removed"
+        rows.append(Row("Replace-one epsilon", up(found.epsilon_replace_one), note))
+    if found.mu_upper is not None and found.mu_error is not None:
+        note = f"an upper bound, which understates error rates by at most {up(found.mu_error)}"
+        rows.append(Row("Gaussian-DP mu", up(found.mu_upper), note))
     return rows
 
 

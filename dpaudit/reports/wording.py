@@ -15,6 +15,7 @@ ACCOUNTANT_NAMES = {
     "gaussian": "exact Gaussian",
     "pld": "PLD",
     "renyi": "Rényi DP",
+    "mixture": "PLD of a mixture of Gaussians",
     "allocation_pld": "allocation PLD (dpaudit's own reduction)",
     "monte_carlo": "Monte Carlo estimate",
     "linear_final_model": "linear last-iterate heuristic",

@@ -283,6 +283,14 @@ class AccountedEvent(Upper):
     adjacency: str
     noise_multiplier: float | None = None
     """The noise as given, or as calibrated to the target epsilon."""
+    unit: str = "record"
+    """Whom the bounds protect."""
+    epsilon_replace_one: float | None = None
+    """The upper bound if one record is replaced, beside that for adding or removing it."""
+    mu_upper: float | None = None
+    """A Gaussian-DP mu that holds, but for a true-positive rate of 1e-10."""
+    mu_error: float | None = None
+    """By how much that mu can understate an attack's two error rates."""
     event: dict[str, Any]
     swept: dict[str, Any] = {}
 
