@@ -25,7 +25,7 @@ def merged(stretches: Iterable[tuple[float, float, int]]) -> Schedule:
     return tuple(GaussianEvent(s, n, q) for (q, s), n in sorted(steps.items()) if n and q)
 
 
-def _coarsened(schedule: Schedule, more_private: bool, most: int = _MOST_STRETCHES) -> Schedule:
+def coarsened(schedule: Schedule, more_private: bool, most: int = _MOST_STRETCHES) -> Schedule:
     """Few stretches, each like the most or the least private of those that it replaces."""
     pick_noise, pick_rate = (max, min) if more_private else (min, max)
     groups = np.array_split(np.array(schedule), min(len(schedule), most))
@@ -46,7 +46,7 @@ def account(schedule: Schedule, delta: float) -> Accounting:
         return accountants.account(schedule[0], delta)
     if schedule:
         with contextlib.suppress(Refusal):
-            return _of("pld", pld.composed(_coarsened(schedule, False), coarse=True), delta)
+            return _of("pld", pld.composed(coarsened(schedule, False), coarse=True), delta)
     return unamplified(math.hypot(*(event.unamplified_mu for event in schedule)), delta)
 
 
@@ -54,7 +54,7 @@ def fine_epsilon(schedule: Schedule, delta: float) -> float:
     """An upper bound that takes longer than `account`'s, and is tighter for a long schedule."""
     if len(schedule) > _MOST_STRETCHES:
         with contextlib.suppress(Refusal):
-            stretches = _coarsened(schedule, False, _MOST_FINE_STRETCHES)
+            stretches = coarsened(schedule, False, _MOST_FINE_STRETCHES)
             return pld.composed(stretches, coarse=True).epsilon(delta)
     return account(schedule, delta).epsilon
 
@@ -75,6 +75,6 @@ def lower_bound(schedule: Schedule, delta: float) -> float:
     # More noise is post-processing, so raising it keeps the bound valid.
     stretches = tuple(
         GaussianEvent(max(e.noise_multiplier, poisson_lower.LEAST_NOISE), e.steps, e.sample_rate)
-        for e in _coarsened(schedule, True)
+        for e in coarsened(schedule, True)
     )
     return max(tails.epsilon(delta) for tails in poisson_lower.tails(stretches, delta))

@@ -45,6 +45,7 @@ def check(
     arrays: bool = False,
     command: str | None = None,
     data: Place | None = None,
+    unit: str | None = None,
     release: Sequence[Place] = (),
     keep: bool = False,
     accept: str | Sequence[str] = (),
@@ -76,6 +77,7 @@ def check(
         command: In place of `train`, a program that does the same through NPZ files, as
             `"PROGRAM {parameters} {records} {weights}"`. It is run with no shell.
         data: The file of private records that a script reads, if it does not call `private`.
+        unit: The column of `data` that names each row's user. The claim is then about users.
         release: The files or folders that are published, of those that a script writes. By default
             every file of weights is.
         keep: Make a script's watched run the real training: in the real folder, with its files
@@ -98,11 +100,12 @@ def check(
     )
     shared = {"runs": runs, "seed": seed, "timeout": timeout}
     for_script = {"data": data, "release": [*release], "keep": keep, "stop_after": stop_after}
+    for_script["unit"] = unit
     for_function = {"arrays": arrays, "command": command, "records": records}
     if train is None or callable(train) or plugins.is_plugin(str(train)):
         if arguments or any(for_script.values()):
             raise AuditError(
-                "check: only a script takes arguments after it, --data, --release, --keep or "
+                "check: only a script takes arguments after it, --data, --unit, --release, --keep or "
                 "--stop-after."
             )
         options = targets.Options.of(**for_function, mechanism=mechanism, **shared)

@@ -14,7 +14,7 @@ def private(*data: Any, unit: Any = None) -> Any:
 
     Args:
         data: Arrays, tensors, data frames, lists or data sets, with one row for each record.
-        unit: Each row's user. A check refuses it, as it tests only claims about records.
+        unit: Each row's user, or the name of a column that holds it. The claim is then about users.
     """
     if marking.marker is not None:
         data = marking.marker(data, unit)

@@ -51,6 +51,10 @@ def check(
     data: Annotated[
         Path | None, Option(help="The file of private records that a script reads.")
     ] = None,
+    unit: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="Each row's user in --data. The claim is then about users."),
+    ] = None,
     release: Annotated[
         list[Path] | None,
         Option(help="A file or folder of the script's that is published. Repeat it."),
@@ -99,6 +103,7 @@ def check(
         stop_after=stop_after,
         strict=strict,
         data=data,
+        unit=unit,
         release=release or (),
         keep=keep,
         accept=accept or (),

@@ -43,6 +43,8 @@ def value_of(node: Any) -> Any:
         return _tensor(rebuilt[1], node.arguments)
     if made := _NUMPY.fullmatch(node.name):
         return _array(made[1], node)
+    if node.name == "jax._src.array._reconstruct_array" and len(node.arguments) > 2:
+        return _array("_reconstruct", Object(None, state=node.arguments[2]))
     if node.name == "_codecs.encode":
         return pickles.as_bytes(node)
     if node.name == "torch.storage._load_from_bytes":  # How a storage is in a plain pickle.

@@ -198,6 +198,8 @@ class Outcome(Upper, Lower, _Headline):
     members: int
     non_members: int
     adjacency: str | None = None
+    unit: str | None = None
+    """What the claim protects: a record, a user or a client."""
     threat_model: str
     read: list[str] = []
     """What was read from the user's files."""

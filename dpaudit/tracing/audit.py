@@ -29,6 +29,7 @@ class Options(Settings):
     """The arguments of `check` for a script, beside its claim."""
 
     data: str | None = None
+    unit: str | None = None
     release: list[str] = []
     keep: bool = False
     stop_after: int | None = Field(None, ge=1)
@@ -50,6 +51,11 @@ def conduct(
     if execution.scheduler is not None:
         raise AuditError("--scheduler: a script's runs are pinned to each other, and run here.")
     script, data = _file(name, "check"), options.data and _file(options.data, "--data")
+    if options.unit and not data:
+        raise AuditError(
+            "--unit names a column of the file that --data gives. Without a file, say "
+            "dpaudit.private(..., unit=users) in the script."
+        )
     stated = claimed.model_dump() | options.model_dump(exclude={"timeout"})
     settings = {key: value for key, value in flatten(stated) if value is not False and value != []}
     shown = redaction.words(arguments)
@@ -72,6 +78,7 @@ def conduct(
             real=options.keep,
             stop_after=options.stop_after,
             data_file=data or None,
+            unit=options.unit,
             released=tuple(map(Path, options.release)),
             seed=options.seed,
         )

@@ -38,7 +38,7 @@ def evidence(
     runs: Runs, claimed: ClaimSettings, confirms: Callable[[Pair, bool], bool]
 ) -> tuple[Evidence, Claim | None]:
     """`confirms(pair, repeat)` makes a control run, and says whether the pair stands."""
-    ran = Mechanism(runs, Shifts(runs.left_out), claimed)
+    ran = Mechanism(runs, Shifts(runs.left_out, runs.swapped), claimed)
     is_measured = bool(runs.watch.steps) and any(shift.size for shift in ran.shifts.finite)
     unexplained = list(_unexplained(ran))
     faults, figures = list(unexplained), []
@@ -61,7 +61,8 @@ def evidence(
         [],
         "final-model",
         "add-remove",
-        _ASSUMPTIONS,
+        [*_ASSUMPTIONS, *_of_units(ran)],
+        unit=runs.watch.unit,
         warnings=list(_warnings(runs)),
         findings=findings if claim or not cause else [cause, *findings],
         voiding=voiding,
@@ -74,6 +75,11 @@ def evidence(
         upper=Upper.of(ran.whole.upper(claimed.delta)) if is_explained else Upper(),
     )
     return found, claim
+
+
+def _of_units(ran: Mechanism) -> Iterator[str]:
+    if ran.runs.watch.units and ran.runs.watch.steps and (most := ran.whole.records[1]) > 1:
+        yield f"No user has more than {most:,} rows, which is the most in these data."
 
 
 def _unexplained(ran: Mechanism) -> Iterator[Fault]:
@@ -198,6 +204,8 @@ def _warnings(runs: Runs) -> Iterator[str]:
             f"The paired runs covered the first {len(reference.steps):,} of {len(watch.steps):,} "
             "steps. The later ones were watched, but no record was left out of them."
         )
+    if watch.is_interpreted:
+        yield "JAX's programs were run one operation at a time, so XLA is trusted to agree with that."
     if watch.is_compiled:
         yield "The script ran uncompiled, so torch.compile is trusted to keep its meaning."
     if not watch.is_sealed or (reference and not reference.is_sealed):

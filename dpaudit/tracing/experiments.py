@@ -37,7 +37,13 @@ class Experiments:
         first = replace(
             self.plan, seed=None, real=False, name="trial" if self.plan.real else "watch"
         )
-        runs = self.runs = Runs(watch := self._required(first))
+        watch = self._required(first)
+        if is_plain := not watch.steps and bool(watch.noised_statistic) and not watch.has_backward:
+            self.plan = replace(self.plan, sums_everything=True)
+        if is_plain or watch.coins:  # What it has learnt lets a second watch see more.
+            self.plan = replace(self.plan, coins=watch.coins)
+            watch = self._required(replace(self.plan, seed=None, real=False, name="second-watch"))
+        runs = self.runs = Runs(watch)
         runs.private = design.private_tables(watch)
         if watch.steps or runs.private or watch.marked:
             self._paired(runs)
@@ -66,11 +72,18 @@ class Experiments:
             release_places=frozenset(watch.release_places),
             private=runs.private,
             per_record=frozenset(watch.per_record),
-            pins_weights=not all(step.is_sampled for step in watch.steps),
-            gain_on="losses" if watch.has_backward else "outputs",
+            pins_weights=not all(step.is_sampled or step.bin for step in watch.steps),
+            keeps_shapes=watch.is_interpreted and watch.has_backward and not watch.has_modules,
+            gain_on="losses"
+            if watch.has_backward
+            else "outputs"
+            if watch.has_modules
+            else "features",
         )
         follower, reference = self._reference(base, watch, 0)
         other: dict[str, Any] = {"other_batches": True, "other_inputs": True}
+        if not watch.has_modules:
+            other["numpy_tables"] = reference.numpy_tables
         if runs.is_marked:
             other = {"change": "all", "is_unusual": True}
         wanted: dict[str, dict[str, Any]] = {"other-data": other}
@@ -79,13 +92,15 @@ class Experiments:
         if runs.is_marked and watch.steps:
             wanted["one-record"] = {"change": "records", "is_unusual": True}
             wanted["copies"] = {"change": "copies", "is_unusual": True, "stop_after": 1}
-        halves = (None, 0, 1) if runs.is_marked and sites == {ALL} else ()
+        if sites == {ALL} and watch.unit != "record":
+            wanted["other-user"] = {"change": "unit"}
+        halves = (None, 0, 1) if sites == {ALL} and watch.unit == "record" else ()
         for half in halves:
             wanted[f"copies-{half}"] = {"change": "copies", "half": half, "stop_after": 1}
         pairs = self._follow(follower, reference, wanted)
         runs.halves = [pairs[f"copies-{half}"] for half in halves]
         runs.other_data, runs.left_out = pairs["other-data"], [pairs["leave-out"]] if sites else []
-        runs.copied = pairs.get("copies")
+        runs.copied, runs.swapped = pairs.get("copies"), pairs.get("other-user")
         if reference.failure:
             return
         self._explain(runs, follower, reference)
@@ -111,7 +126,7 @@ class Experiments:
             design.roles(watch, self.delta, turn, base.gain_on != "losses", *gains),
             self._named("reference"),
         )
-        plan = replace(base, name=name, seed=base.seed + 2**32 * turn, roles=roles)
+        plan = replace(base, name=name, seed=base.seed + 2**32 * turn, turn=turn, roles=roles)
         self.controls[name] = replace(plan, reference=name)
         return self.controls[name], self.launcher.run([plan])[0]
 

@@ -1,5 +1,6 @@
 """What one run of a script is asked to do, and what it recorded, as plain values."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,13 @@ ALL = "all"
 """In a key, the place of a step for which no sampler was seen: it may hold every record."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-Change = Literal["all", "copies", "trained", "records", "same-labels"]
-"""Which marked records are replaced: all, all by one, those that are sampled, or a few."""
+Change = Literal["all", "copies", "trained", "records", "same-labels", "unit"]
+"""Which marked records are replaced: all, all by one, the sampled, a few, or one user's."""
+
+
+def is_guessable(seed: int) -> bool:
+    """Whether a seed is small, or is the time."""
+    return 0 <= seed < 1 << 17 or any(abs(seed / 1000**k - time.time()) < 1e5 for k in range(4))
 
 
 class Source(NamedTuple):
@@ -26,6 +32,29 @@ class Source(NamedTuple):
     protects two sums; or noise that is shared in a way that is not followed."""
     name: Any = None
     line: str = ""
+
+
+class Bin(NamedTuple):
+    """One of the bins that each record fell into once, as under balls-in-bins sampling."""
+
+    allocation: bytes
+    place: int
+    bins: int
+
+
+@dataclass(frozen=True)
+class Units:
+    """The users of the marked rows."""
+
+    of_rows: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.bincount(self.of_rows)
+
+    @property
+    def count(self) -> int:
+        return int(self.of_rows.max()) + 1
 
 
 class Role(NamedTuple):
@@ -54,6 +83,10 @@ class Plan:
     stop_after: int | None = None
     threads: int | None = None
     data_file: Path | None = None
+    unit: str | None = None
+    """The column of that file which names each row's user."""
+    turn: int = 0
+    """The number of references before its own, each of which left out other records."""
     released: tuple[Path, ...] = ()
     seed: int | None = None
     """What holds all its randomness, in a paired run."""
@@ -71,6 +104,14 @@ class Plan:
     alone where the norms are computed without one."""
     pins_weights: bool = False
     """Whether the weights are pinned too, as where a batch's size is fixed and may be a divisor."""
+    coins: Mapping[str, int] = field(default_factory=dict)
+    """The places that toss one coin for each record, with the number of records."""
+    sums_everything: bool = False
+    """Whether there are neither batches nor models, so that any noised statistic is a release."""
+    numpy_tables: Mapping[tuple[int, ...], set[bytes]] = field(default_factory=dict)
+    """The digests of sampled arrays, by shape, that are among the other inputs."""
+    keeps_shapes: bool = False
+    """Whether a batch of a fixed size must keep that, as under JAX."""
     rows: Mapping[Key, np.ndarray] = field(default_factory=dict)
     """Batches that are prescribed."""
     leave_out: bool = False
@@ -109,6 +150,9 @@ class Step:
     rate: float | None = None
     """The rate of the Poisson draws behind its batches, if there is one behind each."""
     size: int = 0
+    bin: Bin | None = None
+    index: int = 0
+    """Its place among the run's steps."""
     repeats: int = 1
     """The most times that it holds one record."""
     rounds: int = 1
@@ -122,6 +166,8 @@ class Step:
     entries: int = 0
     uneven: bool = False
     """Whether the deviation varies within a tensor, so that only the least is known."""
+    is_apart: bool = True
+    """Whether the record that was to be left out could be told from the others."""
     is_finite: bool = True
     """Whether its sums are, if they are compared."""
     unnoised: str = ""
@@ -133,6 +179,9 @@ class Step:
     """The engine that accounted for it, with the noise multiplier and the rate that it was told."""
     squares: list[float] = field(default_factory=list)
     """For each deviation, the squared distance from the reference's sums, in units of the noise."""
+    as_means: list[float] = field(default_factory=list)
+    """The squared share of the record that was left out, if the sum is a mean over the others: of
+    the records' terms, or of those added to the last release."""
     projection: float = 0.0
     """That difference along one random direction, which is the same in every run."""
     rows: np.ndarray | None = None
@@ -164,6 +213,8 @@ class Table:
     """Of each record's content, if all could be read."""
     first_cells: np.ndarray | None = None
     """The digests of its first column alone."""
+    columns: set[bytes] = field(default_factory=set)
+    """A digest of each whole column."""
     is_distinctive: bool = False
     """Whether its records hold so many real numbers that no two are equal by chance."""
 
@@ -214,6 +265,13 @@ class Ledger:
     """The number of Poisson draws at each place in the code."""
     release_places: set[str] = field(default_factory=set)
     """Where in the code sums are added to noise."""
+    coins: dict[str, int] = field(default_factory=dict)
+    """The places that tossed as many single coins before each step, with that number."""
+    numpy_tables: dict[tuple[int, ...], set[bytes]] = field(default_factory=dict)
+    changed_tables: set[bytes] = field(default_factory=set)
+    """The digests of the sampled arrays, by shape, and of those that got other records."""
+    has_modules: bool = False
+    """Whether a model of torch's was called."""
     empty_draws: list[Key] = field(default_factory=list)
     drawn_tables: set[object] = field(default_factory=set)
     """The tables that a Poisson draw picked from."""
@@ -239,7 +297,15 @@ class Ledger:
     """A digest of the first input of a model, or the first batch of a table, at each source."""
     marked: dict[int, np.ndarray] = field(default_factory=dict)
     """For each length of marked data, the digests of its first column's rows."""
+    units: Units | None = None
+    unit: str = "record"
+    """What the claim is taken to protect."""
+    strategy: np.ndarray | None = None
+    """The strategy matrix of correlated noise, with columns of length 1."""
+    is_correlated: bool = False
     replaced: int = 0
+    replaced_rows: int = 0
+    """The marked records that were replaced, and all the rows of their users."""
     kept: int = 0
     """The marked records, chosen at random, that stay as they are when all the others change."""
     unchanged: int = 0
@@ -257,6 +323,8 @@ class Ledger:
     is_amplified: bool = False
     """Whether any gain was applied."""
     is_compiled: bool = False
+    is_interpreted: bool = False
+    """Whether it used JAX."""
     stopped: bool = False
     printed: bytes = b""
     peak_bytes: int = 0

@@ -112,6 +112,8 @@ class Runs:
     """A few marked records are others: with other labels, and then if need be with their own."""
     copied: Pair | None = None
     """Nearly all marked records are one and the same. It ends at the first step."""
+    swapped: Pair | None = None
+    """Where every user is in every step: the largest has other records."""
     halves: list[Pair] = field(default_factory=list)
     """Where every record is in every step: that again, and then each half of its change."""
     flipped: list[Pair] = field(default_factory=list)

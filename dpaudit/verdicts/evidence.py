@@ -70,6 +70,8 @@ class Evidence:
     threat_model: str
     adjacency: str | None = None
     assumptions: Sequence[str] = ()
+    unit: str = "record"
+    """What the claim protects."""
     warnings: Sequence[str] = ()
     read: Sequence[str] = ()
     """What was read from the user's files."""

@@ -164,6 +164,7 @@ def judge(
         members=figures.members,
         non_members=figures.non_members,
         adjacency=evidence.adjacency,
+        unit=evidence.unit,
         threat_model=evidence.threat_model,
         read=list(evidence.read),
         assumptions=list(evidence.assumptions),

@@ -29,7 +29,7 @@ class Figure:
     @cached_property
     def upper(self) -> float:
         found = self.spending.upper(self.delta).epsilon
-        if found > self.epsilon and not self.spending.irregular:
+        if found > self.epsilon and self.spending.is_plain:
             return min(found, schedules.fine_epsilon(self.spending.schedule, self.delta))
         return found
 
@@ -114,7 +114,7 @@ def faults(ran: Mechanism, published: list[Figure], is_in_doubt: bool) -> Iterat
 
 def _is_unshown(ran: Mechanism, one: Figure) -> bool:
     is_above = one.upper > one.epsilon * (1 + 10 * ran.shifts.tolerance)
-    return is_above and not one.spending.irregular
+    return is_above and (not one.spending.irregular or one.spending.bins is not None)
 
 
 def _may_continue(ran: Mechanism, one: Figure) -> str | None:
@@ -135,6 +135,11 @@ def _refuted(ran: Mechanism, one: Figure) -> Fault:
     if one.spending.irregular:
         words = f"{_law(one.spending)} {cause} That is the shuffling bound. {holds} {POISSON}"
         return Fault("sampling", words, True, pair)
+    if (records := one.spending.records[0]) > 1:
+        words = (
+            f"Rows are sampled and clipped one by one, and a user has up to {records:,} of them."
+        )
+        return Fault("sensitivity", f"{words} {cause} {holds} Clip whole users.", True, pair)
     noise = f"Their noise multiplier is {min(step.least for step in one.spending.steps):.4g}."
     words = f"{cause} {one.advice or noise} {holds}"
     return Fault("steps" if one.advice else "noise", words, True, pair)
@@ -146,7 +151,7 @@ def _of_sampler(ran: Mechanism, published: list[Figure]) -> Iterator[Fault]:
     if watch.repeated_draw:
         cause = f"The sampler{at(watch.repeated_draw)} draws the same batch again."
         yield Fault("sampling", f"{cause} Do not seed its generator anew.", True)
-    if not whole.irregular or not ran.is_claimed:
+    if not whole.irregular or not ran.is_claimed or (whole.bins and not ran.stated_schedule):
         return
     if not watch.stopped and all(one.upper <= one.epsilon * (1 + 1e-3) for one in published):
         return

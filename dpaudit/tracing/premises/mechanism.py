@@ -116,7 +116,7 @@ class Mechanism:
             ),
             "sampling": (
                 "Poisson" if stated else "-",
-                "Poisson" if is_poisson else "other",
+                "Poisson" if is_poisson else "balls-in-bins" if self.whole.bins else "other",
                 ("sampling",),
             ),
             "sampling rate": (

@@ -1,14 +1,12 @@
 """The premises `noise` and `secret-noise`: is the noise fresh, and is it unknown?"""
 
-import time
 from collections.abc import Iterator
 
-from dpaudit.tracing.ledger import Ledger, Source, Step
+from dpaudit.tracing.ledger import Ledger, Source, Step, is_guessable
 from dpaudit.tracing.pairs import Runs
 from dpaudit.tracing.premises.faults import Fault, at
 
 _AFRESH = "Draw new noise for every tensor and step, and never seed a generator twice."
-_FEWEST_SEEDS = 1 << 17
 
 
 def faults(watch: Ledger) -> Iterator[Fault]:
@@ -75,7 +73,7 @@ def of_small_batches(runs: Runs) -> Iterator[Fault]:
 
 def fixed_seed(runs: Runs) -> str | None:
     """A finding, if the noise or the batches can be drawn again by someone else."""
-    seeds, now = runs.watch.seeds, time.time()
+    seeds = runs.watch.seeds
     remedy = "Seed from the operating system, as with secrets.randbits(63), or not at all."
     if runs.reference and seeds & runs.reference.seeds:
         return (
@@ -88,9 +86,8 @@ def fixed_seed(runs: Runs) -> str | None:
             f"{holders[0]} holds the seed or the state of the generator, so whoever has that file "
             "can draw the same noise, and subtract it. Publish the weights alone."
         )
-    is_clock = any(abs(seed / unit - now) < 1e5 for seed in seeds for unit in (1, 1e3, 1e6, 1e9))
-    small = sum(0 <= seed < _FEWEST_SEEDS for seed in seeds)
-    if (len(seeds) < 4 and (is_clock or small)) or small > len(seeds) / 2:
-        what = "the time" if is_clock else "small"
+    guessable = list(filter(is_guessable, seeds))
+    if guessable and (len(seeds) < 4 or len(guessable) > len(seeds) / 2):
+        what = "the time" if min(guessable) > 1e9 else "small"
         return f"The script's seed is {what}, so it can be guessed. {remedy}"
     return None

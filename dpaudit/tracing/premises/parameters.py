@@ -53,11 +53,24 @@ def _of_noise(ran: Mechanism) -> Iterator[Fault]:
 
 def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
     """The cause of a shift beyond the claim. The first rule that fits is taken."""
-    step, shifts = shift.step, ran.shifts
+    step, shifts, unit = shift.step, ran.shifts, ran.runs.watch.unit
     moved = (
-        f"A real record moves the noised sum{at(step.line)} by {shift.size * claimed:.3g} times "
+        f"A real {unit if ran.whole.records[1] == 1 else 'record'} moves the noised sum{at(step.line)} by {shift.size * claimed:.3g} times "
         "the clip norm that the claim allows."
     )
+    if shift.pair is ran.runs.swapped:
+        cause = (
+            f"Other data for the largest {unit} move the noised sum{at(step.line)} by "
+            f"{2 * shift.size * claimed:.3g} clip norms, where the claim allows 2. Clip all that a "
+            f"{unit} adds, and give each the same weight, not its number of examples."
+        )
+        return Fault("sensitivity", cause, True, shift.pair)
+    if unit != "record" and ran.whole.records[1] == 1 and not shifts.is_usual(shift):
+        cause = (
+            f"{moved} Its rows may be clipped one by one, or its update weighted by its number of "
+            f"examples. Clip all that a {unit} adds, and give each the same weight."
+        )
+        return Fault("sensitivity", cause, True, shift.pair)
     if step.rounds > 1 and step.entries > 1.9 * min(s.entries // s.rounds for s in ran.steps):
         cause = f"The same batch is used in {step.rounds} steps{at(step.line)}. {POISSON}"
         return Fault("sampling", cause, True, shift.pair)
@@ -76,6 +89,12 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
             "to. Views or copies of a record that are clipped apart count once each."
         )
         return Fault("noise", cause, True, shift.pair)
+    if not shifts.grows and shifts.is_regrouped:
+        cause = (
+            f"{moved} Leaving it out regroups the others, as when the means of microbatches are "
+            "clipped. That doubles the sensitivity at least. Clip each record by itself."
+        )
+        return Fault("sensitivity", cause, True, shift.pair)
     why = "It counts twice, its norm is computed wrongly, or it changes what its batch-mates add"
     why = "Its gradient is not clipped" if shifts.grows else why
     cause = f"{moved} {why}. Clip each record once, by itself."
@@ -83,8 +102,20 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
 
 
 def _of_rate(ran: Mechanism) -> Iterator[Fault]:
+    records = ran.whole.records[0]
     for step in ran.steps:
-        if (stated := ran.stated(step)) and step.rate and step.rate > stated[1] * 1.001:
+        if (stated := ran.stated(step)) and step.rate and records > 1:
+            if (rate := 1 - (1 - step.rate) ** records) > stated[1] * 1.001:
+                yield Fault(
+                    "sensitivity",
+                    f"Rows are sampled and clipped one by one{at(step.line)}, but the claim is "
+                    f"about users. One with {records:,} rows is in a batch at the rate {rate:.3g}, "
+                    f"not {stated[1]:.3g}, and may be in it several times. Sample and clip whole "
+                    f"users, or claim what `dpaudit account --records-per-unit {records}` gives.",
+                    True,
+                )
+                return
+        if stated and step.rate and step.rate > stated[1] * 1.001:
             yield Fault(
                 "sampling",
                 f"The batches that are noised{at(step.line)} are larger than accounted for: they "

@@ -53,7 +53,7 @@ def _of_kept_rows(pair: Pair | None) -> Fault | None:
     if pair is None or pair.plan.change not in ("all", "copies") or pair.other.failure:
         return None
     ours, theirs = _digests(pair.reference), _digests(pair.other)
-    if not ours or not theirs:
+    if not ours or not theirs or (pair.other.units and len(ours[0]) <= pair.other.units.count):
         return None
     share = min(1, sum(map(len, ours)) / max(pair.reference.marked))
     share *= min(1, sum(map(len, theirs)) / max(pair.reference.marked))  # Sampled in both runs.
@@ -69,6 +69,8 @@ def _of_kept_rows(pair: Pair | None) -> Fault | None:
 
 
 def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
+    if pair.other.unit != "record":  # A table may hold only a part of what a user adds.
+        return False
     if ours.rows is None or theirs.rows is None or len(ours.batches) != 1:
         return False
     first, second = pair.reference.tables[ours.tables[0]], pair.other.tables[theirs.tables[0]]
@@ -87,11 +89,11 @@ def _moved_unsampled(pair: Pair) -> list[Step]:
 def may_be_a_random_split(pair: Pair) -> bool:
     """Whether other labels changed which rows are sampled, as a stratified split would."""
     new, total = _changed_rows(pair)
-    if new > pair.other.replaced and min(total, *map(len, _digests(pair.reference))) >= max(
+    if new > pair.other.replaced_rows and min(total, *map(len, _digests(pair.reference))) >= max(
         pair.reference.marked
     ):
         return False  # No row is held out.
-    is_some = pair.other.replaced < new < 0.9 * total
+    is_some = pair.other.replaced_rows < new < 0.9 * total
     return is_some or not (pair.keeps_sizes or pair.is_same)
 
 
@@ -121,7 +123,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     (new, total), replaced = _changed_rows(pair), pair.other.replaced
     moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
     records = f"{replaced} marked record{'s' * (replaced > 1)}"
-    if new > replaced:
+    if new > pair.other.replaced_rows:
         remedy = _STATISTIC if pair.keeps_sizes and new > total / 10 else _ONE_ROW
         yield Fault(
             _PREMISE,
@@ -150,7 +152,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             "marking the data.",
             pair=pair,
         )
-    elif not total and _is_too_many(pair, len(moved)):
+    elif (not total or pair.other.unit != "record") and _is_too_many(pair, len(moved)):
         # Sorting would put other records in those steps, and so move them by far more.
         unit = max((one.largest_shift for one in runs.left_out), default=0)
         slight = [step for step in moved if step.shift < 0.05 * unit]
@@ -172,7 +174,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
 
 
 def _changes_other_rows(pair: Pair) -> bool:
-    return not pair.other.failure and _changed_rows(pair)[0] > pair.other.replaced
+    return not pair.other.failure and _changed_rows(pair)[0] > pair.other.replaced_rows
 
 
 def _is_too_many(pair: Pair, moved: int) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from dpaudit.tracing.premises.faults import Fault, at, crashed
 UNMOVED = 0.01
 """A shift under this part of the largest is put down to a device that does not repeat exactly."""
 _LEAST_TOLERANCE, _MOST_TOLERANCE = 0.002, 0.1
+_LOOP = "Take the users from the marked data, and not from a fixed range."
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Shift:
     squares: np.ndarray
     gain: float
     pair: Pair
+    as_means: Sequence[float] = ()
 
     @property
     def size(self) -> float:
@@ -46,16 +48,43 @@ class Shift:
 @dataclass(frozen=True)
 class Shifts:
     pairs: Sequence[Pair]
+    swapped: Pair | None = None
 
     @cached_property
     def found(self) -> list[Shift]:
+        """If the sums are means over a fixed number, a record's shift is its share of the mean."""
+        found = self._left_out
+        for reading in (0, 1):
+            means = [
+                replace(s, squares=np.array(s.as_means[reading : reading + 1]))
+                for s in found
+                if s.as_means and math.isfinite(s.as_means[reading]) and len(s.squares) == 1
+            ]
+            sizes = np.array([shift.size for shift in means])
+            if np.sum(sizes > sizes.max(initial=0) * (1 - 1e-3)) >= max(3, len(found) / 3):
+                return means
+        return found or self._halved
+
+    @cached_property
+    def _halved(self) -> list[Shift]:
+        """Other records in a user's place move a sum by at most twice what that user can."""
+        pair = self.swapped
+        return [
+            Shift(ours, np.array(theirs.squares) / 4, pair.plan.roles[ours.key].gain, pair)
+            for ours, theirs in (pair.compared if pair and pair.is_same else ())
+            if pair
+        ]
+
+    @cached_property
+    def _left_out(self) -> list[Shift]:
         found = []
         for pair in (pair for pair in self.pairs if pair.is_comparable):
             roles = pair.plan.roles
             for ours, theirs in pair.compared:
                 touched = [k for k in ours.batches if k in roles and roles[k].place is not None]
-                if touched == [ours.key]:
-                    found.append(Shift(ours, np.array(theirs.squares), roles[ours.key].gain, pair))
+                if touched == [ours.key] and theirs.is_apart:
+                    squares, gain = np.array(theirs.squares), roles[ours.key].gain
+                    found.append(Shift(ours, squares, gain, pair, theirs.as_means))
         return found
 
     @cached_property
@@ -90,7 +119,8 @@ class Shifts:
         One record fewer can move a fixed batch's mean by twice its share, and never levels off.
         """
         is_sampled = any(shift.step.is_sampled for shift in self.finite) or not self.is_bounded
-        return [s for s in self.finite if s.is_real and (s.step.is_sampled or not is_sampled)]
+        found = [s for s in self.finite if s.is_real and (s.step.is_sampled or not is_sampled)]
+        return found + [s for s in self._halved if s.is_real and math.isfinite(s.size)]
 
     def _levels_off(self, values: Sequence[float], is_exact: bool = False) -> bool:
         """Whether several of the values are the largest, which shows a bound.
@@ -105,7 +135,7 @@ class Shifts:
     @cached_property
     def is_bounded(self) -> bool:
         """Whether the shifts stop growing: as they are, or for a fixed clip norm or multiplier."""
-        shifts = self.finite
+        shifts = [shift for shift in self.finite if shift.pair is not self.swapped]
         by_level: dict[tuple[float, ...], list[float]] = {}
         for shift in shifts:
             by_level.setdefault(tuple(shift.step.deviations), []).append(shift.size)
@@ -128,19 +158,30 @@ class Shifts:
 
     def is_usual(self, shift: Shift) -> bool:
         """Whether nearly every amplified record gives this shift, as under plain clipping."""
-        amplified = (shift for shift in self.finite if shift.gain > 1)
+        on_features = shift.pair.plan.gain_on == "features"  # That leaves some records unclipped.
+        amplified = (shift for shift in self.finite if shift.gain > 1 or on_features)
         sizes = np.array([s.size * (s.step.claim[1] if s.step.claim else 1) for s in amplified])
         sizes = sizes[sizes > 0.1 * sizes.max(initial=0)]  # Some records have no gradient.
         if not (self.is_bounded and len(sizes)):
             return False
         size = shift.size * (shift.step.claim[1] if shift.step.claim else 1)
-        return bool(np.mean(abs(sizes / size - 1) <= 2 * self.tolerance) > 0.75)
+        return bool(
+            np.mean(abs(sizes / size - 1) <= 2 * self.tolerance) > (0.4 if on_features else 0.75)
+        )
 
     @property
     def clips_before_backward(self) -> bool:
         """Whether real records are clipped, by norms that an amplified backward pass escapes."""
         real = [shift.size for shift in self.finite if shift.gain == 1]
         return self._is_amplified and self._levels_off(real, True)
+
+    @property
+    def is_regrouped(self) -> bool:
+        """Whether a batch's first record moves the sum far more than its last, whose groups stay."""
+        sizes: dict[int | None, list[float]] = {0: [], 2: []}
+        for shift in self.finite:
+            sizes.get(shift.pair.plan.roles[shift.step.key].place, []).append(shift.size)
+        return all(sizes.values()) and np.median(sizes[0]) > 1.3 * max(sizes[2])
 
     @property
     def ignores_records(self) -> bool:
@@ -213,7 +254,8 @@ class Shifts:
         """What keeps the shifts from being a measurement."""
         for pair in self.pairs:
             if pair.other.failure:
-                yield crashed("sensitivity", pair, "without one record of a batch")
+                fault = crashed("sensitivity", pair, f"without one {pair.reference.unit}")
+                yield replace(fault, cause=f"{fault.cause} {_LOOP}") if self.swapped else fault
             elif pair.is_comparable:
                 yield from self._of_other_steps(pair)
         line = at(next((shift.step.line for shift in self.found), ""))

@@ -29,6 +29,7 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
     if runs.reference and not all(one.is_finite for one in runs.reference.outputs.values()):
         yield Fault(_PREMISE, "The weights end as NaN, which hides whatever else they depend on.")
     yield from _of_flow(runs)
+    yield from _of_unseen_tables(runs)
     if (pair := runs.other_inputs) and runs.other_data and runs.other_data.is_same:
         sources = [s for some in watch.branches.values() for s in some]
         line = next((s.line for s in sources if s.line and s.kind != "draw"), "")
@@ -54,6 +55,17 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"Other {what} did not move any noised sum. The script may read a cache, or train on "
             "something else. Remove the cache, and mark the data that it trains on.",
         )
+
+
+def _of_unseen_tables(runs: Runs) -> Iterator[Fault]:
+    """NumPy does not show every use of an array, so the sampled ones must have been changed."""
+    watch, pair = runs.watch, runs.other_inputs or runs.other_data
+    if runs.is_marked or watch.has_modules or watch.has_backward or pair is None:
+        return
+    tables = {one for some in pair.reference.numpy_tables.values() for one in some}
+    is_known = any(table.digests is not None for table in pair.reference.tables.values())
+    if runs.left_out and not (is_known and tables <= pair.other.changed_tables):
+        yield Fault(_PREMISE, f"The table that the batches come from was not found. {MARK}")
 
 
 def _is_unmoved(pair: Pair) -> bool:

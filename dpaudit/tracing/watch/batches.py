@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from dpaudit.tracing.ledger import ALL, Key, Role, Source, Step, Table
+from dpaudit.tracing.ledger import ALL, Bin, Key, Role, Source, Step, Table
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.census import Census, Rare
 from dpaudit.tracing.watch.labels import DATA, Label
@@ -19,6 +19,7 @@ from dpaudit.tracing.watch.state import State, as_array, digest
 
 FEWEST_RECORDS = 8
 _MOST_TABLES, _OUTLIER = 2000, 1000
+_NO_BIN = "", None, None
 _CENSUS_SECONDS, _MARKED_CENSUS_SECONDS = 3.0, 600.0
 
 
@@ -29,8 +30,9 @@ class Records:
     name: Key
     table: Table
     line: str
+    pool: np.ndarray | None = None
     census: Census = field(default_factory=Census)
-    columns: set[int] = field(default_factory=set)
+    columns: set[Any] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -49,18 +51,33 @@ class Batch:
     is_fetched: bool = False
     is_counted: bool = False
     altered: np.ndarray | None = None
+    bin: Bin | None = None
+    width: int = 0
+    """Its number of rows with any padding, if no Poisson draw chose it."""
+    zeroed: int | None = None
+    """The place of the record that is left out by making its gradient zero."""
+    losses: int = 0
+    """The number of losses that were differentiated for it then."""
     seed: int | None = None
     """Of the generator behind a sampler's first draw."""
     order: np.ndarray | None = None
     """The permutation that begins with its rows, if a binomial size and a choice drew it."""
+    pool: np.ndarray | None = None
+    """The part of the table that it was drawn from, in which `rows` are places."""
 
     @property
     def is_poisson(self) -> bool:
         return self.rate is not None and self.rate < 1
 
+    def rows_in(self, size: int) -> np.ndarray | None:
+        """Its rows in a table of this size, if it can be of that."""
+        if self.pool is None or self.rows is None:
+            return self.rows if self.population == size else None
+        return self.pool[self.rows] if self.pool[-1] < size else None
+
     def is_padded_by(self, rows: np.ndarray) -> bool:
         """Whether these are its last rows and then padding, which is meant to have no weight."""
-        if self.rows is None or not self.is_poisson:
+        if self.rows is None or not self.is_poisson or self.pool is not None:
             return False
         if (left := len(self.rows) - self.taken) > 0:
             return left < len(rows) and bool(np.isin(rows[:left], self.rows).all())
@@ -85,7 +102,10 @@ class Batches:
         self.large_draws: set[bytes] = set()
         self.last_pick: tuple[bytes, Batch] | None = None
         """The latest rows that were picked, until a sum is noised. Other columns may follow."""
-        self.datasets: dict[int, tuple[Any, Records]] = {}
+        self.last_size = 0
+        self.bins: dict[bytes, tuple[str, Bin | None, int | None]] = {}
+        """By their rows, the bins of the latest random allocations, each with its site and seed."""
+        self.datasets: dict[Any, tuple[Any, Records]] = {}
         self.roots: dict[int, tuple[Any, object]] = {}
         self.rare: dict[int, list[Rare]] = {}
         self.needs_outlier = self.plan.has_outlier
@@ -131,10 +151,32 @@ class Batches:
         self.waiting.append(batch)
         return rows
 
-    def redrawn(self, rows: np.ndarray) -> None:
+    def redrawn(self, order: np.ndarray, size: int, pool: np.ndarray | None) -> None:
         """Give the latest draw its rows, once a choice has followed its size."""
         batch = self.recent[-1]
-        batch.rows, self.by_rows[digest(np.append(rows, batch.population))] = rows, batch
+        batch.rows, batch.order = np.sort(order[:size]), order
+        if pool is None or pool[-1] == len(pool) - 1:
+            self.by_rows[digest(np.append(batch.rows, batch.population))] = batch
+        else:
+            batch.pool, self.by_rows[digest(pool[batch.rows])] = pool, batch
+
+    def allocated(self, bins: np.ndarray, count: int, seed: int | None, site: str = "") -> None:
+        """Record that each record fell into one of `count` bins, which may serve as batches."""
+        site, name = site or self.state.place(), digest(bins)
+        self.bins = dict([*self.bins.items()][-2 * max(count, 100) :])
+        for place in range(count):
+            rows = np.append(np.flatnonzero(bins == place), len(bins))
+            self.bins[digest(rows)] = site, Bin(name, place, count), seed
+
+    def is_of_batch(self, size: int) -> bool:
+        """Whether that many rows were just picked, and have not been noised yet."""
+        return self.last_pick is not None and self.last_size == size
+
+    def holds(self, row: int, size: int) -> bool:
+        """Whether the latest draw chose this row of a table, and has not been noised yet."""
+        batch = self.recent[-1] if self.recent else None
+        rows = batch.rows_in(size) if batch and batch.is_poisson else None
+        return rows is not None and row in rows
 
     def _designed(self, batch: Batch, chances: Any) -> np.ndarray:
         """A batch that the sampler could have drawn. It keeps a record when one is left out."""
@@ -143,6 +185,8 @@ class Batches:
         rng = self.state.rng(batch.key, self.plan.other_batches)
         rows = np.flatnonzero(rng.random(batch.population) < chances)
         role, rare = self.plan.roles.get(batch.key, Role()), self.rare.get(batch.population)
+        if (units := self.ledger.units) and batch.population == units.count:
+            rare = [(int(pick(units.sizes)), None) for pick in (np.argmax, np.argmin)]
         is_other = self.plan.other_batches or self.plan.change in ("all", "trained")
         size, place = role.size if np.ptp(chances) == 0 and not is_other else 0, role.place
         if size or len(rows) < 2:
@@ -160,29 +204,40 @@ class Batches:
             return rows
         return np.delete(rows, (0, len(rows) // 2, -1)[place % 3])
 
-    def draw_behind(self, rows: np.ndarray, population: int) -> Batch | None:
+    def draw_behind(self, rows: np.ndarray, population: int, is_mask: bool = False) -> Batch | None:
         """The Poisson draw of which these rows are the whole or a piece."""
-        ordered = np.sort(rows)
-        if batch := self.by_rows.get(digest(np.append(ordered, population))):
-            return batch
+        ordered, first = np.sort(rows), self.waiting[0] if self.waiting else None
+        if (
+            first
+            and not len(rows)
+            and (own := first.rows_in(population)) is not None
+            and not len(own)
+        ):
+            return first
+        for key in (np.append(ordered, population), ordered):
+            if (batch := self.by_rows.get(digest(key))) and batch.rows_in(population) is not None:
+                return batch
         last = self.recent[-1] if self.recent else None
         is_column = self.last_pick == (digest(np.append(rows, population)), last)
         if last and last.population == population and (is_column or last.is_padded_by(rows)):
             return last
+        if first and (own := first.rows_in(population)) is not None and 0 < len(own) < len(rows):
+            if np.array_equal(np.sort(rows[: len(own)]), own) and not np.ptp(rows[len(own) :]):
+                return first  # It was drawn ahead of others, and is padded.
         if (np.diff(ordered) == 0).any():
             return None
         fitting = [
             batch
             for batch in self.recent
-            if batch.population == population
-            and batch.rows is not None
-            and (0 < len(rows) < len(batch.rows) and batch.is_poisson)
-            and (batch.rows.take(batch.rows.searchsorted(ordered), mode="clip") == ordered).all()
+            if (own := batch.rows_in(population)) is not None
+            and (0 < len(rows) < len(own) and batch.is_poisson)
+            and (own.take(own.searchsorted(ordered), mode="clip") == ordered).all()
         ]
         unfinished = [b for b in fitting[-2:] if b.rows is not None and b.taken < len(b.rows)]
         found = next(iter(unfinished or fitting[-1:]), None)
         if found is None and last and last.rows is not None and len(last.rows) == len(rows):
             is_indirect = last.population != population and not last.is_counted
+            is_indirect &= not (is_mask or self.state.has_units)
             return last if is_indirect and (not last.is_seen or last.altered is None) else None
         return found
 
@@ -192,9 +247,12 @@ class Batches:
         if isinstance(source, Tensor) and self.last_pick and self.last_pick[0] == whole:
             batch = self.last_pick[1]
         else:
-            batch = draw or self._new(f"one of {size}", size, rows)
+            site, place, seed = self.bins.get(digest(np.append(np.sort(rows), size)), _NO_BIN)
+            batch = draw or self._new(site or f"one of {size}", size, rows)
+            if not draw:
+                batch.bin, batch.seed, batch.width = place, seed, len(rows)
             batch.taken += len(rows)
-        self.last_pick = whole, batch
+        self.last_pick, self.last_size = (whole, batch), len(rows)
         self._taken_up(batch)
         batch.records = records = batch.records or self._records(source, batch)
         if batch.rate is not None:
@@ -218,27 +276,32 @@ class Batches:
         plan, rng = self.plan, self.state.rng(batch.key)
         if plan.other_batches if records.name in plan.private else plan.other_inputs:
             return rng.integers(max(2, batch.population // 10), size=len(rows))
-        return self._less_one(
-            plan.rows.get(batch.key, rows), plan.roles.get(batch.key, Role()).place
-        )
+        rows, place = plan.rows.get(batch.key, rows), plan.roles.get(batch.key, Role()).place
+        if not (plan.keeps_shapes and plan.leave_out) or place is None or len(rows) < 2:
+            return self._less_one(rows, place)
+        batch.zeroed, rows = (0, len(rows) // 2, len(rows) - 1)[place % 3], rows.copy()
+        rows[batch.zeroed] = rows[batch.zeroed - 1]  # In case that its batch-mates depend on it.
+        return rows
 
     def streamed(self) -> Batch:
         return self._new("a stream", 0, None)
 
     def _records(self, source: Any, batch: Batch) -> Records:
         if isinstance(source, Tensor):
-            note = labels.note_of(source)
-            known = note.tables = note.tables or {}
+            known = _tables_of(source)
             key: Any = source.storage_offset(), source.shape
         else:
             known, key = self.datasets, id(source)
-        if key not in known:
+        if (key := (key, digest(batch.pool))) not in known:
             root, members = _root(source)
+            members = members if batch.pool is None else members[batch.pool]
             held = None if isinstance(source, Tensor) else source  # So that its id stays its own.
             name = self.roots.setdefault(id(root), (root, batch.key))[1]
             known[key] = (
                 held,
-                Records(batch.key, Table(len(source), name, members), self.state.line()),
+                Records(
+                    batch.key, Table(len(members), name, members), self.state.line(), batch.pool
+                ),
             )
             if len(self.ledger.tables) < _MOST_TABLES:
                 self.ledger.tables[batch.key] = known[key][1].table
@@ -246,22 +309,28 @@ class Batches:
 
     def _count(self, source: Any, records: Records) -> None:
         """Add a column, or a whole data set, to the census of its records."""
-        mark = source.data_ptr() if isinstance(source, Tensor) else id(source)
-        if (
-            mark in records.columns
-            or len(records.columns) > 16
-            or len(source) != records.table.size
-        ):
+        mark: Any = id(source)
+        if isinstance(source, Tensor):  # A copy that JAX is given shares its array's tables.
+            mark = id(_tables_of(source)), source.storage_offset()
+        is_whole = len(source) == records.table.size or records.pool is not None
+        if mark in records.columns or len(records.columns) > 16 or not is_whole:
             return
         records.columns.add(mark)
         census, table = records.census, records.table
         if isinstance(source, Tensor) or type(source) is TensorDataset:
             for column in getattr(source, "tensors", [source]):
-                census.add(as_array(column))
+                values = as_array(column)
+                census.add(values if records.pool is None else values[records.pool])
+                if (origin := labels.note_of(column).origin) and (whole := origin()) is not None:
+                    is_cast = whole.shape == values.shape
+                    found = digest(np.asarray(whole) if is_cast else values)
+                    self.ledger.numpy_tables.setdefault(values.shape, set()).add(found)
         else:
-            self._read(source, census)
+            self._read(
+                source if records.pool is None else Subset(source, records.pool.tolist()), census
+            )
         table.digests, table.first_cells = census.digests, census.first_cells
-        table.is_distinctive = census.is_distinctive
+        table.is_distinctive, table.columns = census.is_distinctive, census.columns
         file = self.plan.file(f"rare-{digest(records.name).hex()}", self.plan.reference)
         if self.plan.reference is None:
             file.write_bytes(pickle.dumps(census.rare))
@@ -280,9 +349,10 @@ class Batches:
     def presumed(self, size: int | None = None) -> Batch | None:
         """The latest draw, if its rows were picked unseen and could be an input of this size."""
         batch = self.recent[-1] if self.recent else None
-        if batch is None or batch.rows is None or (batch.is_seen and size is not None):
+        is_seen = batch and batch.is_seen and not self.state.has_units
+        if batch is None or batch.rows is None or (is_seen and size is not None):
             return None
-        is_masked = size == batch.population and not batch.is_counted
+        is_masked = (size == batch.population or self.state.has_units) and not batch.is_counted
         return batch if size is None or size <= max(1, len(batch.rows)) or is_masked else None
 
     def count_in(self, step: Step, batches: frozenset[Batch]) -> None:
@@ -294,6 +364,9 @@ class Batches:
             is_first, batch.is_counted = not step.batches, True
             self._taken_up(batch)
             step.batches += (batch.key,)
+            step.bin = batch.bin if is_first else None
+            if batch.zeroed is not None:  # Each row must have its own loss.
+                step.is_apart &= batch.losses == batch.width
             self.ledger.seeds.update([] if batch.seed is None else [batch.seed])
             if batch.records is None:
                 name = batch.key[0], -batch.population
@@ -321,7 +394,8 @@ class Batches:
         if table.disjoint_steps == len(self.ledger.steps) - 1 and is_fresh:
             table.disjoint_steps += 1
         table.uses[rows] += times.astype(np.int32)
-        if batch.key in self.plan.roles:
+        is_needed = self.ledger.is_correlated or len(self.ledger.steps) <= 2
+        if batch.key in self.plan.roles or (is_needed and batch.rate is None):
             step.rows = batch.rows if batch.altered is None else batch.altered
 
 
@@ -333,6 +407,12 @@ def key_of(label: Label | None) -> Key:
 
 def newest(label: Label | None) -> Batch | None:
     return max(label.batches, key=lambda batch: batch.serial, default=None) if label else None
+
+
+def _tables_of(tensor: Tensor) -> dict[Any, Any]:
+    note = labels.note_of(tensor)
+    note.tables = {} if note.tables is None else note.tables
+    return note.tables
 
 
 def _root(source: Any) -> tuple[Any, np.ndarray]:

@@ -7,23 +7,20 @@ operands of each test in the user's code are recorded, and those that differ on 
 import ast
 import collections
 import functools
-import importlib.machinery
 import linecache
 import re
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch import labels, rewriting
 from dpaudit.tracing.watch.labels import Label
-from dpaudit.tracing.watch.state import State, around, is_users, is_users_file
+from dpaudit.tracing.watch.state import State, is_users
 
 _CHOOSERS = re.compile(r"early_stop|model_checkpoint|trainer_callback")
-# It must work in a process that has no watch too, such as a worker that is sent the function.
-_RECORDER = "getattr(__import__('sys'), '_dpaudit_operand', lambda value: value)"
 _MOST_EARLY_TESTS = 50
 """A line that is tested more often than this before training is a filter on single records."""
 
@@ -63,13 +60,7 @@ class Branches:
             tests[line] = hash((tests.get(line, 0), float(value).hex()))
             return followed(float(value), Label(labels.DATA)) if line in state.plan.flips else value
 
-        def load(original: Callable[..., Any], loader: Any, name: str) -> Any:
-            if not is_users_file(path := loader.get_filename(name)):
-                return original(loader, name)
-            return compiled(loader.get_data(path), path)
-
-        sys._dpaudit_operand = operand  # type: ignore[attr-defined]
-        around(importlib.machinery.SourceFileLoader, "get_code", load)
+        rewriting.hook("operand", operand)
 
     def finish(self) -> None:
         for line, count in self.early.items():
@@ -77,42 +68,11 @@ class Branches:
                 del self.ledger.tests[line]
 
 
-def compiled(source: bytes, path: str) -> CodeType:
-    """A file of the user's, with the operands of its tests recorded."""
-    tree = ast.parse(source, path)
-    tests = [] if b"numba" in source else _tests(tree)  # Numba could not compile the recorder.
-    for node in [node for one in tests for node in ast.walk(one.test)]:
-        if isinstance(node, ast.Compare) and isinstance(
-            node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE
-        ):
-            node.left, *node.comparators = (
-                _recorded(one, node) for one in (node.left, *node.comparators)
-            )
-    return compile(tree, path, "exec", dont_inherit=True)
-
-
-def _recorded(operand: ast.expr, place: ast.expr) -> ast.expr:
-    call = ast.Call(ast.parse(_RECORDER, mode="eval").body, [operand], [])
-    for node in (call, *ast.walk(call.func)):
-        ast.copy_location(node, place)
-    return call
-
-
-def _tests(tree: ast.AST) -> list[ast.If | ast.IfExp | ast.While]:
-    """An `if` that ends in `raise` checks an assumption, and its other side publishes nothing."""
-    return [
-        node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.If | ast.IfExp | ast.While)
-        if not (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise))
-    ]
-
-
 @functools.cache
 def _lines(file: str) -> dict[int, bool]:
     """The lines that hold a test, and whether it is that of a `while`."""
     return {
         line: isinstance(node, ast.While)
-        for node in _tests(ast.parse("".join(linecache.getlines(file))))
+        for node in rewriting.tests(ast.parse("".join(linecache.getlines(file))))
         for line in range(node.test.lineno, (node.test.end_lineno or 0) + 1)
     }

@@ -21,6 +21,7 @@ class Census:
     first_cells: np.ndarray | None = None
     rare: list[Rare] = field(default_factory=list)
     is_distinctive: bool = False
+    columns: set[bytes] = field(default_factory=set)
 
     def add(self, column: np.ndarray) -> None:
         """Take in one more column [records, ...]."""
@@ -42,6 +43,7 @@ class Census:
         else:
             self.digests = self.digests * 31 + cells
         _, first, counts = np.unique(cells, return_index=True, return_counts=True)
+        self.columns |= {digest(cells)} if len(first) > 1 else set()
         if len(first) <= min(_MOST_LABELS, len(cells) / 2):
             rarest = first[np.argsort(counts, kind="stable")[:_RAREST]].tolist()
             self.rare[:0] = [(row, np.flatnonzero(cells != cells[row])) for row in rarest]

@@ -14,7 +14,7 @@ from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
 from dpaudit.tracing.watch.forms import Draw, Form, Span
-from dpaudit.tracing.watch.labels import CONSTANT
+from dpaudit.tracing.watch.labels import CONSTANT, Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.samplers import Samplers
 from dpaudit.tracing.watch.state import State, as_array, digest, frames, number
@@ -25,7 +25,7 @@ _UNIFORM = ("rand", "rand_like", "uniform_")
 _CHOICES = ("randint", "randint_like", "random_", "randperm", "multinomial", "binomial")
 _COINS = ("bernoulli", "bernoulli_")
 _DROPOUT = ("native_dropout", "rrelu_with_noise", "rrelu_with_noise_")
-_HELD = 0.5  # In deviations for a Gaussian draw, and as a quantile for a uniform one.
+HELD = 0.5  # In deviations for a Gaussian draw, and as a quantile for a uniform one.
 
 
 class Draws:
@@ -64,6 +64,8 @@ class Draws:
         is_per_record = state.has_begun and (
             state.calls or state.fetches or name in _DROPOUT or site in self.plan.per_record
         )
+        is_local = state.has_units and name in ("randperm", "random_", "randint")
+        is_per_record = is_per_record or (is_local and self.samplers.sized is None)
         if is_per_record and not (state.fetches and name not in _DROPOUT):
             result = self._held(func, name, args, kwargs, values)
             return self._labelled(result, values, name)
@@ -75,7 +77,7 @@ class Draws:
         if not isinstance(result, Tensor):
             return result
         if not is_per_record:
-            self._count(site, result)
+            self.count(site, result.numel())
         if result.dim() == 1 and len(result) >= FEWEST_RECORDS and not state.calls:
             if name in _UNIFORM and (values.get("from", 0), values.get("to", 1)) == (0, 1):
                 self.uniform = labels.note_of(result), seed, site
@@ -84,7 +86,11 @@ class Draws:
                 return self.masked(result, chances, seed, site)
         if name == "binomial" and result.numel() == 1:
             count, chance = float(values["count"]), float(values["prob"])
-            result.fill_(self.samplers.size_drawn(int(result), int(count), chance))
+            result.fill_(self.samplers.size_drawn(int(result), int(count), chance, seed))
+        elif name == "randint" and not values.get("low"):
+            result.copy_(
+                torch.from_numpy(self.samplers.allocated(as_array(result), values["high"], seed))
+            )
         elif name == "randperm" or (name == "multinomial" and not values.get("replacement")):
             population = values.get("n") or values["self"].shape[-1]
             result.copy_(torch.from_numpy(self.samplers.chosen(as_array(result), population)))
@@ -134,18 +140,14 @@ class Draws:
         if isinstance(mean, Tensor):  # Torch itself draws around zero, and then adds the mean.
             args = [torch.zeros_like(mean), *args[1:]]
         result = func(*args, **kwargs)
-        self._count(site, result)
+        self.count(site, result.numel())
         if not result.numel() or not result.is_floating_point():
             return result
         is_uneven = False
         if isinstance(deviation, Tensor):
             is_uneven, deviation = bool(deviation.min() < deviation.max()), float(deviation.min())
         place = number(digest(result.reshape(-1)[:64])) if place is None else place
-        draw = self.new(site, place, seed)
-        form = Form({(draw, 0, None): deviation} if deviation else {}, {}, True, is_uneven)
-        if deviation and not draw.is_early:
-            label = labels.join(label, labels.of_source(Source("draw", site, draw.line)))
-        self.linear.write(result, [Span(0, result.numel(), form)] * bool(deviation), label)
+        label = self.marked(result, self.new(site, place, seed), deviation, label, is_uneven)
         if isinstance(mean, Tensor) or mean:
             if not isinstance(mean, Tensor):
                 return self.linear.write(result, [], label)
@@ -153,6 +155,21 @@ class Draws:
             if added is None:
                 labels.note_of(result.add_(mean)).add(labels.label_of(mean))
         return result
+
+    def marked(
+        self,
+        noise: Tensor,
+        draw: Draw,
+        deviation: float,
+        label: Label | None = None,
+        is_uneven: bool = False,
+    ) -> Label | None:
+        """Record that a tensor holds a multiple of a draw, and return its label."""
+        form = Form({(draw, 0, None): deviation} if deviation else {}, {}, True, is_uneven)
+        if deviation and not draw.is_early:
+            label = labels.join(label, labels.of_source(Source("draw", draw.site, draw.line)))
+        self.linear.write(noise, [Span(0, noise.numel(), form)] * bool(deviation), label)
+        return label
 
     def new(self, site: object, place: int, seed: int | None) -> Draw:
         self.gaussian[site] += 1
@@ -165,12 +182,13 @@ class Draws:
         if not (draw := self.recent.popleft()).protects and draw.is_seen and not draw.is_early:
             self.states.append(draw.state)
 
-    def _count(self, site: object, result: Tensor) -> None:
+    def count(self, site: object, numbers: int) -> None:
+        """Record how many numbers a place drew, which tells whether it draws for each record."""
         if self.state.has_begun:
-            self.sizes[site].add(self.batches.counts.total(), result.numel())
-            self.linear.releases.unheld += result.numel()
+            self.sizes[site].add(self.batches.counts.total(), numbers)
+            self.linear.releases.unheld += numbers
 
-    def _plain(self, result: Any, label: labels.Label | None) -> Any:
+    def _plain(self, result: Any, label: Label | None) -> Any:
         return self.linear.write(result, [], label) if isinstance(result, Tensor) else result
 
     def _labelled(self, result: Any, values: dict[str, Any], name: str) -> Any:
@@ -205,9 +223,9 @@ class Draws:
         if generator:
             generator.set_state(before)
         if name in _GAUSSIAN:
-            result.zero_().add_(values.get("mean", 0.0)).add_(_HELD * values.get("std", 1.0))
+            result.zero_().add_(values.get("mean", 0.0)).add_(HELD * values.get("std", 1.0))
         elif name in _UNIFORM:
-            result.fill_((values.get("from", 0) + values.get("to", 1)) * _HELD)
+            result.fill_((values.get("from", 0) + values.get("to", 1)) * HELD)
         elif name in _COINS:
             result.fill_(1)
         elif name in ("_sample_dirichlet", "_standard_gamma"):  # As behind Beta, for mixup.
@@ -236,10 +254,11 @@ class Draws:
     def finish(self) -> None:
         while self.recent:
             self._retire()
+        self.samplers.finish()
         ledger = self.ledger
         ledger.noise_draws = {site: self.gaussian[site] for site in ledger.noise_draws}
         varying = {site for site, sizes in self.sizes.items() if sizes.vary}
-        ledger.per_record = varying - ledger.noise_draws.keys()
+        ledger.per_record = (ledger.per_record | varying) - ledger.noise_draws.keys()
         self.plan.file("seeds").write_bytes(pickle.dumps(self.seeds))
 
 

@@ -1,7 +1,7 @@
 """What each tensor's memory depends on. A label follows the data from operation to operation."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +49,9 @@ def of_source(source: Source, flags: int = 0) -> Label:
     return Label(flags, sources=frozenset([source]))
 
 
+MARKED = of_source(Source("marked"), DATA)
+
+
 def is_data(label: Label | None) -> bool:
     return label is not None and bool(label.flags & DATA)
 
@@ -56,13 +59,15 @@ def is_data(label: Label | None) -> bool:
 class Note:
     """What is known of one block of memory, which its views share."""
 
-    __slots__ = ("batches", "is_weight", "label", "spans", "tables")
+    __slots__ = ("batches", "is_weight", "label", "origin", "spans", "tables")
 
     def __init__(self) -> None:
         self.label: Label | None = None
         self.spans: list[Any] = []
         """The stretches that hold Gaussian noise which no release has used up."""
         self.is_weight = False
+        self.origin: Callable[[], Any] | None = None
+        """What gives the NumPy array that owns this memory, or that it is a copy of."""
         self.batches: frozenset[Any] = frozenset()
         """For weights, the batches that changed them. These do not pass to what reads them."""
         self.tables: dict[Any, Any] | None = None
@@ -105,6 +110,10 @@ def note_of(tensor: Tensor) -> Note:
     if (note := held.get("_dpaudit")) is None:
         note = held["_dpaudit"] = Note()
     return note
+
+
+def attach(tensor: Tensor, note: Note) -> None:
+    _memory(tensor).__dict__["_dpaudit"] = note
 
 
 def label_of(tensor: Tensor) -> Label | None:

@@ -1,11 +1,13 @@
 """Linear operations on noise. Adding data to it opens a release, and any other use closes it."""
 
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,6 +70,11 @@ class Linear:
         """Those that cover a tensor, from its first entry, if there is noise in it to follow."""
         if not isinstance(tensor, Tensor) or not (note := labels.peek(tensor)) or not note.spans:
             return None
+        if any(draw.is_early and draw.is_seen for draw, *_ in note.spans[0].form.noise):
+            self.use(
+                tensor
+            )  # These are starting weights or made-up data, of which a copy was used.
+            return None
         start, stop = _extent(tensor)
         found = [p for s in forms.within(note.spans, start, stop) for p in forms.pieces(s)]
         if found and not any(span.form.noise or span.form.sums for span in found):
@@ -97,8 +104,18 @@ class Linear:
 
     def use(self, tensor: Tensor) -> bool:
         """Close what a tensor holds. Returns whether that was a sum with nothing public in it."""
-        note = labels.peek(tensor)
-        return bool(note and note.spans) and self._use(note, *_extent(tensor))  # type: ignore[arg-type]
+        if not (note := labels.peek(tensor)) or not note.spans:
+            return False
+        start, stop = _extent(tensor)
+        spans = forms.within(note.spans, start, stop) if self.state.plan.pins_weights else []
+        sums = [one for span in spans for one, *_ in span.form.sums if not one.is_used]
+        is_bare = self._use(note, start, stop)
+        if sums and not (self.state.ledger.has_modules or self.state.plan.keeps_shapes):
+            self.releases.pin_used(sums[0], tensor)
+        return is_bare
+
+    def use_all(self, note: Note) -> bool:
+        return self._use(note, 0, 1 << 62)
 
     def _use(self, note: Note, start: int, stop: int) -> bool:
         inside, kept = forms.within(note.spans, start, stop), []
@@ -197,6 +214,46 @@ class Linear:
             label = _released(label) if _has_sums(spans) else label
         return self.write(result, spans, label)
 
+    def moved(
+        self, result: Tensor, parts: Sequence[Tensor], places: np.ndarray, label: Label | None
+    ) -> Tensor:
+        """Record a tensor whose entries are those at `places` of some tensors, laid end to end."""
+        whole, start = list[Span](), 0
+        for part in parts:
+            spans = self.spans(part) if part.is_contiguous() else None
+            spans = spans or ([] if part.any() else [Span(0, part.numel(), forms.NOTHING)])
+            whole, start = whole + [span.moved(start) for span in spans], start + part.numel()
+        ends = [0, *(np.flatnonzero(np.diff(places) != 1) + 1).tolist(), len(places)]
+        spans = [
+            span.moved(first - int(places[first]))
+            for first, last in itertools.pairwise(ends[:_MOST_DRAWS])
+            for span in forms.within(whole, int(places[first]), int(places[last - 1]) + 1)
+        ]
+        if sum(span.length for span in spans) < len(places):
+            for part in parts:
+                self.use(part)
+                label = labels.join(label, labels.label_of(part))
+            spans = []
+        return self.write(result, spans, label)
+
+    def mix(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A public matrix times rows of noise, as correlates the noise of several steps."""
+        matrix, rows = args
+        is_public = not labels.is_data(labels.label_of(matrix)) and not self.state.calls
+        if kwargs or not is_public or len(matrix) not in (1, len(rows)) or self.spans(matrix):
+            return None
+        spans = self.spans(rows) if rows.is_contiguous() and len(rows) <= _MOST_DRAWS else None
+        if not spans or _has_sums(spans) or not all(span.form.is_bare for span in spans):
+            return None
+        width = rows.shape[1]
+        mixed = [
+            span.moved(place * width)
+            for place, factors in enumerate(matrix.tolist())
+            for span in forms.mixed(spans, width, factors)
+        ]
+        label = labels.join(labels.label_of(matrix), labels.label_of(rows))
+        return self.write(func(*args), mixed, label)
+
     def add(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         alpha = ADDITIONS[name] * kwargs.get("alpha", args[2] if len(args) > 2 else 1)
         operands, factors = [args[0], args[1]], [1.0, float(alpha)][:: -1 if name == "rsub" else 1]
@@ -236,7 +293,7 @@ class Linear:
         side = 0 if found[0] else 1
         noise, addend, factor = operands[side], operands[1 - side], factors[1 - side]
         data = self._as_data(addend, spans, factor, target is not None, size)
-        if data is None:
+        if data is None or not all(span.form.noise for span in spans):
             return self._plain(noise, addend, spans, label, compute)
         addend = addend if isinstance(addend, Tensor) else like.new_tensor(addend)
         holes = noise == 0 if spans[0].form.is_uneven and not _has_sums(spans) else None
@@ -250,6 +307,7 @@ class Linear:
         if (pinned := self.releases.pin(one, result, deviation, is_weight)) is not None:
             pinned = pinned.to(result)
             result.copy_(pinned if holes is None else torch.where(holes, result, pinned))
+        self.releases.remember(one, result)
         unpinned = labels.join(noise_label, data if exposed else None)
         label = _released(labels.join(released, unpinned)) if labels.is_data(unpinned) else released
         return self.write(result, spans, label)
@@ -261,6 +319,11 @@ class Linear:
             for one, spans in zip(operands, found, strict=True)
         )
         return labels.join(first, second)
+
+    @property
+    def is_early_sum(self) -> bool:
+        """Whether noise that precedes any batch or call of a model can be that of a release."""
+        return self.state.plan.sums_everything and bool(self.state.ledger.marked)
 
     def _as_data(
         self, addend: Any, spans: list[Span], factor: float, in_place: bool, size: int
@@ -276,13 +339,17 @@ class Linear:
             return label
         if signs and not in_place and signs[0] * factor < 0:
             return None  # The sum is taken out again, as to log the noise.
+        if signs and all(label.age > one.age for span in spans for one, *_ in span.form.sums):
+            return None  # It was computed with this step's weights, as when a bias is added.
         is_sampled = any(one.step.rate for span in spans for one, *_ in span.form.sums)
         if is_sampled and not label.batches and "marked" not in {s.kind for s in label.sources}:
             return None  # It may be public, and is no part of the batch's sum.
         if label.flags & GRADIENT and (label.flags & DATA or not signs):
             return label
         is_inside = state.calls or state.fetches or state.losses
-        if is_inside or any(d.is_early for d, *_ in spans[0].form.noise):
+        if is_inside or (
+            any(d.is_early for d, *_ in spans[0].form.noise) and not self.is_early_sum
+        ):
             return None
         if label.flags & DATA and label.flags & REDUCED and (size == 1 or not addend.requires_grad):
             return label

@@ -54,6 +54,9 @@ class Loaders:
                 return index
             rows = rows.reshape(-1).astype(np.int64) % max(1, len(dataset))
             drawn = self.batches.draw_behind(rows, len(dataset)) if np.ndim(index) else None
+            if state.has_units and not drawn:  # What is picked within a user's data is no batch.
+                queue.append(None)
+                return index
             batch, chosen = self.batches.picked(dataset, rows, drawn)
         queue.append(batch)
         if np.array_equal(chosen, rows):
@@ -82,6 +85,10 @@ class Loaders:
         tensors = list(labels.tensors_in(data))
         if batch is None:
             if any((label := labels.label_of(one)) and label.batches for one in tensors):
+                return
+            if self.state.has_units:
+                for tensor in tensors:
+                    labels.note_of(tensor).label = labels.MARKED
                 return
             batch = self.batches.presumed(len(tensors[0]) if tensors and tensors[0].dim() else 1)
             batch = batch or self.batches.streamed()

@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from dpaudit.core.errors import AuditError
-from dpaudit.tracing.ledger import ALL, Source
-from dpaudit.tracing.watch import labels
+from dpaudit.tracing.ledger import ALL, Units
+from dpaudit.tracing.watch import labels, units
+from dpaudit.tracing.watch.arrays import Arrays
 from dpaudit.tracing.watch.census import row_digests
 from dpaudit.tracing.watch.state import State, as_array
 
@@ -26,30 +27,27 @@ _MOST_LABELS, _MOST_COLUMNS, _MOST_REPLACED, _KEPT = 1000, 8, 4, 40
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
 _OUTLIERS = (-1e6, 1e6)
 _NEW_WORD = "zqxjv~"
-_MARKED = labels.of_source(Source("marked"), labels.DATA)
 
 
 class Marked:
-    def __init__(self, state: State) -> None:
-        self.state, self.plan = state, state.plan
+    def __init__(self, state: State, arrays: Arrays) -> None:
+        self.state, self.plan, self.arrays = state, state.plan, arrays
+        self.users: np.ndarray | None = None
         self.replaced: set[tuple[int, int]] = set()
 
     def mark(self, data: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
         """What `dpaudit.private` returns in this run."""
-        if unit is not None:
-            raise AuditError(
-                "private: `unit` cannot be checked yet. Leave it out to check records."
-            )
         with self.state.busy():
-            data = self._changed(data)
-            for tensor in labels.tensors_in(data):
-                note = labels.note_of(tensor)
-                note.label, note.spans = _MARKED, []
-        return data
+            if unit is None and units.holds_tables(data):
+                self.state.has_units, self.state.ledger.unit = True, "client"
+            changed = self._changed(data, unit)
+            return tuple(self.arrays.marked(part, labels.MARKED) for part in changed)
 
-    def _changed(self, data: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _changed(self, data: tuple[Any, ...], unit: Any) -> tuple[Any, ...]:
         """Columns of one length are taken to be parts of the same records."""
         columns: list[Any] = []
+        name, unit = unit if isinstance(unit, str) else None, units.column_of(data, unit)
+        self.users = None if unit is None else units.codes(unit)
 
         def listed(column: Any) -> Any:
             columns.append(column)
@@ -57,13 +55,24 @@ class Marked:
 
         for part in data:
             _rebuilt(part, listed)
+        if self.users is not None:
+            if any(len(column) != len(self.users) for column in columns):
+                raise AuditError(
+                    f"unit: it has {len(self.users):,} entries, and the data other rows."
+                )
+            self.state.has_units, self.state.ledger.unit = True, "user"
+            self.state.ledger.units = Units(self.users)
         changed: dict[int, Any] = {}
         for size in dict.fromkeys(map(len, columns)):
             some = [column for column in columns if len(column) == size]
             self._count(size, some[0])
             if self.plan.leave_out and ALL in self.plan.samplers:
-                sources, rows = [np.arange(size - 1)] * len(some), np.arange(0)
+                kept = np.setdiff1d(np.arange(size), self._largest(some[0]))
+                sources, rows = [kept] * len(some), np.arange(0)
+                if unit is not None:
+                    units.rebind(unit, _taken(unit, kept, rows, ()))
             elif self.plan.change and size > 1:
+                some = [column for column in some if not self._names_users(column)] or some
                 sources, rows = self._design(size, some)
             else:
                 continue
@@ -75,14 +84,31 @@ class Marked:
                 )
                 odd = (math.nan,) if has_gap else _OUTLIERS if unusual == "records" else ()
                 changed[id(column)] = _taken(column, source, rows, odd)
+                if name and isinstance(column, list) and isinstance(column[0], Mapping):
+                    users = column if len(source) == size else changed[id(column)]
+                    rest = zip(changed[id(column)], users, strict=True)
+                    changed[id(column)] = [{**row, name: own[name]} for row, own in rest]
                 if unusual == "all" and _classes(column) is None:
                     changed[id(column)] = _reworded(changed[id(column)], rows)
         others = (changed.get(id(column), column) for column in columns)
         return tuple(_rebuilt(part, lambda _: next(others)) for part in data) if changed else data
 
+    def _largest(self, column: Any) -> np.ndarray:
+        """The rows of the largest user. A record's is the last."""
+        if self.users is not None:
+            return units.largest(self.users, self.plan.turn)
+        if not self.state.has_units:
+            return np.array([len(column) - 1])
+        sizes = [sum(map(len, _arrays_in(row))) for row in column]
+        return np.argsort(-np.array(sizes), kind="stable")[[self.plan.turn % len(sizes)]]
+
+    def _names_users(self, column: Any) -> bool:
+        values = None if self.users is None else _cells(column)
+        return values is not None and np.array_equal(units.codes(values), self.users)  # type: ignore[arg-type]
+
     def _count(self, size: int, column: Any) -> None:
         is_reference = self.state.is_paired and self.plan.reference is None
-        is_read = is_reference and size and isinstance(column, np.ndarray | Tensor)
+        is_read = is_reference and size and hasattr(column, "__dlpack__")
         rows: Any = _values(column).reshape(size, -1) if is_read else []
         self.state.ledger.marked.setdefault(size, row_digests(rows))
 
@@ -95,7 +121,24 @@ class Marked:
                 plan.change == "trained" and plan.trained is not None and len(plan.trained) == size
             )
             return self._others(columns, known, own[plan.trained] if is_part else own)
+        if plan.change == "unit":
+            return self._swapped(columns, known)
         return self._few(columns, known)
+
+    def _swapped(
+        self, columns: list[Any], classes: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """The largest user's records get other labels, or else are other users' records."""
+        own, rows = np.arange(len(columns[0])), self._largest(columns[0])
+        sources, rng = [own.copy() for _ in columns], self.state.rng("unit")
+        labelled = [place for place, one in enumerate(columns) if _classes(one) is not None][-1:]
+        for place in labelled or range(len(columns)):
+            label = classes[-1] if labelled else own
+            firsts = np.unique(label, return_index=True)[1]
+            sources[place][rows] = firsts[(label[rows] + len(firsts) // 2) % len(firsts)]
+        if len(columns) == 1 and isinstance(columns[0], list) and self.state.has_units:
+            sources[0][rows] = rng.choice(np.setdiff1d(own, rows), len(rows))
+        return sources, np.arange(0)
 
     def _few(
         self, columns: list[Any], classes: list[np.ndarray]
@@ -122,7 +165,9 @@ class Marked:
             fit = np.where(own == row, -np.inf, fit if row or is_alike else differences)
             source[row] = rng.choice(own[fit == fit.max()])
         self.replaced |= {(size, int(row)) for row in rows}
-        self.state.ledger.replaced = len(self.replaced)
+        ledger, users = self.state.ledger, own if self.users is None else self.users
+        ledger.replaced = len(self.replaced)
+        ledger.replaced_rows = ledger.replaced + int(np.isin(users, users[rows]).sum()) - len(rows)
         return [source] * len(columns), rows
 
     def _others(
@@ -135,12 +180,19 @@ class Marked:
         size, ledger = len(columns[0]), self.state.ledger
         rng, ranks = self.state.rng("marked", size), [_ranks(column) for column in columns]
         at_random = rng.choice(size, most := min(_KEPT, size // 8), replace=False)
+        if self.users is not None:  # A user's rows may depend on each other, so they stay together.
+            chosen = rng.choice(
+                count := self.users.max() + 1, most := min(_KEPT, count // 8), False
+            )
+            at_random = np.flatnonzero(np.isin(self.users, chosen))
         gaps = np.isnan([one for one in ranks if one is not None] or [np.zeros(size)])
         kept = [np.unique(one, return_index=True)[1] for one in classes]
         kept += [at_random, rng.permutation(np.flatnonzero(gaps.any(0)))[:most]]
         rows = np.setdiff1d(rows, np.setdiff1d(np.concatenate(kept), _extremes(columns)))
         ledger.kept = max(ledger.kept, most)
-        ledger.unchanged = min(ledger.unchanged or size, size - len(rows))
+        ledger.unchanged = min(
+            ledger.unchanged or size, size - len(rows) if self.users is None else most
+        )
         part = rng.choice(size, max(2, size // 10), replace=False)
         is_skewed = self.plan.is_unusual and self.plan.change == "all"
         sources = [np.arange(size) for _ in columns]
@@ -162,7 +214,7 @@ class Marked:
         """Write this run's version of the file that `--data` names, inside the sandbox."""
         with self.state.busy():
             read, write = _format_of(path)
-            content = self._changed((data := read(path),))[0]
+            content = self._changed((data := read(path),), self.plan.unit)[0]
             if content is not data:
                 write(content)
 
@@ -185,7 +237,8 @@ def _rebuilt(data: Any, change: Callable[[Any], Any]) -> Any:
             return np.column_stack([change(column) for column in data.T])
         if _classes(data[:, -1]) is not None:  # Features and a label.
             return np.column_stack([change(data[:, :-1]), change(data[:, -1])])
-    if isinstance(data, list) and data and all(type(row) is tuple for row in data):
+    is_zipped = isinstance(data, list) and data and all(type(row) is tuple for row in data)
+    if is_zipped and not units.holds_tables((data,)):
         return list(
             zip(*(change(list(column)) for column in zip(*data, strict=False)), strict=True)
         )
@@ -195,6 +248,11 @@ def _rebuilt(data: Any, change: Callable[[Any], Any]) -> Any:
             "lists or data sets."
         )
     return change(data)
+
+
+def _arrays_in(row: Any) -> list[Any]:
+    parts = row.values() if isinstance(row, Mapping) else row
+    return list(parts) if isinstance(row, Mapping | list | tuple) else [row]
 
 
 def _has_rows(data: Any) -> bool:
@@ -269,8 +327,6 @@ def _reworded(column: Any, rows: np.ndarray) -> Any:
 
 
 def _with_new_word(record: Any) -> Any:
-    if isinstance(record, bytes) and record.startswith(b"{"):  # A line of JSON.
-        return json.dumps(_with_new_word(json.loads(record))).encode()
     if isinstance(record, dict):  # Its single words are likely to be labels.
         texts = {k: v for k, v in record.items() if isinstance(v, str) and " " in v}
         return record | {key: _with_new_word(text) for key, text in texts.items()}
@@ -317,6 +373,8 @@ def _taken(column: Any, source: np.ndarray, rows: np.ndarray, odd: tuple[float, 
             top = np.unravel_index(column.argmax(), column.shape)[0]  # It may size a vocabulary.
             values[top] = column[top]
         return values
+    if hasattr(column, "__array_namespace__"):
+        return column.__array_namespace__().asarray(_taken(np.asarray(column), source, rows, odd))
     if isinstance(column, list | tuple):
         return type(column)(column[row] for row in source)
     if hasattr(column, "select"):  # Hugging Face's data sets.
@@ -346,8 +404,10 @@ def _format_of(path: Path) -> tuple[Callable[[Path], Any], Callable[[Any], Any]]
         return pd.read_parquet, lambda frame: frame.to_parquet(path)
     if suffix == ".jsonl":
         return (
-            lambda path: [line for line in path.read_bytes().splitlines() if line.strip()],
-            lambda lines: path.write_bytes(b"\n".join(lines) + b"\n"),
+            lambda path: [
+                json.loads(line) for line in path.read_bytes().splitlines() if line.strip()
+            ],
+            lambda rows: path.write_text("".join(f"{json.dumps(row)}\n" for row in rows)),
         )
     if suffix not in (".csv", ".tsv", ".txt"):
         raise AuditError(
@@ -376,7 +436,7 @@ def _delimited(path: Path) -> tuple[Callable[[Path], Any], Callable[[Any], Any]]
             np.array(texts, float) if is_real and not any("," in t for t in texts) else list(texts)
         )
 
-    def write(columns: Mapping[int, Any]) -> None:
+    def write(columns: Mapping[str, Any]) -> None:
         text = io.StringIO()
         text.writelines(f"{line}\n" for line in lines[: found.skipped])
         writer = csv.writer(text, delimiter=found.separator, lineterminator="\n")
@@ -387,4 +447,6 @@ def _delimited(path: Path) -> tuple[Callable[[Path], Any], Callable[[Any], Any]]
             )
         path.write_bytes(text.getvalue().encode("latin-1"))
 
-    return lambda _: dict(enumerate(map(column, zip(*rows, strict=True)))), write
+    names = found.names if found.names and len(set(found.names)) == len(rows[0]) else None
+    columns = map(column, zip(*rows, strict=True))
+    return lambda _: dict(zip(names or map(str, range(len(rows[0]))), columns, strict=True)), write

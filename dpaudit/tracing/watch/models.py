@@ -28,6 +28,8 @@ class Models:
         self.called: collections.OrderedDict[int, tuple[nn.Module, dict[str, Tensor]]]
         self.called = collections.OrderedDict()
         """The latest models, each with the weights that it was last seen to be called with."""
+        self.arrays: dict[str, Tensor] = {}
+        """The latest weights of JAX's, by their place in the tree that is differentiated."""
         self.unnoised = 0
         self.last_trained: object = None
 
@@ -52,6 +54,7 @@ class Models:
         if is_model and self.releases.is_over(label):
             state.stop()
         state.has_begun |= is_model
+        state.ledger.has_modules |= is_model
         state.calls += 1
         try:
             result = call(model, *args, **kwargs)
@@ -145,20 +148,20 @@ class Models:
             return run(losses, seeds, *args, **kw)
         for loss in labels.tensors_in(losses, 2):
             label = labels.join(label, labels.label_of(loss))
-        state.has_begun = state.ledger.has_backward = True
+        self.differentiated(label)
         if (role := self.batches.role(label)) and role.gain != 1 and state.plan.gain_on == "losses":
             state.ledger.is_amplified = True
             seeds = tuple(None if seed is None else seed * role.gain for seed in seeds)
-        self.releases.loss = label
-        self._count(label)
         state.backwards += 1
         try:
             return run(losses, seeds, *args, **kw)
         finally:
             state.backwards -= 1
 
-    def _count(self, label: Label | None) -> None:
-        """Stop a script that shows no sign of noise."""
+    def differentiated(self, label: Label | None) -> None:
+        """Note a gradient, and stop a script that shows no sign of noise."""
+        self.state.has_begun = self.state.ledger.has_backward = True
+        self.releases.loss = label
         plan, batches = self.state.plan, label.batches if label else None
         if self.state.ledger.steps or plan.real or (batches and batches == self.last_trained):
             return

@@ -1,6 +1,7 @@
 """The dispatch mode that sees every operation of torch, in any library and on any device."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,6 +77,7 @@ class Operations(TorchDispatchMode):
             **dict.fromkeys(linear.SCALINGS, self.linear.scale),
             **dict.fromkeys(linear.COPIES, self.linear.copy),
             **dict.fromkeys(linear.JOININGS, self.linear.join),
+            "mm": self.linear.mix,
         }
 
     @classmethod
@@ -257,14 +259,23 @@ class Operations(TorchDispatchMode):
         if (of_index := labels.label_of(index)) and of_index.batches:
             return args, None
         is_mask = index.dtype in (torch.bool, torch.uint8)
-        rows = np.flatnonzero(as_array(index)) if is_mask else as_array(index) % len(table)
-        draw = self.batches.draw_behind(rows.astype(np.int64), len(table))
+        given = np.flatnonzero(as_array(index)) if is_mask else as_array(index).astype(np.int64)
+        rows, draw = given % len(table), None
+        if (given == -1).any():  # Padding, if the other rows are a draw's.
+            draw = self.batches.draw_behind(given[given != -1], len(table))
+        draw = draw or self.batches.draw_behind(rows, len(table), is_mask)
+        if not draw and state.has_units:  # What is picked within a user's data is no batch.
+            return args, None
+        padding = len(given) - len(real := np.trim_zeros(given + 1, "b") - 1)
+        rows = real if not draw and padding and "jax" in sys.modules else rows
         is_batch = not is_mask and 0 < len(rows) <= len(table) / 2 and not own.chains
         if draw is None and (not is_batch or any(one.is_fetched for one in own.batches)):
             return args, None
-        batch, chosen = self.batches.picked(table, rows.astype(np.int64), draw)
+        batch, chosen = self.batches.picked(table, rows, draw)
         batch.is_seen = True
+        batch.width = len(given)
         if not np.array_equal(chosen, rows):
+            chosen = np.append(chosen, given[len(rows) :])
             args = table, [torch.from_numpy(chosen).to(index.device)]
         kept = frozenset(source for source in own.sources if source.kind == "marked")
         return args, join(batch.label, Label(sources=kept, chains=own.chains, age=own.age))

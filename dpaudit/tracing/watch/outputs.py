@@ -1,6 +1,7 @@
 """The files that a run writes, the models that it holds, and the weights that it loads."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -13,15 +14,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from dpaudit.core.errors import AuditError
-from dpaudit.readers import weight_entries, weight_files
 from dpaudit.readers.pickled_values import ATTRIBUTES
 from dpaudit.tracing.ledger import Source, Weights
-from dpaudit.tracing.watch import labels
+from dpaudit.tracing.watch import labels, memory, saved_files
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.models import Models
-from dpaudit.tracing.watch.state import State, around, digest
+from dpaudit.tracing.watch.state import State, around, as_array, digest
 
 _MOST_FILES, _MOST_SEEDS = 1000, 10_000
 
@@ -132,6 +131,9 @@ class Outputs:
             ledger.outputs |= noised if noised or files else held
 
     def _held(self) -> Iterable[tuple[str, Weights]]:
+        if self.models.arrays:
+            found = self._weights(self.models.arrays, self._closed)
+            yield "the model", dataclasses.replace(found, is_file=False)
         for index, (model, used) in enumerate(self.models.called.values()):
             own = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
             found = self._weights({_short(k): v for k, v in own.items()}, self._closed)
@@ -145,15 +147,11 @@ class Outputs:
     def _of_file(self, path: Path) -> Weights:
         with path.open("rb") as file:
             whole = hashlib.file_digest(file, "sha256").digest()
-        try:
-            entries = weight_files.contents(path) if path.suffix != ".json" else {}
-        except AuditError:
-            entries = {}
+        entries, states = saved_files.read(path)
         tensors = {key: value for key, value in entries.items() if isinstance(value, Tensor)}
-        states = weight_entries.weights(entries)
         own = {id(tensor) for state in states.values() for tensor in state.values()}
         if not states:  # A whole module, or bare tensors: those that noise reached are weights.
-            is_reached = [(self.labels.get(digest(t)) or Label()).chains for t in tensors.values()]
+            is_reached = [self._is_trained(tensor) for tensor in tensors.values()]
             is_held = [digest(tensor) in self.of_models for tensor in tensors.values()]
             own = {
                 id(t)
@@ -169,9 +167,19 @@ class Outputs:
                 )  # It loads with them.
                 (found.digests if is_state else found.others)[_short(key)] = digest(value)
         found.sha256, found.has_seed = whole.hex(), any(map(self._is_seed, entries.values()))
-        if not entries:
-            found.others = {"": whole}
+        if not entries:  # With no model to judge in its place, a binary file may hold the weights.
+            is_judged = not self.state.ledger.has_modules and saved_files.is_binary(path)
+            (found.digests if is_judged else found.others)[""] = whole
         return found
+
+    def _label(self, tensor: Tensor) -> Label | None:
+        return self.labels.get(digest(tensor)) or memory.recall(as_array(tensor))
+
+    def _is_trained(self, tensor: Tensor) -> bool:
+        """With no model to tell them by, any array of fractions may be weights."""
+        if self.state.ledger.has_modules:
+            return bool((self._label(tensor) or Label()).chains)
+        return tensor.is_floating_point()
 
     def _is_seed(self, entry: Any) -> bool:
         """A seed may be in a tensor or a text. The state of torch's generators begins with one."""
@@ -183,7 +191,7 @@ class Outputs:
         elif isinstance(entry, str):
             words = re.findall(r"(?<![0-9a-f])[0-9a-f]{1,20}(?![0-9a-f])", entry.lower())
             numbers = {int(w, 16) for w in words} | {int(w) for w in words if w.isdecimal()}
-        return bool(numbers & self.state.ledger.seeds)
+        return bool(numbers & (self.state.ledger.seeds | self.state.secrets))
 
     @property
     def of_models(self) -> set[bytes]:
@@ -197,7 +205,7 @@ class Outputs:
         found = Weights()
         for name, tensor in tensors.items():
             found.digests[name], found.shapes[name] = digested(tensor), tuple(tensor.shape)
-            if label := self.labels.get(found.digests[name]):
+            if found.digests[name] and (label := self._label(tensor)):
                 found.is_noised |= bool(label.chains)
                 found.sources[name], found.lines[name] = label.sources, label.line
             with contextlib.suppress(RuntimeError, NotImplementedError):

@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import default_rng
 from torch import Tensor
 
 from dpaudit.tracing.ledger import ALL, Key, Role, Source, Step, Table
 from dpaudit.tracing.watch import forms
 from dpaudit.tracing.watch.batches import Batches, newest
 from dpaudit.tracing.watch.forms import Draw, Form, Span
-from dpaudit.tracing.watch.labels import Label
+from dpaudit.tracing.watch.labels import DATA, REDUCED, Label
 from dpaudit.tracing.watch.state import State, digest, number
+from dpaudit.tracing.watch.strategy import Strategy, Term
 from dpaudit.tracing.watch.tape import Tape
 
 
@@ -30,8 +32,11 @@ class Sum:
     """Its noise's index among the step's deviations."""
     places: collections.Counter[Any]
     """Its step's count of what was added and measured at each place."""
+    age: int
     values: Tensor | None = None
     """Flat and on the host, in a step that is compared."""
+    previous: Tensor | None = None
+    """What the step before released in its place."""
     additions: int = 0
     is_used: bool = False
 
@@ -62,6 +67,12 @@ class Releases:
         self.pinned: set[Key] = set()
         self.loss: Label | None = None
         """The label of the latest backward pass."""
+        self.latest = Label()
+        """The label of the latest release."""
+        self.unlabelled: tuple[Any, Label] | None = None
+        self.strategy = Strategy(self.ledger)
+        self.released: dict[Any, Tensor] = {}
+        """The latest noised value at each place, where one is left out of a batch of fixed size."""
         self.drawn = 0
         """The number of batches that had been drawn at the latest release."""
 
@@ -87,6 +98,17 @@ class Releases:
             self.loss = (self.loss or latest.label)._replace(batches=frozenset([latest]))
         return self.loss
 
+    def presumed(self, label: Label | None, shape: torch.Size) -> Label:
+        """The label of a sum that has lost its own, or knows only the weights behind it.
+
+        With neither, a step is taken to begin whenever its first tensor comes again.
+        """
+        if not (label and label.chains):
+            first, label = self.unlabelled or ((self.state.place(), shape), Label())
+            label = self.latest if first == (self.state.place(), shape) else label
+            self.unlabelled = first, label
+        return label._replace(flags=DATA | REDUCED)
+
     def _step(self, label: Label, spans: list[Span]) -> _Open:
         batches = label.batches
         if not batches and (presumed := self.batches.presumed()):
@@ -103,7 +125,9 @@ class Releases:
                 self.state.stop()
             chain = min(map(self.chain, label.chains), default=len(self.chains))
             self.chains += [chain] * (chain == len(self.chains))
+            self.state.has_begun = True
             self.steps[key] = Step(key, self.state.line(), chain=chain, rounds=0)
+            self.steps[key].index = len(self.ledger.steps)
             self.ledger.steps.append(self.steps[key])
         if key not in self.open:
             self.open[key] = _Open(self.steps[key])
@@ -118,7 +142,8 @@ class Releases:
             )
         self.batches.count_in(step, batches)
         if key[0] == ALL and self.ledger.marked:
-            step.batches, step.tables, step.size = (key,), (ALL,), max(self.ledger.marked)
+            size = self.ledger.units.count if self.ledger.units else max(self.ledger.marked)
+            step.batches, step.tables, step.size = (key,), (ALL,), size
             self.ledger.tables.setdefault(ALL, Table(step.size, ALL))
         step.unnoised = step.unnoised or label.line
         step.rounds += label.age not in found.ages
@@ -139,7 +164,7 @@ class Releases:
         step, place, form = found.step, self.state.place(), spans[0].form
         self.ledger.release_places.add(place)
         self.drawn = self.batches.counts.total()
-        result = Label(chains=frozenset([step.chain]), age=label.age + 1)
+        result = self.latest = Label(chains=frozenset([step.chain]), age=label.age + 1)
         for (one, at, version), factor in form.sums.items() if len(spans) == 1 else ():
             if one.key[1] == place and not (at or one.is_used) and version == one.additions:
                 one.additions += 1
@@ -161,7 +186,11 @@ class Releases:
         groups = [one.group for one, *_ in form.sums if one.step is step]
         group = groups[0] if groups else step.deviations.index(deviation)
         one = Sum(
-            (step.key, place, found.places["visit"], found.places[place]), step, group, found.places
+            (step.key, place, found.places["visit"], found.places[place]),
+            step,
+            group,
+            found.places,
+            label.age,
         )
         found.places[place] += 1
         if form.sums and (line := self.state.line()) not in step.line:
@@ -187,8 +216,17 @@ class Releases:
             if (found := self.tape.read(one.key, value)) is not None:
                 return found
         seed = number(digest((self.plan.seed, one.key))) % 2**63
-        noise = np.random.default_rng(seed).standard_normal(value.shape, np.float32)
+        noise = default_rng(seed).standard_normal(value.shape, np.float32)
         return torch.from_numpy(np.asarray(deviation * noise))
+
+    def remember(self, one: Sum, value: Tensor) -> None:
+        if self.plan.leave_out and not one.step.is_sampled:
+            previous, place = self.released.get(one.key[1:]), one.key[1:]
+            is_alike = previous is not None and len(previous) == value.numel()
+            one.previous, self.released[place] = (
+                previous if is_alike else None,
+                value.cpu().flatten().clone(),
+            )
 
     def pin_weights(self, key: Key, weights: Mapping[str, Tensor]) -> None:
         """Start a compared step from the reference's weights."""
@@ -201,11 +239,26 @@ class Releases:
             elif self.plan.leave_out and (found := self.tape.read((key, name), tensor)) is not None:
                 tensor.data.copy_(found)
 
+    def pin_used(self, one: Sum, value: Tensor) -> None:
+        """Where no model shows its weights, pin a release again as it is used."""
+        if self.tape is None or not self.tape.has_room(key := (one.key, "used"), value):
+            return
+        if self.tape.is_recording:
+            self.tape.write(key, value)
+        elif self.plan.leave_out and (found := self.tape.read(key, value)) is not None:
+            value.copy_(found) if all(value.stride()) else None
+
     def use(self, span: Span) -> Source | None:
         """Record that something other than a linear operation reads `span`, and any fault."""
         form, fault = span.form, None
         line = next((one.step.line for one, *_ in form.sums), "")
         steps = {id(one.step) for one, *_ in form.sums}
+        if form.sums and (own := self.strategy.own_term(span)):
+            self._protects(own, span.length, form)
+            self._measure(form, span.length, abs(form.noise[own]))
+            return None
+        if any(self.strategy.is_uneven(one.step) for one, *_ in form.sums):
+            fault = Source("tangled", line=line)
         for release in forms.earlier(span):
             rest = form.without(release)
             is_apart = steps and any(id(one.step) not in steps for one, *_ in release.sums)
@@ -222,13 +275,17 @@ class Releases:
             return Source("reused", line=line)
         if forms.overlaps_itself(span):
             fault = Source("tangled", line=line)
-        for draw, at, _ in form.noise:
-            draw.release(at, at + span.length, form)
-            if not draw.protects:
-                draw.protects = True
-                self._note(draw, is_new=True)
-        self._measure(form, span.length)
+        for term in form.noise:
+            self._protects(term, span.length, form)
+        self._measure(form, span.length, form.deviation)
         return fault
+
+    def _protects(self, term: Term, length: int, form: Form) -> None:
+        draw, at, _ = term
+        draw.release(at, at + length, form)
+        if not draw.protects:
+            draw.protects = True
+            self._note(draw, is_new=True)
 
     def _note(self, draw: Draw, is_new: bool = False) -> None:
         if draw.protects and draw.is_seen:
@@ -241,9 +298,9 @@ class Releases:
             if draw.seed is not None and len(self.ledger.seeds) < 1000:
                 self.ledger.seeds.add(draw.seed)
 
-    def _measure(self, form: Form, length: int) -> None:
+    def _measure(self, form: Form, length: int, deviation: float) -> None:
         (first, at, _), factor = min(form.sums.items(), key=lambda item: item[0][0].key)
-        step, deviation = first.step, form.deviation
+        step = first.step
         step.entries += length
         step.scale += length * deviation
         for one, *_ in form.sums:
@@ -266,11 +323,24 @@ class Releases:
         else:
             moved = (signal - reference).double()
             step.squares[first.group] += float(moved.square().sum())
+            if self.plan.leave_out and not step.is_sampled:
+                self._as_means(
+                    first, reference.double(), moved, slice(at, at + length), factor / unit
+                )
             if self.plan.change == "copies":
                 step.projection += moved.numpy() @ self.state.rng(key).standard_normal(length)
 
+    def _as_means(self, one: Sum, whole: Tensor, moved: Tensor, part: slice, factor: float) -> None:
+        """If `whole` is the mean of n terms and was `moved` by leaving one out, that is known."""
+        step, count = one.step, max(1, one.step.size)
+        share = (whole - (count - 1) * moved) / count
+        start = math.nan if one.previous is None else one.previous[part].double() * factor / count
+        squares = [float(found.square().sum()) for found in (share, share - start)]
+        step.as_means = [a + b for a, b in zip(step.as_means or [0, 0], squares, strict=True)]
+
     def finish(self, gaussian_states: "array.array[int]") -> None:
         """Complete the ledger. `gaussian_states` are those of the draws that were no noise."""
+        self.strategy.finish()
         for step in self.ledger.steps:
             step.chain = self.chain(step.chain)
         states = np.array(self.noise_states, np.int64)

@@ -24,19 +24,21 @@ from dpaudit.core import marking, plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
 from dpaudit.tracing.ledger import Ledger, Plan
-from dpaudit.tracing.watch import branches, opacus
+from dpaudit.tracing.watch import branches, opacus, rewriting
+from dpaudit.tracing.watch.arrays import Arrays
 from dpaudit.tracing.watch.batches import Batches
 from dpaudit.tracing.watch.draws import Draws
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.loaders import Loaders
 from dpaudit.tracing.watch.marked import Marked
 from dpaudit.tracing.watch.models import Models
+from dpaudit.tracing.watch.numpy_draws import NumpyDraws
 from dpaudit.tracing.watch.opacus import Accountants
 from dpaudit.tracing.watch.operations import Operations
 from dpaudit.tracing.watch.outputs import Outputs
 from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.scalars import Scalars
-from dpaudit.tracing.watch.state import State, Stop, around
+from dpaudit.tracing.watch.state import State, Stop, around, when_imported
 
 _ONE_PROCESS = (
     "Only one process is supported: a script that trains under mp.spawn or torchrun cannot be "
@@ -75,19 +77,29 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
     linear = Linear(state, releases)
     tests = branches.Branches(state)
     draws, scalars = Draws(state, batches, linear), Scalars(state, linear, tests)
-    models, accountants, marked = Models(state, releases), Accountants(ledger), Marked(state)
+    models, accountants, arrays = (
+        Models(state, releases),
+        Accountants(ledger),
+        Arrays(state, scalars),
+    )
+    marked = Marked(state, arrays)
     outputs = Outputs(state, linear, models)
     if plan.data_file:
         marked.change_file(plan.data_file)
     marking.marker = marked.mark
-    for part in (accountants, models, scalars, outputs, Loaders(state, batches, linear)):
+    loaders = Loaders(state, batches, linear)
+    rewriting.install()
+    for part in (accountants, models, scalars, outputs, loaders, arrays):
         part.watch()
     tests.watch(scalars.followed)
-    draws.samplers.watch_numpy(
-        lambda value, deviation, place: scalars.noise(
-            value, deviation, draws.new(state.site(), place, place)
-        )
-    )
+    NumpyDraws(state, draws, arrays).watch()
+
+    def watch_jax() -> None:
+        from dpaudit.tracing.watch.jax.hooks import Jax
+
+        Jax(state, draws, arrays, models).watch()
+
+    when_imported("jax", watch_jax)
     _prepare(state)
     threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
     with Operations(state, draws, scalars, outputs.recognise):
@@ -106,7 +118,9 @@ def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
         accountants.finish()
         releases.finish(draws.states)
     del kept
+    others = ("numpy", "jax", "jax_privacy", "keras", "flwr")
     ledger.libraries = ("torch", *(opacus.MODULES if ledger.engines else ()))
+    ledger.libraries += tuple(name for name in others if name in sys.modules)
     ledger.on_accelerator = any(
         next(model.parameters()).device.type != "cpu" for model, _ in models.called.values()
     )
@@ -153,7 +167,7 @@ def _execute(plan: Plan) -> Any:
     """Run the script, and return whatever keeps its variables alive."""
     with plugins.user_code(f"The script {plan.script.name}"):
         try:
-            code = branches.compiled(plan.script.read_bytes(), path := str(plan.script))
+            code = rewriting.compiled(plan.script.read_bytes(), path := str(plan.script))
             return runpy._run_module_code(code, None, "__main__", None, "", path)  # type: ignore[attr-defined]
         except Stop as stop:
             return stop

@@ -13,10 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.branches import Branches
-from dpaudit.tracing.watch.forms import Draw, Form, Span
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.state import State, around
@@ -24,10 +22,11 @@ from dpaudit.tracing.watch.state import State, around
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _FINITENESS = ("isnan", "isinf", "isfinite")
+_UFUNCS = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv"}
 _COMPARE = dis.opmap["COMPARE_OP"]
 
 
-class _Followed:
+class Followed:
     """A Python number with a label. If it holds noise, `tensor` has its value and its form."""
 
     scalars: "Scalars"
@@ -46,9 +45,10 @@ class _Followed:
 
 
 def _method(name: str, is_reversed: bool = False) -> Callable[..., Any]:
-    def method(self: _Followed, *others: Any) -> Any:
+    def method(self: Followed, *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
+        others = tuple(float(one) if type(one) is np.float64 else one for one in others)
         operands = [self, *others][:: -1 if is_reversed else 1]
         return self.scalars.computed(name, operands, sys._getframe(1))
 
@@ -56,37 +56,43 @@ def _method(name: str, is_reversed: bool = False) -> Callable[..., Any]:
 
 
 for _name in (*_ARITHMETIC, *_COMPARISONS, "neg", "abs"):
-    setattr(_Followed, f"__{_name}__", _method(_name))
+    setattr(Followed, f"__{_name}__", _method(_name))
 for _name in _ARITHMETIC:
-    setattr(_Followed, f"__r{_name}__", _method(_name, is_reversed=True))
+    setattr(Followed, f"__r{_name}__", _method(_name, is_reversed=True))
 
 
-class _Float(_Followed, float):
-    __hash__ = _Followed.__hash__
+class _Float(Followed, float):
+    __hash__ = Followed.__hash__
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        plain = (one.plain if isinstance(one, _Followed) else one for one in args)
-        result = getattr(ufunc, method)(*plain, **kwargs)
+        name = _UFUNCS.get(ufunc.__name__)
+        if name and all(isinstance(one, int | float | np.number) for one in args):
+            numbers = [one.item() if isinstance(one, np.number) else one for one in args]
+            if name != "truediv" or float(numbers[1]):
+                return self.scalars.computed(name, numbers, sys._getframe(1))
+        result = self.scalars.on_arrays(ufunc, method, args, kwargs)
         if ufunc.__name__ not in _FINITENESS:
             return result
         return np.bool_(self.scalars.branch(bool(result), self.label, sys._getframe(1)))
 
 
-class _Int(_Followed, int):
-    __hash__ = _Followed.__hash__
+class _Int(Followed, int):
+    __hash__ = Followed.__hash__
 
 
 class Scalars:
     def __init__(self, state: State, linear: Linear, branches: Branches) -> None:
         self.state, self.linear, self.ledger = state, linear, state.ledger
         self.branch = branches.taken
-        self.recent: collections.OrderedDict[float, _Followed] = collections.OrderedDict()
+        self.recent: collections.OrderedDict[float, Followed] = collections.OrderedDict()
         """Torch takes a number's value alone, by which it is known again."""
         self.open: list[Tensor] = []
-        self.last: _Followed | None = None
+        self.last: Followed | None = None
         self.escaped: dict[object, str] = {}
         self.distorted: dict[str, tuple[int, float]] = {}
         self.blanked = 0
+        self.on_arrays: Callable[..., Any]
+        """What computes a ufunc of a followed number."""
 
     def followed(self, value: Any, label: Label | None, tensor: Tensor | None = None) -> Any:
         is_known = label is not None and (label.flags or label.chains or label.sources)
@@ -154,17 +160,8 @@ class Scalars:
         own = float(tensor.abs().mean())
         return tensor * (size / own) if 0 < own < math.inf else tensor
 
-    def noise(self, value: float, deviation: float, draw: Draw) -> Any:
-        label = labels.of_source(Source("draw", draw.site, draw.line))
-        self.escaped[draw.site] = draw.line
-        with self.state.busy():
-            form = Form({(draw, 0, None): deviation})
-            return self.followed(
-                value, label, self.linear.write(_scalar(value), [Span(0, 1, form)], label)
-            )
-
     def as_tensor(self, value: Any) -> Any:
-        if not isinstance(value, _Followed):
+        if not isinstance(value, Followed):
             return value
         if value.tensor is not None:
             return value.tensor
@@ -180,8 +177,8 @@ class Scalars:
                 self.linear.use(tensor)
 
     def computed(self, name: str, operands: list[Any], frame: FrameType) -> Any:
-        known = [one for one in operands if isinstance(one, _Followed)]
-        plain = [one.plain if isinstance(one, _Followed) else one for one in operands]
+        known = [one for one in operands if isinstance(one, Followed)]
+        plain = [one.plain if isinstance(one, Followed) else one for one in operands]
         value, label = getattr(operator, name)(*plain), None
         if self.state.is_busy:
             return value
@@ -220,7 +217,7 @@ class Scalars:
             return self.branch(original(tensor), labels.label_of(tensor), sys._getframe(2))
 
         def test(original: Callable[..., Any], value: Any) -> bool:
-            label = value.label if isinstance(value, _Followed) else None
+            label = value.label if isinstance(value, Followed) else None
             label = labels.label_of(value) if isinstance(value, Tensor) else label
             return self.branch(original(value), label, sys._getframe(2))
 

@@ -12,6 +12,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ import psutil
 
 from dpaudit.execution import isolation
 from dpaudit.tracing.ledger import Plan
+
+_SETTING = r"os\.environ(\['\w+'\] = '[^']*'|\.setdefault\('\w+', '[^']*'\))"
 
 
 def serve(script: Path, scratch: Path) -> None:
@@ -84,8 +87,9 @@ def _preloaded(script: Path) -> bool:
         not torch.version.cuda or torch.cuda.device_count()
     ):
         return False  # A library may start the GPU's driver as it is imported.
-    from dpaudit.tracing.watch import opacus
+    from dpaudit.tracing.watch import opacus, rewriting
 
+    rewriting.install()
     for name in ("dpaudit.tracing.watch.run", "torch._dynamo", *opacus.MODULES):
         importlib.import_module(name)
     with contextlib.suppress(Exception):  # The run itself will meet any error, and report it.
@@ -98,11 +102,13 @@ def _preloaded(script: Path) -> bool:
                 )
                 if all(_is_installed(name.partition(".")[0], script) for name in names):
                     exec(compile(ast.Module([node], []), script, "exec"), {})
+            elif re.fullmatch(_SETTING, ast.unparse(node)):
+                exec(compile(ast.Module([node], []), script, "exec"), {"os": os})
             elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
                 break  # It may set what a later import reads.
     gc.freeze()
     gc.enable()
-    return True
+    return not getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)  # Its threads.
 
 
 def _is_installed(name: str, script: Path) -> bool:

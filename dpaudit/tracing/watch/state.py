@@ -3,23 +3,31 @@
 import contextlib
 import functools
 import hashlib
+import importlib.machinery
 import inspect
 import os
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import CodeType, FrameType
-from typing import Any
+from types import CodeType, FrameType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import default_rng
 from torch import Tensor
 
 from dpaudit.tracing.ledger import Ledger, Plan
 
 _OURS = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent), "<")
 _LIBRARIES = (*_OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+
+
+class Position(NamedTuple):
+    file: str
+    line: int
+    instruction: int
 
 
 class Stop(BaseException):
@@ -38,6 +46,12 @@ class State:
         self.calls = self.backwards = self.fetches = self.losses = 0
         """How deep the program is in modules, backward passes, a loader and `torch.func.grad`."""
         self.operations = 0
+        self.has_units = False
+        """Whether the marked data come as users, whose own rows are sampled only by Poisson draws."""
+        self.secrets: set[int] = set()
+        """Seeds that may be behind the noise, beside those that are known to be."""
+        self.traced: tuple[Position, ...] = ()
+        """The calls that traced the equation of JAX's that is running."""
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -49,7 +63,7 @@ class State:
 
     def rng(self, *purpose: object) -> np.random.Generator:
         """A generator that is the same in every run of a pair."""
-        return np.random.default_rng(number(digest(repr((self.plan.seed, purpose)))) % 2**63)
+        return default_rng(number(digest(repr((self.plan.seed, purpose)))) % 2**63)
 
     def stop(self) -> None:
         self.ledger.stopped = True
@@ -62,23 +76,34 @@ class State:
         if ledger.marked and not self.has_begun and not ledger.marked.keys() & set(shape[:1]):
             ledger.noised_statistic = ledger.noised_statistic or self.line()
 
+    def positions(self) -> Iterator[Position]:
+        """Where the program is, from the innermost call outwards."""
+        yield from self.traced
+        for frame in frames():
+            yield Position(frame.f_code.co_filename, frame.f_lineno, frame.f_lasti)
+
     def line(self) -> str:
         """The line of the user's own code that is running."""
-        frame = next((frame for frame in frames() if is_users(frame.f_code)), None)
-        return self.named(frame) if frame else ""
+        at = next((at for at in self.positions() if is_users_file(at.file)), None)
+        return f"{_short(at.file, self.home)}:{at.line}" if at else ""
+
+    def is_in_users_code(self) -> bool:
+        """Whether the user's own code made the call that is being watched."""
+        return is_users_file(caller())
 
     def named(self, frame: FrameType) -> str:
         return f"{_short(frame.f_code.co_filename, self.home)}:{frame.f_lineno}"
 
     def place(self) -> str:
-        """The instruction that is running, in the user's code or in a library other than torch."""
-        frame = next((f for f in frames() if not f.f_code.co_filename.startswith(_OURS)), None)
-        return f"{self.named(frame)}:{frame.f_lasti}" if frame else ""
+        """The instruction that is running, in the user's code or in a library above torch or JAX."""
+        at = next((at for at in self.positions() if not is_framework(at.file)), None)
+        return f"{_short(at.file, self.home)}:{at.line}:{at.instruction}" if at else ""
 
     def site(self) -> tuple[str, int]:
         """That instruction, with the calls in the user's code that led to it."""
-        calls = [(f.f_lineno, f.f_lasti) for f in frames() if is_users(f.f_code)]
-        return self.place(), hash(tuple(calls))
+        return self.place(), hash(
+            tuple(at[1:] for at in self.positions() if is_users_file(at.file))
+        )
 
 
 def frames() -> Iterator[FrameType]:
@@ -88,8 +113,21 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def caller() -> str:
+    """The file that called into the watch."""
+    names = (frame.f_code.co_filename for frame in frames())
+    return next((name for name in names if not name.startswith(_OURS[0])), "")
+
+
 def is_users(code: CodeType) -> bool:
     return is_users_file(code.co_filename)  # A code object is slow to hash.
+
+
+@functools.cache
+def is_framework(name: str) -> bool:
+    return (
+        name.startswith(_OURS) or "/jax/_src/" in name.replace(os.sep, "/") or "contextlib" in name
+    )
 
 
 @functools.cache
@@ -134,10 +172,22 @@ def around(owner: Any, name: str, ours: Callable[..., Any]) -> None:
         return ours(original, *args, **kwargs)
 
     setattr(owner, name, replaced)
-    if inspect.ismodule(owner) and not owner.__name__.startswith(("math", "os", "numpy")):
+    if inspect.ismodule(owner) and owner.__name__ != "math":
         for names in _namespaces(len(sys.modules)):
-            if names.get(name) is original:
+            if names.get(name) is original and not names["__name__"].startswith("dpaudit."):
                 names[name] = replaced
+
+
+def when_imported(name: str, then: Callable[[], None]) -> None:
+    def load(execute: Callable[..., Any], loader: Any, module: ModuleType) -> None:
+        execute(loader, module)
+        if module.__name__ == name:
+            then()
+
+    if name in sys.modules:
+        then()
+    else:
+        around(importlib.machinery.SourceFileLoader, "exec_module", load)
 
 
 @functools.lru_cache(maxsize=1)
