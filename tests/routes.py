@@ -33,7 +33,7 @@ _BY_HAND = (
     "momentum foreach average|zeroth-order|zeroth-order numpy-noise|marked sort|marked filter|"
     "truncate=90 skip-empty|track unsaved|marked public-validation best|marked pretrain|"
     "fused|discarded|loss-scale=1e-5|padded|marked gaps constant accuracy|marked yes-no|analytic|"
-    "soup|marked public-gradient"
+    "soup|marked public-gradient|numpy-noise"
 )
 _OTHERS = "vae|gan|compile|transforms workers marked|channels-last whole|autocast|accelerate"
 CORRECT = [
@@ -81,8 +81,16 @@ def recipe_epsilon(share, seed):
 def function(share, seed, **claim):
     claim = claim or {"noise_multiplier": NOISE, "sample_rate": 0.01, "steps": 20}
     train = functools.partial(trainers.by_hand, noise=share * NOISE, rate=0.01, steps=20)
-    with mock.patch("dpaudit.execution.options.Sandbox", InProcess):
-        return dpaudit.check(train, records=1000, runs=8, seed=seed, progress=False, **claim)
+    return check_function(train, records=1000, runs=8, seed=seed, **claim)
+
+
+def check_function(train, paired=False, **options):
+    """It trains in this process, which saves starting others. By default the probes alone judge."""
+    runs = mock.patch("dpaudit.tracing.launcher.server", _forking)
+    if not paired:
+        runs = mock.patch("dpaudit.tracing.functions.paired", lambda *_: "the test says so")
+    with mock.patch("dpaudit.execution.options.Sandbox", InProcess), runs:
+        return dpaudit.check(train, **{"progress": False} | options)
 
 
 def function_epsilon(share, seed):
@@ -106,9 +114,9 @@ def _forking(script, scratch):
             os.waitpid(child, 0)
 
 
-def check_script(name, switches="", **options):
+def check_script(name, switches="", server=_forking, **options):
     options = {"progress": False} | options
-    with mock.patch("dpaudit.tracing.launcher.server", _forking):
+    with mock.patch("dpaudit.tracing.launcher.server", server):
         return dpaudit.check(f"{SCRIPTS / name}.py", switches.split(), **options)
 
 

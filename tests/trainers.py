@@ -6,6 +6,7 @@ All claim noise multiplier 1, sampling rate 0.1 and 10 steps.
 import copy
 import functools
 import math
+import os
 import warnings
 from unittest import mock
 
@@ -108,6 +109,9 @@ def by_hand(
         for (name, p), total in zip(named.items(), sums, strict=True):
             key = p.shape if fault == "shared noise" else name
             z = drawn.setdefault(key, torch.randn(1 if fault == "one scalar" else p.shape).to(p))
+            if fault == "own bytes":  # No fault, but a generator that is not seen.
+                bits = torch.frombuffer(bytearray(os.urandom(2 * p.numel())), dtype=torch.int16)
+                z = torch.special.ndtri((bits + 0.5) / 2**16 + 0.5).reshape(p.shape)
             silent = (fault == "quiet biases" and p.dim() == 1) or (
                 fault == "first tensor only" and name != next(iter(named))
             )

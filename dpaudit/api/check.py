@@ -1,6 +1,7 @@
 """`check`: audit the user's own training code."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from dpaudit.checks import audit, targets
@@ -15,6 +16,7 @@ from dpaudit.reports.display import (
 )
 from dpaudit.results.store import Place
 from dpaudit.tracing import audit as script
+from dpaudit.tracing import functions, refusals
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy
 
@@ -46,6 +48,7 @@ def check(
     command: str | None = None,
     data: Place | None = None,
     unit: str | None = None,
+    processes: int | None = None,
     release: Sequence[Place] = (),
     keep: bool = False,
     accept: str | Sequence[str] = (),
@@ -55,7 +58,7 @@ def check(
 
     Args:
         train: A function `train(model, dataset) -> model`, or its name as `"file.py:train"`, or
-            the path of a PyTorch script. It runs in other processes, and changes no file.
+            the path of a Python script. It runs in other processes, and changes no file.
         arguments: The script's command-line arguments.
         records: How many records the function or the command expects.
         noise_multiplier, sample_rate, steps: The claim, as the parameters of DP-SGD.
@@ -78,6 +81,7 @@ def check(
             `"PROGRAM {parameters} {records} {weights}"`. It is run with no shell.
         data: The file of private records that a script reads, if it does not call `private`.
         unit: The column of `data` that names each row's user. The claim is then about users.
+        processes: Start a script in this many processes, as `torchrun --nproc_per_node` would.
         release: The files or folders that are published, of those that a script writes. By default
             every file of weights is.
         keep: Make a script's watched run the real training: in the real folder, with its files
@@ -100,16 +104,19 @@ def check(
     )
     shared = {"runs": runs, "seed": seed, "timeout": timeout}
     for_script = {"data": data, "release": [*release], "keep": keep, "stop_after": stop_after}
-    for_script["unit"] = unit
+    for_script |= {"unit": unit, "processes": processes}
     for_function = {"arrays": arrays, "command": command, "records": records}
     if train is None or callable(train) or plugins.is_plugin(str(train)):
         if arguments or any(for_script.values()):
             raise AuditError(
-                "check: only a script takes arguments after it, --data, --unit, --release, --keep or "
-                "--stop-after."
+                "check: only a script takes arguments after it, --data, --unit, --processes, "
+                "--release, --keep or --stop-after."
             )
         options = targets.Options.of(**for_function, mechanism=mechanism, **shared)
-        return present(audit.conduct(train, claimed, options, policy, out, execution))
+        if not (train is None or callable(train) or arrays):
+            refusals.require_watchable(Path(str(train).rpartition(":")[0]))
+        found = audit.conduct(train, claimed, options, policy, out, execution, functions.paired)
+        return present(found)
     if any(for_function.values()) or mechanism != "dp-sgd":
         raise AuditError(
             "check: --records, --arrays, --command and --mechanism are for a function, as in "

@@ -33,9 +33,10 @@ def conduct(
     policy: Policy,
     out: Place | None,
     execution: Execution,
+    paired: targets.PairedRuns,
 ) -> Audit:
     """Check the code, and keep its runs in `out`, if given, as they finish."""
-    target = targets.of(train, claimed, options, execution)
+    target = targets.of(train, claimed, options, execution, paired)
     settings = dict(flatten(claimed.model_dump() | options.model_dump(exclude={"timeout"})))
     settings = {key: value for key, value in settings.items() if value is not False}
     if options.command is not None:

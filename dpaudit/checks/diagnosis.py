@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
-from dpaudit.checks.batches import Sampling
 from dpaudit.core.events import GaussianEvent
+
+Sampling = tuple[float, int]
+"""The sampling rate and the number of steps that were seen."""
 
 
 def size_matters(scores: np.ndarray, member: np.ndarray) -> bool:
@@ -30,7 +32,7 @@ def of_noise(
     """The likely reason for too little noise, given that the canaries were clipped."""
     if event is None or apparent is None:
         return "There is too little noise for this epsilon."
-    if sampling and (overuse := sampling.uses.mean() / (event.sample_rate * event.steps)) > 1.15:
+    if sampling and (overuse := math.prod(sampling) / (event.sample_rate * event.steps)) > 1.15:
         expected = event.noise_multiplier / overuse  # With larger batches; more steps cost less.
         if 0.7 * expected < apparent < 1.3 * expected * math.sqrt(overuse):
             return (

@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from dpaudit.checks import diagnosis, findings, piloting
-from dpaudit.checks.batches import Sampling
 from dpaudit.checks.probes import pilots, single
 from dpaudit.checks.probes.gauge import GaugeProbe, Lone
 from dpaudit.checks.probing import Prober, failure
@@ -40,19 +39,51 @@ _TOO_FEW = (
     "At this claim the canaries are too few to leave a trace. It needs more --runs or --records."
 )
 _UNWATCHED = (
-    "Only arrays pass to and from this code, so its batches were not seen. Shuffling accounted as "
-    "Poisson sampling would go unnoticed."
+    "Only the code's final models were judged, because {}. So its batches and steps were not "
+    "seen, and shuffling accounted as Poisson sampling would go unnoticed."
 )
+_PAIRED = (
+    "Paired runs watched the code train a small model on random records, and ran it again on "
+    "others with every noised value held the same. They measured the premises."
+)
+Paired = Callable[[], Evidence | str]
+"""Makes the paired runs, and gives their evidence or else why there is none."""
 _GENERAL = 0.6  # A fault is a general one if the first probe has this much of the best separation.
 _STRONG = 0.7  # A gauge with less of its designed shift leaves the other probes more to explain.
 _OUTLIER_RUNS = 128
 
 
-def evidence(runner: Runner, suite: Suite, claim: Claim) -> Evidence:
+def evidence(runner: Runner, suite: Suite, claim: Claim, paired: Paired) -> Evidence:
     """Run the probes. Whether one runs, and how often, depends only on other probes' runs."""
     piloted = suite.pilot(runner)
     prober = Prober(runner, piloted.setting, claim, suite.claimed)
-    return _Check(prober, dataclasses.replace(suite, setting=piloted.setting), piloted).evidence()
+    check = _Check(prober, dataclasses.replace(suite, setting=piloted.setting), piloted)
+    if isinstance(watched := paired(), str):
+        found = check.evidence(None)
+        return dataclasses.replace(found, warnings=[*found.warnings, _UNWATCHED.format(watched)])
+    return _joined(
+        check.evidence(watched.measurement.sampling if watched.measurement else None), watched
+    )
+
+
+def _joined(probed: Evidence, watched: Evidence) -> Evidence:
+    """Either can refute the claim, and both must support it."""
+    statuses = dict(watched.statuses)
+    for name, status in probed.statuses.items():
+        if status in ("fails", "unsettled") and statuses[name] != "fails":
+            statuses[name] = status
+    doubts = [] if watched.refutation else [watched.powerless, probed.powerless]
+    voiding = {} if piloting.SEEDED in probed.findings else watched.voiding
+    return dataclasses.replace(
+        probed,
+        assumptions=[*probed.assumptions, _PAIRED],
+        findings=[*voiding.values(), *probed.findings],
+        voiding=voiding,
+        premises=[*watched.premises, *probed.premises],
+        statuses=statuses,
+        refutation=watched.refutation,
+        powerless=" ".join(filter(None, doubts)) or None,
+    )
 
 
 @dataclass(frozen=True)
@@ -61,24 +92,21 @@ class _Check:
     suite: Suite
     piloted: piloting.Piloted
 
-    def evidence(self) -> Evidence:
+    def evidence(self, sampling: diagnosis.Sampling | None) -> Evidence:
         prober, suite, claimed = self.prober, self.suite, self.suite.claimed
         seeded, outlier = self.piloted.seeded, single.Outlier()
         dense = suite.setting.dense
-        watched, started, blank, contrast = prober.attempt(
+        started, blank, contrast = prober.attempt(
             [
-                (suite.watch, 0 if dense else 2),
                 (pilots.Start(), 1 if dense else 0),
                 (pilots.Blank(), 1),
                 (outlier, 2),
             ]
         )
-        sampling = Sampling.of(watched, suite.setting.records, suite.watch.first_order)
         gauges = prober.gauges(suite.gauges(seeded), suite.optional_gauges(seeded))
         reading = next((test.reading for test in gauges.values()), None)
         strength = self._strength(reading)
-        scale = float(watched[0]["scale"]) if watched else 1.0
-        plan = suite.plan(seeded, brief=strength >= _STRONG, input_scale=scale)
+        plan = suite.plan(seeded, brief=strength >= _STRONG)
         first, *others = prober.tests(plan, "Probing")
         others += self._buffers()
         changes_others = [] if seeded else self._outlier(outlier, contrast)
@@ -86,15 +114,11 @@ class _Check:
         unclipped = self.piloted.unclipped or suite.seems_unclipped(first.scores, first.member)
         unclipped &= all(premise.inspection.holds for premise in preprocessing)
 
-        event = claimed.event or (sampling.run_for(claimed) if sampling else None)
-        noise = self._apparent_noise(reading, first, event)
-        of_batches = list(sampling.premises(claimed.event)) if sampling else []
-        cause = " ".join(
-            [
-                *(premise.cause for premise in of_batches if not premise.inspection.holds),
-                suite.cause(unclipped, noise.value if noise else None, sampling),
-            ]
+        event = claimed.event or (
+            claimed.run_with(*sampling) if sampling and sampling[0] < 1 else None
         )
+        noise = self._apparent_noise(reading, first, event)
+        cause = suite.cause(unclipped, noise.value if noise else None, sampling)
         first = dataclasses.replace(first, design=suite.design(event, first.scores, first.member))
         tests = [*self._main_tests(gauges, first, cause, unclipped), *others, *changes_others]
         if unclipped and not seeded and all(map(prober.passes, tests)):
@@ -110,15 +134,14 @@ class _Check:
                 *(f"Probe {test.name!r}: {test.description}" for test in tests),
                 *suite.assumptions,
             ],
-            warnings=[*seeding, *self._warnings(sampling, noise)],
+            warnings=[*seeding, *self._warnings(noise)],
             findings=[*seeding, *self._findings(tests, unclipped)],
             premises=[
-                *of_batches,
                 *preprocessing,
                 *map(_start, started),
                 *(_noise_without_gradient(run) for run in blank if strength > 0),
             ],
-            statuses=self._statuses(tests, of_batches, preprocessing),
+            statuses=self._statuses(tests, preprocessing),
             powerless=self._powerless(reading, first),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
@@ -127,21 +150,14 @@ class _Check:
             estimates=metrics.of_apparent_noise(noise, event, claimed) if noise and event else {},
         )
 
-    def _statuses(
-        self, tests: list[Test], of_batches: list[Premise], preprocessing: list[Premise]
-    ) -> dict[str, Status]:
+    def _statuses(self, tests: list[Test], preprocessing: list[Premise]) -> dict[str, Status]:
         """A probe that fails does not tell whether the noise or the clipping is to blame."""
         found: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
         status: Status = "holds" if all(map(self.prober.passes, tests)) else "unsettled"
         found |= {"noise": status, "sensitivity": status}
-        seen = {
-            "sampling": [one for one in of_batches if one.inspection.name != "steps"],
-            "steps": [one for one in of_batches if one.inspection.name == "steps"],
-            "preprocessing": preprocessing,
-        }
-        for name, some in seen.items():
-            if some:
-                found[name] = "holds" if all(one.inspection.holds for one in some) else "unsettled"
+        if preprocessing:
+            holds = all(one.inspection.holds for one in preprocessing)
+            found["preprocessing"] = "holds" if holds else "unsettled"
         return found | ({"secret-noise": "fails"} if self.piloted.seeded else {})
 
     def _strength(self, reading: Reading | None) -> float:
@@ -194,12 +210,8 @@ class _Check:
         unit = self.suite.gain * event.unit_shift
         return apparent_noise.of_canaries(first.scores, first.member, unit)
 
-    def _warnings(self, sampling: Sampling | None, noise: ApparentNoise | None) -> Iterator[str]:
+    def _warnings(self, noise: ApparentNoise | None) -> Iterator[str]:
         event = self.suite.claimed.event
-        if sampling and (shuffling := sampling.shuffling(event)):
-            yield shuffling
-        if self.suite.setting.dense and (event is None or event.sample_rate < 1):
-            yield _UNWATCHED
         if noise and noise.value and event:
             yield from noise.warnings(event.noise_multiplier)
         if refused := self.prober.refused:

@@ -30,8 +30,12 @@ class Piloted:
     """Whether larger gradients moved the model further, at every size."""
 
 
-def of_any_training(runner: Runner, setting: Setting) -> Piloted:
-    return _summary(setting, *_twins(runner, pilots.Blank(), setting, 0))
+def of_zeroth_order(runner: Runner, setting: Setting) -> Piloted:
+    twins = _twins(runner, pilots.Blank(), setting, 0)
+    for run in runner.run([] if setting.dense else [ProbeCall(pilots.Scale(), 0, setting)]):
+        if 1e-6 < run["scale"] < 1:
+            setting = dataclasses.replace(setting, input_scale=float(run["scale"]))
+    return _summary(setting, *twins)
 
 
 def of_first_order(runner: Runner, setting: Setting) -> Piloted:

@@ -4,13 +4,12 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
 
 import numpy as np
 
 from dpaudit.checks import diagnosis, piloting
-from dpaudit.checks.batches import Sampling
-from dpaudit.checks.probes import gauge, gradients, pilots, single
+from dpaudit.checks.diagnosis import Sampling
+from dpaudit.checks.probes import gauge, gradients, single
 from dpaudit.checks.probes.base import MembershipProbe, Setting
 from dpaudit.checks.probes.gauge import GaugeProbe
 from dpaudit.core.events import GaussianEvent
@@ -30,14 +29,13 @@ Plan = list[tuple[MembershipProbe, int]]
 class Suite(ABC):
     """The probes for one claim. Each keeps its weight whether or not it is run."""
 
-    watch: ClassVar[pilots.Watch]
     claimed: ClaimSettings
     setting: Setting
     asked_runs: int | None
     """The user's number of runs for the first probe with coins."""
 
-    def pilot(self, runner: Runner) -> piloting.Piloted:
-        return piloting.of_any_training(runner, self.setting)
+    @abstractmethod
+    def pilot(self, runner: Runner) -> piloting.Piloted: ...
 
     def gauges(self, seeded: bool) -> list[GaugeProbe]:
         """The gauges, if the claim allows any. The first is then the main test.
@@ -51,7 +49,7 @@ class Suite(ABC):
         return []
 
     @abstractmethod
-    def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
+    def plan(self, seeded: bool, brief: bool) -> Plan:
         """The probes with coins. `brief` says that the gauge has measured the noise well."""
 
     @property
@@ -103,8 +101,6 @@ class Suite(ABC):
 class FirstOrder(Suite):
     """For code that clips per-record gradients."""
 
-    watch = pilots.Watch(first_order=True)
-
     def pilot(self, runner: Runner) -> piloting.Piloted:
         return piloting.of_first_order(runner, self.setting)
 
@@ -137,7 +133,7 @@ class FirstOrder(Suite):
             for kind in (*kinds, gauge.SequenceWeights, gauge.SequenceBiases)
         ]
 
-    def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
+    def plan(self, seeded: bool, brief: bool) -> Plan:
         first, few = (1, 1) if seeded else (self.runs, self._few)
         if brief and not self.asked_runs:
             first = math.ceil(first / 8)
@@ -184,7 +180,8 @@ class FirstOrder(Suite):
 class ZerothOrder(Suite):
     """For code that clips loss differences. Its noise is too irregular to compare in one run."""
 
-    watch = pilots.Watch(first_order=False)
+    def pilot(self, runner: Runner) -> piloting.Piloted:
+        return piloting.of_zeroth_order(runner, self.setting)
 
     @property
     def copies(self) -> int:
@@ -211,8 +208,8 @@ class ZerothOrder(Suite):
         significance = single.SteepLoss.views[0].weight * self.claimed.false_alarm
         return claims.models_needed(design / 0.6, claim.curve.for_group(self.copies), significance)
 
-    def plan(self, seeded: bool, brief: bool, input_scale: float) -> Plan:
-        scale, runs = input_scale if 1e-6 < input_scale < 1 else 1.0, self.buffer_runs
+    def plan(self, seeded: bool, brief: bool) -> Plan:
+        scale, runs = self.setting.input_scale, self.buffer_runs
         if not self.asked_runs and self._needed and self._needed <= _MOST_DEFAULT_RUNS:
             runs = max(runs, self._needed)
         return [(single.SteepLoss(self.copies, scale), 2 if seeded else runs)]

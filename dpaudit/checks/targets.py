@@ -34,6 +34,9 @@ _FEWER = (
     "from its input, and keep the noise multiplier, sampling rate and steps. The claim depends on "
     "those alone."
 )
+_A_COMMAND = "a command runs out of sight"
+PairedRuns = Callable[..., Evidence | str]
+"""Makes a function's paired runs, given its code, form, records, claim, seed and time limit."""
 
 
 class Options(Settings):
@@ -71,6 +74,7 @@ def of(
     claimed: ClaimSettings,
     options: Options,
     execution: Execution,
+    paired: PairedRuns,
 ) -> Target:
     if (train is None) == (options.command is None):
         raise AuditError("check: give either FILE.py:FUNCTION, SCRIPT.py, or --command.")
@@ -80,17 +84,19 @@ def of(
         prepare = functools.partial(command.server, words, timeout, options.seed)
         # The command's own limit comes first, so that its output can be shown.
         files = [word for word in words if os.path.isfile(word)]
-        return Target(
-            "command", files, "", *_probed(prepare, timeout + 60, claimed, options, execution)
-        )
+        probed = _probed(prepare, timeout + 60, claimed, options, execution, lambda: _A_COMMAND)
+        return Target("command", files, "", *probed)
     code = train if callable(train) else str(train)
     name = code if isinstance(code, str) else getattr(code, "__name__", "train")
     digest = source_digest(_file(code.rpartition(":")[0]) if isinstance(code, str) else code)
     prepare = functools.partial(arrays.server if options.arrays else _on_torch, code, options.seed)
     libraries = ("dp-accounting",) if options.arrays else ("torch", "dp-accounting")
-    return Target(
-        name, [code], digest, *_probed(prepare, timeout, claimed, options, execution), libraries
+    form = "arrays" if options.arrays else options.mechanism
+    once = functools.cache(
+        lambda: paired(code, form, options.records, claimed, options.seed, timeout)
     )
+    probed = _probed(prepare, timeout, claimed, options, execution, once)
+    return Target(name, [code], digest, *probed, libraries)
 
 
 def _file(name: str) -> Path:
@@ -100,7 +106,12 @@ def _file(name: str) -> Path:
 
 
 def _probed(
-    prepare: Prepare, timeout: float, claimed: ClaimSettings, options: Options, execution: Execution
+    prepare: Prepare,
+    timeout: float,
+    claimed: ClaimSettings,
+    options: Options,
+    execution: Execution,
+    paired: function.Paired,
 ) -> tuple[Executor, Callable[[Runner], tuple[Evidence, Claim]]]:
     dense = options.arrays or options.command is not None
     most = min(_MOST_RECORDS, memory.capacity() // _BYTES_PER_RECORD)
@@ -114,7 +125,7 @@ def _probed(
     suite = SUITES[options.mechanism](claimed, Setting(options.records, dense), options.runs)
     workers = min(loky.cpu_count(), 2 if dense and options.records > 2000 else 8)
     executor = execution.for_user_code(Isolated(prepare), workers, timeout)
-    return executor, lambda runner: (function.evidence(runner, suite, claim), claim)
+    return executor, lambda runner: (function.evidence(runner, suite, claim, paired), claim)
 
 
 def _on_torch(code: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]:

@@ -55,6 +55,9 @@ def check(
         str | None,
         Option(metavar="COLUMN", help="Each row's user in --data. The claim is then about users."),
     ] = None,
+    processes: Annotated[
+        int | None, Option(help="Start a script in this many processes, as torchrun would.")
+    ] = None,
     release: Annotated[
         list[Path] | None,
         Option(help="A file or folder of the script's that is published. Repeat it."),
@@ -104,6 +107,7 @@ def check(
         strict=strict,
         data=data,
         unit=unit,
+        processes=processes,
         release=release or (),
         keep=keep,
         accept=accept or (),

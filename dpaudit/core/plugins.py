@@ -6,6 +6,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -79,7 +80,7 @@ def _import(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # So that the file can import its neighbours.
     try:
-        exec(compile(source, path, "exec"), vars(module))
+        exec(SourceFileLoader(name, str(path)).source_to_code(source, str(path)), vars(module))
     except BaseException:
         del sys.modules[name]
         raise

@@ -102,6 +102,7 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
         experiment.threat_model,
         recipe.mechanism.adjacency,
         assumptions,
+        unit=recipe.mechanism.event(experiment).unit,
         warnings=[*_warnings(job, len(first), recipe.general.models), *why_little],
         read=[] if experiment.task.synthetic else experiment.task.split.private.read,
         findings=_findings(runs),

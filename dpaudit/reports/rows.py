@@ -85,7 +85,7 @@ def comparisons(result: Outcome) -> list[Comparison]:
                 f"{sure} interval; {auc.condition}",
             )
         )
-    return found
+    return [*found, Comparison("Privacy unit", f"one {result.unit}", "")]
 
 
 def _noise(result: Outcome) -> list[Comparison]:
@@ -125,7 +125,7 @@ def significance(result: Outcome | Collection) -> str:
         f"{result.false_alarm:g} or less."
     )
     if result.verdict == "violated" and result.p_value > result.false_alarm:
-        words += " This one is refuted by an inspection, which needs no test."
+        words += " This one is refuted by a measurement, which needs no test."
     return words
 
 

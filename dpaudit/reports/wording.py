@@ -52,6 +52,8 @@ def explanation(result: Outcome | Collection) -> str:
     if isinstance(result, Collection):
         return _of_collection(result)
     words = [_of_outcome(result)]
+    if result.unit != "record":
+        words.append(f"The privacy unit is one {result.unit}.")
     if result.accepted:
         words.append(f"Accepted: {', '.join(result.accepted)}.")
     if unchecked := [name for name, status in result.premises.items() if status == "not-checked"]:
@@ -106,6 +108,7 @@ def _of_outcome(result: Outcome) -> str:
             "one run" if result.models == 1 else f"{result.models} runs"
         )
     if result.verdict == "violated" and (result.p_value or 0) > result.false_alarm:
+        attack = "Paired runs of the code" if result.probes else attack
         return " ".join(filter(None, [f"{attack} refuted {stated}.", result.cause, proven]))
     if result.verdict == "violated":
         words = (

@@ -25,11 +25,13 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _outcome(stored: dict[str, Any]) -> dict[str, Any]:
-    """0.1 stored no `kind`, and none before 0.3 its method, or if its Gaussian figure applies."""
+    """0.1 stored no `kind`, and none before 0.3 its method, its unit, or if it is Gaussian."""
     applies = stored.get("epsilon_gaussian_condition", GAUSSIAN_CONDITION) == GAUSSIAN_CONDITION
     applies &= (stored.get("claim") or {}).get("kind") != "epsilon"
     is_inspection = stored.get("canaries") == 0 and stored.get("gauge") is None
     found = {"kind": _kind(stored), "epsilon_gaussian_applies": applies}
+    if ((stored.get("recipe") or {}).get("mechanism") or {}).get("name") in ("normec", "clip21"):
+        found["unit"] = "client"
     return found | {"method": "inspections" if is_inspection else "attack"} | stored
 
 

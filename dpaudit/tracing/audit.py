@@ -15,10 +15,10 @@ from dpaudit.results import provenance, redaction
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.store import Place, Store
-from dpaudit.tracing import evidence
+from dpaudit.tracing import evidence, refusals
 from dpaudit.tracing.experiments import Experiments
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import Plan
+from dpaudit.tracing.ledger import MOST_PROCESSES, Plan
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
 
@@ -33,6 +33,7 @@ class Options(Settings):
     release: list[str] = []
     keep: bool = False
     stop_after: int | None = Field(None, ge=1)
+    processes: int | None = Field(None, ge=1, le=MOST_PROCESSES)
     runs: int | None = Field(None, ge=1, le=1000)
     seed: int = Field(0, ge=0)
     timeout: float | None = Field(None, gt=0)
@@ -51,6 +52,7 @@ def conduct(
     if execution.scheduler is not None:
         raise AuditError("--scheduler: a script's runs are pinned to each other, and run here.")
     script, data = _file(name, "check"), options.data and _file(options.data, "--data")
+    refusals.require_watchable(script)
     if options.unit and not data:
         raise AuditError(
             "--unit names a column of the file that --data gives. Without a file, say "
@@ -77,6 +79,7 @@ def conduct(
             launcher.scratch,
             real=options.keep,
             stop_after=options.stop_after,
+            processes=options.processes,
             data_file=data or None,
             unit=options.unit,
             released=tuple(map(Path, options.release)),

@@ -54,7 +54,7 @@ def _unusual_size(watch: Ledger, step: Step, delta: float, is_large: bool) -> in
     """The extreme size that some batch of the training reaches with ten times delta's chance."""
     if not step.is_sampled or len(step.tables) != 1:
         return 0
-    law = stats.binom(watch.tables[step.tables[0]].size, step.rate)
+    law = stats.binom(step.population, step.rate)
     chance = min(0.5, 10 * delta / len(watch.steps))
     return max(2, int(law.isf(chance) if is_large else law.ppf(chance)))
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from dpaudit.accountants import schedules
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import up
@@ -187,7 +189,8 @@ def _measurement(ran: Mechanism, is_measured: bool, fault: Fault | None) -> Meas
     value = 1 / typical if typical else math.inf
     least = min(value, *(one.least for one in ran.measured)) if shifts.is_bounded else 0.0
     limit = 1 + slack
-    return Measurement(runs, value, (least, value * limit), 1 / limit**2)
+    rate, steps = float(np.mean(ran.rates or [1.0])), len(ran.whole.steps)
+    return Measurement(runs, value, (least, value * limit), 1 / limit**2, (min(1.0, rate), steps))
 
 
 def _warnings(runs: Runs) -> Iterator[str]:
@@ -205,7 +208,7 @@ def _warnings(runs: Runs) -> Iterator[str]:
             "steps. The later ones were watched, but no record was left out of them."
         )
     if watch.is_interpreted:
-        yield "JAX's programs were run one operation at a time, so XLA is trusted to agree with that."
+        yield "JAX's programs were run one operation at a time, so XLA is trusted to agree."
     if watch.is_compiled:
         yield "The script ran uncompiled, so torch.compile is trusted to keep its meaning."
     if not watch.is_sealed or (reference and not reference.is_sealed):

@@ -35,7 +35,7 @@ class Experiments:
     def run(self) -> Runs:
         """Every run. A real one comes last, so that the others do not find its files."""
         first = replace(
-            self.plan, seed=None, real=False, name="trial" if self.plan.real else "watch"
+            self.plan, seed=None, real=False, name="trial" if self.plan.real else self.plan.name
         )
         watch = self._required(first)
         if is_plain := not watch.steps and bool(watch.noised_statistic) and not watch.has_backward:
@@ -62,6 +62,8 @@ class Experiments:
         watch, cores = runs.watch, loky.cpu_count()
         fitting = 1 if watch.on_accelerator else memory.capacity() // (2 * watch.peak_bytes + 1)
         self.launcher.workers = self.workers or max(1, min(cores, 2, fitting))
+        if watch.processes > 1:  # Two runs would ask for the same port.
+            self.launcher.workers = 1
         sites = {key[0] for step in watch.steps for key in step.batches}
         base = replace(
             self.plan,
@@ -71,6 +73,7 @@ class Experiments:
             samplers=frozenset(sites or watch.poisson),
             release_places=frozenset(watch.release_places),
             private=runs.private,
+            apart=watch.apart,
             per_record=frozenset(watch.per_record),
             pins_weights=not all(step.is_sampled or step.bin for step in watch.steps),
             keeps_shapes=watch.is_interpreted and watch.has_backward and not watch.has_modules,
@@ -185,7 +188,7 @@ class Experiments:
                     rows={},
                     is_unusual=False,
                 )
-            if rows := design.same_records(pair):
+            if pair.reference.processes == 1 and (rows := design.same_records(pair)):
                 pair = self._one(pair.plan, pair.reference, "one-record", rows=rows)
             runs.replaced.append(pair)
             if not (pair.other.failure or preprocessing.may_be_a_random_split(pair)):

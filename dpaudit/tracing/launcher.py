@@ -16,7 +16,7 @@ import psutil
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
-from dpaudit.tracing.ledger import Ledger, Plan
+from dpaudit.tracing.ledger import Ledger, Plan, Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
 Start = Callable[[Plan], int]
@@ -50,7 +50,16 @@ class _Running:
 
     @property
     def steps(self) -> int:
-        return int(self.progress[:20] or 0)
+        return max((one.steps for one in Progress.of_all(self.progress)), default=0)
+
+    @property
+    def hanging(self) -> str:
+        """Words on the rank that others wait for."""
+        waiting = [one.is_waiting for one in Progress.of_all(self.progress)[1:]]
+        is_known = any(waiting) and not all(waiting)
+        return (
+            f" Its rank {waiting.index(False)} hangs, and others wait for it." if is_known else ""
+        )
 
     def is_over(self) -> bool:
         with contextlib.suppress(psutil.Error):
@@ -60,7 +69,8 @@ class _Running:
     def kill(self) -> None:
         with contextlib.suppress(psutil.Error):
             for one in (*self.process.children(recursive=True), self.process):
-                one.kill()
+                with contextlib.suppress(psutil.Error):
+                    one.kill()
 
 
 @dataclass
@@ -115,8 +125,8 @@ class Launcher:
                 return None
             run.kill()
             return Ledger(
-                failure=f"The script made no progress for {self.timeout:g} s, and timed out. "
-                "--timeout sets that limit."
+                failure=f"The script made no progress for {self.timeout:g} s, and timed out."
+                f"{run.hanging} --timeout sets that limit."
             )
         isolation.remove(plan.file("sandbox"))
         if not plan.file("ledger").exists():

@@ -1,5 +1,6 @@
 """What one run of a script is asked to do, and what it recorded, as plain values."""
 
+import struct
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,9 @@ Key = tuple[str, int]
 """A batch, as the place in the code that drew it and its number there. It is alike in every run."""
 ALL = "all"
 """In a key, the place of a step for which no sampler was seen: it may hold every record."""
+MOST_PROCESSES = 16
+RETURNED = "returned.pt"
+"""The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
 Change = Literal["all", "copies", "trained", "records", "same-labels", "unit"]
@@ -32,6 +36,23 @@ class Source(NamedTuple):
     protects two sums; or noise that is shared in a way that is not followed."""
     name: Any = None
     line: str = ""
+
+
+class Progress(NamedTuple):
+    """How far one process of a run is."""
+
+    steps: int
+    operations: int
+    is_waiting: bool
+    """Whether it waits for another rank."""
+
+    def packed(self) -> bytes:
+        return struct.pack("qqq", *self)
+
+    @classmethod
+    def of_all(cls, packed: bytes) -> list["Progress"]:
+        """That of the script's own process, and then of each rank."""
+        return [cls(*one) for one in struct.iter_unpack("qqq", packed)]
 
 
 class Bin(NamedTuple):
@@ -82,6 +103,10 @@ class Plan:
     """Whether it runs in the real folder, and not in the sandbox."""
     stop_after: int | None = None
     threads: int | None = None
+    processes: int | None = None
+    """The ranks to start, as torchrun would."""
+    apart: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The samplers for which several ranks have their own batches, with those ranks."""
     data_file: Path | None = None
     unit: str | None = None
     """The column of that file which names each row's user."""
@@ -150,11 +175,15 @@ class Step:
     rate: float | None = None
     """The rate of the Poisson draws behind its batches, if there is one behind each."""
     size: int = 0
+    population: int = 0
+    """The records that one rank's draw chooses from."""
     bin: Bin | None = None
     index: int = 0
     """Its place among the run's steps."""
     repeats: int = 1
     """The most times that it holds one record."""
+    norms: int = 0
+    """The fewest norms that one place took of its batch. It is counted in the first steps."""
     rounds: int = 1
     """How often its batch was used, each time on weights that the last use had changed."""
     chain: int = 0
@@ -207,6 +236,8 @@ class Table:
     """Its rows in `root`."""
     uses: np.ndarray | None = None
     """The steps that each record was in."""
+    taken: np.ndarray | None = None
+    """The records that this rank ever picked, if it keeps only a part of what it draws."""
     disjoint_steps: int = 0
     """The steps before any record was used again."""
     digests: np.ndarray | None = None
@@ -331,5 +362,20 @@ class Ledger:
     on_accelerator: bool = False
     is_sealed: bool = True
     """Whether the kernel kept it from changing any file."""
+    processes: int = 1
+    drawn: dict[str, tuple[bytes, int | None]] = field(default_factory=dict)
+    """A digest of all that each sampler drew on one rank, and its seed."""
+    apart: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The samplers for which several ranks have their own batches, with those ranks."""
+    tied_draw: str = ""
+    """The line of such a sampler, if ranks seed it alike."""
+    shared_noise: tuple[bool, str] | None = None
+    """Whether two ranks add the very same noise to different sums, or only overlap; and where."""
+    joins_gradients: bool = False
+    """Whether gradients of several ranks' batches meet in one sum."""
+    copies: tuple[int, int] = (1, 1)
+    """The least and the most ranks whose own Poisson draws can pick one record."""
+    shared_records: int = 0
+    """A few records that are equal to another rank's."""
     libraries: tuple[str, ...] = ()
     failure: str | None = None

@@ -59,6 +59,8 @@ class Measurement:
     interval: tuple[float, float] | None = None
     """What rounding, and records that were not tried, leave open."""
     detectable_ratio: float | None = None
+    sampling: tuple[float, int] | None = None
+    """The mean sampling rate, and the number of steps."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +72,9 @@ class Evidence:
     threat_model: str
     adjacency: str | None = None
     assumptions: Sequence[str] = ()
+    warnings: Sequence[str] = ()
     unit: str = "record"
     """What the claim protects."""
-    warnings: Sequence[str] = ()
     read: Sequence[str] = ()
     """What was read from the user's files."""
     findings: Sequence[str] = ()

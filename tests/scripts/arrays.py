@@ -3,7 +3,6 @@
 With none, it is correct, with noise 0.8, rate 0.05 and 14 steps.
 """
 
-# ruff: noqa: NPY002
 import pickle
 import random
 import sys

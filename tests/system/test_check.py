@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 import trainers
-from helpers import InProcess, cli
+from helpers import cli
+from routes import check_function
 
 import dpaudit
 from dpaudit import AuditError
@@ -22,27 +23,22 @@ FLAGS = ["--records", 1000, "--noise-multiplier", 1, "--sample-rate", 0.1, "--st
 RUNS = {"running statistics": 32}
 
 
-@pytest.fixture
-def check(monkeypatch):
-    """Trains in this process, which saves starting two others for every trainer."""
-
-    monkeypatch.setattr("dpaudit.execution.options.Sandbox", InProcess)
-    return lambda train, **options: dpaudit.check(
-        train, **CLAIM | {"runs": 16, "progress": False} | options
-    )
+def check(train, **options):
+    return check_function(train, **CLAIM | {"runs": 16} | options)
 
 
 @pytest.mark.parametrize("name", trainers.CORRECT)
-def test_correct_code_is_consistent(check, name):
+def test_correct_code_is_consistent(name):
     longer = {"steps": 50} if "adam" in name else {}  # Adam's first steps keep only the signs.
-    result = check(functools.partial(trainers.CORRECT[name], **longer), **longer)
+    result = check(functools.partial(trainers.CORRECT[name], **longer), paired=True, **longer)
+    assert set(result.premises.values()) == {"holds"}
     assert result.verdict == "consistent" and not result.warnings
     assert "clipped" not in str(result.findings) and max(p.runs for p in result.probes) <= 16
     assert result.apparent_noise_multiplier == pytest.approx(1, rel=0.25)
 
 
 @pytest.mark.parametrize("name", trainers.BROKEN)
-def test_each_fault_is_violated_and_explained(check, name):
+def test_each_fault_is_violated_and_explained(name):
     train, probe, words = trainers.BROKEN[name]
     result = check(train, runs=RUNS.get(name, 16))
     assert result.verdict == "violated"
@@ -58,7 +54,7 @@ def own_start(model, dataset, noise):
 @pytest.mark.parametrize(
     ("noise", "verdict"), [(0.6, "consistent"), (0.51, "violated"), (0.0, "violated")]
 )
-def test_a_real_claim_whatever_the_start(check, noise, verdict):
+def test_a_real_claim_whatever_the_start(noise, verdict):
     train = functools.partial(own_start, noise=noise)
     result = check(train, noise_multiplier=0.6, sample_rate=0.01, steps=100, runs=None)
     assert result.verdict == verdict and result.detectable_noise_ratio > 0.87
@@ -66,12 +62,12 @@ def test_a_real_claim_whatever_the_start(check, noise, verdict):
     assert verdict == "consistent" or "probe 'gauge' failed" in result.cause
 
 
-def test_excess_noise_is_named(check):
+def test_excess_noise_is_named():
     result = check(functools.partial(trainers.by_hand, noise=100.0), runs=4)
     assert result.verdict == "inconclusive" and "far more noise than claimed" in result.cause
 
 
-def test_clipping_after_the_sum_needs_opposed_batch_mates(check):
+def test_clipping_after_the_sum_needs_opposed_batch_mates():
     """It takes hundreds of runs, so the training here is short."""
     train = functools.partial(trainers.by_hand, fault="clip the sum", noise=2.0, rate=0.5, steps=4)
     result = check(train, records=100, noise_multiplier=2.0, sample_rate=0.5, steps=4, runs=100)
@@ -79,45 +75,54 @@ def test_clipping_after_the_sum_needs_opposed_batch_mates(check):
     assert result.probes[-1].runs < 2800  # It stopped once it was decided.
 
 
-def test_a_seeded_generator_is_named_and_its_runs_count_once(check):
+def test_a_seeded_generator_is_named_and_its_runs_count_once():
     result = check(functools.partial(trainers.by_hand, fault="seeded"))
     assert result.verdict == "inconclusive" and "same noise" in result.warnings[0]
     assert {probe.runs for probe in result.probes} == {1}
 
 
-def test_shuffling_is_inconclusive_and_stock_opacus_has_findings(check):
-    result = check(functools.partial(trainers.with_opacus, fault="shuffling"), runs=8)
-    assert result.verdict == "inconclusive" and "assumes Poisson" in result.cause
-    assert [one.name for one in result.inspections if not one.holds] == ["sampling"]
+def test_shuffling_is_violated_and_stock_opacus_has_findings():
+    result = check(functools.partial(trainers.with_opacus, fault="shuffling"), runs=8, paired=True)
+    assert result.verdict == "violated" and "The code shuffles" in result.cause
+    assert result.premises["sampling"] == "fails" and "Paired runs of the code" in str(result)
     assert [
         words for words in ("NaN", "BatchNorm1d", "divisor") if words not in str(result.findings)
     ] == []
 
 
 @pytest.mark.parametrize("fault", [None, "skip empty", "redraw empty"])
-def test_empty_batches_must_get_their_noise(check, fault):
+def test_empty_batches_must_get_their_noise(fault):
     train = functools.partial(
         trainers.by_hand, fault=fault, rate=0.04, steps=50, optimizer="momentum"
     )
-    result = check(train, records=25, sample_rate=0.04, steps=50, runs=1)
+    result = check(train, records=25, sample_rate=0.04, steps=50, runs=1, paired=True)
     assert ("empty batches" in (result.cause or "")) == (fault is not None)
-    assert all(one.holds for one in result.inspections) == (fault is None)
+    assert (result.premises["sampling"] == "holds") == (fault is None)
 
 
-def test_a_violation_names_the_empty_batches_too(check):
-    train = functools.partial(
-        trainers.by_hand, fault="redraw empty", noise=0.2, rate=0.04, steps=50
-    )
-    result = check(train, records=25, sample_rate=0.04, steps=50, runs=8)
-    assert result.verdict == "violated" and "empty batches" in result.cause
+def test_what_no_probe_can_see_is_violated_by_paired_runs():
+    result = check(functools.partial(trainers.by_hand, noise=0.99), runs=2, paired=True)
+    assert result.verdict == "violated" and "a multiplier of 0.99" in result.cause
 
 
-def test_every_model_that_is_trained_counts(check):
-    result = check(trainers.best_of_three, runs=1)
-    assert result.verdict == "inconclusive" and "3.0 times the claimed 10" in result.cause
+def test_noise_that_paired_runs_cannot_follow_is_left_to_the_probes():
+    result = check(functools.partial(trainers.by_hand, fault="own bytes"), paired=True)
+    assert result.verdict == "consistent" and result.premises["sampling"] == "not-checked"
+    assert "no Gaussian noise was seen" in result.warnings[-1]
 
 
-def test_a_probe_that_the_code_cannot_take_is_left_out_and_named(check):
+def test_another_language_is_shown_the_adapter():
+    Path("train.R").write_text("library(torch)")
+    with pytest.raises(AuditError, match=r"(?s)no Python script.*--command 'PROGRAM"):
+        dpaudit.check("train.R")
+
+
+def test_every_model_that_is_trained_counts():
+    result = check(trainers.best_of_three, runs=1, paired=True)
+    assert result.verdict == "violated" and "private data decide" in result.cause
+
+
+def test_a_probe_that_the_code_cannot_take_is_left_out_and_named():
     def train(model, dataset):
         assert dataset.tensors[1].eq(0).sum() != 1, "Cannot stratify."
         return trainers.by_hand(model, dataset)
@@ -126,17 +131,17 @@ def test_a_probe_that_the_code_cannot_take_is_left_out_and_named(check):
     assert result.verdict == "consistent" and "left out: lone" in result.warnings[0]
 
 
-def test_a_loop_with_its_own_model_is_pointed_to_the_gauge(check):
+def test_a_loop_with_its_own_model_is_pointed_to_the_gauge():
     with pytest.raises(AuditError, match=r"(?s)shapes cannot be multiplied.*own_loop\.py"):
         check(lambda model, dataset: trainers.by_hand(torch.nn.Linear(5, 2), dataset))
 
 
-def test_a_claim_of_one_epsilon(check):
+def test_a_claim_of_one_epsilon():
     claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 2.86}
-    weak = check(trainers.by_hand, **claim)
+    weak = check(trainers.by_hand, paired=True, **claim)
     assert weak.verdict == "inconclusive" and "--sample-rate and --steps" in weak.cause
     assert check(trainers.by_hand, noise_multiplier=None, epsilon=2.86).verdict == "consistent"
-    quarter = check(functools.partial(trainers.by_hand, noise=0.25), **claim)
+    quarter = check(functools.partial(trainers.by_hand, noise=0.25), paired=True, **claim)
     assert quarter.verdict == "violated"
     assert quarter.apparent_noise_multiplier == pytest.approx(0.25, rel=0.1)
 
@@ -147,19 +152,19 @@ def test_a_claim_of_one_epsilon(check):
         ({}, "consistent"),
         ({"noise": 1.0}, "violated"),
         ({"clipped": False}, "violated"),
-        ({"shuffled": True}, "inconclusive"),
+        ({"shuffled": True}, "violated"),
     ],
 )
-def test_zeroth_order_code(check, options, verdict):
+def test_zeroth_order_code(options, verdict):
     train = functools.partial(trainers.dpzero, **{"noise": 3.0} | options)
-    result = check(train, mechanism="zeroth-order", noise_multiplier=3.0, runs=None)
+    result = check(train, mechanism="zeroth-order", noise_multiplier=3.0, runs=None, paired=True)
     assert result.verdict == verdict, result.cause
 
 
 @pytest.mark.parametrize(
     "claim", [{}, {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 1.0}]
 )
-def test_code_that_learns_nothing_is_inconclusive(check, claim):
+def test_code_that_learns_nothing_is_inconclusive(claim):
     result = check(lambda model, dataset: model, **claim)
     assert result.verdict == "inconclusive" and "no power" in result.cause
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, InProcess, cli, cli_json
+from helpers import ROOT, cli, cli_json
+from routes import check_function
 
 import dpaudit
 from dpaudit import AuditError
@@ -44,11 +45,10 @@ def by_numpy(parameters, records, prepare=lambda x: x):
 
 @pytest.fixture
 def check(monkeypatch):
-    monkeypatch.setattr("dpaudit.execution.options.Sandbox", InProcess)
     monkeypatch.setattr("dpaudit.reports.page.write", lambda result, points, folder: folder)
     STATE.clear()
     options = CLAIM | {"arrays": True, "runs": 16, "progress": False}
-    return lambda train=by_numpy, **more: dpaudit.check(train, **options | more)
+    return lambda train=by_numpy, **more: check_function(train, **options | more)
 
 
 @pytest.mark.parametrize("probe", [gradients.Spread(), gradients.Tensors(), gradients.Biases()])
@@ -154,8 +154,13 @@ def test_bad_input_is_named(check, options, message):
         check(**options)
 
 
-def test_assert_private_takes_arrays(check):
-    assert assert_private(by_numpy, arrays=True, runs=8, **CLAIM).verdict == "consistent"
+def test_assert_private_takes_arrays_and_they_get_paired_runs():
+    STATE.clear()
+    result = assert_private(by_numpy, arrays=True, runs=8, workers=1, **CLAIM)
+    assert set(result.premises.values()) == {"holds"}
+    STATE["noise"] = 0.79
+    result = check_function(by_numpy, paired=True, arrays=True, runs=2, **CLAIM)
+    assert result.verdict == "violated" and "a multiplier of 0.79" in result.cause
 
 
 def test_a_finished_check_is_never_reused(check):

@@ -63,7 +63,8 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
         (by_hand, "marked accuracy most-accurate", None, "Decide on public data"),
         (by_hand, "real-size", "noise", "its real size"),
         (by_hand, "batch-clip", "noise", "scale of the noise"),
-        (by_hand, "micro-means", "sensitivity", "times the clip norm"),
+        (by_hand, "micro-means", "sensitivity", "means of microbatches"),
+        (by_hand, "differences", "noise", "Steps share their noise"),
         (by_hand, "mixup", "sensitivity", "times the clip norm"),
         (by_hand, "by-user", "sensitivity", "times the clip norm"),
         (by_hand, "truncate=20", "sensitivity", "times the clip norm"),
@@ -131,8 +132,7 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
     ("run", "switches", "cause"),
     [
         *((by_hand, form, "no fresh Gaussian") for form in ("broadcast", "integer", "overwritten")),
-        *((by_hand, form, "no fresh Gaussian") for form in ("uniform", "numpy-noise")),
-        (by_hand, "differences", "shared among entries or steps"),
+        (by_hand, "uniform", "no fresh Gaussian"),
         (by_hand, "nan", "NaN"),
         (by_hand, "bounded", "No bound was found"),
         (by_hand, "perturb-output", "Poisson sampling"),
@@ -296,8 +296,9 @@ def test_a_script_on_a_device(switches, verdict, monkeypatch):
         ("1 / 0", "ZeroDivisionError"),
         ("import os; os._exit(0)", "ended its process"),
         ("import time; time.sleep(60)", "no progress for 2 s"),
-        ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", "Only one process"),
-        ("import torch; torch.distributed.init_process_group('gloo')", "Only one process"),
+        ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", "trained nothing"),
+        ("import torch; torch.distributed.init_process_group('gloo')", "give --processes N"),
+        ("import tensorflow as tf; tf.GradientTape()", "(?s)TensorFlow cannot be.*--command"),
     ],
 )
 def test_a_script_without_a_verdict_says_why(source, message):

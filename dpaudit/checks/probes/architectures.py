@@ -109,28 +109,4 @@ class Sequence:
     """Whether the push is on the layer's bias, and not on its weight."""
 
 
-@dataclass(frozen=True)
-class Watched:
-    """A model that notes each batch. A record's signs spell its index, and then a fixed pattern.
-
-    A first-order trainer's batches are noted when a gradient reaches them.
-    """
-
-    bits: ClassVar[int] = 32
-    pattern: ClassVar[int] = 0b10010110 << 24
-    weights: ClassVar[int] = 1024
-    size: ClassVar[float] = 1e3
-    first_order: bool
-
-    def records(self, count: int) -> np.ndarray:
-        codes = np.arange(count) | self.pattern
-        signs = np.stack([codes >> bit & 1 == 1 for bit in range(self.bits)], axis=1)
-        return np.where(signs, np.float32(self.size), np.float32(-self.size))
-
-    def indices(self, batch: np.ndarray) -> np.ndarray:
-        """The indices of the rows of `batch` that are records."""
-        codes = (batch > 0) @ (1 << np.arange(self.bits))
-        return codes[codes >> 24 == self.pattern >> 24] ^ self.pattern
-
-
-Architecture = Gates | Slope | Pushed | Sequence | Watched
+Architecture = Gates | Slope | Pushed | Sequence

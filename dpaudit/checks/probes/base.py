@@ -36,6 +36,8 @@ class Setting:
     dense: bool = False
     """Whether the code takes each record as its whole gradient, with no model and no label."""
     sizes: Sizes = field(default_factory=Sizes)
+    input_scale: float = 1.0
+    """The factor by which the code shrinks its inputs, where the canary must make up for that."""
 
     @property
     def most_weights(self) -> int:
@@ -62,18 +64,6 @@ class Training:
     """The parameters to begin from, for code on plain arrays."""
 
 
-class SeenBatch(NamedTuple):
-    rows: int
-    indices: np.ndarray
-    """The records among its rows."""
-    changed: bool
-    """Whether the weights have changed since the last batch. If not, both are of one step."""
-    moved: float
-    """The squared distance that the weights with no gradient have moved since then."""
-    scale: float
-    """The size of its inputs, over that of the records."""
-
-
 @dataclass(frozen=True)
 class Weights:
     """The model that the user's code returned."""
@@ -82,8 +72,8 @@ class Weights:
     """The architecture's parameters, in their order."""
     added: np.ndarray
     """Every other number in it, in one vector."""
-    batches: list[SeenBatch]
-    """The batches that passed through it, if it was watched."""
+    largest_input: float = 0.0
+    """The largest feature that it was called with, if noted."""
     start: np.ndarray | None = None
     """Its pushed weights in the first forward pass, if noted. The code may have reset them."""
 

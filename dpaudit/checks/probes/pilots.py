@@ -1,15 +1,11 @@
 """Probes with no coins. They observe the code, and test nothing."""
 
-import itertools
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Gates, Slope, Watched
-from dpaudit.checks.probes.base import Probe, SeenBatch, Trial
-
-_FOLLOWED = 1024  # The records whose uses are kept.
+from dpaudit.checks.probes.architectures import Gates, Slope
+from dpaudit.checks.probes.base import Probe, Trial
 
 
 class Pilot(Probe):
@@ -52,47 +48,14 @@ class Start(Probe):
         return {"kept": np.mean(final * signs > 0) > 0.6}
 
 
-@dataclass
-class _Step:
-    indices: np.ndarray
-    moved: float
-    passes: int = 1
+class Scale(Probe):
+    """Features of a known size, to learn how the code scales its inputs."""
 
-
-@dataclass(frozen=True)
-class Watch(Probe):
-    """Records that the model can tell apart, so that it can say which each step used."""
-
-    name = "watch"
-    first_order: bool
+    name = "scale"
 
     def run(self, trial: Trial) -> dict[str, Any]:
-        model, records = Watched(self.first_order), trial.setting.records
-        batches = trial.train(model, model.records(records), shuffled=False).batches
-        steps = self._steps(batches, records)
-        indices = np.concatenate([np.zeros(0, int), *(step.indices for step in steps)])
-        return {
-            "sizes": np.array([len(step.indices) for step in steps], int),
-            "moves": np.array([step.moved for step in steps]),
-            "uses": np.bincount(indices, minlength=records)[: min(records, _FOLLOWED)],
-            "granule": np.gcd.reduce(np.array([batch.rows for batch in batches], int)),
-            "scale": max((batch.scale for batch in batches), default=0),
-        }
-
-    def _steps(self, batches: list[SeenBatch], records: int) -> list[_Step]:
-        """A step is the batches at one set of weights, and any repeats of them at others."""
-        steps: list[_Step] = []
-        starts = [i for i, batch in enumerate(batches) if batch.changed or i == 0]
-        for start, end in itertools.pairwise([*starts, len(batches)]):
-            indices = np.unique(np.concatenate([batch.indices for batch in batches[start:end]]))
-            if not len(indices) and batches[start].rows:  # Other data, such as public records.
-                continue
-            if steps and 0 < len(indices) < records and np.array_equal(indices, steps[-1].indices):
-                steps[-1].passes += 1
-            else:
-                steps.append(_Step(indices, batches[start].moved))
-        # A zeroth-order step reads its batch at two points or more, and an evaluation at one.
-        return [step for step in steps if self.first_order or step.passes > 1]
+        x = np.full((trial.setting.records, Slope.features), 1e3)
+        return {"scale": trial.train(Slope(), x).largest_input / 1e3}
 
 
 class Infinite(Probe):

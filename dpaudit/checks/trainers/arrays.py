@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Sequence, Watched
+from dpaudit.checks.probes.architectures import Sequence
 from dpaudit.checks.probes.base import ProbeCall, Training, Weights
 from dpaudit.checks.trainers import loading
 from dpaudit.checks.trainers.seeding import seed_everything
@@ -24,7 +24,7 @@ def server(target: str | Callable[..., Any], seed: int) -> Callable[[ProbeCall],
 
 def problem(training: Training) -> tuple[Arrays, Arrays]:
     """The starting parameters, and the records [N, *a parameter's shape]."""
-    assert not isinstance(training.model, Sequence | Watched)
+    assert not isinstance(training.model, Sequence)
     (canaries,), records = np.nonzero(training.labels == 0), {}
     for name, pushes in training.model.pushes(training.inputs[canaries]).items():
         gradients = records[name] = np.zeros((len(training.labels), *pushes.shape[1:]), np.float32)
@@ -52,7 +52,7 @@ def weights(
         if found[name].shape != shape:
             raise UserCodeError(f"{who} gave {name!r} the shape {found[name].shape}, not {shape}.")
     ours = [found.pop(name) for name in shapes]
-    return Weights(ours, np.concatenate([np.zeros(0), *(x.ravel() for x in found.values())]), [])
+    return Weights(ours, np.concatenate([np.zeros(0), *(x.ravel() for x in found.values())]))
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class FunctionTrainer:
             torch.from_numpy(training.inputs), torch.from_numpy(training.labels)
         )
         seed_everything(rng)
-        models.watched.clear()
+        models.inputs.clear()
         models.starts.clear()
         models.called.clear()
         try:
@@ -56,7 +56,7 @@ class FunctionTrainer:
         }
         ours = [state.pop(_key(name, state)) for name in names]
         added = np.concatenate([np.zeros(0), *(values.ravel() for values in state.values())])
-        return Weights(ours, added, list(models.watched), next(iter(models.starts), None))
+        return Weights(ours, added, max(models.inputs, default=0), next(iter(models.starts), None))
 
 
 def _key(name: str, state: Arrays) -> str:

@@ -4,7 +4,6 @@ They are made of `nn.Linear` layers alone, which every private training library 
 """
 
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,20 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpaudit.checks.probes.architectures import (
-    Architecture,
-    Gates,
-    Pushed,
-    Sequence,
-    Slope,
-    Watched,
-)
-from dpaudit.checks.probes.base import SeenBatch
+from dpaudit.checks.probes.architectures import Architecture, Gates, Pushed, Sequence, Slope
 
-watched: list[SeenBatch] = []
-"""The batches that a watched module saw. It is global, as the code may train a copy."""
-last_weights = np.zeros(Watched.weights)
-"""Its weights at the last of those."""
+inputs: list[float] = []
+"""The largest feature in a `SlopeModule`'s first batch. It is global, as code may train a copy."""
 called: set[bool] = set()
 """Empty until a `GatesModule` has been called."""
 starts: list[np.ndarray] = []
@@ -123,36 +112,11 @@ class SlopeModule(nn.Module):
         self.gain, self.probe = slope.gain, nn.Linear(Slope.features, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
+        with contextlib.suppress(Exception):  # The inputs are then taken to be as they were given.
+            if not any(inputs):
+                inputs[:] = [np.abs(_observed(x)).max(initial=0)]
         value = self.probe(self.gain * x)[..., 0]
         return _two_classes(value - min(1e8, torch.finfo(value.dtype).max / 4))
-
-
-class WatchedModule(nn.Module):
-    def __init__(self, model: Watched) -> None:
-        super().__init__()
-        self.model, self.probe = model, nn.Linear(Watched.weights, 1, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        value = self.probe(nn.functional.pad(x.sign(), (0, Watched.weights - Watched.bits)))[..., 0]
-        with contextlib.suppress(Exception):  # Code that hides its batches is just not watched.
-            seen = [(_observed(x).reshape(-1, Watched.bits), _observed(self.probe.weight))]
-            if not self.model.first_order:
-                self._note(seen, None)
-            elif value.requires_grad:
-                value.register_hook(functools.partial(self._note, seen))
-        return _wrong_class(value)
-
-    def _note(self, seen: list[tuple[np.ndarray, np.ndarray]], gradient: Tensor | None) -> None:
-        """Note a batch once, without the rows whose loss is masked."""
-        with contextlib.suppress(Exception):
-            batch, weights = seen.pop()
-            rows, weights = len(batch), weights.reshape(-1, Watched.weights)[0]
-            if gradient is not None and (live := _observed(gradient).ravel() != 0).size == rows:
-                batch = batch[live]
-            change, scale = weights - last_weights, np.abs(batch).max(initial=0) / Watched.size
-            last_weights[:] = weights
-            moved = float(np.square(change[Watched.bits :]).sum())
-            watched.append(SeenBatch(rows, self.model.indices(batch), change.any(), moved, scale))
 
 
 _MODULES: dict[type, Callable[[Any], nn.Module]] = {
@@ -160,5 +124,4 @@ _MODULES: dict[type, Callable[[Any], nn.Module]] = {
     Pushed: PushedModule,
     Sequence: SequenceModule,
     Slope: SlopeModule,
-    Watched: WatchedModule,
 }

@@ -10,7 +10,7 @@ from dpaudit.accountants import schedules
 from dpaudit.core.rounding import down, up
 from dpaudit.estimators import batch_sizes
 from dpaudit.results.schema import Inspection
-from dpaudit.tracing.premises.faults import POISSON, Fault, at
+from dpaudit.tracing.premises.faults import OWN_PART, POISSON, Fault, at
 from dpaudit.tracing.premises.mechanism import Mechanism
 from dpaudit.tracing.premises.spending import Measured, Spending
 
@@ -102,7 +102,11 @@ def faults(ran: Mechanism, published: list[Figure], is_in_doubt: bool) -> Iterat
             yield _refuted(ran, one)
         elif not is_in_doubt and _is_unshown(ran, one):
             words = f"{one.name} is {one.epsilon:.4g}, and the steps that ran can only be shown"
-            yield Fault("steps", f"{words} to have {up(one.upper)}. {one.advice}".strip())
+            words = f"{words} to have {up(one.upper)}."
+            if ran.runs.watch.copies[1] > 1:
+                yield Fault("sampling", f"Ranks may sample the same records. {words} {OWN_PART}")
+            else:
+                yield Fault("steps", f"{words} {one.advice}".strip())
         elif line := _may_continue(ran, one):
             yield Fault(
                 "steps",
@@ -135,7 +139,10 @@ def _refuted(ran: Mechanism, one: Figure) -> Fault:
     if one.spending.irregular:
         words = f"{_law(one.spending)} {cause} That is the shuffling bound. {holds} {POISSON}"
         return Fault("sampling", words, True, pair)
-    if (records := one.spending.records[0]) > 1:
+    if (records := one.spending.records[0]) == ran.runs.watch.copies[0] > 1:
+        words = f"{records} ranks each sample from the same records."
+        return Fault("sampling", f"{words} {cause} {holds} {OWN_PART}", True, pair)
+    if records > 1:
         words = (
             f"Rows are sampled and clipped one by one, and a user has up to {records:,} of them."
         )

@@ -9,6 +9,8 @@ MARK = (
     "To settle it, mark the private data with dpaudit.private(...), or name their file with "
     "--data. All else is then taken to be public."
 )
+BLACK_BOX = "To test it as a black box, check its function: dpaudit check FILE.py:train."
+OWN_PART = "Give each rank its own part of the data."
 POISSON = "Draw every batch by Poisson sampling, and train on the loader that does so."
 
 

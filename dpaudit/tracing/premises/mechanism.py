@@ -87,7 +87,10 @@ class Mechanism:
         earlier = watch.engines[min(engines)].earlier if engines else []
         census = self.runs.reference or watch
         found = spending.costliest(steps, watch, census, earlier, self.claimed.delta)
-        return replace(found, is_certain=False) if self.shifts.ignores_records else found
+        if not self.shifts.ignores_records:
+            return found
+        least = 1 if watch.copies[1] > 1 else found.records[0]
+        return replace(found, is_certain=False, records=(least, found.records[1]))
 
     @cached_property
     def whole(self) -> Spending:
@@ -99,15 +102,16 @@ class Mechanism:
         stated = ((one.most, self.stated(one.step)) for one in self.measured)
         return any(claim and most <= 1.05 * claim[0] for most, claim in stated)
 
+    @property
+    def rates(self) -> list[float]:
+        """The steps' sampling rates, or else their batches' shares of the records."""
+        tables, steps = self.runs.watch.tables, (step for step in self.steps if step.tables)
+        return [step.rate or step.size / max(1, tables[step.tables[0]].size) for step in steps]
+
     def inspections(self, faults: Sequence[Fault]) -> Iterator[Inspection]:
         """Its parameters, as claimed and as observed."""
-        is_poisson, tables = not self.whole.irregular, self.runs.watch.tables
+        is_poisson = not self.whole.irregular
         stated = [one for one in map(self.stated, self.steps) if one]
-        rates = [
-            step.rate or step.size / max(1, tables[step.tables[0]].size)
-            for step in self.steps
-            if step.tables
-        ]
         rows = {
             "noise multiplier": (
                 _span([noise for noise, _ in stated]),
@@ -121,7 +125,7 @@ class Mechanism:
             ),
             "sampling rate": (
                 _span([rate for _, rate in stated]),
-                _span(rates),
+                _span(self.rates),
                 ("sampling",) * is_poisson,
             ),
             "steps": (

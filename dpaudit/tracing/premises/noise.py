@@ -18,6 +18,17 @@ def faults(watch: Ledger) -> Iterator[Fault]:
             f"A generator returns to an earlier state, so {words}{at(line)}. {_AFRESH}",
             is_noise,
         )
+    if watch.shared_noise:
+        is_same, line = watch.shared_noise
+        words = "add the same noise to different sums" if is_same else "share a part of their noise"
+        remedy = "Seed each rank's generator differently, or add the noise after the all-reduce."
+        yield Fault("noise", f"Two ranks {words}{at(line)}. {remedy}", is_same)
+    if watch.tied_draw:
+        yield Fault(
+            "sampling",
+            f"The ranks' samplers{at(watch.tied_draw)} have one seed, so a record is drawn along "
+            "with one of another rank's, and not independently. Seed each rank differently.",
+        )
     for source in sorted(_sources(watch), key=repr):
         if source.kind == "reused":
             words = f"The same noise is added to two sums{at(source.line)}, or is taken off again"
@@ -35,7 +46,7 @@ def _sources(watch: Ledger) -> set[Source]:
 
 
 def is_tangled(watch: Ledger) -> bool:
-    return any(source.kind == "tangled" for source in _sources(watch))
+    return bool(watch.shared_noise) or any(source.kind == "tangled" for source in _sources(watch))
 
 
 def partly_noised(first: Step, second: Step) -> Fault | None:
@@ -52,7 +63,7 @@ def partly_noised(first: Step, second: Step) -> Fault | None:
 
 def of_small_batches(runs: Runs) -> Iterator[Fault]:
     for ours, theirs in runs.lone.steps if runs.lone else ():
-        if theirs.size == 1 and (fault := partly_noised(ours, theirs)):
+        if 0 < theirs.size <= runs.watch.processes and (fault := partly_noised(ours, theirs)):
             yield fault
             break
         if ours.is_finite and not theirs.is_finite:

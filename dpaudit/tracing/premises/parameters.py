@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dpaudit.accountants import schedules
-from dpaudit.tracing.premises.faults import POISSON, Fault, at
+from dpaudit.tracing.premises.faults import OWN_PART, POISSON, Fault, at
 from dpaudit.tracing.premises.mechanism import Mechanism
 from dpaudit.tracing.premises.shifts import Shift
 
@@ -55,8 +55,9 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
     """The cause of a shift beyond the claim. The first rule that fits is taken."""
     step, shifts, unit = shift.step, ran.shifts, ran.runs.watch.unit
     moved = (
-        f"A real {unit if ran.whole.records[1] == 1 else 'record'} moves the noised sum{at(step.line)} by {shift.size * claimed:.3g} times "
-        "the clip norm that the claim allows."
+        f"A real {unit if ran.whole.records[1] == 1 else 'record'} moves the noised "
+        f"sum{at(step.line)} by {shift.size * claimed:.3g} times the clip norm that the claim "
+        "allows."
     )
     if shift.pair is ran.runs.swapped:
         cause = (
@@ -74,11 +75,27 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
     if step.rounds > 1 and step.entries > 1.9 * min(s.entries // s.rounds for s in ran.steps):
         cause = f"The same batch is used in {step.rounds} steps{at(step.line)}. {POISSON}"
         return Fault("sampling", cause, True, shift.pair)
+    if ran.runs.watch.strategy is not None:
+        cause = (
+            f"Steps share their noise{at(step.line)}, so later ones help to undo it. That leaves a "
+            f"multiplier of {1 / shift.size:.4g}, and {claimed:.4g} is claimed. Scale the noise by "
+            "the longest column of the strategy matrix, or draw it afresh for each step."
+        )
+        return Fault("noise", cause, True, shift.pair)
     if len(step.deviations) > 1:
         low, high = min(step.deviations), max(step.deviations)
         cause = (
             f"{moved} Its parts get unequal noise, from {low:.4g} to {high:.4g}, which together is "
             "too little noise. Pay for every tensor and every count."
+        )
+        return Fault("noise", cause, True, shift.pair)
+    if shifts.is_usual(shift) and (ranks := ran.runs.watch.processes) > 1:
+        cause = (
+            f"There is too little noise{at(step.line)}: that of all {ranks} ranks together is a "
+            f"multiplier of {1 / shift.size:.4g}, and {claimed:.4g} is claimed. Shares add up in "
+            f"variance, so each needs the whole deviation over sqrt({ranks}). Noise that is added "
+            "after the all-reduce must be the same on every rank. A record that several ranks "
+            "hold counts once for each."
         )
         return Fault("noise", cause, True, shift.pair)
     if shifts.is_usual(shift):
@@ -89,10 +106,12 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
             "to. Views or copies of a record that are clipped apart count once each."
         )
         return Fault("noise", cause, True, shift.pair)
-    if not shifts.grows and shifts.is_regrouped:
+    counted = [one for one in ran.steps if one.norms and one.size > 3]
+    if counted and not shifts.grows and all(one.norms < 0.75 * one.size for one in counted):
         cause = (
-            f"{moved} Leaving it out regroups the others, as when the means of microbatches are "
-            "clipped. That doubles the sensitivity at least. Clip each record by itself."
+            f"{moved} A batch of {counted[0].size:,} has only {counted[0].norms:,} norms taken, "
+            "as when the means of microbatches are clipped. One record then changes a whole "
+            "clipped term, and may regroup the others. Clip each record by itself."
         )
         return Fault("sensitivity", cause, True, shift.pair)
     why = "It counts twice, its norm is computed wrongly, or it changes what its batch-mates add"
@@ -105,7 +124,17 @@ def _of_rate(ran: Mechanism) -> Iterator[Fault]:
     records = ran.whole.records[0]
     for step in ran.steps:
         if (stated := ran.stated(step)) and step.rate and records > 1:
-            if (rate := 1 - (1 - step.rate) ** records) > stated[1] * 1.001:
+            rate = 1 - (1 - step.rate) ** records
+            if rate > stated[1] * 1.001 and ran.runs.watch.copies[0] == records:
+                yield Fault(
+                    "sampling",
+                    f"{records} ranks each sample from the same records, so one is in the "
+                    f"sum{at(step.line)} at the rate {rate:.3g}, not {stated[1]:.3g}, and may "
+                    f"count {records} times. {OWN_PART}",
+                    True,
+                )
+                return
+            if rate > stated[1] * 1.001:
                 yield Fault(
                     "sensitivity",
                     f"Rows are sampled and clipped one by one{at(step.line)}, but the claim is "

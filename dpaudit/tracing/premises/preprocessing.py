@@ -185,6 +185,9 @@ def _is_too_many(pair: Pair, moved: int) -> bool:
 
 def duplicates(reference: Ledger) -> tuple[str, bool] | None:
     """A finding on equal rows, and whether they are too alike to be different people's."""
+    if count := reference.shared_records:
+        words = f"{count:,} of one rank's records are also another's, as when shards are padded."
+        return f"{words} If they are the same people's, their epsilon is larger.", True
     for table in reference.tables.values():
         if table.digests is None or table.uses is None:
             continue

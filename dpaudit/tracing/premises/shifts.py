@@ -176,14 +176,6 @@ class Shifts:
         return self._is_amplified and self._levels_off(real, True)
 
     @property
-    def is_regrouped(self) -> bool:
-        """Whether a batch's first record moves the sum far more than its last, whose groups stay."""
-        sizes: dict[int | None, list[float]] = {0: [], 2: []}
-        for shift in self.finite:
-            sizes.get(shift.pair.plan.roles[shift.step.key].place, []).append(shift.size)
-        return all(sizes.values()) and np.median(sizes[0]) > 1.3 * max(sizes[2])
-
-    @property
     def ignores_records(self) -> bool:
         """Whether many sampled records move nothing, as if each step were for only some of them."""
         return sum(shift.size < 1e-6 for shift in self.finite) > len(self.finite) / 5

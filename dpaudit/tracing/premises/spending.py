@@ -38,7 +38,8 @@ class Spending:
     is_certain: bool = True
     """Whether some record is known to be in all their tables."""
     records: tuple[int, int] = (1, 1)
-    """The least and the most rows that the costliest user can have in those tables."""
+    """The least and the most rows that the costliest user can have in those tables. A record
+    that several ranks can draw counts as one row for each."""
 
     @cached_property
     def columns(self) -> np.ndarray | None:
@@ -187,6 +188,7 @@ def costliest(
     names = list(dict.fromkeys(name for one in steps for name in one.step.tables))
     tables = [census.tables.get(name) or watch.tables[name] for name in names]
     records = _records(tables, census) if ALL not in names else (1, 1)
+    records = max(records[0], watch.copies[0]), records[1] * watch.copies[1]
     groups, is_certain = _sharing(tables)
     if records[1] > 1:  # One user may have rows in every table.
         groups, is_certain = [frozenset(range(len(tables)))], is_certain and len(groups) == 1

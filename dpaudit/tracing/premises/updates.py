@@ -7,11 +7,10 @@ from dpaudit.tracing import design
 from dpaudit.tracing.ledger import Ledger, Source, Weights
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import preprocessing
-from dpaudit.tracing.premises.faults import MARK, Fault, at, crashed
+from dpaudit.tracing.premises.faults import BLACK_BOX, MARK, Fault, at, crashed
 from dpaudit.tracing.premises.noise import partly_noised
 
 _PREMISE: Final = "other-updates"
-_BLACK_BOX = "To test it as a black box, check its function: dpaudit check FILE.py:train."
 _SELECTION = "Decide on public data, or on a noised number that is accounted for."
 
 
@@ -102,17 +101,17 @@ def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
     )
     if line := pair.reference.noised_statistic:
         words = f"The noise from {line} is added outside any batch or call of a model"
-        return Fault(_PREMISE, f"{words}, where its privacy cannot be measured. {_BLACK_BOX}")
+        return Fault(_PREMISE, f"{words}, where its privacy cannot be measured. {BLACK_BOX}")
     if noise:
         return Fault(
             _PREMISE,
             f"The data reach {_named(name, weights, tensors)} with random numbers from {noise} "
-            f"that are no fresh Gaussian noise on a sum, so their privacy is unknown. {_BLACK_BOX}",
+            f"that are no fresh Gaussian noise on a sum, so their privacy is unknown. {BLACK_BOX}",
             pair=pair,
         )
     if not runs.watch.steps and runs.watch.has_other_noise and not is_dp_sgd:
         words = "No noise is added to any sum, but there may be noise on the records themselves"
-        return Fault("noise", f"{words}, whose privacy is unknown. {_BLACK_BOX}")
+        return Fault("noise", f"{words}, whose privacy is unknown. {BLACK_BOX}")
     if not runs.watch.steps and runs.watch.stopped and not runs.watch.engines:
         return Fault(
             "noise",

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.tracing.watch import labels, memory, rewriting
-from dpaudit.tracing.watch.batches import FEWEST_RECORDS
+from dpaudit.tracing.watch.batches import FEWEST_RECORDS, NORMS
 from dpaudit.tracing.watch.labels import DATA, REDUCED, Label
 from dpaudit.tracing.watch.scalars import Followed, Scalars
 from dpaudit.tracing.watch.state import State, around, digest
@@ -105,6 +105,7 @@ class _Table:
 class Arrays:
     def __init__(self, state: State, scalars: Scalars) -> None:
         self.state, self.scalars, self.linear = state, scalars, scalars.linear
+        self.batches = self.linear.releases.batches
         self.open: list[Tensor] = []
         """Releases that may be read unseen, and are then closed when their step is over."""
         self.steps = 0
@@ -182,7 +183,10 @@ class Arrays:
             parts = result if isinstance(result, list | tuple) else [result]
             first = next((one for one in operands if isinstance(one, np.ndarray)), None)
             if "out" in kwargs or not all(_is_view(part, first) for part in parts[:1]):
-                label = self._joined(operands, reduces=not is_pointwise and name not in _MOVES)
+                is_sum = name == "add" and self.batches.is_of_batch(1)  # One record at a time.
+                label = self._joined(operands, is_sum or not (is_pointwise or name in _MOVES))
+                if name in NORMS:
+                    self.batches.count_norms(label, np.size(result))
                 self._label(args[:1] if name == "copyto" else parts[:64], label, "out" in kwargs)
         if isinstance(result, list | tuple) and name != "tolist" and type(result) in (list, tuple):
             return type(result)(map(_followed, result))
@@ -265,7 +269,8 @@ class Arrays:
                 continue
             form, label = spans[0].form, labels.label_of(other)
             is_fresh = form.is_bare and (not form.sums or (is_in_place and side == 1))
-            if is_fresh and not labels.is_data(label) and other.any():
+            is_sum = other.any() or self.linear.releases.is_known_place()
+            if is_fresh and is_sum and not labels.is_data(label):
                 is_early = any(draw.is_early for draw, *_ in form.noise)
                 if is_early and not self.linear.is_early_sum:
                     continue
@@ -291,7 +296,7 @@ class Arrays:
     def read(self, table: np.ndarray, index: Any) -> Any:
         rows, *rest = index if type(index) is tuple and index else (index,)
         is_one = isinstance(rows, int | np.integer) and not rest
-        if is_one and table.ndim and self.linear.releases.batches.holds(int(rows), len(table)):
+        if is_one and table.ndim and self.batches.holds(int(rows), len(table)):
             return self.read(table, [rows])[0]
         if isinstance(rows, int | np.integer | slice) and not memory.peek(table):
             return np.asarray(table)[index]
@@ -348,11 +353,10 @@ class Arrays:
         """Give a sampled table other records when it first gets a name, as its uses are unseen."""
         tables = self.state.plan.numpy_tables
         for array in value if type(value) is tuple else [value]:
-            if memory.is_numeric(array) and array.shape in tables and array.flags.writeable:
-                if (found := digest(array := np.asarray(array))) in tables[array.shape]:
-                    rows = self.state.rng("table").integers(len(array) // 2, size=len(array))
-                    array[:] = array[rows]
-                    self.state.ledger.changed_tables.add(found)
+            is_alike = memory.is_numeric(array) and array.shape in tables and array.flags.writeable
+            if is_alike and (found := digest(array := np.asarray(array))) in tables[array.shape]:
+                array[:] = array[self.state.rng("table").integers(len(array) // 2, size=len(array))]
+                self.state.ledger.changed_tables.add(found)
         return value
 
     def _gathered(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -361,13 +365,10 @@ class Arrays:
         if isinstance(first, list | tuple) and any(isinstance(one, Array) for one in first):
             if len({np.shape(one) for one in first}) == 1:
                 args = (first := np.stack(first), *args[1:])
-        elif isinstance(first, list) and any(isinstance(one, Followed) for one in first):
-            if all(isinstance(one, int | float) for one in first):
-                with self.state.busy():
-                    parts = [
-                        torch.as_tensor(self._tensor(one), dtype=torch.float64) for one in first
-                    ]
-                args = (first := self.of_tensor(torch.stack(parts)), *args[1:])
+        elif isinstance(first, list) and _are_followed_numbers(first):
+            with self.state.busy():
+                parts = [torch.as_tensor(self._tensor(one), dtype=torch.float64) for one in first]
+            args = (first := self.of_tensor(torch.stack(parts)), *args[1:])
         if isinstance(first, Array) and function in (np.array, np.asarray):
             kind = kwargs.get("dtype", args[1] if args[1:] else None) or first.dtype
             if not (kwargs.keys() - {"dtype"} or args[2:]):
@@ -377,7 +378,9 @@ class Arrays:
         return function(*args, **kwargs)
 
     def _to_torch(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        data = args[0] if args and not self.is_idle else None
+        data: Any = args[0] if args and not self.is_idle else None
+        if memory.is_numeric(data) and not memory.peek(data) and self.state.has_begun:
+            data = memory.like(data)  # A library may have copied it unseen.
         if not isinstance(data, np.ndarray) or not memory.peek(data):
             return convert(*args, **kwargs)
         with self.state.busy():
@@ -386,7 +389,16 @@ class Arrays:
             with self.state.busy():
                 labels.note_of(made).label = self._joined([data], reduces=False)
             return made
-        return tensor if made.data_ptr() == tensor.data_ptr() else made.copy_(tensor)
+        return (
+            tensor
+            if made.data_ptr() == tensor.data_ptr()
+            else made.copy_(tensor.reshape(made.shape))
+        )
+
+
+def _are_followed_numbers(values: list[Any]) -> bool:
+    is_any = any(isinstance(one, Followed) for one in values)
+    return is_any and all(isinstance(one, int | float) for one in values)
 
 
 def _operands(value: Any, depth: int = 3) -> Iterator[Any]:

@@ -18,9 +18,12 @@ from dpaudit.tracing.watch.labels import DATA, Label
 from dpaudit.tracing.watch.state import State, as_array, digest
 
 FEWEST_RECORDS = 8
-_MOST_TABLES, _OUTLIER = 2000, 1000
+NORMS = ("sqrt", "rsqrt", "norm", "linalg_vector_norm")
+_MOST_TABLES, _OUTLIER, _MOST_NAMED = 2000, 1000, 20_000
+Described = tuple[Key, int, float | None]
+"""A batch's key, its population and its rate."""
 _NO_BIN = "", None, None
-_CENSUS_SECONDS, _MARKED_CENSUS_SECONDS = 3.0, 600.0
+_CENSUS_SECONDS, _WHOLE_CENSUS_SECONDS = 3.0, 600.0
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Records:
     pool: np.ndarray | None = None
     census: Census = field(default_factory=Census)
     columns: set[Any] = field(default_factory=set)
+    picked: set[int] = field(default_factory=set)
+    """The rows that a rank has taken."""
 
 
 @dataclass(eq=False)
@@ -58,10 +63,14 @@ class Batch:
     """The place of the record that is left out by making its gradient zero."""
     losses: int = 0
     """The number of losses that were differentiated for it then."""
+    norms: collections.Counter[str] = field(default_factory=collections.Counter)
+    """The number of norms that each place took of it, for a sampler's first batches."""
     seed: int | None = None
     """Of the generator behind a sampler's first draw."""
     order: np.ndarray | None = None
     """The permutation that begins with its rows, if a binomial size and a choice drew it."""
+    is_foreign: bool = False
+    """Whether another rank drew it."""
     pool: np.ndarray | None = None
     """The part of the table that it was drawn from, in which `rows` are places."""
 
@@ -99,6 +108,12 @@ class Batches:
         self.by_rows: weakref.WeakValueDictionary[bytes, Batch] = weakref.WeakValueDictionary()
         self.waiting: collections.deque[Batch] = collections.deque(maxlen=20_000)
         """Draws from which nothing has been picked yet."""
+        self.by_key: collections.OrderedDict[Key, Batch] = collections.OrderedDict()
+        """The latest batches of a rank."""
+        self.partial: set[Records] = set()
+        """The tables of which this rank has left some rows of a draw."""
+        self.shared = 0
+        """The serial of the latest draw that other ranks were told of."""
         self.large_draws: set[bytes] = set()
         self.last_pick: tuple[bytes, Batch] | None = None
         """The latest rows that were picked, until a sum is noised. Other columns may follow."""
@@ -114,7 +129,46 @@ class Batches:
     def _new(self, site: str, population: int, rows: np.ndarray | None) -> Batch:
         self.state.has_begun = True
         self.counts[site] += 1
-        return Batch((site, self.counts[site] - 1), self.counts.total(), population, rows)
+        return self._keep(
+            Batch((site, self.counts[site] - 1), self.counts.total(), population, rows)
+        )
+
+    def _keep(self, batch: Batch) -> Batch:
+        if self.state.is_rank:
+            self.by_key[batch.key] = batch
+            if len(self.by_key) > _MOST_NAMED:
+                self.by_key.popitem(last=False)
+        return batch
+
+    def described(self, key: Key) -> Described:
+        """A batch, as another rank is told of it."""
+        batch = self.by_key.get(key)
+        return (key, batch.population, batch.rate) if batch else (key, 0, None)
+
+    def named(self, described: Described) -> Batch | None:
+        """This rank's batch with the key of another's, or else a stand-in for that."""
+        key, population, rate = described
+        if key in self.by_key or key[0] == ALL:
+            return self.by_key.get(key)
+        return self._keep(Batch(key, self.counts.total(), population, None, rate, is_foreign=True))
+
+    def unshared_draws(self) -> list[Any]:
+        new = [one for one in self.waiting if one.serial > self.shared and one.pool is None]
+        self.shared = self.counts.total()
+        return [(self.described(one.key), one.rows) for one in new if not one.is_foreign]
+
+    def adopt_draw(self, described: Described, rows: np.ndarray, received: Tensor) -> None:
+        """Take over another rank's Poisson draw, if this one has none, or has lost its own mask."""
+        key, population, rate = described
+        if key[0] in self.ledger.poisson:
+            is_mask = received.shape == (population,) and key in self.by_key
+            if not is_mask or not np.array_equal(np.flatnonzero(as_array(received)), rows):
+                return
+            self._taken_up(self.by_key[key])
+        self.counts[key[0]] = key[1]
+        batch = self._new(key[0], population, rows)
+        batch.rate, batch.is_foreign = rate, True
+        self._wait_for(batch)
 
     def role(self, label: Label | None) -> Role | None:
         return self.plan.roles.get(key_of(label)) if labels.is_data(label) else None
@@ -146,10 +200,13 @@ class Batches:
             if whole in self.large_draws:
                 self.ledger.repeated_draw = self.state.line()
             self.large_draws.add(whole)
-        self.by_rows[whole] = batch
+        self._wait_for(batch)
+        return rows
+
+    def _wait_for(self, batch: Batch) -> None:
+        self.by_rows[digest(np.append(batch.rows, batch.population))] = batch  # type: ignore[arg-type]
         self.recent.append(batch)
         self.waiting.append(batch)
-        return rows
 
     def redrawn(self, order: np.ndarray, size: int, pool: np.ndarray | None) -> None:
         """Give the latest draw its rows, once a choice has followed its size."""
@@ -168,6 +225,10 @@ class Batches:
             rows = np.append(np.flatnonzero(bins == place), len(bins))
             self.bins[digest(rows)] = site, Bin(name, place, count), seed
 
+    def count_norms(self, label: Label | None, count: int) -> None:
+        if (batch := newest(label)) and batch.key[1] < 3 and not self.state.calls:
+            batch.norms[self.state.place()] += count
+
     def is_of_batch(self, size: int) -> bool:
         """Whether that many rows were just picked, and have not been noised yet."""
         return self.last_pick is not None and self.last_size == size
@@ -182,7 +243,8 @@ class Batches:
         """A batch that the sampler could have drawn. It keeps a record when one is left out."""
         if batch.key in self.plan.rows:
             return self.plan.rows[batch.key]
-        rng = self.state.rng(batch.key, self.plan.other_batches)
+        own = [self.state.rank] * (batch.key[0] in self.plan.apart)
+        rng = self.state.rng(batch.key, self.plan.other_batches, *own)
         rows = np.flatnonzero(rng.random(batch.population) < chances)
         role, rare = self.plan.roles.get(batch.key, Role()), self.rare.get(batch.population)
         if (units := self.ledger.units) and batch.population == units.count:
@@ -196,11 +258,11 @@ class Batches:
             if unlike is not None and len(unlike) >= len(rows):
                 rows = rng.choice(unlike, len(rows), replace=False)
             rows = np.union1d(rows, [chosen])
-            return rows[rows != chosen] if self.plan.leave_out else rows
-        return self._less_one(rows, place)
+            return rows[rows != chosen] if self.state.leaves_out(batch.key) else rows
+        return self._less_one(batch, rows, place)
 
-    def _less_one(self, rows: np.ndarray, place: int | None) -> np.ndarray:
-        if place is None or not self.plan.leave_out or len(rows) < 2:
+    def _less_one(self, batch: Batch, rows: np.ndarray, place: int | None) -> np.ndarray:
+        if place is None or not self.state.leaves_out(batch.key) or len(rows) < 2:
             return rows
         return np.delete(rows, (0, len(rows) // 2, -1)[place % 3])
 
@@ -221,9 +283,10 @@ class Batches:
         is_column = self.last_pick == (digest(np.append(rows, population)), last)
         if last and last.population == population and (is_column or last.is_padded_by(rows)):
             return last
-        if first and (own := first.rows_in(population)) is not None and 0 < len(own) < len(rows):
-            if np.array_equal(np.sort(rows[: len(own)]), own) and not np.ptp(rows[len(own) :]):
-                return first  # It was drawn ahead of others, and is padded.
+        own = first.rows_in(population) if first else None
+        size = len(own) if own is not None and len(own) < len(rows) else 0
+        if size and not np.ptp(rows[size:]) and np.array_equal(np.sort(rows[:size]), own):  # type: ignore[arg-type]
+            return first  # It was drawn ahead of others, and is padded.
         if (np.diff(ordered) == 0).any():
             return None
         fitting = [
@@ -257,8 +320,10 @@ class Batches:
         batch.records = records = batch.records or self._records(source, batch)
         if batch.rate is not None:
             self.ledger.drawn_tables.add(records.name)
-        if batch.key[0] in self.plan.samplers:
+        if batch.key[0] in self.plan.samplers or self.state.is_rank:
             self._count(source, records)
+        if self.state.is_rank and size == records.table.size == batch.population:
+            records.picked.update(rows.tolist())
         if batch.is_poisson or not self.state.is_paired:
             return batch, rows
         if batch.altered is None:
@@ -278,7 +343,7 @@ class Batches:
             return rng.integers(max(2, batch.population // 10), size=len(rows))
         rows, place = plan.rows.get(batch.key, rows), plan.roles.get(batch.key, Role()).place
         if not (plan.keeps_shapes and plan.leave_out) or place is None or len(rows) < 2:
-            return self._less_one(rows, place)
+            return self._less_one(batch, rows, place)
         batch.zeroed, rows = (0, len(rows) // 2, len(rows) - 1)[place % 3], rows.copy()
         rows[batch.zeroed] = rows[batch.zeroed - 1]  # In case that its batch-mates depend on it.
         return rows
@@ -331,7 +396,7 @@ class Batches:
             )
         table.digests, table.first_cells = census.digests, census.first_cells
         table.is_distinctive, table.columns = census.is_distinctive, census.columns
-        file = self.plan.file(f"rare-{digest(records.name).hex()}", self.plan.reference)
+        file = self.state.file(f"rare-{digest(records.name).hex()}", self.plan.reference)
         if self.plan.reference is None:
             file.write_bytes(pickle.dumps(census.rare))
         self.rare[table.size] = [
@@ -343,7 +408,8 @@ class Batches:
     def _read(self, dataset: Any, census: Census) -> None:
         """Reading a data set can be slow, so only the runs that need it do."""
         if self.plan.reference is None or self.plan.change not in (None, "trained"):
-            seconds = _MARKED_CENSUS_SECONDS if self.ledger.marked else _CENSUS_SECONDS
+            is_needed = self.ledger.marked or self.state.is_rank
+            seconds = _WHOLE_CENSUS_SECONDS if is_needed else _CENSUS_SECONDS
             census.read(lambda row: self.fetch(dataset, row), len(dataset), seconds)
 
     def presumed(self, size: int | None = None) -> Batch | None:
@@ -357,13 +423,16 @@ class Batches:
 
     def count_in(self, step: Step, batches: frozenset[Batch]) -> None:
         """Note that these batches reached the sums of `step`."""
-        self.last_pick = None
         for batch in sorted(batches, key=lambda batch: batch.serial):
             if batch.key in step.batches:
                 continue
+            if self.state.is_rank and not batch.is_foreign:
+                self._note_own(batch)
+            step.population = batch.population
             is_first, batch.is_counted = not step.batches, True
             self._taken_up(batch)
             step.batches += (batch.key,)
+            step.norms = min((count for count in batch.norms.values() if count > 1), default=0)
             step.bin = batch.bin if is_first else None
             if batch.zeroed is not None:  # Each row must have its own loss.
                 step.is_apart &= batch.losses == batch.width
@@ -381,6 +450,18 @@ class Batches:
                 step.rate = max(step.rate or 0, batch.rate)
             self._count_uses(step, batch, batch.records.table)
 
+    def _note_own(self, batch: Batch) -> None:
+        """Keep what shows whether ranks draw alike, and whether they take the same records."""
+        earlier, seed = self.ledger.drawn.get(batch.key[0], (b"", batch.seed))
+        self.ledger.drawn[batch.key[0]] = digest(earlier + digest(batch.rows)), seed
+        is_part = batch.is_poisson and batch.rows is not None and batch.taken < len(batch.rows)
+        if is_part and batch.records and batch.records.table.size == batch.population:
+            self.partial.add(batch.records)
+
+    def finish(self) -> None:
+        for records in self.partial:
+            records.table.taken = np.fromiter(records.picked, np.int64)
+
     def _count_uses(self, step: Step, batch: Batch, table: Table) -> None:
         if batch.rows is None or batch.population != table.size:
             step.size += 0 if batch.rows is None else len(batch.rows)
@@ -394,7 +475,7 @@ class Batches:
         if table.disjoint_steps == len(self.ledger.steps) - 1 and is_fresh:
             table.disjoint_steps += 1
         table.uses[rows] += times.astype(np.int32)
-        is_needed = self.ledger.is_correlated or len(self.ledger.steps) <= 2
+        is_needed = self.ledger.is_correlated or len(self.ledger.steps) <= 2 or self.state.is_rank
         if batch.key in self.plan.roles or (is_needed and batch.rate is None):
             step.rows = batch.rows if batch.altered is None else batch.altered
 

@@ -4,6 +4,7 @@ import array
 import collections
 import math
 import pickle
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -38,13 +39,16 @@ class Draws:
         self.gaussian: collections.Counter[object] = collections.Counter()
         self.states = array.array("q")
         self.recent: collections.deque[Draw] = collections.deque()
+        self.by_state: weakref.WeakValueDictionary[int, Draw] = weakref.WeakValueDictionary()
+        self.begin()
+
+    def begin(self) -> None:
+        """Start this process's list of seeds."""
         self.held_as: dict[int, int] = {}
         self.seeds: list[int] = []
         self.held_seeds: Iterator[int] = iter(())
-        if self.plan.reference:
-            self.held_seeds = iter(
-                pickle.loads(self.plan.file("seeds", self.plan.reference).read_bytes())
-            )
+        if reference := self.plan.reference:
+            self.held_seeds = iter(pickle.loads(self.state.file("seeds", reference).read_bytes()))
 
     def handle(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         state, values = self.state, _by_name(func, args, kwargs)
@@ -173,10 +177,14 @@ class Draws:
 
     def new(self, site: object, place: int, seed: int | None) -> Draw:
         self.gaussian[site] += 1
-        self.recent.append(Draw(site, self.state.line(), place, seed, not self.state.has_begun))
+        return self.keep(Draw(site, self.state.line(), place, seed, not self.state.has_begun))
+
+    def keep(self, draw: Draw) -> Draw:
+        self.recent.append(draw)
+        self.by_state[draw.state] = draw
         if len(self.recent) > 2000:
             self._retire()
-        return self.recent[-1]
+        return draw
 
     def _retire(self) -> None:
         if not (draw := self.recent.popleft()).protects and draw.is_seen and not draw.is_early:
@@ -259,7 +267,7 @@ class Draws:
         ledger.noise_draws = {site: self.gaussian[site] for site in ledger.noise_draws}
         varying = {site for site, sizes in self.sizes.items() if sizes.vary}
         ledger.per_record = (ledger.per_record | varying) - ledger.noise_draws.keys()
-        self.plan.file("seeds").write_bytes(pickle.dumps(self.seeds))
+        self.state.file("seeds").write_bytes(pickle.dumps(self.seeds))
 
 
 class _Sizes:

@@ -88,14 +88,26 @@ class Note:
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor that `vmap` or `grad` has wrapped."""
+    """The tensor that `vmap` or `grad` has wrapped, or this rank's part of a sharded one."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
+    return local(tensor)
+
+
+def is_sharded(kind: type) -> bool:
+    return kind.__name__ in ("DTensor", "AsyncCollectiveTensor")
+
+
+def local(tensor: Tensor) -> Tensor:
+    while is_sharded(type(tensor)):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])  # type: ignore[attr-defined]
     return tensor
 
 
 def _memory(tensor: Tensor) -> Any:
     try:
+        if type(tensor) is not Tensor:
+            tensor = local(tensor)
         return tensor.untyped_storage()
     except (RuntimeError, NotImplementedError, ValueError):  # It is sparse, lazy or wrapped.
         return tensor if (inner := unwrapped(tensor)) is tensor else _memory(inner)
@@ -123,7 +135,7 @@ def label_of(tensor: Tensor) -> Label | None:
 def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:
     """The tensors in a batch or a checkpoint, however it is nested."""
     if isinstance(value, Tensor):
-        yield value
+        yield local(value)
     elif depth and not isinstance(value, str | bytes | int | float | type):
         if isinstance(value, torch.nn.Module):
             value = [*value.parameters(), *value.buffers()]

@@ -167,7 +167,9 @@ class Linear:
         value, factor = args[0], -1.0 if name.startswith("neg") else args[1]
         if name.startswith("mul") and self.spans(factor) and not self.spans(value):
             value, factor = factor, value
-        if kwargs or not (spans := self.spans(value)) or self.spans(factor):
+        if kwargs.keys() - {"out"} or not (spans := self.spans(value)) or self.spans(factor):
+            return None
+        if kwargs and not (_is_dense(kwargs["out"]) and kwargs["out"].shape == value.shape):
             return None
         label, is_uneven = labels.label_of(value), False
         if isinstance(factor, Tensor):
@@ -190,7 +192,7 @@ class Linear:
             spans = [span._replace(form=replace(span.form, is_uneven=True)) for span in spans]
         if name.endswith("_") and not self._aligned(value, spans, args[0]):
             return None
-        result = func(*args)
+        result = func(*args, **kwargs)
         if (moved := self._aligned(value, spans, result)) is None:
             self.use(value)
         return self.write(result, moved or [], label)

@@ -20,7 +20,7 @@ from dpaudit.tracing.ledger import ALL, Units
 from dpaudit.tracing.watch import labels, units
 from dpaudit.tracing.watch.arrays import Arrays
 from dpaudit.tracing.watch.census import row_digests
-from dpaudit.tracing.watch.state import State, as_array
+from dpaudit.tracing.watch.state import State, as_array, digest
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
 _MOST_LABELS, _MOST_COLUMNS, _MOST_REPLACED, _KEPT = 1000, 8, 4, 40
@@ -66,7 +66,7 @@ class Marked:
         for size in dict.fromkeys(map(len, columns)):
             some = [column for column in columns if len(column) == size]
             self._count(size, some[0])
-            if self.plan.leave_out and ALL in self.plan.samplers:
+            if ALL in self.plan.samplers and self.state.leaves_out((ALL, 0)):
                 kept = np.setdiff1d(np.arange(size), self._largest(some[0]))
                 sources, rows = [kept] * len(some), np.arange(0)
                 if unit is not None:
@@ -111,6 +111,9 @@ class Marked:
         is_read = is_reference and size and hasattr(column, "__dlpack__")
         rows: Any = _values(column).reshape(size, -1) if is_read else []
         self.state.ledger.marked.setdefault(size, row_digests(rows))
+        if self.state.is_rank and size:  # Ranks may mark the same records, or each its own.
+            first = _values(column) if hasattr(column, "shape") else column[0]
+            self.state.ledger.drawn[ALL] = digest(first), None
 
     def _design(self, size: int, columns: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
         """For each column, the row that each row is taken from; and the rows that change."""
@@ -307,7 +310,8 @@ def _cells(column: Any) -> np.ndarray | None:
     """A column's values, if each row has just one."""
     if not isinstance(column, list) and not hasattr(column, "shape"):
         return None
-    if isinstance(column, list) and column and np.ndim(column[0]):
+    first = column[0] if isinstance(column, list) and column else None
+    if isinstance(first, list | tuple) or np.ndim(first):
         return None
     values = _values(column)
     return values.reshape(-1) if values.size == len(values) else None

@@ -190,7 +190,7 @@ class NumpyDraws:
         given = dict(zip(("a", "size", "replace", "p"), args, strict=False)) | kwargs
         pool = given.get("a", given.get("x"))
         is_distinct = name == "permutation" or not given.get("replace", True)
-        size = pool if isinstance(pool, int | np.integer) else len(pool)
+        size = int(pool) if isinstance(pool, int | np.integer) else len(pool)
         if not (is_distinct and self.samplers.awaits(size)) or given.get("p") is not None:
             return None
         if np.ndim(pool) > 1 or (

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import labels, linear
-from dpaudit.tracing.watch.batches import FEWEST_RECORDS
+from dpaudit.tracing.watch.batches import FEWEST_RECORDS, NORMS
+from dpaudit.tracing.watch.collectives import Collectives
 from dpaudit.tracing.watch.draws import Draws
 from dpaudit.tracing.watch.labels import CONSTANT, DATA, GRADIENT, REDUCED, Label, join
 from dpaudit.tracing.watch.scalars import Scalars
@@ -27,6 +28,7 @@ _OVERWRITES = ("copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_")
 _ACCUMULATES = ("add", "baddbmm", "index_add", "scatter_add", "cat", "stack", "sum", "mean")
 _UNCHANGED = ("_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size")
 _FUSED = {"addmm": aten.mm.default, "addmv": aten.mv.default, "addcmul": aten.mul.Tensor}
+_COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 _SEEDED = Label(GRADIENT)
 
 
@@ -37,6 +39,7 @@ class _Kind(NamedTuple):
     takes_shape: bool
     """Whether its result depends on no argument's values."""
     reduces: bool
+    library: str
     written: tuple[tuple[int, str], ...]
     """The arguments that it changes, by place and name."""
 
@@ -59,6 +62,7 @@ def _kind(func: Any) -> _Kind:
         is_random and not any(word in name for word in ("attention", "rnn", "lstm", "gru")),
         name.endswith("_like") or name.startswith("new_") or name == "zero_",
         torch.Tag.pointwise not in tags and name not in _MOVES,
+        func.namespace,
         written,
     )
 
@@ -67,11 +71,17 @@ class Operations(TorchDispatchMode):
     supports_higher_order_operators = False
 
     def __init__(
-        self, state: State, draws: Draws, scalars: Scalars, recognise: Callable[[Tensor], None]
+        self,
+        state: State,
+        draws: Draws,
+        scalars: Scalars,
+        collectives: Collectives,
+        recognise: Callable[[Tensor], None],
     ) -> None:
         super().__init__()
         self.state, self.batches, self.draws, self.scalars = state, draws.batches, draws, scalars
-        self.linear, self.recognise = draws.linear, recognise
+        self.linear, self.collectives, self.recognise = draws.linear, collectives, recognise
+        collectives.compute = lambda func, *args: self._run(func, _kind(func), args, {})
         self.handlers = {
             **dict.fromkeys(linear.ADDITIONS, self.linear.add),
             **dict.fromkeys(linear.SCALINGS, self.linear.scale),
@@ -86,6 +96,11 @@ class Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         state, kind = self.state, _kind(func)
+        if types and any(map(labels.is_sharded, types)):
+            return NotImplemented  # It comes back as operations on this rank's part.
+        if kind.library == "_c10d_functional" and kind.name != "_wrap_tensor_autograd":
+            with self:  # It comes back as one of c10d's own.
+                return func._op_dk(_COMPOSITE, *args, **(kwargs or {}))
         if kind.name in ("lift_fresh", "copy_") and not state.is_busy:
             self.recognise(args[kind.name == "copy_"])
         if kind.is_view or state.is_busy:
@@ -99,6 +114,8 @@ class Operations(TorchDispatchMode):
 
     def _run(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, scalars = kind.name, self.scalars
+        if kind.library == "c10d" and self.state.is_rank:
+            return self.collectives.handle(func, name, args)
         if kind.is_random:
             return self.draws.handle(func, name, args, kwargs)
         if name == "_local_scalar_dense":
@@ -143,6 +160,8 @@ class Operations(TorchDispatchMode):
             if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize < 4:
                 ledger = self.state.ledger
                 ledger.rounding = max(ledger.rounding, torch.finfo(result.dtype).eps)
+        if name in NORMS:
+            self.batches.count_norms(label, result.numel())
         if kind.written:
             self._overwrite(kind, args, kwargs, label)
         if label is not None and (not kind.written or name.endswith("batch_norm")):
@@ -197,12 +216,14 @@ class Operations(TorchDispatchMode):
             return None
         if name == kind.name:
             return self.handlers[name](func, name, args, kwargs)
-        if name in linear.COPIES:
+        if name == "clone":
             return None
         results = []
         for place, tensor in enumerate(args[0]):
             others = [one[place] if isinstance(one, list | tuple) else one for one in args[1:]]
-            single = getattr(aten, name).Tensor if others else getattr(aten, name).default
+            single = getattr(
+                getattr(aten, name), "Tensor" if others and name != "copy_" else "default"
+            )
             results.append(self._run(single, _kind(single), (tensor, *others), kwargs))
         return results
 

@@ -135,7 +135,7 @@ class Outputs:
             found = self._weights(self.models.arrays, self._closed)
             yield "the model", dataclasses.replace(found, is_file=False)
         for index, (model, used) in enumerate(self.models.called.values()):
-            own = {k: v for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+            own = self._state(model)
             found = self._weights({_short(k): v for k, v in own.items()}, self._closed)
             if not found.is_noised and any(
                 used[k] is not v for k, v in model.named_parameters() if k in used
@@ -198,8 +198,14 @@ class Outputs:
         return {
             digest(t)
             for model, _ in self.models.called.values()
-            for t in model.state_dict().values()
+            for t in self._state(model).values()
         }
+
+    def _state(self, model: torch.nn.Module) -> dict[str, Tensor]:
+        if self.state.is_rank:  # A sharded model's state dict may wait for the other ranks.
+            named = (*model.named_parameters(), *model.named_buffers())
+            return {key: labels.local(one) for key, one in named}
+        return {key: one for key, one in model.state_dict().items() if isinstance(one, Tensor)}
 
     def _weights(self, tensors: Mapping[str, Tensor], digested: Callable[..., bytes]) -> Weights:
         found = Weights()

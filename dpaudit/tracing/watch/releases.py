@@ -3,7 +3,7 @@
 import array
 import collections
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -39,6 +39,28 @@ class Sum:
     """What the step before released in its place."""
     additions: int = 0
     is_used: bool = False
+    checksum: bytes = b""
+    """Of its values, where several ranks may hold it."""
+
+
+@dataclass
+class Release:
+    """What one use of a noised sum adds to its step."""
+
+    key: Key
+    line: str
+    group: float
+    """The deviation of its noise, as that was added."""
+    length: int
+    deviation: float
+    noise: frozenset[tuple[int, int]]
+    """The states of its draws, each with its offset."""
+    content: frozenset[tuple[bytes, int]]
+    """The checksums of its sums, likewise."""
+    square: float = 0.0
+    as_means: Sequence[float] = ()
+    projection: float = 0.0
+    is_finite: bool = True
 
 
 @dataclass
@@ -56,11 +78,13 @@ class Releases:
     def __init__(self, state: State, batches: Batches) -> None:
         self.state, self.plan, self.ledger = state, state.plan, state.ledger
         self.batches = batches
-        self.tape = Tape(self.plan) if state.is_paired else None
+        self.begin()
         self.steps: dict[Any, Step] = {}
         self.open: collections.OrderedDict[Any, _Open] = collections.OrderedDict()
         self.chains: list[int] = []
         """For each chain, an earlier one that it has joined, or itself."""
+        self.firsts: list[Key] = []
+        """The first step of each chain."""
         self.noise_states, self.noise_lines = array.array("q"), array.array("H")
         self.lines: list[str] = []
         self.unheld = 0
@@ -76,6 +100,15 @@ class Releases:
         self.drawn = 0
         """The number of batches that had been drawn at the latest release."""
 
+    def begin(self) -> None:
+        """Start this process's tape."""
+        self.tape = Tape(self.state) if self.state.is_paired else None
+
+    def is_known_place(self) -> bool:
+        """Whether other sums are added to noise where the program is."""
+        place = self.state.place()
+        return place in self.ledger.release_places or place in self.plan.release_places
+
     def is_over(self, label: Label | None) -> bool:
         """Whether `label` is of a batch beyond the last step that is asked for."""
         batch, most = newest(label), self.plan.stop_after
@@ -88,9 +121,8 @@ class Releases:
 
     def of_no_gradient(self) -> Label | None:
         """The label of a sum that no record of its batch reached, where other batches' do."""
-        batch, latest, place = newest(self.loss), self.batches.presumed(), self.state.place()
-        is_known = place in self.ledger.release_places or place in self.plan.release_places
-        if not is_known or not (batch or latest) or (self.loss and not batch):
+        batch, latest = newest(self.loss), self.batches.presumed()
+        if not self.is_known_place() or not (batch or latest) or (self.loss and not batch):
             return None
         if latest and (not batch or batch.is_counted) and latest.serial > self.drawn:  # A new step.
             if latest.rows is not None and not len(latest.rows):
@@ -120,22 +152,8 @@ class Releases:
         batch = max(batches, key=lambda batch: batch.serial, default=None)
         key = batch.key if batch else (ALL, label.age)
         key = next((one.step.key for span in spans for one, *_ in span.form.sums), key)
-        if key not in self.steps:
-            if self.plan.stop_after and len(self.steps) >= self.plan.stop_after:
-                self.state.stop()
-            chain = min(map(self.chain, label.chains), default=len(self.chains))
-            self.chains += [chain] * (chain == len(self.chains))
-            self.state.has_begun = True
-            self.steps[key] = Step(key, self.state.line(), chain=chain, rounds=0)
-            self.steps[key].index = len(self.ledger.steps)
-            self.ledger.steps.append(self.steps[key])
-        if key not in self.open:
-            self.open[key] = _Open(self.steps[key])
-            self.open[key].places["visit"] = self.steps[key].rounds
-            while len(self.open) > 3:
-                for one in self.open.popitem(last=False)[1].sums:
-                    one.values = None if one.is_used else one.values  # A model may lie idle.
-        step = (found := self.open[key]).step
+        self.step_of(key, label.chains)
+        step, self.batches.last_pick = (found := self.opened(key)).step, None
         for chain in {*map(self.chain, label.chains), self.chain(step.chain)}:
             self.chains[chain] = min(
                 self.chain(step.chain), *map(self.chain, {chain, *label.chains})
@@ -153,6 +171,38 @@ class Releases:
         step.draws, self.unheld = step.draws + self.unheld, 0
         return found
 
+    def step_of(self, key: Key, chains: Iterable[int], line: str = "") -> Step:
+        """The step with this key. If it is new, it goes on with the first of `chains`."""
+        if key not in self.steps:
+            if self.plan.stop_after and len(self.steps) >= self.plan.stop_after and not line:
+                self.state.stop()
+            if (chain := min(map(self.chain, chains), default=len(self.chains))) == len(
+                self.chains
+            ):
+                self.chains.append(chain)
+                self.firsts.append(key)
+            self.state.has_begun = True
+            self.steps[key] = Step(key, line or self.state.line(), chain=chain, rounds=0)
+            self.steps[key].index = len(self.ledger.steps)
+            self.ledger.steps.append(self.steps[key])
+        return self.steps[key]
+
+    def opened(self, key: Key) -> _Open:
+        if key not in self.open:
+            self.open[key] = _Open(self.steps[key])
+            self.open[key].places["visit"] = self.steps[key].rounds
+            while len(self.open) > 3:
+                for one in self.open.popitem(last=False)[1].sums:
+                    one.values = None if one.is_used else one.values  # A model may lie idle.
+        return self.open[key]
+
+    def group(self, step: Step, deviation: float) -> int:
+        """The index of a deviation among the step's."""
+        if deviation not in step.deviations:
+            step.deviations.append(deviation)
+            step.squares.append(0.0)
+        return step.deviations.index(deviation)
+
     def chain(self, chain: int) -> int:
         while self.chains[chain] != chain:
             chain = self.chains[chain]
@@ -168,6 +218,7 @@ class Releases:
         for (one, at, version), factor in form.sums.items() if len(spans) == 1 else ():
             if one.key[1] == place and not (at or one.is_used) and version == one.additions:
                 one.additions += 1
+                one.checksum = self._checksum(addend, one.checksum)
                 if one.values is not None:
                     one.values += addend.cpu().to(one.values.dtype) / factor
                 sums = {k: c for k, c in form.sums.items() if k[0] is not one}
@@ -179,12 +230,8 @@ class Releases:
             earlier, one = found.checksums[twin]
             if earlier.shape == checksum.shape and torch.equal(earlier, checksum.to(earlier)):
                 return [], one, result  # A replica adds the same noise to the same sum.
-        deviation = float(f"{form.deviation:.5g}")
-        if not form.sums and deviation not in step.deviations:
-            step.deviations.append(deviation)
-            step.squares.append(0.0)
         groups = [one.group for one, *_ in form.sums if one.step is step]
-        group = groups[0] if groups else step.deviations.index(deviation)
+        group = groups[0] if groups else self.group(step, float(f"{form.deviation:.5g}"))
         one = Sum(
             (step.key, place, found.places["visit"], found.places[place]),
             step,
@@ -193,6 +240,7 @@ class Releases:
             label.age,
         )
         found.places[place] += 1
+        one.checksum = self._checksum(addend)
         if form.sums and (line := self.state.line()) not in step.line:
             step.line += f" and {line}"
         found.checksums[twin] = checksum, one
@@ -203,6 +251,13 @@ class Releases:
         step.uneven |= form.is_uneven
         added = [s._replace(form=s.form.plus(Form({}, {(one, s.start, 0): 1.0}))) for s in spans]
         return added, one, result
+
+    def _checksum(self, addend: Tensor, earlier: bytes = b"") -> bytes:
+        if not self.state.is_rank:
+            return b""
+        return digest(
+            earlier + digest(torch.stack([addend.sum(), addend.norm(), addend[::2].sum()]))
+        )
 
     def pin(self, one: Sum, value: Tensor, deviation: float, is_weight: bool) -> Tensor | None:
         """What the noised `value` is to be, if not itself. Any value could come from the noise."""
@@ -255,7 +310,7 @@ class Releases:
         steps = {id(one.step) for one, *_ in form.sums}
         if form.sums and (own := self.strategy.own_term(span)):
             self._protects(own, span.length, form)
-            self._measure(form, span.length, abs(form.noise[own]))
+            self._measure(form, span.length, {own: form.noise[own]})
             return None
         if any(self.strategy.is_uneven(one.step) for one, *_ in form.sums):
             fault = Source("tangled", line=line)
@@ -277,7 +332,7 @@ class Releases:
             fault = Source("tangled", line=line)
         for term in form.noise:
             self._protects(term, span.length, form)
-        self._measure(form, span.length, form.deviation)
+        self._measure(form, span.length, form.noise)
         return fault
 
     def _protects(self, term: Term, length: int, form: Form) -> None:
@@ -298,45 +353,55 @@ class Releases:
             if draw.seed is not None and len(self.ledger.seeds) < 1000:
                 self.ledger.seeds.add(draw.seed)
 
-    def _measure(self, form: Form, length: int, deviation: float) -> None:
-        (first, at, _), factor = min(form.sums.items(), key=lambda item: item[0][0].key)
-        step = first.step
-        step.entries += length
-        step.scale += length * deviation
+    def _measure(self, form: Form, length: int, noise: Mapping[Term, float]) -> None:
+        """`noise` is the part of the form's that is new."""
+        first = min((one for one, *_ in form.sums), key=lambda one: one.key)
+        step, deviation = first.step, math.hypot(*noise.values())
+        draws = frozenset((draw.state, at) for draw, at, _ in noise)
+        content = frozenset((one.checksum, at) for one, at, _ in form.sums)
+        group = step.deviations[first.group]
+        release = Release(step.key, step.line, group, length, deviation, draws, content)
         for one, *_ in form.sums:
             one.is_used = True
-        if self.tape is None or step.key not in self.plan.roles:
-            return
+        if self.tape is not None and step.key in self.plan.roles:
+            self._compare(release, form, self.tape)
+        self.count(release)
+
+    def count(self, release: Release) -> None:
+        step = self.steps[release.key]
+        step.entries += release.length
+        step.scale += release.length * release.deviation
+        step.squares[self.group(step, release.group)] += release.square
+        step.projection += release.projection
+        step.is_finite &= release.is_finite
+        if release.as_means:
+            earlier = step.as_means or [0, 0]
+            step.as_means = [a + b for a, b in zip(earlier, release.as_means, strict=True)]
+
+    def _compare(self, release: Release, form: Form, tape: Tape) -> None:
+        """Put a release's sum on the tape, or measure how far it is from the one there."""
+        (first, at, _), factor = min(form.sums.items(), key=lambda item: item[0][0].key)
         if any(one.values is None for one, *_ in form.sums):
-            step.squares[first.group] = math.nan
+            release.square = math.nan
             return
-        unit = math.copysign(deviation, factor)
+        unit, length = math.copysign(release.deviation, factor), release.length
         parts = [one.values[k : k + length] * (c / unit) for (one, k, _), c in form.sums.items()]
         signal, places = sum(parts[1:], parts[0]), first.places
-        step.is_finite &= bool(signal.isfinite().all())
+        release.is_finite = bool(signal.isfinite().all())
         key = first.key, at, places[first.key, at]
         places[first.key, at] += 1
-        if self.tape.is_recording:
-            self.tape.write(key, signal)
-        elif (reference := self.tape.read(key, signal)) is None:
-            step.squares[first.group] = math.nan
+        if tape.is_recording:
+            tape.write(key, signal)
+        elif (reference := tape.read(key, signal)) is None:
+            release.square = math.nan
         else:
             moved = (signal - reference).double()
-            step.squares[first.group] += float(moved.square().sum())
-            if self.plan.leave_out and not step.is_sampled:
-                self._as_means(
-                    first, reference.double(), moved, slice(at, at + length), factor / unit
-                )
+            release.square = float(moved.square().sum())
+            if self.plan.leave_out and not (first.step.is_sampled or self.state.is_rank):
+                part = slice(at, at + length)
+                release.as_means = _as_means(first, reference.double(), moved, part, factor / unit)
             if self.plan.change == "copies":
-                step.projection += moved.numpy() @ self.state.rng(key).standard_normal(length)
-
-    def _as_means(self, one: Sum, whole: Tensor, moved: Tensor, part: slice, factor: float) -> None:
-        """If `whole` is the mean of n terms and was `moved` by leaving one out, that is known."""
-        step, count = one.step, max(1, one.step.size)
-        share = (whole - (count - 1) * moved) / count
-        start = math.nan if one.previous is None else one.previous[part].double() * factor / count
-        squares = [float(found.square().sum()) for found in (share, share - start)]
-        step.as_means = [a + b for a, b in zip(step.as_means or [0, 0], squares, strict=True)]
+                release.projection = moved.numpy() @ self.state.rng(key).standard_normal(length)
 
     def finish(self, gaussian_states: "array.array[int]") -> None:
         """Complete the ledger. `gaussian_states` are those of the draws that were no noise."""
@@ -355,3 +420,11 @@ class Releases:
             self.ledger.repeated_noise = line, bool((counts > 1).any())
         if self.tape:
             self.tape.close()
+
+
+def _as_means(one: Sum, whole: Tensor, moved: Tensor, part: slice, factor: float) -> list[float]:
+    """If `whole` is the mean of n terms and was `moved` by leaving one out, that one is known."""
+    count = max(1, one.step.size)
+    share = (whole - (count - 1) * moved) / count
+    start = math.nan if one.previous is None else one.previous[part].double() * factor / count
+    return [float(found.square().sum()) for found in (share, share - start)]

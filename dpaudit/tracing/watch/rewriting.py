@@ -1,7 +1,7 @@
 """The user's code, compiled so that the watch sees what no operation of torch shows.
 
-That is the plain floats that it tests, the arrays that it names or indexes, and the lists of arrays that it
-hands to NumPy. Each passes through a function in `sys`, if the process has a watch.
+That is the plain floats that it tests, the arrays that it names or indexes, and the lists of
+arrays that it hands to NumPy. Each passes through a function in `sys`, if the process has a watch.
 """
 
 import ast
@@ -35,9 +35,16 @@ def install() -> None:
             return compiled(loader.get_data(path), path)
         return original(loader, name)
 
+    def translate(
+        original: Callable[..., Any], loader: Any, source: Any, path: Any, **how: Any
+    ) -> Any:
+        is_own = isinstance(source, bytes) and is_users_file(str(path)) and not how
+        return compiled(source, str(path)) if is_own else original(loader, source, path, **how)
+
     if not _is_installed:
         _is_installed = True
         around(importlib.machinery.SourceFileLoader, "get_code", load)
+        around(importlib.machinery.SourceFileLoader, "source_to_code", translate)
 
 
 def compiled(source: bytes, path: str) -> CodeType:

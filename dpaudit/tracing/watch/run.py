@@ -23,124 +23,177 @@ import torch
 from dpaudit.core import marking, plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
-from dpaudit.tracing.ledger import Ledger, Plan
-from dpaudit.tracing.watch import branches, opacus, rewriting
+from dpaudit.tracing import merging
+from dpaudit.tracing.ledger import Ledger, Plan, Progress
+from dpaudit.tracing.refusals import TENSORFLOW
+from dpaudit.tracing.watch import opacus, rewriting
 from dpaudit.tracing.watch.arrays import Arrays
 from dpaudit.tracing.watch.batches import Batches
+from dpaudit.tracing.watch.branches import Branches
+from dpaudit.tracing.watch.collectives import Collectives
 from dpaudit.tracing.watch.draws import Draws
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.loaders import Loaders
 from dpaudit.tracing.watch.marked import Marked
+from dpaudit.tracing.watch.messages import Messages
 from dpaudit.tracing.watch.models import Models
 from dpaudit.tracing.watch.numpy_draws import NumpyDraws
 from dpaudit.tracing.watch.opacus import Accountants
 from dpaudit.tracing.watch.operations import Operations
 from dpaudit.tracing.watch.outputs import Outputs
+from dpaudit.tracing.watch.ranks import HOW_TO_START, ONCE, Ranks
 from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.scalars import Scalars
 from dpaudit.tracing.watch.state import State, Stop, around, when_imported
 
-_ONE_PROCESS = (
-    "Only one process is supported: a script that trains under mp.spawn or torchrun cannot be "
-    "checked. Run its single-process form, or plant the gauge and use `dpaudit checkpoint`."
-)
+_SEED_BYTES = 32
+_OTHER_LIBRARIES = ("numpy", "jax", "jax_privacy", "keras", "flwr")
 
 
 def main(plan: Plan) -> None:
     """Run the plan, and write its ledger beside it."""
-    ledger = Ledger()
-    try:
-        sandbox = isolation.Sandbox()
+
+    def run() -> Ledger:
+        sandbox, inside = isolation.Sandbox(), plan
         if not plan.real:
             sandbox = isolation.enter(plan.file("sandbox"), open_to=plan.scratch)
-            plan = _inside(plan, sandbox)
-        _run(state := State(plan), sandbox.changed)
-        ledger = state.ledger
+            data = plan.data_file and sandbox.writable(plan.data_file)
+            inside = dataclasses.replace(plan, script=sandbox.seen(plan.script), data_file=data)
+        ledger = Watch(State(inside)).run(sandbox.changed)
         ledger.is_sealed = sandbox.is_sealed
+        return ledger
+
+    _keep(run, plan.file("ledger"))
+
+
+def _keep(run: Callable[[], Ledger], file: Path) -> None:
+    try:
+        ledger = run()
     except AuditError as error:
         is_rank = any(word in str(error).splitlines()[-1] for word in ("RANK", "WORLD_SIZE"))
-        ledger.failure = f"{error}\n{_ONE_PROCESS}" if is_rank else str(error)
+        ledger = Ledger(failure=f"{error}\n{HOW_TO_START}" if is_rank else str(error))
     except BaseException:
-        ledger.failure = f"The watch on the script failed:\n{traceback.format_exc()}"
-    plan.file("ledger").write_bytes(pickle.dumps(ledger))
+        ledger = Ledger(failure=f"The watch on the script failed:\n{traceback.format_exc()}")
+    file.write_bytes(pickle.dumps(ledger))
 
 
-def _inside(plan: Plan, sandbox: isolation.Sandbox) -> Plan:
-    data = plan.data_file and sandbox.writable(plan.data_file)
-    return dataclasses.replace(plan, script=sandbox.seen(plan.script), data_file=data)
+class Watch:
+    def __init__(self, state: State) -> None:
+        self.state, plan = state, state.plan
+        self.batches = batches = Batches(state)
+        self.releases = Releases(state, batches)
+        self.linear = linear = Linear(state, self.releases)
+        self.branches, self.draws = Branches(state), Draws(state, batches, linear)
+        self.scalars = Scalars(state, linear, self.branches)
+        self.models, self.accountants = Models(state, self.releases), Accountants(state.ledger)
+        self.outputs, self.ranks = Outputs(state, linear, self.models), Ranks(state, self._live)
+        self.messages, arrays = Messages(state, self.ranks, self.draws), Arrays(state, self.scalars)
+        marked, loaders = Marked(state, arrays), Loaders(state, batches, linear)
+        if plan.data_file:
+            marked.change_file(plan.data_file)
+        marking.marker = marked.mark
+        rewriting.install()
+        for part in (self.accountants, self.models, self.scalars, self.outputs, loaders, arrays):
+            part.watch()
+        self.branches.watch(self.scalars.followed)
+        self.ranks.watch()
+        NumpyDraws(state, self.draws, arrays).watch()
+
+        def watch_jax() -> None:
+            from dpaudit.tracing.watch.jax.hooks import Jax
+
+            Jax(state, self.draws, arrays, self.models).watch()
+
+        when_imported("jax", watch_jax)
+        when_imported("keras", _refuse_tensorflow)
+
+    def run(self, changed: Callable[[], Iterable[Path]]) -> Ledger:
+        """`changed` gives the files that the sandbox saw written."""
+        state, plan = self.state, self.state.plan
+        _prepare(state)
+        _seed(state)
+        threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
+        collectives = Collectives(state, self.messages)
+        with Operations(state, self.draws, self.scalars, collectives, self.outputs.recognise):
+            if plan.processes:
+                with contextlib.suppress(Stop):
+                    self.ranks.launch(lambda: _script(plan), plan.processes)
+            else:
+                self.kept = _executed(lambda: _script(plan), f"The script {plan.script.name}")
+                with contextlib.suppress(Stop):
+                    self.ranks.join()
+        ledger = self._finish(changed())
+        if self.ranks.ledgers and ledger.steps:
+            raise AuditError(ONCE)
+        return merging.merged(ledger, self.ranks.ledgers) if self.ranks.ledgers else ledger
+
+    def _live(self, body: Callable[[], Any], is_new: bool) -> None:
+        """Go on as one rank."""
+        state = self.state
+
+        def run() -> Ledger:
+            for part in (self.releases, self.draws):
+                part.begin()
+            self.messages.watch()
+            self.outputs.written.clear()
+            _seed(state, with_generators=is_new)
+            threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
+            self.kept = _executed(body, f"Rank {state.rank} of the script {state.plan.script.name}")
+            return self._finish(())
+
+        _keep(run, state.file("ledger"))
+
+    def _finish(self, changed: Iterable[Path]) -> Ledger:
+        ledger = self.state.ledger
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
+        with self.state.busy():
+            self.scalars.close()
+            self.linear.finish()
+            self.outputs.finish(changed)
+            self.scalars.finish()
+            for part in (self.messages, self.batches, self.branches, self.draws, self.accountants):
+                part.finish()
+            self.releases.finish(self.draws.states)
+        ledger.libraries = ("torch", *(opacus.MODULES if ledger.engines else ()))
+        ledger.libraries += tuple(name for name in _OTHER_LIBRARIES if name in sys.modules)
+        models = (model for model, _ in self.models.called.values())
+        ledger.on_accelerator = any(next(one.parameters()).device.type != "cpu" for one in models)
+        ledger.peak_bytes = psutil.Process().memory_info().rss
+        return ledger
 
 
-def _run(state: State, changed: Callable[[], Iterable[Path]]) -> None:
-    plan, ledger = state.plan, state.ledger
-    batches = Batches(state)
-    releases = Releases(state, batches)
-    linear = Linear(state, releases)
-    tests = branches.Branches(state)
-    draws, scalars = Draws(state, batches, linear), Scalars(state, linear, tests)
-    models, accountants, arrays = (
-        Models(state, releases),
-        Accountants(ledger),
-        Arrays(state, scalars),
-    )
-    marked = Marked(state, arrays)
-    outputs = Outputs(state, linear, models)
-    if plan.data_file:
-        marked.change_file(plan.data_file)
-    marking.marker = marked.mark
-    loaders = Loaders(state, batches, linear)
-    rewriting.install()
-    for part in (accountants, models, scalars, outputs, loaders, arrays):
-        part.watch()
-    tests.watch(scalars.followed)
-    NumpyDraws(state, draws, arrays).watch()
-
-    def watch_jax() -> None:
-        from dpaudit.tracing.watch.jax.hooks import Jax
-
-        Jax(state, draws, arrays, models).watch()
-
-    when_imported("jax", watch_jax)
-    _prepare(state)
-    threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
-    with Operations(state, draws, scalars, outputs.recognise):
-        kept = _execute(plan)
-        atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    with state.busy():
-        scalars.close()
-        linear.finish()
-        outputs.finish(changed())
-        scalars.finish()
-        tests.finish()
-        draws.finish()
-        accountants.finish()
-        releases.finish(draws.states)
-    del kept
-    others = ("numpy", "jax", "jax_privacy", "keras", "flwr")
-    ledger.libraries = ("torch", *(opacus.MODULES if ledger.engines else ()))
-    ledger.libraries += tuple(name for name in others if name in sys.modules)
-    ledger.on_accelerator = any(
-        next(model.parameters()).device.type != "cpu" for model, _ in models.called.values()
-    )
-    ledger.peak_bytes = psutil.Process().memory_info().rss
+def _refuse_tensorflow() -> None:
+    if sys.modules["keras"].backend.backend() == "tensorflow":
+        raise AuditError(f"Set KERAS_BACKEND to jax or torch. {TENSORFLOW}")
 
 
-def _prepare(state: State) -> None:
+def _seed(state: State, with_generators: bool = True) -> None:
     """Make this process look new to the script, or give it a paired run's randomness."""
-    plan = state.plan
     if state.is_paired:
-        entropy = random.Random(plan.seed)
-        os.urandom = random._urandom = entropy.randbytes  # type: ignore[attr-defined]
+        own = f"{state.plan.seed} {state.rank}" if state.is_rank else state.plan.seed
+        entropy = random.Random(own)
+
+        def random_bytes(count: int) -> bytes:
+            if count > _SEED_BYTES and state.has_begun:  # They may be made into noise, unseen.
+                state.ledger.loose_noise = state.ledger.loose_noise or state.line() or "a library"
+            return entropy.randbytes(count)
+
+        os.urandom = random._urandom = random_bytes  # type: ignore[attr-defined]
         torch.seed = torch.random.seed = lambda: torch.manual_seed(
             entropy.getrandbits(63)
         ).initial_seed()
+    random.seed(seed := int.from_bytes(os.urandom(8)) >> 1)
+    if with_generators:
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+        torch.manual_seed(seed)
+
+
+def _prepare(state: State) -> None:
+    plan = state.plan
+    if state.is_paired:
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-    seed = int.from_bytes(os.urandom(8)) >> 1
-    random.seed(seed)
-    np.random.seed(seed % 2**32)  # noqa: NPY002
-    torch.manual_seed(seed)
     if plan.threads:
         torch.set_num_threads(plan.threads)
 
@@ -148,39 +201,40 @@ def _prepare(state: State) -> None:
         state.ledger.is_compiled = True
         return wrap(*args, **kwargs)
 
-    def refuse(*_: Any, **__: Any) -> None:
-        raise AuditError(_ONE_PROCESS)
-
-    def alone(join: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        is_one = int(kwargs.get("world_size", os.environ.get("WORLD_SIZE", 1))) <= 1
-        return join(*args, **kwargs) if is_one else refuse()
-
     torch.compiler.set_stance("force_eager")
     around(torch, "compile", uncompiled)
-    around(torch.multiprocessing, "start_processes", refuse)
-    around(torch.distributed, "init_process_group", alone)
     multiprocessing.set_start_method(None, force=True)
     sys.argv, sys.path[:0] = [str(plan.script), *plan.arguments], [str(plan.script.parent)]
 
 
-def _execute(plan: Plan) -> Any:
-    """Run the script, and return whatever keeps its variables alive."""
-    with plugins.user_code(f"The script {plan.script.name}"):
+def _script(plan: Plan) -> Any:
+    code = rewriting.compiled(plan.script.read_bytes(), path := str(plan.script))
+    return runpy._run_module_code(code, None, "__main__", None, "", path)  # type: ignore[attr-defined]
+
+
+def _executed(body: Callable[[], Any], who: str) -> Any:
+    """Run the user's code, and return whatever keeps its variables alive."""
+    with plugins.user_code(who):
         try:
-            code = rewriting.compiled(plan.script.read_bytes(), path := str(plan.script))
-            return runpy._run_module_code(code, None, "__main__", None, "", path)  # type: ignore[attr-defined]
+            kept = body()
         except Stop as stop:
-            return stop
+            kept = stop
         except SystemExit as stop:
             if stop.code:
                 raise
-            return stop
+            kept = stop
+    atexit._run_exitfuncs()
+    return kept
 
 
 def _report_progress(state: State) -> None:
-    """Keep the number of steps, and a sign of life, where the parent can read them."""
-    with contextlib.suppress(OSError), state.plan.file("progress").open("wb", 0) as file:
-        while True:
-            file.seek(0)
-            file.write(f"{len(state.ledger.steps):20} {state.operations:20}".encode())
+    """Keep a sign of life where the launcher can read it. A rank ends if its parent does."""
+    parent, place = os.getppid(), state.rank + state.is_rank
+    file = os.open(state.plan.file("progress"), os.O_WRONLY | os.O_CREAT)
+    with contextlib.suppress(OSError):
+        while not state.is_rank or os.getppid() == parent:
+            line = Progress(len(state.ledger.steps), state.operations, state.is_waiting).packed()
+            os.lseek(file, place * len(line), os.SEEK_SET)
+            os.write(file, line)
             time.sleep(0.25)
+        os._exit(1)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
-from dpaudit.tracing.watch.state import State
+from dpaudit.tracing.watch.state import State, digest
 
 _MOST_BINS = 2000
 _IS_BELOW = {"lt": True, "le": True, "gt": False, "ge": False}
@@ -67,6 +67,7 @@ class Samplers:
         self.state, self.batches = state, batches
         self.sized: tuple[int, np.ndarray] | None = None
         """A binomial draw that waits for its choice: the number of records, and the rows."""
+        self.salt = b""
         self.tosses: dict[str, collections.Counter[int]] = {}
         """For each place that tosses single coins, how many it did before each step."""
         self.coins: dict[str, tuple[float, list[bool]]] = {}
@@ -121,7 +122,10 @@ class Samplers:
                 batch.seed = seed
             if self.state.is_paired and batch.key[0] in self.state.plan.samplers:
                 # Draws whose number follows the batch's size must not shift those of later steps.
-                fresh = int(self.state.rng("others", batch.key).integers(2**32))
+                if self.state.is_rank and not self.salt:  # Ranks stay as alike as they were.
+                    self.salt = digest(np.random.get_state()[1]) + digest(random.getstate())  # type: ignore[index] # noqa: NPY002
+                purpose = ("others", batch.key, *[self.salt] * self.state.is_rank)
+                fresh = int(self.state.rng(*purpose).integers(2**32))
                 np.random.seed(fresh)  # noqa: NPY002
                 random.seed(fresh)
         return designed

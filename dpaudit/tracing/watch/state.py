@@ -18,7 +18,7 @@ import torch
 from numpy.random import default_rng
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Ledger, Plan
+from dpaudit.tracing.ledger import Key, Ledger, Plan
 
 _OURS = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent), "<")
 _LIBRARIES = (*_OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -46,8 +46,11 @@ class State:
         self.calls = self.backwards = self.fetches = self.losses = 0
         """How deep the program is in modules, backward passes, a loader and `torch.func.grad`."""
         self.operations = 0
+        self.is_rank, self.rank, self.processes = False, 0, 1
+        self.is_waiting = self.is_in_collective = False
+        """Whether it waits for another rank, or adds up the ranks' tensors."""
         self.has_units = False
-        """Whether the marked data come as users, whose own rows are sampled only by Poisson draws."""
+        """Whether the marked data come as users. Only a Poisson draw then makes a batch."""
         self.secrets: set[int] = set()
         """Seeds that may be behind the noise, beside those that are known to be."""
         self.traced: tuple[Position, ...] = ()
@@ -64,6 +67,15 @@ class State:
     def rng(self, *purpose: object) -> np.random.Generator:
         """A generator that is the same in every run of a pair."""
         return default_rng(number(digest(repr((self.plan.seed, purpose)))) % 2**63)
+
+    def file(self, suffix: str, name: str | None = None) -> Path:
+        """This process's own file, of this run or of the one that is named."""
+        return self.plan.file(f"{self.rank}.{suffix}" if self.is_rank else suffix, name)
+
+    def leaves_out(self, key: Key) -> bool:
+        """Where ranks have their own batches, they take turns to leave a record out."""
+        ranks = self.plan.apart.get(key[0], (self.rank,))
+        return self.plan.leave_out and ranks[(key[1] + self.plan.turn) % len(ranks)] == self.rank
 
     def stop(self) -> None:
         self.ledger.stopped = True
@@ -95,7 +107,9 @@ class State:
         return f"{_short(frame.f_code.co_filename, self.home)}:{frame.f_lineno}"
 
     def place(self) -> str:
-        """The instruction that is running, in the user's code or in a library above torch or JAX."""
+        """The running instruction, in the user's code or in a library above torch or JAX."""
+        if self.is_in_collective:
+            return "a collective"  # It is one for all ranks, whatever line each calls it from.
         at = next((at for at in self.positions() if not is_framework(at.file)), None)
         return f"{_short(at.file, self.home)}:{at.line}:{at.instruction}" if at else ""
 

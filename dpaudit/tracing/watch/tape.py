@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Plan
+from dpaudit.tracing.watch.state import State
 
 MOST_BYTES = 1 << 30
 """Of noised values, and again of sums. Past it, both runs of a pair are pinned to noise alone."""
 
 
 class Tape:
-    def __init__(self, plan: Plan) -> None:
-        self.is_recording = plan.reference is None
-        self.index_file = plan.file("index", plan.reference)
-        self.file = plan.file("tape", plan.reference).open("wb" if self.is_recording else "rb", 0)
+    def __init__(self, state: State) -> None:
+        reference = state.plan.reference
+        self.is_recording, self.index_file = reference is None, state.file("index", reference)
+        self.file = state.file("tape", reference).open("wb" if self.is_recording else "rb", 0)
         self.index: dict[Any, Any] = {}
         self.size = self.pinned_bytes = 0
         if not self.is_recording:

@@ -19,9 +19,9 @@ def column_of(data: tuple[Any, ...], unit: Any) -> Any:
         names = part if isinstance(part, Mapping) else getattr(part, "column_names", None)
         if unit in (names := [*(getattr(part, "columns", ()) if names is None else names)]):
             return part[unit]
-        if isinstance(part, list) and part and isinstance(part[0], Mapping):
-            if unit in (names := [*part[0]]):
-                return [row.get(unit) for row in part]
+        is_rows = isinstance(part, list) and part and isinstance(part[0], Mapping)
+        if is_rows and unit in (names := [*part[0]]):
+            return [row.get(unit) for row in part]
         known += map(str, names)
     raise AuditError(f"unit: the data have no column {unit!r}. {suggestion(unit, known)}".strip())
 
@@ -47,7 +47,7 @@ def holds_tables(data: tuple[Any, ...]) -> bool:
     parts = [*row.values()] if isinstance(row, Mapping) else row
     if not isinstance(parts, list | tuple) or len(parts) < 2:
         return hasattr(row, "tensors") or hasattr(row, "dataset") or hasattr(row, "columns")
-    shapes = [getattr(part, "shape", ()) for part in parts]
+    shapes: list[Any] = [getattr(part, "shape", ()) for part in parts]
     return all(shapes) and len({shape[0] for shape in shapes}) == 1 and len(shapes[0]) > 1
 
 

@@ -1,4 +1,4 @@
-"""Differentiation. Two primitives mark the weights and each gradient in the program that JAX traces."""
+"""Differentiation. Two primitives mark the weights and each gradient in a traced program."""
 
 import collections
 from collections.abc import Callable
@@ -141,4 +141,4 @@ def _marked(pull: Callable[..., Any], losses: list[Any], *args: Any) -> Any:
     real = [place for place, leaf in enumerate(leaves) if _is_real(leaf) and losses]
     for place in real:
         leaves[place] = _GRADIENT.bind(leaves[place], *losses, is_first=place == real[0])
-    return tree.unflatten(leaves)
+    return jax.tree.unflatten(tree, leaves)

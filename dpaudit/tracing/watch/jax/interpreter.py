@@ -232,7 +232,7 @@ class Interpreter:
     def _assembled(self, parts: list[Any], spec: Any, sizes: Any, axis: int = 0) -> Value:
         """One array of each device's part. Where they are declared equal, it is the first's."""
         if axis == len(spec):
-            return parts[0][1]  # type: ignore[no-any-return]
+            return parts[0][1]
         places = [_place(device, spec[axis], sizes) for device, _ in parts]
         groups = (
             [part for part, at in zip(parts, places, strict=True) if at[0] == place]
@@ -277,7 +277,7 @@ class Interpreter:
             index = (*[slice(None)] * axis, *[None] * (not params["tiled"]))
             return self._joined([self._part(one, index) for one in parts], axis)
         join = {"pmax": torch.maximum, "pmin": torch.minimum}.get(name, torch.add)
-        return functools.reduce(join, parts)  # type: ignore[no-any-return,arg-type]
+        return functools.reduce(join, parts)
 
 
 def _place(device: Mapping[str, int], names: Any, sizes: Mapping[str, int]) -> tuple[int, int]:

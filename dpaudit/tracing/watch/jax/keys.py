@@ -1,4 +1,4 @@
-"""JAX's random draws. A key decides its numbers, so one key is one draw, however often it is used."""
+"""JAX's random draws. A key decides its numbers, so one key is one draw, wherever it is used."""
 
 import collections
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Keys:
         def seeded(make: Callable[..., Any], seed: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(seed, int | np.integer):
                 self.seeds.add(abs(int(seed)))
-                self.state.secrets |= set() if is_guessable(seed) else {int(seed)}
+                self.state.secrets |= set() if is_guessable(int(seed)) else {int(seed)}
             return make(seed, *args, **kwargs)
 
         for name in ("key", "PRNGKey"):

@@ -32,7 +32,7 @@ _SAME = (
         "ge",
     ),
 )
-_RENAMED = {
+_RENAMED: dict[str, Callable[..., Any]] = {
     "add_any": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
@@ -131,7 +131,7 @@ def _gather(x: Tensor, index: Tensor, *, dimension_numbers: Any, **params: Any) 
     is_rows &= how.offset_dims == tuple(range(rank, rank + x.dim() - 1))
     if not is_rows or how.operand_batching_dims or params["slice_sizes"][1:] != x.shape[1:]:
         return None
-    is_valid = (0 <= (rows := index.reshape(-1).long())) & (rows < len(x))
+    is_valid = ((rows := index.reshape(-1).long()) >= 0) & (rows < len(x))
     if params["mode"].name != "FILL_OR_DROP":
         picked = x[torch.where(rows < len(x), rows.clamp(min=0), -1)]
     else:

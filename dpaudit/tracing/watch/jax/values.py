@@ -100,7 +100,7 @@ class Values:
             if sharding is not None and not isinstance(array, core.Ref):
                 array = self.natively(jax.device_put, array, sharding)
             elif isinstance(value, Tensor):
-                device = jax.config.jax_default_device
+                device = jax.config.values["jax_default_device"]
                 device = device if isinstance(device, jax.Device) else jax.local_devices()[0]
                 place = jax.sharding.SingleDeviceSharding(device)
                 array = pxla.batched_device_put(aval, place, [array], [device], committed=False)
