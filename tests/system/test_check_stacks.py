@@ -83,7 +83,7 @@ def test_a_measured_strategy_has_the_epsilon_of_its_closed_form():
 
 def test_balls_in_bins_are_accounted_as_such():
     result = check_script("arrays", "bins")
-    mechanism = {"sampling": "balls-in-bins", "noise_multiplier": 0.8, "steps": 14, "bins": 7}
+    mechanism = {"sampling": "balls-in-bins", "noise_multiplier": 0.8, "epochs": 2, "batches_per_epoch": 7}
     expected = dpaudit.account({"mechanism": mechanism}).epsilon_upper
     assert result.epsilon_upper == pytest.approx(expected, rel=0.01)
 
@@ -150,7 +150,7 @@ def test_rows_are_private_for_a_user_at_the_epsilon_of_all_their_rows():
     result = check_script("users", "file rows", data=Path("rows.csv"), unit="user", epsilon=own)
     assert_verdict(result, "consistent")
     assert result.epsilon_upper == pytest.approx(own)
-    with pytest.raises(dpaudit.AuditError, match="no column 'usr'. Did you mean 'user'"):
+    with pytest.raises(dpaudit.AuditError, match=r"no column 'usr'\. Did you mean 'user'"):
         check_script("users", "file", data=Path("rows.csv"), unit="usr")
 
 

@@ -310,7 +310,7 @@ def _cells(column: Any) -> np.ndarray | None:
     """A column's values, if each row has just one."""
     if not isinstance(column, list) and not hasattr(column, "shape"):
         return None
-    first = column[0] if isinstance(column, list) and column else None
+    first = column[0] if isinstance(column, list) and column else 0
     if isinstance(first, list | tuple) or np.ndim(first):
         return None
     values = _values(column)

@@ -5,7 +5,8 @@ The first rank counts everyone's releases, and counts once those that several ha
 """
 
 import collections
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ from dpaudit.tracing.watch.state import State, as_array
 
 _REMEMBERED = 10_000
 _END, _STOPPED = "end", "stopped"
+_FIELDS = operator.attrgetter("site", "line", "state", "seed", "is_early")
 
 
 class Known(NamedTuple):
@@ -155,14 +157,7 @@ class Messages:
             return name
 
         def known(tensor: Tensor) -> Known:
-            spans = []
-            for span in self.linear.spans(tensor) or ():
-                noise = {
-                    ((d.site, d.line, d.state, d.seed, d.is_early), *rest): c
-                    for (d, *rest), c in span.form.noise.items()
-                }
-                sums = {(named(one), *rest): c for (one, *rest), c in span.form.sums.items()}
-                spans.append(span._replace(form=replace(span.form, noise=noise, sums=sums)))  # type: ignore[arg-type]
+            spans = _renamed(self.linear.spans(tensor) or [], _FIELDS, named)
             if label := labels.label_of(tensor):
                 batches = frozenset(self.batches.described(one.key) for one in label.batches)
                 chains: Any = frozenset(map(self._chain, label.chains))
@@ -174,13 +169,8 @@ class Messages:
 
     def unpacked(self, message: Message, place: int, rank: int) -> Known:
         """One tensor of `rank`'s message, in this rank's own terms."""
-        (label, theirs), spans = message.tensors[place], []
-        for span in theirs:
-            noise = {(self._draw(d), *rest): c for (d, *rest), c in span.form.noise.items()}
-            sums = {
-                (self._sum(s, message, rank), *rest): c for (s, *rest), c in span.form.sums.items()
-            }
-            spans.append(span._replace(form=replace(span.form, noise=noise, sums=sums)))
+        label, theirs = message.tensors[place]
+        spans = _renamed(theirs, self._draw, lambda name: self._sum(name, message, rank))
         if label is not None:
             batches = frozenset(filter(None, map(self.batches.named, label.batches)))
             chains = frozenset(self.releases.steps[key].chain for key in label.chains)  # type: ignore[index]
@@ -205,3 +195,14 @@ class Messages:
 
 def _shifted(terms: frozenset[tuple[Any, int]], by: int) -> frozenset[tuple[Any, int]]:
     return frozenset((one, at + by) for one, at in terms)
+
+
+def _renamed(
+    spans: list[Span], of_draw: Callable[[Any], Any], of_sum: Callable[[Any], Any]
+) -> list[Span]:
+    found = []
+    for span in spans:
+        noise = {(of_draw(draw), at, order): c for (draw, at, order), c in span.form.noise.items()}
+        sums = {(of_sum(one), at, version): c for (one, at, version), c in span.form.sums.items()}
+        found.append(span._replace(form=replace(span.form, noise=noise, sums=sums)))
+    return found
