@@ -1,6 +1,6 @@
 """Banded matrix factorisation with jax-privacy, under `jit`. Check it unchanged:
 
-dpaudit check examples/jax_script.py --epsilon 5.24
+dpaudit check examples/jax_script.py --epsilon 5.41
 
 With `-- --noise 0.64`, the noise is 80% of what that epsilon needs, and the verdict is `violated`.
 """

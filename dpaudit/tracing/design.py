@@ -29,6 +29,8 @@ def roles(
     backward pass gives. The first cycle has a large and a small batch.
     """
     steps = watch.steps
+    if watch.stopped and any(step.pooled for step in steps):  # The last lack the others' shares.
+        steps = [step for step in steps if step.pooled]
     if watch.rounding == 2.0**-10:  # Half precision overflows early.
         gains = [gain**0.35 for gain in gains]
     if any(one.lines.get(name) for one in watch.outputs.values() for name in one.digests):

@@ -12,7 +12,7 @@ from dpaudit.core.rounding import up
 from dpaudit.results.schema import ClaimSummary, Status, Upper
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import epsilons, noise, parameters, preprocessing, updates
-from dpaudit.tracing.premises.faults import MARK, Fault
+from dpaudit.tracing.premises.faults import MARK, Fault, at
 from dpaudit.tracing.premises.mechanism import Mechanism
 from dpaudit.tracing.premises.shifts import Shifts
 from dpaudit.verdicts.claim import Claim, ClaimSettings
@@ -101,6 +101,14 @@ def _unexplained(ran: Mechanism) -> Iterator[Fault]:
         yield from ran.shifts.faults()
         yield from ran.shifts.of_outlier(runs.outlier)
         yield from ran.shifts.of_halves(runs.halves)
+        if (
+            any(step.pooled for step in watch.steps)
+            and ran.shifts.finite
+            and ran.whole.shares_a_sum
+        ):
+            words = f"Several samplers feed one noised sum{at(watch.steps[0].line)}"
+            remedy = "Give each its own table, and pick its batch by indexing that."
+            yield Fault("sampling", f"{words}, and may draw the same record. {remedy}")
     yield from preprocessing.faults(runs)
     yield from noise.of_small_batches(runs)
 

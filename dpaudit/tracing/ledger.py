@@ -68,6 +68,8 @@ class Units:
     """The users of the marked rows."""
 
     of_rows: np.ndarray
+    unusual: tuple[int, ...]
+    """The largest, the smallest, and those whose rows span the most categories."""
 
     @property
     def sizes(self) -> np.ndarray:
@@ -202,6 +204,8 @@ class Step:
     unnoised: str = ""
     """Where weights that it was computed with learned from data without noise."""
     sources: frozenset[Source] = frozenset()
+    pooled: frozenset[Key] = frozenset()
+    """The other steps whose shares of noise were added to its own before anything read them."""
     draws: int = 0
     """The numbers that were drawn for it and were neither held nor its noise."""
     claim: tuple[int, float, float] | None = None

@@ -44,6 +44,8 @@ def noised(total):
     if on("correlated"):  # The strategy has 1 on its diagonal, and 0.5 below.
         kept[len(total)] = rng.normal(0, deviation, total.shape) - 0.5 * kept.get(len(total), 0)
         return total + 1.25**0.5 * kept[len(total)]
+    if on("ahead"):
+        return total + deviation * (ahead[step, :6] if len(total) > 1 else ahead[step, 6:])
     if on("gauss"):
         return np.array([entry + random.gauss(0, deviation) for entry in total])
     if on("around"):
@@ -71,6 +73,7 @@ seed = 7 if on("seed") else random.getrandbits(32)
 rng = np.random.RandomState(seed) if on("legacy", "seed") else np.random.default_rng()
 rng, order = np.random if on("global") else rng, rng.permutation(RECORDS)
 model, kept, bins = [np.zeros(6), np.zeros(1)], {}, on("bins") and rng.integers(7, size=RECORDS)
+ahead = rng.standard_normal((STEPS, 7))
 if on("warm-up"):
     model[0] = np.linalg.lstsq(x, y - 0.5)[0]
 for step in range(STEPS):  # noqa: B007

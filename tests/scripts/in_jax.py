@@ -153,7 +153,8 @@ if on("marked"):
     import dpaudit
 
     x, y = dpaudit.private(x, y)
-keys = jax.random.split(jax.random.key(0 if on("seed") else secrets.randbits(31)), STEPS + 2)
+root = jax.random.fold_in(jax.random.key(0 if on("seed") else secrets.randbits(31)), 1)
+keys = jax.random.split(root, STEPS + 2)
 shapes = {"first": (6, 6), "second": (6, 6), "out": (6, 2)}
 weights = {
     name: 0.5 * source.normal(size=shape).astype(np.float32) for name, shape in shapes.items()
@@ -167,4 +168,4 @@ else:
     weights = (with_library if on("library") else with_optax if on("optax") else looped)(weights)
 if not on("unsaved"):
     with open("weights.pkl", "wb") as file:
-        pickle.dump(weights, file)
+        pickle.dump([weights, *[jax.random.key_data(root)] * on("saved-key")], file)

@@ -152,7 +152,7 @@ def test_a_claim_of_one_epsilon():
         ({}, "consistent"),
         ({"noise": 1.0}, "violated"),
         ({"clipped": False}, "violated"),
-        ({"shuffled": True}, "violated"),
+        ({"shuffled": True}, "inconclusive"),
     ],
 )
 def test_zeroth_order_code(options, verdict):

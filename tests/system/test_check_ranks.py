@@ -33,7 +33,7 @@ def test_the_example_is_consistent_with_the_claim_of_its_engine():
         "scatter",
         "local",
         "fsdp",
-        "opacus ddp",
+        "opacus ddp marked",
         "opacus fsdp",
     ],
 )
@@ -54,7 +54,7 @@ def test_all_ranks_make_one_mechanism(switches):
         ("local same-noise", "violated", "same noise to different sums"),
         ("shuffle", "violated", "shuffling bound"),
         ("unclipped", "violated", "not clipped"),
-        ("marked leak", "violated", "without noise"),
+        ("marked leak", "violated", "do not hold them"),
         ("tied", "inconclusive", "have one seed"),
     ],
 )

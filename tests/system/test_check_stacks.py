@@ -50,6 +50,7 @@ def poisson_epsilon(noise, rate, steps):
         ("marked legacy pickle", "consistent", ""),
         ("coins gauss", "consistent", ""),
         ("choice around global", "consistent", ""),
+        ("ahead", "consistent", ""),
         ("loop shares", "consistent", ""),
         ("share=0.99", "violated", "too little noise at arrays.py:"),
         ("unclipped", "violated", "times the clip norm"),
@@ -67,23 +68,43 @@ def test_numpy(switches, verdict, cause):
     assert_verdict(check_script("arrays", switches, **BY_HAND), verdict, cause)
 
 
+def test_steps_are_told_apart_in_plain_python():
+    Path("lists.py").write_text(
+        "import math, random, numpy, dpaudit\n"
+        "rows = dpaudit.private([math.sin(row) for row in range(60)])\n"
+        "w = 0.0\n"
+        "for _ in range(14):\n"
+        "    batch = [x for x in rows if random.random() < 0.05]\n"
+        "    total = sum(math.copysign(1, math.tanh(w * x) - x) for x in batch)\n"
+        "    w = w - 0.01 * (total + random.gauss(0, 0.4))\n"
+        "numpy.save('w.npy', numpy.array([w, w]))\n"
+    )
+    result = check_script(Path("lists").resolve(), **BY_HAND)
+    assert result.verdict != "consistent" and result.apparent_noise_multiplier == pytest.approx(0.4)
+
+
 def test_the_numpy_example():
     claim = {"noise_multiplier": 0.8, "sample_rate": 0.01, "steps": 200}
     assert_verdict(check_script(f"{EXAMPLES}/numpy_script", **claim), "consistent")
 
 
 def test_a_measured_strategy_has_the_epsilon_of_its_closed_form():
-    """With every record in every step, the run is one Gaussian mechanism."""
+    """A record may be in every step, and the run is then one Gaussian mechanism."""
     columns = (np.eye(14) + 0.5 * np.eye(14, k=-1)) / 1.25**0.5
     noise = 0.8 / np.linalg.norm(columns.sum(1))
-    result = check_script("arrays", "correlated everything marked")
+    result = check_script("arrays", "correlated")
     expected = dp_accounting.get_epsilon_gaussian(noise, 1e-5)
     assert expected <= result.epsilon_upper <= 1.01 * expected
 
 
 def test_balls_in_bins_are_accounted_as_such():
     result = check_script("arrays", "bins")
-    mechanism = {"sampling": "balls-in-bins", "noise_multiplier": 0.8, "epochs": 2, "batches_per_epoch": 7}
+    mechanism = {
+        "sampling": "balls-in-bins",
+        "noise_multiplier": 0.8,
+        "epochs": 2,
+        "batches_per_epoch": 7,
+    }
     expected = dpaudit.account({"mechanism": mechanism}).epsilon_upper
     assert result.epsilon_upper == pytest.approx(expected, rel=0.01)
 
@@ -96,6 +117,7 @@ def test_balls_in_bins_are_accounted_as_such():
         ("scan", "consistent", ""),
         ("pmap shares", "consistent", ""),
         ("shard dropout augment unsaved", "consistent", ""),
+        ("saved-key", "inconclusive", "weights.pkl holds the seed"),
         ("one-key", "violated", "same noise is added to two sums"),
         ("share=0.95", "violated", "a multiplier of 0.76"),
         ("shuffle", "violated", "shuffling bound"),

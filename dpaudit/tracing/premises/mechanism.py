@@ -87,7 +87,7 @@ class Mechanism:
         earlier = watch.engines[min(engines)].earlier if engines else []
         census = self.runs.reference or watch
         found = spending.costliest(steps, watch, census, earlier, self.claimed.delta)
-        if not self.shifts.ignores_records:
+        if not (self.shifts.ignores_records or found.shares_a_sum):
             return found
         least = 1 if watch.copies[1] > 1 else found.records[0]
         return replace(found, is_certain=False, records=(least, found.records[1]))

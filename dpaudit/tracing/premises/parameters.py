@@ -157,7 +157,8 @@ def _of_rate(ran: Mechanism) -> Iterator[Fault]:
 def _of_steps(ran: Mechanism) -> Iterator[Fault]:
     watch, stated = ran.runs.watch, ran.stated_steps
     if ran.claimed.event:
-        if (taken := len(ran.whole.steps)) > stated:
+        keys = {step.key for step in watch.steps}  # An empty batch may have been drawn again.
+        if (taken := sum(one.step.key in keys for one in ran.whole.steps)) > stated:
             cause = f"One record can be in {taken:,} noised steps, but {stated:,} are claimed."
             yield Fault("steps", f"{cause} Account for all of them.", ran.whole.is_certain)
     elif watch.engines and not (ran.engines or ran.claimed.claim):

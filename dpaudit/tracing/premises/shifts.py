@@ -269,7 +269,7 @@ class Shifts:
 
     def of_outlier(self, pair: Pair | None) -> Iterator[Fault]:
         """A record that becomes an outlier may move its sum by twice what any record does."""
-        if pair is None or not self.is_bounded or not pair.compared:
+        if pair is None or not self.is_bounded or not pair.compared or pair.compared[0][0].pooled:
             return
         (ours, theirs), most = pair.compared[0], self.spread * max(s.size for s in self.finite)
         if theirs.draws == ours.draws and theirs.shift > 2 * most * (1 + 10 * self.tolerance):

@@ -58,6 +58,12 @@ class Spending:
         return bool(np.triu(columns.T @ columns, 1).max() > _APART)
 
     @property
+    def shares_a_sum(self) -> bool:
+        """Whether two of them are parts of one noised sum."""
+        keys = {one.step.key for one in self.steps}
+        return any(one.step.pooled & keys for one in self.steps)
+
+    @property
     def is_plain(self) -> bool:
         """Whether they are Poisson DP-SGD."""
         return not (self.irregular or self.is_correlated) and self.records[1] == 1
@@ -128,7 +134,8 @@ class Spending:
         if self.irregular or self.is_correlated:
             return schedules.unamplified(most * self.unamplified_mu, delta)
         if most > 1 and self.schedule:
-            worst = schedules.coarsened(self.schedule, False, 1)[0]
+            worst, *others = self.schedule
+            worst = schedules.coarsened(self.schedule, False, 1)[0] if others else worst
             return accountants.account(UnitEvent(worst, most), delta)
         return schedules.account(self.schedule, delta)
 

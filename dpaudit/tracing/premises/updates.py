@@ -224,7 +224,7 @@ def _is_data(source: Source) -> bool:
 
 
 def _named(name: str, weights: Weights, tensors: list[str]) -> str:
-    if not tensors:
+    if not any(tensors):
         return name or "the number of steps"
     if len(tensors) > 3:
         return f"{tensors[0]} and {len(tensors) - 1:,} more tensors in {name}"

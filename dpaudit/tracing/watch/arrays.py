@@ -184,6 +184,7 @@ class Arrays:
             first = next((one for one in operands if isinstance(one, np.ndarray)), None)
             if "out" in kwargs or not all(_is_view(part, first) for part in parts[:1]):
                 is_sum = name == "add" and self.batches.is_of_batch(1)  # One record at a time.
+                is_sum |= name in ("add", "subtract") and self.state.has_units
                 label = self._joined(operands, is_sum or not (is_pointwise or name in _MOVES))
                 if name in NORMS:
                     self.batches.count_norms(label, np.size(result))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
@@ -36,6 +37,8 @@ class Records:
     pool: np.ndarray | None = None
     census: Census = field(default_factory=Census)
     columns: set[Any] = field(default_factory=set)
+    numbers: np.ndarray | None = None
+    """Its first column, if that could hold the row numbers of another table."""
     picked: set[int] = field(default_factory=set)
     """The rows that a rank has taken."""
 
@@ -114,6 +117,8 @@ class Batches:
         """The tables of which this rank has left some rows of a draw."""
         self.shared = 0
         """The serial of the latest draw that other ranks were told of."""
+        self.replicated: tuple[str, bytes, np.ndarray] = "", b"", np.zeros(0)
+        """The latest draw's site, a digest of its real rows, and its designed ones."""
         self.large_draws: set[bytes] = set()
         self.last_pick: tuple[bytes, Batch] | None = None
         """The latest rows that were picked, until a sum is noised. Other columns may follow."""
@@ -188,7 +193,9 @@ class Batches:
     def drawn(self, rows: np.ndarray, chances: Any, population: int) -> np.ndarray:
         """Record a Poisson draw, and return the rows that it is to have."""
         site = self.state.place()
-        batch = self._new(site, population, rows)
+        if self.state.device and self.replicated[:2] == (site, digest(rows)):
+            return self.replicated[2]  # Devices that have one key make one draw.
+        batch, real = self._new(site, population, rows), digest(rows)
         batch.rate = min(1.0, float(np.max(chances)))
         self.ledger.poisson[site] = self.counts[site]
         if site in self.plan.samplers and batch.is_poisson:
@@ -201,6 +208,7 @@ class Batches:
                 self.ledger.repeated_draw = self.state.line()
             self.large_draws.add(whole)
         self._wait_for(batch)
+        self.replicated = site, real, rows
         return rows
 
     def _wait_for(self, batch: Batch) -> None:
@@ -248,7 +256,7 @@ class Batches:
         rows = np.flatnonzero(rng.random(batch.population) < chances)
         role, rare = self.plan.roles.get(batch.key, Role()), self.rare.get(batch.population)
         if (units := self.ledger.units) and batch.population == units.count:
-            rare = [(int(pick(units.sizes)), None) for pick in (np.argmax, np.argmin)]
+            rare = [(user, None) for user in units.unusual]
         is_other = self.plan.other_batches or self.plan.change in ("all", "trained")
         size, place = role.size if np.ptp(chances) == 0 and not is_other else 0, role.place
         if size or len(rows) < 2:
@@ -320,6 +328,8 @@ class Batches:
         batch.records = records = batch.records or self._records(source, batch)
         if batch.rate is not None:
             self.ledger.drawn_tables.add(records.name)
+        if batch.is_poisson and self.ledger.marked:
+            self._follow_index(source, rows, batch, records)
         if batch.key[0] in self.plan.samplers or self.state.is_rank:
             self._count(source, records)
         if self.state.is_rank and size == records.table.size == batch.population:
@@ -329,6 +339,20 @@ class Batches:
         if batch.altered is None:
             batch.altered = self._altered(batch, records, rows)
         return batch, batch.altered
+
+    def _follow_index(self, source: Any, rows: np.ndarray, batch: Batch, records: Records) -> None:
+        """A draw may pick row numbers, and those the records. The census is then to read these."""
+        if batch.rows is None or records.pool is not None:
+            return
+        if records.numbers is not None and np.array_equal(records.numbers[batch.rows], rows):
+            is_index = len(rows) and 0 <= records.numbers.min() <= records.numbers.max() < len(
+                source
+            )
+            if is_index and not np.array_equal(batch.rows, rows):
+                records.pool = records.numbers
+        elif isinstance(source, Tensor) and source.shape == (batch.population,):
+            if source.dtype in (torch.int64, torch.int32) and not records.columns:
+                records.numbers = as_array(source)
 
     def _taken_up(self, batch: Batch) -> None:
         if self.waiting and batch is self.waiting[-1]:
@@ -411,6 +435,12 @@ class Batches:
             is_needed = self.ledger.marked or self.state.is_rank
             seconds = _WHOLE_CENSUS_SECONDS if is_needed else _CENSUS_SECONDS
             census.read(lambda row: self.fetch(dataset, row), len(dataset), seconds)
+
+    def masks(self, batch: Batch, table: Tensor) -> None:
+        """A draw weights the rows of a whole table. Ranks must know whether theirs overlap."""
+        if self.state.is_rank and batch.records is None and len(table) == batch.population:
+            batch.records, batch.taken = self._records(table, batch), batch.population
+            self._count(table, batch.records)
 
     def presumed(self, size: int | None = None) -> Batch | None:
         """The latest draw, if its rows were picked unseen and could be an input of this size."""

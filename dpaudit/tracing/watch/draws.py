@@ -177,6 +177,7 @@ class Draws:
 
     def new(self, site: object, place: int, seed: int | None) -> Draw:
         self.gaussian[site] += 1
+        self.samplers.noises += 1
         return self.keep(Draw(site, self.state.line(), place, seed, not self.state.has_begun))
 
     def keep(self, draw: Draw) -> Draw:

@@ -11,7 +11,7 @@ from dpaudit.tracing.ledger import Source
 
 DATA, REDUCED, GRADIENT = 1, 2, 4
 """It depends on data without noise; on more than single entries of them; on a backward pass."""
-MOST_BATCHES = 1024
+MOST_BATCHES, _MOST_PARTS = 1024, 512
 
 
 class Label(NamedTuple):
@@ -59,12 +59,25 @@ def is_data(label: Label | None) -> bool:
 class Note:
     """What is known of one block of memory, which its views share."""
 
-    __slots__ = ("batches", "is_weight", "label", "origin", "spans", "tables")
+    __slots__ = (
+        "batches",
+        "beside_parts",
+        "is_weight",
+        "label",
+        "origin",
+        "parts",
+        "spans",
+        "tables",
+    )
 
     def __init__(self) -> None:
         self.label: Label | None = None
         self.spans: list[Any] = []
         """The stretches that hold Gaussian noise which no release has used up."""
+        self.parts: dict[tuple[int, int], Label | None] = {}
+        """The stretches that were overwritten one by one, each with its own label."""
+        self.beside_parts: Label | None = None
+        """The label that they go with. They are void once it is replaced."""
         self.is_weight = False
         self.origin: Callable[[], Any] | None = None
         """What gives the NumPy array that owns this memory, or that it is a copy of."""
@@ -82,9 +95,50 @@ class Note:
             )
             label = label._replace(flags=label.flags & ~GRADIENT, batches=frozenset())
         self.label = label
+        if self.parts:
+            self.parts = {}
 
     def add(self, label: Label | None) -> None:
+        parts = self.parts if self.label is self.beside_parts else {}
         self.set(join(self.label, label))
+        if parts:
+            self.parts = {place: join(own, label) for place, own in parts.items()}
+            self.beside_parts = self.label
+
+    def set_part(self, start: int, stop: int, size: int, label: Label | None) -> None:
+        """Overwrite a stretch of a buffer of `size` entries, as of all a model's gradients."""
+        parts = self.parts if self.label is self.beside_parts else {}
+        self.set(join(self.label, label))
+        if self.is_weight or len(parts) > _MOST_PARTS or not is_data(self.label):
+            return
+        if (start, stop) not in parts:
+            parts = {(a, b): own for (a, b), own in parts.items() if b <= start or stop <= a}
+        parts[start, stop] = label
+        if sum(b - a for a, b in parts) == size:
+            self.label = functools.reduce(join, parts.values())
+        self.parts, self.beside_parts = parts, self.label
+
+    def label_at(self, tensor: Tensor) -> Label | None:
+        """That of a view of it."""
+        if not self.parts or self.label is not self.beside_parts:
+            return self.label
+        start, stop = extent(local(tensor))
+        if (start, stop) in self.parts:
+            return self.parts[start, stop]
+        inside = [(a, b) for a, b in self.parts if a < stop and start < b]
+        if not inside or sum(min(b, stop) - max(a, start) for a, b in inside) < stop - start:
+            return self.label
+        return functools.reduce(join, map(self.parts.get, inside))
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
+
+
+def extent(tensor: Tensor) -> tuple[int, int]:
+    """The stretch of its memory that a tensor may cover."""
+    start = int(tensor.storage_offset())
+    return (start, start + tensor.numel()) if is_dense(tensor) else (0, 1 << 62)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -129,7 +183,7 @@ def attach(tensor: Tensor, note: Note) -> None:
 
 
 def label_of(tensor: Tensor) -> Label | None:
-    return note.label if (note := peek(tensor)) else None
+    return note.label_at(tensor) if (note := peek(tensor)) else None
 
 
 def tensors_in(value: Any, depth: int = 5) -> Iterator[Tensor]:

@@ -14,7 +14,16 @@ from torch import Tensor
 from dpaudit.tracing.ledger import Source
 from dpaudit.tracing.watch import forms, labels
 from dpaudit.tracing.watch.forms import Span
-from dpaudit.tracing.watch.labels import CONSTANT, DATA, GRADIENT, REDUCED, Label, Note
+from dpaudit.tracing.watch.labels import (
+    CONSTANT,
+    DATA,
+    GRADIENT,
+    REDUCED,
+    Label,
+    Note,
+    extent,
+    is_dense,
+)
 from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.state import State
 
@@ -28,15 +37,6 @@ JOININGS = ("cat", "stack", "sum", "mean")
 def _order(tensor: Tensor) -> tuple[int, ...]:
     """Its dimensions, in the order in which they lie in memory."""
     return tuple(sorted((d for d, n in enumerate(tensor.shape) if n > 1), key=tensor.stride)[::-1])
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or torch.ops.aten.is_non_overlapping_and_dense(tensor)
-
-
-def _extent(tensor: Tensor) -> tuple[int, int]:
-    start = int(tensor.storage_offset())
-    return (start, start + tensor.numel()) if _is_dense(tensor) else (0, 1 << 62)
 
 
 def _flat(tensor: Tensor, like: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class Linear:
                 tensor
             )  # These are starting weights or made-up data, of which a copy was used.
             return None
-        start, stop = _extent(tensor)
+        start, stop = extent(tensor)
         found = [p for s in forms.within(note.spans, start, stop) for p in forms.pieces(s)]
         if found and not any(span.form.noise or span.form.sums for span in found):
             note.spans = forms.outside(note.spans, start, stop)
@@ -87,11 +87,15 @@ class Linear:
 
     def write(self, tensor: Tensor, spans: Sequence[Span], label: Label | None) -> Tensor:
         """Record the new content of a tensor."""
-        note, (start, stop) = labels.note_of(tensor), _extent(tensor)
+        note, (start, stop) = labels.note_of(tensor), extent(tensor)
         kept = forms.outside(note.spans, start, stop)
         note.spans = sorted([*kept, *(span.moved(start) for span in spans)], key=lambda s: s.start)
-        is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
-        note.set(label if is_whole else labels.join(note.label, label))
+        if tensor.nbytes == tensor.untyped_storage().nbytes():
+            note.set(label)
+        elif is_dense(tensor):
+            note.set_part(start, stop, tensor.untyped_storage().nbytes() // tensor.itemsize, label)
+        else:
+            note.add(label)
         if _has_sums(spans):
             self.unused.pop(id(note), None)
             self.unused[id(note)] = weakref.ref(
@@ -106,7 +110,7 @@ class Linear:
         """Close what a tensor holds. Returns whether that was a sum with nothing public in it."""
         if not (note := labels.peek(tensor)) or not note.spans:
             return False
-        start, stop = _extent(tensor)
+        start, stop = extent(tensor)
         spans = forms.within(note.spans, start, stop) if self.state.plan.pins_weights else []
         sums = [one for span in spans for one, *_ in span.form.sums if not one.is_used]
         is_bare = self._use(note, start, stop)
@@ -156,7 +160,7 @@ class Linear:
         kind = args[0].dtype if name == "copy_" else kwargs.get("dtype") or source.dtype
         if not (spans := self.spans(source)) or not kind.is_floating_point:
             return None
-        if name == "copy_" and not (_is_dense(args[0]) and self._aligned(source, spans, args[0])):
+        if name == "copy_" and not (is_dense(args[0]) and self._aligned(source, spans, args[0])):
             return None
         label, result = labels.label_of(source), func(*args, **kwargs)
         if (moved := self._aligned(source, spans, result)) is None:
@@ -169,7 +173,7 @@ class Linear:
             value, factor = factor, value
         if kwargs.keys() - {"out"} or not (spans := self.spans(value)) or self.spans(factor):
             return None
-        if kwargs and not (_is_dense(kwargs["out"]) and kwargs["out"].shape == value.shape):
+        if kwargs and not (is_dense(kwargs["out"]) and kwargs["out"].shape == value.shape):
             return None
         label, is_uneven = labels.label_of(value), False
         if isinstance(factor, Tensor):
@@ -183,7 +187,7 @@ class Linear:
                 if is_uneven := bool((factor != factor.reshape(-1)[0]).any()):
                     sizes = factor[factor != 0].float().abs().sort(descending="div" in name)[0]
             factor = float(sizes.reshape(-1)[0])
-        if isinstance(factor, complex) or not math.isfinite(factor) or not _is_dense(args[0]):
+        if isinstance(factor, complex) or not math.isfinite(factor) or not is_dense(args[0]):
             return None
         if name.startswith("div") and not (factor := factor and 1 / factor):
             return None
@@ -261,7 +265,8 @@ class Linear:
         operands, factors = [args[0], args[1]], [1.0, float(alpha)][:: -1 if name == "rsub" else 1]
         target = kwargs.get("out", args[0] if name.endswith("_") else None)
         found = [self.spans(one) for one in operands]
-        if all(found) and _steps(found[0]) and _steps(found[1]) - _steps(found[0]):
+        is_apart = all(found) and _steps(found[0]) and _steps(found[1]) - _steps(found[0])
+        if is_apart and not _are_shares(found[0] + found[1]):  # type: ignore[operator]
             self.use(operands[0])  # Two steps' releases stay apart.
             found[0] = None
         tensors = [one for one in operands if isinstance(one, Tensor)]
@@ -275,7 +280,7 @@ class Linear:
         assert like is not None
         for side, one in enumerate(operands):
             found[side] = found[side] and self._aligned(one, found[side], like)  # type: ignore[arg-type]
-            if found[side] is None or not _is_dense(like) or like.numel() != size:
+            if found[side] is None or not is_dense(like) or like.numel() != size:
                 found[side] = None
                 if isinstance(one, Tensor):
                     self.use(one)
@@ -332,7 +337,7 @@ class Linear:
     ) -> Label | None:
         """The label of what is added to noise, if it is a sum that the noise protects."""
         note = labels.peek(addend) if isinstance(addend, Tensor) else None
-        label, state = (note and note.label) or CONSTANT, self.state
+        label, state = (note and note.label_at(addend)) or CONSTANT, self.state
         signs = [c for span in spans for c in span.form.sums.values()]
         if note and note.is_weight:
             if signs or not note.batches or not label.flags:
@@ -349,9 +354,8 @@ class Linear:
         if label.flags & GRADIENT and (label.flags & DATA or not signs):
             return label
         is_inside = state.calls or state.fetches or state.losses
-        if is_inside or (
-            any(d.is_early for d, *_ in spans[0].form.noise) and not self.is_early_sum
-        ):
+        is_early = any(draw.is_early for draw, *_ in spans[0].form.noise)
+        if is_inside or (is_early and not (self.is_early_sum or label.batches)):
             return None
         if label.flags & DATA and label.flags & REDUCED and (size == 1 or not addend.requires_grad):
             return label
@@ -371,7 +375,10 @@ class Linear:
             and not (note and note.label is CONSTANT)
         ):
             self.state.note_noise(addend.shape)
-        if note and labels.is_data(note.label) and not note.is_weight:
+            if self.state.has_begun and spans[0].form.is_bare and not self.state.calls:
+                early = (draw.line for draw, *_ in spans[0].form.noise if draw.is_early)
+                self.state.ledger.loose_noise = self.state.ledger.loose_noise or next(early, "")
+        if note and labels.is_data(note.label_at(addend)) and not note.is_weight:
             self.use(noise)
             spans = []
         elif any(span.form.is_bare for span in spans):
@@ -383,6 +390,20 @@ class Linear:
 
 def _steps(spans: Sequence[Span] | None) -> set[int]:
     return {id(one.step) for span in spans or () for one, *_ in span.form.sums}
+
+
+def _are_shares(spans: Sequence[Span]) -> bool:
+    """Whether they are unread sums of different tables' batches, taken at the same weights."""
+    sums = [one for span in spans for one, *_ in span.form.sums]
+    if any(one.is_used or one.age != sums[0].age or not one.step.rate for one in sums):
+        return False
+    tables = [
+        name for step in {id(one.step): one.step for one in sums}.values() for name in step.tables
+    ]
+    is_unseen = (
+        all(isinstance(name, tuple) and name[1] < 0 for name in tables) and sums[0].is_of_device
+    )
+    return all(span.form.is_bare for span in spans) and (is_unseen or len({*tables}) == len(tables))
 
 
 def _released(label: Label | None) -> Label | None:

@@ -61,7 +61,8 @@ class Marked:
                     f"unit: it has {len(self.users):,} entries, and the data other rows."
                 )
             self.state.has_units, self.state.ledger.unit = True, "user"
-            self.state.ledger.units = Units(self.users)
+            kinds = [one for one in map(_classes, columns[-_MOST_COLUMNS:]) if one is not None]
+            self.state.ledger.units = Units(self.users, units.unusual(self.users, kinds))
         changed: dict[int, Any] = {}
         for size in dict.fromkeys(map(len, columns)):
             some = [column for column in columns if len(column) == size]

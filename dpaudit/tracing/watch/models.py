@@ -120,6 +120,8 @@ class Models:
             if batch := self.batches.presumed(size) or (
                 tensor.dim() < 2 and self.batches.presumed(1)
             ):
+                if tensor.dim() > 1:
+                    self.batches.masks(batch, tensor)
                 added = batch.label
                 if args and args[0] is tensor and tensor.dim() and self.batches.is_rescaled(added):
                     args = (tensor := self.batches.rescale(tensor.clone(), added), *args[1:])

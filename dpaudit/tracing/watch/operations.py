@@ -193,7 +193,7 @@ class Operations(TorchDispatchMode):
         for value in values:
             if isinstance(value, Tensor):
                 note = labels.peek(value)
-                other = note.label if note else None
+                other = note and (note.label_at(value) if note.parts else note.label)
                 if note and note.spans:
                     noisy.append(value)
                 is_loaded = is_loaded or other is None

@@ -188,6 +188,9 @@ class Outputs:
             numbers = {int.from_bytes(entry[:8].numpy().tobytes(), sys.byteorder)}
         elif isinstance(entry, Tensor) and entry.dtype == torch.int64:
             numbers = set(entry.reshape(-1)[:_MOST_SEEDS].tolist())
+        elif isinstance(entry, Tensor) and entry.dtype == torch.uint32 and entry.shape == (2,):
+            high, low = entry.tolist()  # A key of JAX's.
+            numbers = {high << 32 | low}
         elif isinstance(entry, str):
             words = re.findall(r"(?<![0-9a-f])[0-9a-f]{1,20}(?![0-9a-f])", entry.lower())
             numbers = {int(w, 16) for w in words} | {int(w) for w in words if w.isdecimal()}

@@ -39,6 +39,8 @@ class Sum:
     """What the step before released in its place."""
     additions: int = 0
     is_used: bool = False
+    is_of_device: bool = False
+    """Whether one of several devices made it, under JAX."""
     checksum: bytes = b""
     """Of its values, where several ranks may hold it."""
 
@@ -191,7 +193,7 @@ class Releases:
         if key not in self.open:
             self.open[key] = _Open(self.steps[key])
             self.open[key].places["visit"] = self.steps[key].rounds
-            while len(self.open) > 3:
+            while len(self.open) > 3 + (self.state.device or 0):
                 for one in self.open.popitem(last=False)[1].sums:
                     one.values = None if one.is_used else one.values  # A model may lie idle.
         return self.open[key]
@@ -240,7 +242,7 @@ class Releases:
             label.age,
         )
         found.places[place] += 1
-        one.checksum = self._checksum(addend)
+        one.checksum, one.is_of_device = self._checksum(addend), self.state.device is not None
         if form.sums and (line := self.state.line()) not in step.line:
             step.line += f" and {line}"
         found.checksums[twin] = checksum, one
@@ -332,7 +334,11 @@ class Releases:
             fault = Source("tangled", line=line)
         for term in form.noise:
             self._protects(term, span.length, form)
-        self._measure(form, span.length, form.noise)
+        pooled = {one.step.key: one.step for one, *_ in form.sums}
+        for key, step in pooled.items():  # Each share's noise protects the others' sums too.
+            step.pooled |= pooled.keys() - {key}
+            own = {term: factor for term, factor in form.sums.items() if term[0].step is step}
+            self._measure(replace(form, sums=own), span.length, form.noise)
         return fault
 
     def _protects(self, term: Term, length: int, form: Form) -> None:

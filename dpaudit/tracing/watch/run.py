@@ -122,6 +122,7 @@ class Watch:
                 self.kept = _executed(lambda: _script(plan), f"The script {plan.script.name}")
                 with contextlib.suppress(Stop):
                     self.ranks.join()
+        state.ledger.has_modules |= any(one.has_modules for one in self.ranks.ledgers)
         ledger = self._finish(changed())
         if self.ranks.ledgers and ledger.steps:
             raise AuditError(ONCE)

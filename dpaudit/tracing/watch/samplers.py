@@ -68,8 +68,9 @@ class Samplers:
         self.sized: tuple[int, np.ndarray] | None = None
         """A binomial draw that waits for its choice: the number of records, and the rows."""
         self.salt = b""
-        self.tosses: dict[str, collections.Counter[int]] = {}
-        """For each place that tosses single coins, how many it did before each step."""
+        self.tosses: dict[str, list[collections.Counter[int]]] = {}
+        """For each place that tosses single coins, how many before each step and each noise."""
+        self.noises = 0
         self.coins: dict[str, tuple[float, list[bool]]] = {}
         """For each place that is known to sample so, its rate and the rest of its draw."""
 
@@ -85,8 +86,9 @@ class Samplers:
         def toss(rate: float, own: bool) -> bool | None:
             place = self.state.place()
             if not (count := self.state.plan.coins.get(place)):
-                steps = len(self.state.ledger.steps)
-                self.tosses.setdefault(place, collections.Counter())[steps] += 1
+                counts = self.tosses.setdefault(place, [collections.Counter() for _ in "ab"])
+                counts[0][len(self.state.ledger.steps)] += 1
+                counts[1][self.noises] += 1
                 return None
             if not self.coins.get(place, (0, []))[1]:
                 mask = np.array([own, *(again() < rate for _ in range(count - 1))])
@@ -101,7 +103,8 @@ class Samplers:
         return made
 
     def finish(self) -> None:
-        counts = {place: math.gcd(*some.values()) for place, some in self.tosses.items()}
+        by_noise = len(self.state.ledger.steps) < 2  # With no batches, steps may not be told apart.
+        counts = {place: math.gcd(*some[by_noise].values()) for place, some in self.tosses.items()}
         self.state.ledger.coins = {k: n for k, n in counts.items() if n >= FEWEST_RECORDS}
 
     def masked(self, mask: np.ndarray, chances: Any, seed: int | None) -> np.ndarray:

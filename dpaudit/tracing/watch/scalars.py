@@ -32,6 +32,7 @@ class Followed:
     scalars: "Scalars"
     label: Label | None
     tensor: Tensor | None
+    is_read = False
 
     @property
     def plain(self) -> Any:
@@ -184,8 +185,13 @@ class Scalars:
             return value
         if any(one.tensor is not None for one in known):
             with self.state.busy():
+                for one in known:  # What is read twice is in use, as a weight is by each record.
+                    if one.is_read and one.tensor is not None and _is_noised(one.tensor):
+                        self.linear.use(one.tensor)
+                        one.tensor, one.label = None, labels.label_of(one.tensor)
+                    one.is_read = True
                 if (result := self._linear(name, operands)) is not None:
-                    if any(span.form.sums for span in labels.note_of(result).spans):
+                    if _is_noised(result):
                         self.open.append(result)
                     return self.followed(result.item(), labels.label_of(result), result)
                 for one in known:
@@ -255,6 +261,10 @@ class Scalars:
         self.close()
         loose = [line for site, line in self.escaped.items() if site not in self.ledger.noise_draws]
         self.ledger.loose_noise = self.ledger.loose_noise or next(iter(loose), "")
+
+
+def _is_noised(tensor: Tensor) -> bool:
+    return any(span.form.sums for span in labels.note_of(tensor).spans)
 
 
 def _scalar(value: float) -> Tensor:

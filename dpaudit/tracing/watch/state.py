@@ -53,6 +53,8 @@ class State:
         """Whether the marked data come as users. Only a Poisson draw then makes a batch."""
         self.secrets: set[int] = set()
         """Seeds that may be behind the noise, beside those that are known to be."""
+        self.device: int | None = None
+        """The one that is running, in a `pmap` or a `shard_map` of JAX's."""
         self.traced: tuple[Position, ...] = ()
         """The calls that traced the equation of JAX's that is running."""
 

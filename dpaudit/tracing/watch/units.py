@@ -41,6 +41,16 @@ def largest(users: np.ndarray, turn: int) -> np.ndarray:
     return np.flatnonzero(users == order[turn % len(order)])
 
 
+def unusual(users: np.ndarray, categories: list[np.ndarray]) -> tuple[int, ...]:
+    """Code may treat a user's devices or labels apart, so those with the most of them are tried."""
+    sizes, found = np.bincount(users), []
+    for column in categories:
+        kinds = np.bincount(np.unique([users, column], axis=1)[0])
+        if 0 < np.mean(kinds == kinds.max()) < 0.5:
+            found.append(int(np.argmax(sizes * (kinds == kinds.max()))))
+    return tuple(dict.fromkeys([*found[-2:], int(sizes.argmax()), int(sizes.argmin())]))
+
+
 def holds_tables(data: tuple[Any, ...]) -> bool:
     """Whether each marked row is itself a table of records, as with a list of clients."""
     row = data[0][0] if isinstance(data[0], list) and data[0] else None

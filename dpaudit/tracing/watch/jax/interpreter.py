@@ -213,11 +213,13 @@ class Interpreter:
         answers: list[Any] = [None] * len(runs)
         while True:
             asked, done = [], []
-            for run, answer in zip(runs, answers, strict=True):
+            for device, (run, answer) in enumerate(zip(runs, answers, strict=True)):
+                self.state.device = device
                 try:
                     asked.append(run.send(answer))
                 except StopIteration as stop:
                     done.append(stop.value)
+            self.state.device = None
             if not asked:
                 break
             with self._at(context):

@@ -72,6 +72,8 @@ class Keys:
         if state.calls or site in state.plan.per_record:
             state.ledger.has_other_noise |= name != "_bernoulli"
             return self._hold(name, result, numbers) if state.is_paired else None
+        if state.has_begun and name == "_normal" and len(state.ledger.steps) < 2:
+            state.secrets |= self.values.lineage(key)
         is_distinct = len(np.unique(flat := words.reshape(-1, words.shape[-1]), axis=0)) == len(
             flat
         )

@@ -18,6 +18,7 @@ from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.state import State
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64")
+_MOST_ANCESTORS = 64
 TYPES = {name: getattr(torch, name) for name in (*_NAMES, "bfloat16")}
 
 
@@ -27,6 +28,8 @@ class Opaque:
 
     array: Any
     label: Label | None = None
+    ancestors: frozenset[int] = frozenset()
+    """The keys that it was derived from, in the first steps."""
 
 
 Value = Tensor | Opaque
@@ -130,7 +133,23 @@ class Values:
             if label and labels.is_data(label):
                 label = label._replace(flags=label.flags | REDUCED)
             label = None if is_loaded and label is CONSTANT else label
-            return [self.result(one, label) for one in results]
+            made = [self.result(one, label) for one in results]
+            for one in made if len(self.state.ledger.steps) < 2 else ():
+                if isinstance(one, Opaque):
+                    one.ancestors = frozenset().union(*map(self.lineage, operands))
+            return made
+
+    def lineage(self, value: Value) -> frozenset[int]:
+        """A key, as a number, with those that it came from. Any of them gives away its draws."""
+        if not isinstance(value, Opaque) or len(value.ancestors) > _MOST_ANCESTORS:
+            return getattr(value, "ancestors", frozenset())
+        words = value.array
+        if jax.dtypes.issubdtype(getattr(words, "dtype", float), jax.dtypes.prng_key):
+            words = self.natively(jax.random.key_data, words)
+        if np.shape(words) != (2,) or words.dtype != np.uint32:
+            return value.ancestors
+        high, low = np.asarray(words).tolist()
+        return value.ancestors | ({high << 32 | low} if high else set())
 
     def result(self, array: Any, label: Label | None) -> Value:
         kind = TYPES.get(str(getattr(array, "dtype", "")))
