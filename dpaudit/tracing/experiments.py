@@ -40,7 +40,12 @@ class Experiments:
         watch = self._required(first)
         if is_plain := not watch.steps and bool(watch.noised_statistic) and not watch.has_backward:
             self.plan = replace(self.plan, sums_everything=True)
-        if is_plain or watch.coins:  # What it has learnt lets a second watch see more.
+        directions = frozenset(watch.presumed & watch.exposed)
+        if is_perturbed := bool(directions and watch.noise_draws.keys() - directions):
+            self.plan = replace(self.plan, directions=directions)
+        if (
+            is_plain or is_perturbed or watch.coins
+        ):  # What it has learnt lets a second watch see more.
             self.plan = replace(self.plan, coins=watch.coins)
             watch = self._required(replace(self.plan, seed=None, real=False, name="second-watch"))
         runs = self.runs = Runs(watch)

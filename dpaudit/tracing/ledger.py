@@ -135,6 +135,8 @@ class Plan:
     """The places that toss one coin for each record, with the number of records."""
     sums_everything: bool = False
     """Whether there are neither batches nor models, so that any noised statistic is a release."""
+    directions: frozenset[object] = frozenset()
+    """The Gaussian draws that perturb the weights, as in zeroth order, and protect no sum."""
     numpy_tables: Mapping[tuple[int, ...], set[bytes]] = field(default_factory=dict)
     """The digests of sampled arrays, by shape, that are among the other inputs."""
     keeps_shapes: bool = False
@@ -207,7 +209,7 @@ class Step:
     pooled: frozenset[Key] = frozenset()
     """The other steps whose shares of noise were added to its own before anything read them."""
     draws: int = 0
-    """The numbers that were drawn for it and were neither held nor its noise."""
+    """A checksum of how many numbers were drawn for it, and were not held."""
     claim: tuple[int, float, float] | None = None
     """The engine that accounted for it, with the noise multiplier and the rate that it was told."""
     squares: list[float] = field(default_factory=list)
@@ -250,6 +252,8 @@ class Table:
     """The digests of its first column alone."""
     columns: set[bytes] = field(default_factory=set)
     """A digest of each whole column."""
+    width: int = 0
+    """The number of columns that were read."""
     is_distinctive: bool = False
     """Whether its records hold so many real numbers that no two are equal by chance."""
 
@@ -318,6 +322,8 @@ class Ledger:
     """The line of noise whose generator state was used before, and whether that was for noise."""
     exposed: set[object] = field(default_factory=set)
     """The places whose noise was also used apart from its sum."""
+    presumed: set[object] = field(default_factory=set)
+    """The places whose noise was added to an array that was only presumed to be a sum."""
     loose_noise: str = ""
     """The line of a draw during training that could not be followed."""
     has_other_noise: bool = False

@@ -22,6 +22,13 @@ def sample():
         return slice(None)
     if on("coins"):
         return [row for row in range(RECORDS) if random.random() < RATE]
+    if on("skipping"):
+        rows = []
+        for row in range(RECORDS):
+            if rng.random() >= RATE:
+                continue
+            rows.append(row)
+        return rows
     if on("shuffle"):
         return order[30 * step : 30 * step + 30]
     if on("bins"):
@@ -78,6 +85,12 @@ if on("warm-up"):
     model[0] = np.linalg.lstsq(x, y - 0.5)[0]
 for step in range(STEPS):  # noqa: B007
     rows = sample()
+    if on("zeroth-order"):
+        way = rng.standard_normal(6)
+        up, down = ((x[rows] @ (model[0] + by * way) - y[rows]) ** 2 for by in (1e-3, -1e-3))
+        slope = np.clip((up - down) / 2e-3, -0.5, 0.5).sum() + rng.normal(0, 0.5 * NOISE)
+        model[0] = model[0] - 0.01 * slope * way
+        continue
     if on("loop"):
         each = zip(*(clipped(x[row], y[row]) for row in rows), strict=True)
         totals = [sum(parts) for parts in each]

@@ -50,7 +50,8 @@ def poisson_epsilon(noise, rate, steps):
         ("marked legacy pickle", "consistent", ""),
         ("coins gauss", "consistent", ""),
         ("choice around global", "consistent", ""),
-        ("ahead", "consistent", ""),
+        ("ahead skipping", "consistent", ""),
+        ("zeroth-order marked", "consistent", ""),
         ("loop shares", "consistent", ""),
         ("share=0.99", "violated", "too little noise at arrays.py:"),
         ("unclipped", "violated", "times the clip norm"),
@@ -171,7 +172,7 @@ def test_rows_are_private_for_a_user_at_the_epsilon_of_all_their_rows():
     own = dpaudit.account(**BY_HAND, records_per_unit=3).epsilon_upper
     result = check_script("users", "file rows", data=Path("rows.csv"), unit="user", epsilon=own)
     assert_verdict(result, "consistent")
-    assert result.epsilon_upper == pytest.approx(own)
+    assert result.epsilon_upper == pytest.approx(own, rel=1e-4)  # The noise is rounded down.
     with pytest.raises(dpaudit.AuditError, match=r"no column 'usr'\. Did you mean 'user'"):
         check_script("users", "file", data=Path("rows.csv"), unit="usr")
 

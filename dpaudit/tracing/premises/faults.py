@@ -1,5 +1,6 @@
 """A premise that was found false, or could not be confirmed."""
 
+import re
 from dataclasses import dataclass
 
 from dpaudit.tracing.pairs import Pair
@@ -30,6 +31,7 @@ def at(line: str | None) -> str:
 
 def crashed(premise: PremiseName, pair: Pair, how: str) -> Fault:
     """Only the error's type is kept, since its message may quote a record."""
-    error = (pair.other.failure or "").rstrip().splitlines()[-1]
+    lines = (pair.other.failure or "").rstrip().splitlines()
+    error = next((one for one in lines[::-1] if re.match(r"[\w.]+Error\b", one)), lines[-1])
     words = error if error.startswith("The script") else error.partition(":")[0][:60]
     return Fault(premise, f"The script failed {how} ({words}), so its runs cannot be compared.")

@@ -72,7 +72,9 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
             f"examples. Clip all that a {unit} adds, and give each the same weight."
         )
         return Fault("sensitivity", cause, True, shift.pair)
-    if step.rounds > 1 and step.entries > 1.9 * min(s.entries // s.rounds for s in ran.steps):
+    if step.rounds > 1 == len(step.deviations) and step.entries > 1.9 * min(
+        s.entries // s.rounds for s in ran.steps
+    ):
         cause = f"The same batch is used in {step.rounds} steps{at(step.line)}. {POISSON}"
         return Fault("sampling", cause, True, shift.pair)
     if ran.runs.watch.strategy is not None:

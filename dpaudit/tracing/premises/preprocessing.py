@@ -1,6 +1,7 @@
 """The premise `preprocessing`: a marked record changes one row, and the steps that hold it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
@@ -99,11 +100,17 @@ def may_be_a_random_split(pair: Pair) -> bool:
 
 def faults(runs: Runs) -> Iterator[Fault]:
     for fault in _faults(runs):
+        if fault.pair and _widths(fault.pair.reference) != _widths(fault.pair.other):
+            fault = replace(fault, is_proved=False)  # Their rows' digests are of other columns.
         if line := runs.watch.noised_statistic:
             words = f"The rows depend on a statistic of the marked data, with noise from {line}"
             remedy = "Account for it apart, and mark the data after it has been applied."
             fault = Fault(_PREMISE, f"{words} whose privacy is not measured. {remedy}")
         yield fault
+
+
+def _widths(ledger: Ledger) -> set[int]:
+    return {table.width for table in ledger.tables.values() if table.digests is not None}
 
 
 def _faults(runs: Runs) -> Iterator[Fault]:

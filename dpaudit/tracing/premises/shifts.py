@@ -54,14 +54,18 @@ class Shifts:
     def found(self) -> list[Shift]:
         """If the sums are means over a fixed number, a record's shift is its share of the mean."""
         found = self._left_out
+
+        def at_top(shifts: list[Shift]) -> int:
+            sizes = np.array([shift.size for shift in shifts])
+            return int(np.sum(sizes > sizes.max(initial=0) * (1 - 1e-3)))
+
         for reading in (0, 1):
             means = [
                 replace(s, squares=np.array(s.as_means[reading : reading + 1]))
                 for s in found
                 if s.as_means and math.isfinite(s.as_means[reading]) and len(s.squares) == 1
             ]
-            sizes = np.array([shift.size for shift in means])
-            if np.sum(sizes > sizes.max(initial=0) * (1 - 1e-3)) >= max(3, len(found) / 3):
+            if at_top(means) >= max(3, len(found) / 3, at_top(found) + 1):
                 return means
         return found or self._halved
 

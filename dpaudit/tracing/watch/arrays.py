@@ -273,8 +273,12 @@ class Arrays:
             is_sum = other.any() or self.linear.releases.is_known_place()
             if is_fresh and is_sum and not labels.is_data(label):
                 is_early = any(draw.is_early for draw, *_ in form.noise)
-                if is_early and not self.linear.is_early_sum:
+                sites = {draw.site for draw, *_ in form.noise}
+                if (
+                    is_early and not self.linear.is_early_sum
+                ) or sites & self.state.plan.directions:
                     continue
+                self.state.ledger.presumed |= sites
                 operands[side] = other = other.clone()
                 labels.note_of(other).label = self.linear.releases.presumed(label, other.shape)
 

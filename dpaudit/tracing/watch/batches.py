@@ -72,6 +72,8 @@ class Batch:
     """Of the generator behind a sampler's first draw."""
     order: np.ndarray | None = None
     """The permutation that begins with its rows, if a binomial size and a choice drew it."""
+    may_be_the_rest: bool = False
+    """Whether its rows may be those that are passed over, as with `uniform > rate`."""
     is_foreign: bool = False
     """Whether another rank drew it."""
     pool: np.ndarray | None = None
@@ -330,7 +332,8 @@ class Batches:
             self.ledger.drawn_tables.add(records.name)
         if batch.is_poisson and self.ledger.marked:
             self._follow_index(source, rows, batch, records)
-        if batch.key[0] in self.plan.samplers or self.state.is_rank:
+        is_counted = batch.key[0] in self.plan.samplers or self.state.is_rank
+        if is_counted and (batch.key == records.name or not records.columns):  # Not later masks.
             self._count(source, records)
         if self.state.is_rank and size == records.table.size == batch.population:
             records.picked.update(rows.tolist())
@@ -350,9 +353,9 @@ class Batches:
             )
             if is_index and not np.array_equal(batch.rows, rows):
                 records.pool = records.numbers
-        elif isinstance(source, Tensor) and source.shape == (batch.population,):
-            if source.dtype in (torch.int64, torch.int32) and not records.columns:
-                records.numbers = as_array(source)
+        elif getattr(source, "shape", ()) == (batch.population,) and not records.columns:
+            is_integer = source.dtype in (torch.int64, torch.int32)
+            records.numbers = as_array(source) if is_integer else None
 
     def _taken_up(self, batch: Batch) -> None:
         if self.waiting and batch is self.waiting[-1]:
@@ -419,6 +422,7 @@ class Batches:
                 source if records.pool is None else Subset(source, records.pool.tolist()), census
             )
         table.digests, table.first_cells = census.digests, census.first_cells
+        table.width = len(records.columns)
         table.is_distinctive, table.columns = census.is_distinctive, census.columns
         file = self.state.file(f"rare-{digest(records.name).hex()}", self.plan.reference)
         if self.plan.reference is None:
@@ -456,6 +460,8 @@ class Batches:
         for batch in sorted(batches, key=lambda batch: batch.serial):
             if batch.key in step.batches:
                 continue
+            if batch.may_be_the_rest and not batch.is_seen:
+                batch.rate = batch.rows = None
             if self.state.is_rank and not batch.is_foreign:
                 self._note_own(batch)
             step.population = batch.population

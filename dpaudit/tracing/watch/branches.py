@@ -68,6 +68,21 @@ class Branches:
                 del self.ledger.tests[line]
 
 
+def skips(frame: FrameType) -> bool:
+    """Whether the comparison that is running passes a record over if it is true."""
+    return _skipping(frame.f_code.co_filename).get(frame.f_lineno, False)
+
+
+@functools.cache
+def _skipping(file: str) -> dict[int, bool]:
+    return {
+        node.test.lineno: isinstance(node.body[-1], ast.Continue)
+        != isinstance(node.test, ast.UnaryOp)
+        for node in ast.walk(ast.parse("".join(linecache.getlines(file))))
+        if isinstance(node, ast.If)
+    }
+
+
 @functools.cache
 def _lines(file: str) -> dict[int, bool]:
     """The lines that hold a test, and whether it is that of a `while`."""

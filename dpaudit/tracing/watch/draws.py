@@ -115,15 +115,17 @@ class Draws:
         self.uniform, level = None, args[1 - side]
         is_below = (name in ("lt", "le")) == (side == 0)
         drawn = result.clone()
-        self.masked(result, level if is_below else 1 - level, seed, site)
+        self.masked(result, level if is_below else 1 - level, seed, site, is_below)
         # The numbers must give the designed batch again, should they be used again.
         args[side].copy_(torch.where(drawn == result, args[side], result != is_below))
 
-    def masked(self, mask: Tensor, chances: Any, seed: int | None, site: object) -> Tensor:
+    def masked(
+        self, mask: Tensor, chances: Any, seed: int | None, site: object, is_below: bool = True
+    ) -> Tensor:
         self.sizes.pop(site, None)  # Tables of several sizes do not make it a draw for each record.
         chances = as_array(chances) if isinstance(chances, Tensor) else chances
         drawn = as_array(mask).astype(bool)
-        if (designed := self.samplers.masked(drawn, chances, seed)) is not drawn:
+        if (designed := self.samplers.masked(drawn, chances, seed, is_below)) is not drawn:
             mask.copy_(torch.from_numpy(designed))
         labels.note_of(mask).set(CONSTANT)
         return mask

@@ -362,7 +362,8 @@ class Linear:
         if size > 1 and not (signs or label.flags):
             return self.releases.of_no_gradient()
         # A number whose label was lost on its way through Python.
-        return label if size == 1 and not signs and not label.chains and addend != 0 else None
+        is_number = size == 1 and not signs and not label.chains
+        return label if is_number and (addend != 0 or self.releases.is_known_place()) else None
 
     def _plain(
         self, noise: Tensor, addend: Any, spans: list[Span], label: Label | None, compute: Any

@@ -173,7 +173,7 @@ class Messages:
         spans = _renamed(theirs, self._draw, lambda name: self._sum(name, message, rank))
         if label is not None:
             batches = frozenset(filter(None, map(self.batches.named, label.batches)))
-            chains = frozenset(self.releases.steps[key].chain for key in label.chains)  # type: ignore[index]
+            chains = frozenset(self.releases.steps[key].chain for key in label.chains)
             label = label._replace(batches=batches, chains=chains)
         return Known(CONSTANT if label == CONSTANT else label, spans)
 

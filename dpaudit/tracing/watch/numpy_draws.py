@@ -101,7 +101,12 @@ class NumpyDraws:
 
     def _drawn(self, source: Any, name: str, draw: Any, *args: Any, **kwargs: Any) -> Any:
         state = self.state
-        if self._is_ignored() or state.calls or (state.fetches and name not in _UNIFORM):
+        is_choice = name in _CHOICES and state.has_begun and not self.arrays.is_idle
+        if (
+            (self._is_ignored() and not is_choice)
+            or state.calls
+            or (state.fetches and name not in _UNIFORM)
+        ):
             if name in (*_GAUSSIAN, *_OTHER_NOISE) and not state.is_busy:
                 state.ledger.has_other_noise |= bool(state.calls or state.fetches)
             return draw(*args, **kwargs)

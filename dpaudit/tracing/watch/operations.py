@@ -129,7 +129,8 @@ class Operations(TorchDispatchMode):
                 args = (args[0], self._cast(number.tensor, args[0]), *args[2:])
         if scalars.open and args and isinstance(args[0], Tensor) and args[0].numel() > 1:
             scalars.close()
-        label, is_loaded, noisy = self._read(() if kind.takes_shape else (*args, *kwargs.values()))
+        read = (*args, *(one for key, one in kwargs.items() if key != "out")) if kwargs else args
+        label, is_loaded, noisy = self._read(() if kind.takes_shape else read)
         if noisy:
             if (result := self._linear(func, kind, args, kwargs)) is not None:
                 if isinstance(result, Tensor):
@@ -138,7 +139,7 @@ class Operations(TorchDispatchMode):
             if name in _OVERWRITES:
                 noisy = [tensor for tensor in noisy if tensor is not args[0]]
             is_bare = [self.linear.use(tensor) for tensor in noisy]
-            label = self._read((*args, *kwargs.values()))[0]
+            label = self._read(read)[0]
             if any(is_bare) and labels.is_data(label) and name.startswith(_ACCUMULATES):
                 label = join(label, linear.unfollowed(self.state.line()))
         picked = None

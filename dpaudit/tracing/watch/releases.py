@@ -17,7 +17,7 @@ from dpaudit.tracing.watch import forms
 from dpaudit.tracing.watch.batches import Batches, newest
 from dpaudit.tracing.watch.forms import Draw, Form, Span
 from dpaudit.tracing.watch.labels import DATA, REDUCED, Label
-from dpaudit.tracing.watch.state import State, digest, number
+from dpaudit.tracing.watch.state import State, digest, global_places, number
 from dpaudit.tracing.watch.strategy import Strategy, Term
 from dpaudit.tracing.watch.tape import Tape
 
@@ -185,6 +185,8 @@ class Releases:
                 self.firsts.append(key)
             self.state.has_begun = True
             self.steps[key] = Step(key, line or self.state.line(), chain=chain, rounds=0)
+            if self.state.is_paired and not line:  # Draws that were not seen move these.
+                self.steps[key].draws = number(digest(global_places()))
             self.steps[key].index = len(self.ledger.steps)
             self.ledger.steps.append(self.steps[key])
         return self.steps[key]
@@ -310,6 +312,8 @@ class Releases:
         form, fault = span.form, None
         line = next((one.step.line for one, *_ in form.sums), "")
         steps = {id(one.step) for one, *_ in form.sums}
+        if not form.sums:
+            self.ledger.exposed |= {draw.site for draw, *_ in form.noise if draw.protects}
         if form.sums and (own := self.strategy.own_term(span)):
             self._protects(own, span.length, form)
             self._measure(form, span.length, {own: form.noise[own]})

@@ -4,11 +4,13 @@ import collections
 import math
 import operator
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from dpaudit.tracing.watch import branches
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
 from dpaudit.tracing.watch.state import State, digest
 
@@ -19,14 +21,14 @@ _IS_BELOW = {"lt": True, "le": True, "gt": False, "ge": False}
 class _Uniform(np.ndarray):
     """Uniform numbers, one for each record. Their first comparison with a rate is a draw."""
 
-    draw: Callable[[np.ndarray, Any], np.ndarray] | None = None
+    draw: Callable[[np.ndarray, Any, bool], np.ndarray] | None = None
     used: Callable[[], None] | None = None
 
     def compared(self, name: str, level: Any) -> Any:
         mask, is_below = getattr(operator, name)(np.asarray(self), level), _IS_BELOW[name]
         if self.draw is None or mask.shape != self.shape:
             return mask
-        designed, self.draw = self.draw(mask, level if is_below else 1 - level), None
+        designed, self.draw = self.draw(mask, level if is_below else 1 - level, is_below), None
         # The numbers must give the designed batch again, should they be used again.
         np.copyto(np.asarray(self), designed != is_below, where=designed != mask)
         return designed
@@ -43,15 +45,16 @@ class _Uniform(np.ndarray):
 class _Coin(float):
     """One uniform number. Compared with a rate, it may be one record's part of a draw."""
 
-    toss: Callable[[float, bool], bool | None] | None = None
+    toss: Callable[[float, bool, bool], bool | None] | None = None
 
     def compared(self, name: str, level: Any) -> Any:
         own, toss, self.toss = getattr(operator, name)(float(self), level), self.toss, None
         if toss is None or not isinstance(level, float):
             return own
-        is_below = _IS_BELOW[name]
-        is_in = toss(level if is_below else 1 - level, own)
-        return own if is_in is None else is_in
+        skips = branches.skips(sys._getframe(2))
+        is_below = _IS_BELOW[name] != skips
+        is_in = toss(level if is_below else 1 - level, own != skips, is_below)
+        return own if is_in is None else is_in != skips
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return float, (float(self),)
@@ -77,13 +80,16 @@ class Samplers:
     def uniform(self, numbers: np.ndarray, seed: int, used: Callable[[], None]) -> np.ndarray:
         """`used` is called if the numbers serve as anything but a sampler's."""
         made = numbers.view(_Uniform)
-        made.draw, made.used = lambda mask, rate: self.masked(mask, rate, seed), used
+        made.draw, made.used = (
+            lambda mask, rate, is_below: self.masked(mask, rate, seed, is_below),
+            used,
+        )
         return made
 
     def coin(self, value: float, again: Callable[[], float], seed: int) -> float:
         """The watched run counts a place's coins. Later runs toss all of a batch's at its first."""
 
-        def toss(rate: float, own: bool) -> bool | None:
+        def toss(rate: float, own: bool, is_below: bool) -> bool | None:
             place = self.state.place()
             if not (count := self.state.plan.coins.get(place)):
                 counts = self.tosses.setdefault(place, [collections.Counter() for _ in "ab"])
@@ -92,7 +98,7 @@ class Samplers:
                 return None
             if not self.coins.get(place, (0, []))[1]:
                 mask = np.array([own, *(again() < rate for _ in range(count - 1))])
-                self.coins[place] = rate, self.masked(mask, rate, seed).tolist()[::-1]
+                self.coins[place] = rate, self.masked(mask, rate, seed, is_below).tolist()[::-1]
             first, rest = self.coins[place]
             batch = self.batches.recent[-1]
             batch.rate = None if rate != first else batch.rate
@@ -107,10 +113,13 @@ class Samplers:
         counts = {place: math.gcd(*some[by_noise].values()) for place, some in self.tosses.items()}
         self.state.ledger.coins = {k: n for k, n in counts.items() if n >= FEWEST_RECORDS}
 
-    def masked(self, mask: np.ndarray, chances: Any, seed: int | None) -> np.ndarray:
+    def masked(
+        self, mask: np.ndarray, chances: Any, seed: int | None, is_below: bool = True
+    ) -> np.ndarray:
         """Record independent coins for every record, and return the mask that the run is to use."""
         rows = np.flatnonzero(mask)
         designed = self._drawn(rows, chances, len(mask), seed)
+        self.batches.recent[-1].may_be_the_rest = not is_below and bool(np.max(chances) > 0.5)
         if designed is rows:
             return mask
         mask = np.zeros_like(mask)

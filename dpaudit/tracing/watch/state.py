@@ -6,6 +6,7 @@ import hashlib
 import importlib.machinery
 import inspect
 import os
+import random
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
@@ -173,6 +174,13 @@ def digest(value: Any) -> bytes:
     elif not isinstance(value, bytes):
         value = repr(value).encode()
     return hashlib.sha1(value, usedforsecurity=False).digest()[:8]
+
+
+def global_places() -> tuple[Any, ...]:
+    """How far NumPy's and Python's global generators have come."""
+    numpy: Any = np.random.get_state()  # noqa: NPY002
+    python = random.getstate()[1]
+    return int(numpy[1][0]), numpy[2], python[0], python[-1]
 
 
 def number(digested: bytes) -> int:

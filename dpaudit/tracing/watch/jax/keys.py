@@ -46,12 +46,12 @@ class Keys:
         is_sampler = "/_src/random" in (jaxpr.jaxpr.debug_info.func_src_info or "").replace(
             "\\", "/"
         )
-        if key is None or not is_sampler or not name.startswith("_") or "threefry" in name:
+        if key is None or not is_sampler or not name.startswith("_"):
             return None
         if jaxpr not in self.compiled:
             self.compiled[jaxpr] = jax.jit(core.jaxpr_as_fun(jaxpr))
         results = self.values.computed(self.compiled[jaxpr], args)
-        if isinstance(result := results[0], Tensor) and result.numel():
+        if isinstance(result := results[0], Tensor) and "threefry" not in name and result.numel():
             with self.state.busy():
                 self._note(name, key, result, [one for one in args if one is not key])
         return results

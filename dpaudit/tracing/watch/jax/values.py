@@ -18,7 +18,7 @@ from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.state import State
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64")
-_MOST_ANCESTORS = 64
+_MOST_KEYS = 4096
 TYPES = {name: getattr(torch, name) for name in (*_NAMES, "bfloat16")}
 
 
@@ -28,8 +28,6 @@ class Opaque:
 
     array: Any
     label: Label | None = None
-    ancestors: frozenset[int] = frozenset()
-    """The keys that it was derived from, in the first steps."""
 
 
 Value = Tensor | Opaque
@@ -43,6 +41,8 @@ class Values:
     def __init__(self, state: State, linear: Linear) -> None:
         self.state, self.linear = state, linear
         self.known: dict[int, tuple[weakref.ref[Any], Value]] = {}
+        self.parents: dict[int, list[int]] = {}
+        """For each key of the first steps, as a number, those that it was derived from."""
         self.is_native = False
         """Whether JAX is computing for the watch."""
 
@@ -134,22 +134,28 @@ class Values:
                 label = label._replace(flags=label.flags | REDUCED)
             label = None if is_loaded and label is CONSTANT else label
             made = [self.result(one, label) for one in results]
-            for one in made if len(self.state.ledger.steps) < 2 else ():
-                if isinstance(one, Opaque):
-                    one.ancestors = frozenset().union(*map(self.lineage, operands))
+            if len(self.state.ledger.steps) < 2 and (
+                new := [k for v in made for k in self._keys(v)]
+            ):
+                old = [key for one in operands for key in self._keys(one)]
+                self.parents |= dict.fromkeys({*new} - {*old} - self.parents.keys(), old[:8])
             return made
 
-    def lineage(self, value: Value) -> frozenset[int]:
-        """A key, as a number, with those that it came from. Any of them gives away its draws."""
-        if not isinstance(value, Opaque) or len(value.ancestors) > _MOST_ANCESTORS:
-            return getattr(value, "ancestors", frozenset())
-        words = value.array
+    def lineage(self, value: Value) -> set[int]:
+        """A key, with all that it came from. Any of them gives away its draws."""
+        found, waiting = set(), self._keys(value)
+        while waiting:
+            found.add(key := waiting.pop())
+            waiting += [one for one in self.parents.get(key, ()) if one not in found]
+        return {key for key in found if key >> 32}  # A smaller one is a seed, which is known.
+
+    def _keys(self, value: Value) -> list[int]:
+        words: Any = value.array if isinstance(value, Opaque) else np.zeros(0)
         if jax.dtypes.issubdtype(getattr(words, "dtype", float), jax.dtypes.prng_key):
             words = self.natively(jax.random.key_data, words)
-        if np.shape(words) != (2,) or words.dtype != np.uint32:
-            return value.ancestors
-        high, low = np.asarray(words).tolist()
-        return value.ancestors | ({high << 32 | low} if high else set())
+        if np.shape(words)[-1:] != (2,) or words.dtype != np.uint32:
+            return []
+        return [a << 32 | b for a, b in np.asarray(words).reshape(-1, 2)[:_MOST_KEYS].tolist()]
 
     def result(self, array: Any, label: Label | None) -> Value:
         kind = TYPES.get(str(getattr(array, "dtype", "")))
