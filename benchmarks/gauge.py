@@ -1,14 +1,15 @@
-"""The gauge on real Opacus training, and its false alarms on simulated runs.
+"""The gauge on real Opacus training, and its level, interval and power on simulated runs.
 
-    python benchmarks/gauge.py cnn --seeds 5     # needs Fashion-MNIST
-    python benchmarks/gauge.py lora --seeds 2    # downloads distilgpt2
-    python benchmarks/gauge.py size
+    python benchmarks/gauge.py cnn --seeds 2     # needs Fashion-MNIST
+    python benchmarks/gauge.py lora --seeds 1    # downloads distilgpt2
+    python benchmarks/gauge.py simulated
 
-Each seed trains three times on one thread: without the gauge, with it, and with it and too little
-noise. Times are the processor's, for the training loop alone.
+Each seed trains on one thread: without the gauge, with it, and with it and too little noise. The
+learning rate decays linearly. Times are the processor's, for the training loop alone.
 """
 
 import argparse
+import dataclasses
 import math
 import runpy
 import sys
@@ -24,7 +25,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import dpaudit
 from dpaudit.core.events import GaussianEvent
-from dpaudit.estimators.gauge import Gauge
+from dpaudit.gauge.design import Gauge
 from dpaudit.tasks import data, models
 
 ROOT = Path(__file__).parents[1]
@@ -37,7 +38,7 @@ NOISE = 0.8
 class Cnn:
     """The built-in CNN on Fashion-MNIST with Adam. Accuracy is on the 10,000 test images."""
 
-    short, batches, epochs = 0.85, 235, 3
+    shares, batches, epochs = (0.85, 0.75), 235, 3
 
     def load(self):
         def pictures(part):
@@ -58,11 +59,13 @@ class Cnn:
             noise_multiplier=noise,
             max_grad_norm=1.0,
         )
+        rates = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, self.epochs * self.batches)
         for _ in range(self.epochs):
             for x, y in loader:
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(private(x), y).backward()
                 optimizer.step()
+                rates.step()
         return engine.accountant.history[0][1:]
 
     def accuracy(self, model, held_out):
@@ -71,9 +74,9 @@ class Cnn:
 
 
 class Lora:
-    """The example in canaries/. Accuracy is that of the next token, in held-out text."""
+    """examples/language_model.py, under the Trainer. Accuracy is that of the next token, in held-out text."""
 
-    short, batches, epochs = 0.75, 50, 3
+    shares, batches, epochs = (0.7,), 50, 3
 
     def __init__(self):
         self.example = runpy.run_path(str(ROOT / "examples/language_model.py"))
@@ -119,9 +122,10 @@ def real(task, seeds):
     )
     print("|---" * 9 + "|")
     for seed in seeds:
-        for index, (share, gauged) in enumerate([(1, False), (1, True), (task.short, True)]):
-            seconds, accuracy, result = trained(task, 3 * seed + index, share, gauged)
-            cells = [seed, gauged, f"{share * NOISE:.2f}", f"{seconds:.0f}", f"{accuracy:.2%}"]
+        for index, share in enumerate([1, 1, *task.shares]):
+            seconds, accuracy, result = trained(task, 4 * seed + index, share, gauged=index > 0)
+            size = result and f"{result.gauge.records:,} records, {result.gauge.weights:,} weights"
+            cells = [seed, size, f"{share * NOISE:.2f}", f"{seconds:.0f}", f"{accuracy:.2%}"]
             if result:
                 cells += [result.verdict, f"{result.p_value:.1g}"]
                 cells += [f"{result.apparent_noise_multiplier:.3f}"]
@@ -129,24 +133,33 @@ def real(task, seeds):
             print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def size(runs):
-    event = GaussianEvent(0.6, 200, 0.01)
-    gauge, rng = Gauge(500, 8192), np.random.default_rng(0)
-    print(f"| Training | Rejected at 5%, of {runs:,} |\n|---|---|")
-    for name in simulation.ENDINGS:
-        agreeing = (simulation.movements(rng, gauge, event, runs, name) > 0).sum(1)
-        print(f"| {name} | {(agreeing > gauge.allowed((event,), 0.05)).sum()} |", flush=True)
+def simulated(runs):
+    event, gauge, rng = GaussianEvent(0.8, 50, 0.01), Gauge(300, 4096), np.random.default_rng(0)
+    ratio = gauge.shift((event,)) / gauge.detectable_shift((event,), 0.001)
+    short = dataclasses.replace(event, noise_multiplier=ratio * event.noise_multiplier)
+    at_5_percent, allowed = (gauge.allowed((event,), level) for level in (0.05, 0.001))
+    print(f"| Of {runs:,} | Rejected at 5% | Interval holds the noise | Caught at {ratio:.0%} |")
+    print("|---" * 4 + "|")
+    for name, training in simulation.TRAININGS.items():
+        correct = [training.reading(rng, gauge, event) for _ in range(runs)]
+        intervals = (one.apparent_noise(event).interval(0.05) for one in correct)
+        cells = [name, sum(one.winnings > at_5_percent for one in correct)]
+        cells.append(sum(low <= event.noise_multiplier <= high for low, high in intervals))
+        cells.append(
+            sum(training.reading(rng, gauge, short).winnings > allowed for _ in range(runs))
+        )
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["cnn", "lora", "size"])
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("study", choices=["cnn", "lora", "simulated"])
+    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--runs", type=int, default=1000)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    if options.study == "size":
-        size(options.runs)
+    if options.study == "simulated":
+        simulated(options.runs)
     else:
         real(Cnn() if options.study == "cnn" else Lora(), range(options.seeds))

@@ -1,13 +1,14 @@
-"""Fine-tune distilgpt2 privately with LoRA and Opacus, and test its claim from that one run.
+"""Fine-tune distilgpt2 privately with LoRA, Opacus and the Trainer, and test its claim in one run.
 
     python examples/language_model.py                # consistent
-    python examples/language_model.py --noise 0.6    # violated: 75% of the claimed noise
+    python examples/language_model.py --noise 0.56   # violated: 70% of the claimed noise
 
 It needs `dpaudit[opacus,transformers]`, and takes a few minutes on a CPU. The text is the
 documentation of Python's own keywords.
 """
 
 import argparse
+import secrets
 import tempfile
 import warnings
 from pathlib import Path
@@ -17,7 +18,14 @@ import torch
 from opacus import PrivacyEngine
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainingArguments,
+)
 
 import dpaudit
 
@@ -42,21 +50,31 @@ def load(tiny):
     return get_peft_model(model, lora), rows[:RECORDS], rows[RECORDS:]
 
 
+class PrivateTrainer(Trainer):
+    def get_train_dataloader(self):
+        return self.loader
+
+    def training_step(self, *args, **kwargs):
+        self.optimizer.zero_grad()  # The Trainer's own call leaves the per-record gradients.
+        return super().training_step(*args, **kwargs)
+
+
 def fine_tune(model, dataset, noise, epochs):
-    """Ordinary Opacus training, with nothing in it for dpaudit. Returns its rate and steps."""
-    engine = PrivacyEngine()
-    private, optimizer, loader = engine.make_private(
-        module=model.train(),
-        optimizer=torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=5e-3),
-        data_loader=DataLoader(dataset, batch_size=len(dataset) // BATCHES),
-        noise_multiplier=noise,
-        max_grad_norm=1.0,
-    )
-    for _ in range(epochs):
-        for batch in loader:
-            optimizer.zero_grad()
-            private(**batch).loss.backward()
-            optimizer.step()
+    """The Trainer's own AdamW and linear decay, with nothing for dpaudit. Returns rate and steps."""
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
+        settings = TrainingArguments(
+            folder, num_train_epochs=epochs, seed=secrets.randbits(32), **quiet
+        )
+        trainer, engine = PrivateTrainer(model, settings, train_dataset=dataset), PrivacyEngine()
+        _, trainer.optimizer, trainer.loader = engine.make_private(
+            module=model.train(),
+            optimizer=trainer.create_optimizer(),
+            data_loader=DataLoader(dataset, batch_size=len(dataset) // BATCHES),
+            noise_multiplier=noise,
+            max_grad_norm=1.0,
+        )
+        trainer.train()
     return engine.accountant.history[0][1:]
 
 

@@ -1,88 +1,76 @@
-"""The gauge's weights under DP-SGD, simulated in NumPy, for checks that need thousands of runs.
+"""The gauge's weights under DP-SGD, simulated in NumPy, for checks that need thousands of runs."""
 
-Each ending turns the noisy sums [steps, runs, weights], in clip norms, into final weights.
-"""
-
+import dataclasses
 import math
 
 import numpy as np
 
-
-def noisy_sums(rng, gauge, event, runs, scale=None):
-    """The sums along the signs, which are drawn too, and each step's canaries [steps, runs, 1]."""
-    signs = rng.choice(np.float32([-1, 1]), (runs, gauge.weights))
-    joined = rng.binomial(gauge.records, event.sample_rate, (event.steps, runs, 1))
-    push = signs if scale is None else scale(signs * 1e4 / np.sqrt(gauge.weights))
-    push = (push / np.linalg.norm(push, axis=1, keepdims=True)).astype(np.float32)
-    sums = rng.standard_normal((event.steps, runs, gauge.weights), np.float32)
-    sums *= event.noise_multiplier
-    sums += joined.astype(np.float32) * push
-    return signs, sums, joined
+from dpaudit.gauge.reading import Reading
+from dpaudit.gauge.tally import Tally
 
 
-def sgd(sums, joined):
-    return sums.sum(0)
+@dataclasses.dataclass(frozen=True)
+class Training:
+    adam: bool = False
+    momentum: float = 0.0
+    decay: float = 0.0
+    """The share of the weights that a step of the full size takes off."""
+    schedule: str = "constant"
+    masks: bool = False
+    """Whether only the smaller half of the weights trains, which then has the whole clip norm."""
+    local_steps: bool = False
+    """Whether the gauge also sees a step with no noise, which is undone, in each round."""
+
+    def rate(self, progress):
+        rates = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return rates.get(self.schedule, 1.0)
+
+    def run(self, rng, gauge, event):
+        """The signs, the final weights, and the gauge's tally of them."""
+        signs = rng.choice(np.float32([-1, 1]), gauge.weights)
+        weights, first, second = np.zeros((3, gauge.weights), np.float32)
+        tally, mask = Tally(signs), np.ones(gauge.weights, np.float32)
+        for step, joined in enumerate(rng.binomial(gauge.records, event.sample_rate, event.steps)):
+            tally.observe(weights)
+            if self.local_steps and joined:
+                tally.observe(weights + signs)
+            if self.masks:
+                mask = (abs(weights) <= np.median(abs(weights))).astype(np.float32)
+            noise = event.noise_multiplier * rng.standard_normal(gauge.weights, np.float32)
+            total = mask * (int(joined) / math.sqrt(mask.sum()) * signs + noise)
+            move = first = (0.9 if self.adam else self.momentum) * first + total
+            if self.adam:
+                second = 0.999 * second + 0.001 * total**2
+                move = first / np.sqrt(second / (1 - 0.999 ** (step + 1)) + 1e-12)
+                move *= 0.1 / (1 - 0.9 ** (step + 1))
+            weights = weights + self.rate(step / event.steps) * (move - self.decay * weights)
+        tally.observe(weights)
+        return signs, weights, tally
+
+    def reading(self, rng, gauge, event):
+        signs, weights, tally = self.run(rng, gauge, event)
+        rows = [weights, *[*tally.sums] * tally.covers(event.steps)]
+        return Reading.of(gauge, [rows * signs])
 
 
-def momentum(sums, joined):
-    return np.tensordot(1 - 0.9 ** np.arange(len(sums), 0, -1), sums, 1)
-
-
-def cosine(sums, joined):
-    return np.tensordot(1 + np.cos(np.pi * np.arange(len(sums)) / len(sums)), sums, 1)
-
-
-def adam(sums, joined):
-    first, second, weights = np.zeros((3, *sums.shape[1:]), np.float32)
-    for step, total in enumerate(sums, 1):
-        first += 0.1 * (total - first)
-        second += 0.001 * (total**2 - second)
-        weights += first / (1 - 0.9**step) / (np.sqrt(second / (1 - 0.999**step)) + 1e-8)
-    return weights
-
-
-def pruning(sums, joined):
-    """The smallest 2% of the weights are set to zero."""
-    weights = sums.sum(0)
-    return weights * (np.abs(weights) > np.quantile(np.abs(weights), 0.02, axis=1, keepdims=True))
-
-
-def knows_the_counts(sums, joined):
-    """The best possible: each step is weighted by its number of canaries."""
-    return (joined.astype(np.float32) * sums).sum(0)
-
-
-def clamped(gradient):
-    """A transform before the clipping, which rescales and clamps each coordinate."""
-    return np.clip(3 * gradient, -1, 1)
-
-
-ENDINGS = {
-    "SGD": (sgd, None),
-    "Momentum": (momentum, None),
-    "Adam": (adam, None),
-    "Cosine schedule": (cosine, None),
-    "Pruning": (pruning, None),
-    "Rescaling before the clipping": (sgd, clamped),
-    "Knows each step's count": (knows_the_counts, None),
+TRAININGS = {
+    "SGD": Training(),
+    "Adam": Training(adam=True),
+    "Masking": Training(masks=True),
+    "Local steps": Training(local_steps=True),
+    "SGD, linear decay": Training(schedule="linear"),
+    "SGD, cosine decay": Training(schedule="cosine"),
+    "Momentum, weight decay": Training(momentum=0.9, decay=0.02),
+    "AdamW, linear decay": Training(adam=True, decay=0.02, schedule="linear"),
+    "AdamW, cosine decay": Training(adam=True, decay=0.02, schedule="cosine"),
 }
 
 
-def movements(rng, gauge, event, runs, name="SGD"):
-    """[runs, weights]: how far each weight moved along its own sign."""
-    (ending, scale), found = ENDINGS[name], []
-    at_once = max(1, 4_000_000 // (event.steps * gauge.weights))
-    for start in range(0, runs, at_once):
-        signs, sums, joined = noisy_sums(rng, gauge, event, min(at_once, runs - start), scale)
-        found.append(ending(sums, joined) * signs)
-    return np.concatenate(found)
-
-
-def after_sgd(rng, gauge, event, runs):
-    """The same law as `movements` under plain SGD, drawn without the steps."""
-    uses = rng.binomial(gauge.records * event.steps, event.sample_rate, (runs, 1))
-    deviation = event.noise_multiplier * np.sqrt(event.steps)
-    return uses / np.sqrt(gauge.weights) + deviation * rng.standard_normal((runs, gauge.weights))
+def after_sgd(rng, gauge, event):
+    """Each run's movements along the signs under plain SGD, drawn without the steps."""
+    uses = rng.binomial(gauge.records * event.steps, event.sample_rate, (gauge.runs, 1))
+    noise = rng.standard_normal((gauge.runs, gauge.weights))
+    return uses / np.sqrt(gauge.weights) + event.noise_multiplier * np.sqrt(event.steps) * noise
 
 
 def many_canaries(kind, rng, runs, canaries):

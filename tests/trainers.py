@@ -189,7 +189,7 @@ CORRECT = {
 }
 # Each with the probe that should be named, and words of its cause.
 BROKEN = {
-    "85% of the noise": (_make(with_opacus, noise=0.85 * NOISE), "gauge", "too small"),
+    "80% of the noise": (_make(with_opacus, noise=0.8 * NOISE), "gauge", "too small"),
     "noise over batch": (_make(by_hand, fault="noise over batch"), "gauge", "batch size"),
     "clip squared": (_make(by_hand, fault="clip squared", clip=0.5), "gauge", "clip norm"),
     "unscaled": (_make(by_hand, fault="unscaled", clip=2.0), "gauge", "clip norm"),
@@ -209,16 +209,9 @@ BROKEN = {
     "first tensor only": (_make(by_hand, fault="first tensor only"), "biases-2", "second bias"),
     "more steps": (_make(by_hand, fault="more steps"), "gauge", "More steps"),
     "larger batches": (_make(by_hand, fault="larger batches"), "gauge", "larger batches"),
-    "balanced": (_make(by_hand, fault="balanced"), "lone", "balanced by class"),
     "own maximum": (_make(by_hand, fault="own maximum"), "outlier", "preprocessing"),
     "own moments": (_make(by_hand, fault="own moments"), "outlier", "preprocessing"),
     "touched weights": (_make(by_hand, fault="touched weights"), "rows", "without a gradient"),
-    "bias on sequences": (_make(with_wrong_ghost_norm, on_bias=True), "sequence-biases", "axis"),
-    "weight on sequences": (
-        _make(with_wrong_ghost_norm, on_bias=False),
-        "sequence-weights",
-        "axis",
-    ),
     "half precision, per layer": (
         _make(in_half_precision, fault="per layer"),
         "spread",

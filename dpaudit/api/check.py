@@ -33,6 +33,7 @@ def check(
     epsilon: float | None = None,
     delta: float = 1e-5,
     mechanism: str = "dp-sgd",
+    schedule: str | None = None,
     runs: int | None = None,
     confidence: float = 0.95,
     false_alarm: float = 0.001,
@@ -65,6 +66,8 @@ def check(
         epsilon: The claim as one number: in place of the noise multiplier, or for other mechanisms
             in place of all three. A script's claim is otherwise read from Opacus's engines.
         mechanism: "zeroth-order" for a function that clips loss differences.
+        schedule: The learning rate's, for code that gets no paired runs: "constant", "linear" or
+            "cosine".
         runs: Trainings for the main probe, of which more give more power. For a script, the
             pairs of runs in which records are left out.
         timeout: Seconds for one training of a function, by default 120; or for which a script may
@@ -105,7 +108,7 @@ def check(
     shared = {"runs": runs, "seed": seed, "timeout": timeout}
     for_script = {"data": data, "release": [*release], "keep": keep, "stop_after": stop_after}
     for_script |= {"unit": unit, "processes": processes}
-    for_function = {"arrays": arrays, "command": command, "records": records}
+    for_function = {"arrays": arrays, "command": command, "records": records, "schedule": schedule}
     if train is None or callable(train) or plugins.is_plugin(str(train)):
         if arguments or any(for_script.values()):
             raise AuditError(
@@ -119,8 +122,8 @@ def check(
         return present(found)
     if any(for_function.values()) or mechanism != "dp-sgd":
         raise AuditError(
-            "check: --records, --arrays, --command and --mechanism are for a function, as in "
-            "FILE.py:train."
+            "check: --records, --arrays, --command, --schedule and --mechanism are for a function, "
+            "as in FILE.py:train."
         )
     asked = parse(script.Options, dict(flatten(for_script | shared)))
     return present(script.conduct(str(train), arguments, claimed, asked, policy, out, execution))

@@ -1,10 +1,11 @@
 """`audit_checkpoint`: the audit of one model that was trained with planted canaries."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from dpaudit.checkpoints.checkpoint import conduct
+from dpaudit.checkpoints.scoring import Checkpoint
 from dpaudit.core.randomness import global_state_kept
-from dpaudit.one_run.checkpoint import conduct
-from dpaudit.one_run.scoring import Checkpoint
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
@@ -18,6 +19,7 @@ def audit_checkpoint(
     *,
     reference: Any = None,
     clip_share: float | None = None,
+    schedule: str | Sequence[float] | None = None,
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
     sample_rate: float | None = None,
@@ -32,12 +34,14 @@ def audit_checkpoint(
     Args:
         manifest: The file that `plant` wrote.
         checkpoint: A file or folder as torch, transformers, peft, Lightning or Opacus save it; a
-            state dict; or the module itself.
+            state dict; or the module itself. For the gauge, also a pytree or a model of Keras.
         model: The architecture: a module, a factory, or `"file.py:factory"`. The gauge, gradient
             canaries and a `checkpoint` that is a module need none.
         reference: The weights before training, whose scores are subtracted. It sharpens the
             attack on a pre-trained model.
         clip_share: Under per-layer clipping, the added weights' bound over the whole clip norm.
+        schedule: For a gauge that has no tally of its steps: "constant", "linear" or "cosine", or
+            each step's learning rate.
         epsilon: The claim, if any. With `sample_rate` and `steps` it asserts one run of Poisson
             DP-SGD, whose `noise_multiplier` may be given in its place.
         out: A folder for the result and its report.
@@ -51,5 +55,5 @@ def audit_checkpoint(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    trained = Checkpoint(checkpoint, model, reference, clip_share)
+    trained = Checkpoint(checkpoint, model, reference, clip_share, schedule)
     return present(conduct(manifest, trained, claimed, out))

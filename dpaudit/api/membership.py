@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dpaudit.checkpoints.membership import Attack, Tables, conduct
+from dpaudit.checkpoints.scoring import Checkpoint
 from dpaudit.core.randomness import global_state_kept
-from dpaudit.one_run.membership import Attack, Tables, conduct
-from dpaudit.one_run.scoring import Checkpoint
 from dpaudit.readers.columns import Format
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
@@ -38,7 +38,7 @@ def audit_membership(
     false_alarm: float = 0.001,
     out: Place | None = None,
 ) -> Result:
-    """Attack a classifier that was trained without canaries, on its own records.
+    """Attack a classifier or language model that was trained without canaries, on its own records.
 
     It measures how well the attack does. It bounds epsilon, and tests a claim, only with
     `fair_coin`.
@@ -46,7 +46,8 @@ def audit_membership(
     Args:
         checkpoint, model: As for `audit_checkpoint`.
         members, non_members: Training and held-out records: `(inputs, labels)`, a `Dataset`, or a
-            file, exactly as the model takes them.
+            file, exactly as the model takes them. For a causal language model's folder, which needs
+            no `model`: lists or files of texts.
         fair_coin: Declare that each of these records became a member by its own fair coin, before
             training. A split by time, source or the order of a file is not one.
         attack: "loss", or "lira" or "rmia", which need `references`.

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import Dataset
+from torch import nn
 
+from dpaudit.checkpoints import planting
+from dpaudit.checkpoints.base import Request
 from dpaudit.core.randomness import global_state_kept
-from dpaudit.one_run import planting
-from dpaudit.one_run.base import Request
+from dpaudit.gauge.sizing import Budget
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
 
@@ -20,23 +20,28 @@ def plant(
     kind: str = "mislabelled",
     count: int | None = None,
     *,
-    model: nn.Module | None = None,
+    model: Any = None,
     noise_multiplier: float | None = None,
     epsilon: float | None = None,
     sample_rate: float | None = None,
     steps: int | None = None,
     delta: float = 1e-5,
+    budget: float | None = None,
+    max_weights: int | None = None,
     head: nn.Module | None = None,
     clip_share: float | None = None,
     classes: int | None = None,
     seed: int | None = None,
-) -> Dataset[Any]:
+) -> Any:
     """`dataset` with canaries in it. Train on it anywhere, and then call `audit_checkpoint`.
+
+    For a model of Keras, the result has `arrays` and `model`. For a pytree of JAX's, it has
+    `arrays`, `parameters`, `loss(function)` and `with_tally(parameters)`.
 
     Args:
         dataset: Rows that are tensors, tuples whose first part is the input, or dicts. The gauge
             takes floats or token ids with any targets, and "text" takes token ids. The other
-            kinds need a class index.
+            kinds need a class index. For JAX and Keras, arrays such as `(x, y)`.
         manifest: Where the canaries and their coins are saved. Keep it secret. If it exists it is
             read, so that a restarted job trains on the same data.
         kind: "gauge": identical records that push weights added to `model`. It measures the noise,
@@ -46,10 +51,13 @@ def plant(
             label. "blank": an empty input with a few features lit. "text": random tokens.
         count: The number of coins, or of the gauge's records. If it is left out, there are 1,000
             coins, and the gauge takes as many records as the plan needs.
-        model: For "gauge" and "gradient". It is changed in place, so plant after freezing layers
-            or adding an adapter, and before making the optimizer.
+        model: For "gauge" and "gradient". A torch model is changed in place, so plant after
+            freezing layers or adding an adapter, and before making the optimizer.
         noise_multiplier, sample_rate, steps: For the gauge, the plan. Each may be off by 30%.
         epsilon, delta: The plan's target, in place of its noise multiplier.
+        budget: For the gauge, the most records to add, as a share of the data set. By default it is
+            0.03, or more where that would detect too little.
+        max_weights: For the gauge, the most weights to add. More detect a smaller shortfall.
         head: For the gauge, the layer from whose output the model computes its own loss. By
             default it is the last linear layer, if the model takes labels.
         clip_share: For the gauge under per-layer clipping, its bound over the whole clip norm.
@@ -63,18 +71,20 @@ def plant(
         steps=steps,
         delta=delta,
     )
-    request = Request(dataset, count, model, classes, plan, head, clip_share)
+    request = Request(
+        dataset, Budget(count, budget, max_weights), model, classes, plan, head, clip_share
+    )
     return planting.plant(request, Path(manifest), kind, seed)
 
 
 @global_state_kept()
-def strip(trained: Any) -> dict[str, Tensor]:
+def strip(trained: Any) -> Any:
     """A state dict without the weights that `plant` added, for the original architecture.
 
     Audit first, or keep a checkpoint: stripped weights cannot be audited.
 
     Args:
         trained: A module, from which the gauge is also taken out in place; or a state dict or a
-            checkpoint's path, which is left as it is.
+            checkpoint's path, which is left as it is. A pytree of JAX's gives the user's own.
     """
     return planting.strip(trained)

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.checks import diagnosis, findings, piloting
+from dpaudit.checks import causes, diagnosis, findings, piloting
 from dpaudit.checks.probes import pilots, single
-from dpaudit.checks.probes.gauge import GaugeProbe, Lone
 from dpaudit.checks.probing import Prober, failure
 from dpaudit.checks.suites import Suite
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators import apparent_noise, auc
 from dpaudit.estimators.apparent_noise import ApparentNoise
-from dpaudit.estimators.gauge import PRUNED, Reading
 from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.gauge.reading import Reading
+from dpaudit.gauge.steps import StepSizes
+from dpaudit.gauge.test import PRUNED, READS_LOW
 from dpaudit.results.schema import Status
 from dpaudit.verdicts import metrics, premises
 from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import PREMISES, Evidence, Premise
-from dpaudit.verdicts.tests import AttackTest, GaugeTest, Test
+from dpaudit.verdicts.tests import AttackTest, Test
 
 _ASSUMPTIONS = [
     "Each probe is a crafted model and data set, passed through the unmodified code and judged on "
@@ -48,15 +49,16 @@ _PAIRED = (
 )
 Paired = Callable[[], Evidence | str]
 """Makes the paired runs, and gives their evidence or else why there is none."""
-_GENERAL = 0.6  # A fault is a general one if the first probe has this much of the best separation.
 _STRONG = 0.7  # A gauge with less of its designed shift leaves the other probes more to explain.
 _OUTLIER_RUNS = 128
 
 
-def evidence(runner: Runner, suite: Suite, claim: Claim, paired: Paired) -> Evidence:
+def evidence(
+    runner: Runner, suite: Suite, claim: Claim, sizes: StepSizes, paired: Paired
+) -> Evidence:
     """Run the probes. Whether one runs, and how often, depends only on other probes' runs."""
     piloted = suite.pilot(runner)
-    prober = Prober(runner, piloted.setting, claim, suite.claimed)
+    prober = Prober(runner, piloted.setting, claim, suite.claimed, sizes)
     check = _Check(prober, dataclasses.replace(suite, setting=piloted.setting), piloted)
     if isinstance(watched := paired(), str):
         found = check.evidence(None)
@@ -67,12 +69,11 @@ def evidence(runner: Runner, suite: Suite, claim: Claim, paired: Paired) -> Evid
 
 
 def _joined(probed: Evidence, watched: Evidence) -> Evidence:
-    """Either can refute the claim, and both must support it."""
+    """Either can refute the claim. To support it, the paired runs must explain the weights."""
     statuses = dict(watched.statuses)
     for name, status in probed.statuses.items():
         if status in ("fails", "unsettled") and statuses[name] != "fails":
             statuses[name] = status
-    doubts = [] if watched.refutation else [watched.powerless, probed.powerless]
     voiding = {} if piloting.SEEDED in probed.findings else watched.voiding
     return dataclasses.replace(
         probed,
@@ -82,7 +83,13 @@ def _joined(probed: Evidence, watched: Evidence) -> Evidence:
         premises=[*watched.premises, *probed.premises],
         statuses=statuses,
         refutation=watched.refutation,
-        powerless=" ".join(filter(None, doubts)) or None,
+        powerless=watched.powerless
+        or (probed.powerless if piloting.SEEDED in probed.findings else None),
+        measurement=watched.measurement,
+        noise=None,
+        condition=None,
+        estimates={},
+        warnings=[words for words in probed.warnings if words != apparent_noise.READS_HIGH],
     )
 
 
@@ -103,7 +110,7 @@ class _Check:
                 (outlier, 2),
             ]
         )
-        gauges = prober.gauges(suite.gauges(seeded), suite.optional_gauges(seeded))
+        gauges = prober.gauges(suite.gauges(seeded))
         reading = next((test.reading for test in gauges.values()), None)
         strength = self._strength(reading)
         plan = suite.plan(seeded, brief=strength >= _STRONG)
@@ -119,8 +126,14 @@ class _Check:
         )
         noise = self._apparent_noise(reading, first, event)
         cause = suite.cause(unclipped, noise.value if noise else None, sampling)
-        first = dataclasses.replace(first, design=suite.design(event, first.scores, first.member))
-        tests = [*self._main_tests(gauges, first, cause, unclipped), *others, *changes_others]
+        design = prober.sizes.evenness * suite.design(event, first.scores, first.member)
+        first = dataclasses.replace(first, design=design, cause=failure(first.name, cause))
+        tests: list[Test] = [
+            dataclasses.replace(test, cause=failure(probe.name, probe.cause or cause))
+            for probe, test in gauges.items()
+        ]
+        has_its_noise = bool(tests) and prober.passes(tests[0]) and strength < 1.1
+        tests += [first, *others, *changes_others]
         if unclipped and not seeded and all(map(prober.passes, tests)):
             tests += [t for plan in suite.follow_up() for t in prober.until_decided(*plan)]
 
@@ -141,11 +154,14 @@ class _Check:
                 *map(_start, started),
                 *(_noise_without_gradient(run) for run in blank if strength > 0),
             ],
+            blame=causes.ranked(tests, first, unclipped, has_its_noise),
             statuses=self._statuses(tests, preprocessing),
             powerless=self._powerless(reading, first),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
+            if_low=READS_LOW if reading else "",
             noise=noise,
+            condition=prober.sizes.condition,
             upper=claimed.upper,
             estimates=metrics.of_apparent_noise(noise, event, claimed) if noise and event else {},
         )
@@ -164,41 +180,19 @@ class _Check:
         """A gauge's shift, over the one that the claim implies."""
         if reading is None or reading.at_chance:
             return 0.0
-        return reading.shift / reading.gauge.shift(self.prober.claim.schedule)
+        return reading.shift / reading.expected(self.prober.claim.schedule)
 
     def _buffers(self) -> list[AttackTest]:
         if self.piloted.seeded or not self.piloted.has_buffers:
             return []
-        tests = self.prober.until_decided(single.Buffers(), self.suite.buffer_runs)
-        return [dataclasses.replace(test, priority=math.inf) for test in tests]
+        return self.prober.until_decided(single.Buffers(), self.suite.buffer_runs)
 
     def _outlier(self, probe: single.Outlier, contrast: list[Arrays]) -> list[AttackTest]:
         """The test of preprocessing, if one run with the outlier and one without differ greatly."""
         if len(contrast) < 2 or not probe.differ(*contrast):
             return []
         following = single.Outlier(usual=float(contrast[1]["moved"]))
-        tests = self.prober.until_decided(following, _OUTLIER_RUNS, first=len(contrast))
-        return [dataclasses.replace(test, priority=2e9) for test in tests]
-
-    def _main_tests(
-        self, gauges: dict[GaugeProbe, GaugeTest], first: AttackTest, cause: str, unclipped: bool
-    ) -> Iterator[Test]:
-        """The gauges' tests and the first probe's. The plain ones stand for a general fault."""
-        general = 1e9 if unclipped else max(first.priority, first.priority / _GENERAL)
-        usual = self._strength(next((test.reading for test in gauges.values()), None))
-        for probe, test in gauges.items():
-            priority = -1.0 if probe.cause else general
-            # A lone record's strength varies widely by chance, when the fault is a general one.
-            if isinstance(probe, Lone) and (
-                usual < 1.03 or (usual < 2 and self._strength(test.reading) > 6 * usual)
-            ):
-                priority = 1e8
-            words = failure(probe.name, probe.cause or cause)
-            yield dataclasses.replace(test, cause=words, priority=priority)
-        # If the gauge finds the claimed noise, a narrower probe that fails says more.
-        if not unclipped and gauges and self.prober.passes(next(iter(gauges.values()))):
-            general = 0.0
-        yield dataclasses.replace(first, cause=failure(first.name, cause), priority=general)
+        return self.prober.until_decided(following, _OUTLIER_RUNS, first=len(contrast))
 
     def _apparent_noise(
         self, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
@@ -207,7 +201,7 @@ class _Check:
             return None
         if reading is not None and not reading.is_pruned:
             return reading.apparent_noise(event)
-        unit = self.suite.gain * event.unit_shift
+        unit = self.prober.sizes.evenness * self.suite.gain * event.unit_shift
         return apparent_noise.of_canaries(first.scores, first.member, unit)
 
     def _warnings(self, noise: ApparentNoise | None) -> Iterator[str]:
@@ -236,7 +230,7 @@ class _Check:
             return PRUNED if reading.moved else _NO_TRACE
         if reading is not None and reading.at_chance:
             gauge = reading.gauge
-            expected = gauge.shift(self.prober.claim.schedule) * math.sqrt(reading.total)
+            expected = gauge.shift(self.prober.claim.schedule) * math.sqrt(gauge.total)
             return _EXCESS if expected > 10 else _TOO_FEW
         if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
             return _NO_TRACE

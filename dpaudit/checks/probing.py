@@ -8,11 +8,13 @@ import numpy as np
 from dpaudit.checks.probes.base import MembershipProbe, Probe, ProbeCall, Setting
 from dpaudit.checks.probes.gauge import GaugeProbe
 from dpaudit.estimators import auc
-from dpaudit.estimators.gauge import Reading
 from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.gauge.reading import Reading
+from dpaudit.gauge.steps import StepSizes
+from dpaudit.gauge.test import GaugeTest
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import nan_lowest
-from dpaudit.verdicts.tests import AttackTest, GaugeTest, Test
+from dpaudit.verdicts.tests import AttackTest, Test
 
 _FEWEST_RUNS = 32
 
@@ -33,6 +35,7 @@ class Prober:
     setting: Setting
     claim: Claim
     claimed: ClaimSettings
+    sizes: StepSizes
     refused: list[str] = field(default_factory=list)
     """The optional probes on which the code failed."""
 
@@ -63,20 +66,17 @@ class Prober:
         )
         return [[] if None in runs else runs for runs in found]
 
-    def gauges(
-        self, required: Sequence[GaugeProbe], optional: Sequence[GaugeProbe]
-    ) -> dict[GaugeProbe, GaugeTest]:
-        found = self.require([(p, p.gauge.runs) for p in required], "Measuring the noise")
-        found += self.attempt([(p, p.gauge.runs) for p in optional])
-        pairs = zip([*required, *optional], found, strict=True)
-        return {probe: self._gauge_test(probe, runs) for probe, runs in pairs if runs}
+    def gauges(self, probes: Sequence[GaugeProbe]) -> dict[GaugeProbe, GaugeTest]:
+        found = self.require([(probe, probe.gauge.runs) for probe in probes], "Measuring the noise")
+        return {one: self._gauge_test(one, runs) for one, runs in zip(probes, found, strict=True)}
 
     def _gauge_test(self, probe: GaugeProbe, runs: list[Arrays]) -> GaugeTest:
         """A gauge that may take more runs has two analyses, each with half its weight."""
 
         def analysis() -> GaugeTest:
+            gauge, along = replace(probe.gauge, runs=len(runs)), [run["along"] for run in runs]
             return GaugeTest(
-                Reading.of(replace(probe.gauge, runs=len(runs)), [run["along"] for run in runs]),
+                Reading.of(gauge, along, self.sizes.evenness),
                 probe.most_runs,
                 weight=probe.weight / (2 if probe.most_runs else 1),
                 name=probe.name,
@@ -84,8 +84,8 @@ class Prober:
             )
 
         test = analysis()
-        agreeing, schedule = test.reading.agreeing, self.claim.schedule
-        if probe.most_runs and self.passes(test) and probe.gauge.p_value(agreeing, schedule) < 0.3:
+        is_near = probe.gauge.p_value(test.reading.winnings, self.claim.schedule) < 0.3
+        if probe.most_runs and self.passes(test) and is_near:
             more = [(probe, probe.most_runs - len(runs))]
             runs = runs + self.require(more, "Measuring it again", len(runs))[0]
             return analysis()
@@ -129,6 +129,4 @@ class Prober:
                 name=view.name,
                 description=view.description,
                 cause=failure(view.name, view.cause),
-                # One fault can fail several probes, and the strongest tells most.
-                priority=min(3, auc.separation(sample.ranking.auc)),
             )

@@ -44,10 +44,6 @@ class Suite(ABC):
         """
         return []
 
-    def optional_gauges(self, seeded: bool) -> list[GaugeProbe]:
-        """Those whose model or data the code may refuse."""
-        return []
-
     @abstractmethod
     def plan(self, seeded: bool, brief: bool) -> Plan:
         """The probes with coins. `brief` says that the gauge has measured the noise well."""
@@ -122,15 +118,6 @@ class FirstOrder(Suite):
                 GaugeProbe.sized(event, self.setting, plain), most_runs=0 if seeded else 3 * plain
             ),
             gauge.Spread.sized(event, self.setting, spread),
-        ]
-
-    def optional_gauges(self, seeded: bool) -> list[GaugeProbe]:
-        if (event := self.claimed.event) is None or self.setting.dense:
-            return []
-        kinds = [gauge.Lone] if event.sample_rate <= 0.5 else []
-        return [
-            kind.sized(event, self.setting, 1 if seeded else min(16, self.runs))
-            for kind in (*kinds, gauge.SequenceWeights, gauge.SequenceBiases)
         ]
 
     def plan(self, seeded: bool, brief: bool) -> Plan:

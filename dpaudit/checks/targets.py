@@ -22,6 +22,7 @@ from dpaudit.execution.executor import Executor, Prepare
 from dpaudit.execution.isolation import Isolated
 from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Runner
+from dpaudit.gauge.steps import StepSizes
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
@@ -46,6 +47,7 @@ class Options(Settings):
     arrays: bool = False
     records: int | None = Field(None, ge=1)
     mechanism: Literal["dp-sgd", "zeroth-order"] = "dp-sgd"
+    schedule: Literal["constant", "linear", "cosine"] | None = None
     runs: int | None = Field(None, ge=1, le=10**6)
     seed: int = Field(0, ge=0)
     timeout: float | None = Field(None, gt=0)
@@ -123,9 +125,10 @@ def _probed(
             "--steps with --noise-multiplier or --epsilon, or else --epsilon alone."
         )
     suite = SUITES[options.mechanism](claimed, Setting(options.records, dense), options.runs)
+    sizes = StepSizes.declared(options.schedule)
     workers = min(loky.cpu_count(), 2 if dense and options.records > 2000 else 8)
     executor = execution.for_user_code(Isolated(prepare), workers, timeout)
-    return executor, lambda runner: (function.evidence(runner, suite, claim, paired), claim)
+    return executor, lambda runner: (function.evidence(runner, suite, claim, sizes, paired), claim)
 
 
 def _on_torch(code: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]:

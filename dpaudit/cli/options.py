@@ -39,3 +39,7 @@ Model = Annotated[str | None, Option(metavar="FILE.py:FACTORY", help="Makes the 
 Decimal = Annotated[str | None, Option(help="The decimal mark, '.' or ','.")]
 Header = Annotated[bool | None, Option(help="Whether the first row is names.")]
 Sheet = Annotated[str | None, Option(help="A workbook's sheet: its name or number.")]
+Schedule = Annotated[
+    str | None,
+    Option(help="The learning rate's, if the steps are unseen: constant, linear or cosine."),
+]

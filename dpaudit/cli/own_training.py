@@ -55,6 +55,7 @@ def check(
         str | None,
         Option(metavar="COLUMN", help="Each row's user in --data. The claim is then about users."),
     ] = None,
+    schedule: options.Schedule = None,
     processes: Annotated[
         int | None, Option(help="Start a script in this many processes, as torchrun would.")
     ] = None,
@@ -108,6 +109,7 @@ def check(
         data=data,
         unit=unit,
         processes=processes,
+        schedule=schedule,
         release=release or (),
         keep=keep,
         accept=accept or (),
@@ -125,6 +127,7 @@ def checkpoint(
     clip_share: Annotated[
         float | None, Option(help="With per-layer clipping: the gauge's bound over the clip norm.")
     ] = None,
+    schedule: options.Schedule = None,
     epsilon: options.ClaimedEpsilon = None,
     noise_multiplier: options.NoiseMultiplier = None,
     sample_rate: options.SampleRate = None,
@@ -144,6 +147,7 @@ def checkpoint(
         model=model,
         reference=reference,
         clip_share=clip_share,
+        schedule=schedule,
         epsilon=epsilon,
         noise_multiplier=noise_multiplier,
         sample_rate=sample_rate,
@@ -157,7 +161,7 @@ def checkpoint(
 
 def membership(
     checkpoint: Annotated[Path, Argument(help="The weights: a file, or a Hugging Face folder.")],
-    members: Annotated[Path, Argument(help="Training records: a table, or an NPZ of x and y.")],
+    members: Annotated[Path, Argument(help="Training records: a table, an NPZ, or texts.")],
     non_members: Annotated[Path, Argument(help="Held-out records.")],
     model: options.Model = None,
     fair_coin: Annotated[

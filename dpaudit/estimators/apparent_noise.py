@@ -11,6 +11,10 @@ UNKNOWN_RATE = (
     "An epsilon alone does not say how strong the canaries should be, so they can refute it but "
     "not support it. If the training is Poisson DP-SGD, add --sample-rate and --steps."
 )
+READS_HIGH = (
+    "The apparent noise is well above the claim. If the real noise is not, something weakens the "
+    "canaries, such as weight decay or unequal steps, and could hide a shortfall of that size."
+)
 
 
 @dataclass(frozen=True)
@@ -40,13 +44,7 @@ class ApparentNoise:
 
     def warnings(self, noise_multiplier: float) -> list[str]:
         """A warning if it reads so far above the claimed noise that a shortfall could hide."""
-        if self.interval(0.05)[0] < 1.25 * noise_multiplier:
-            return []
-        return [
-            "The apparent noise is well above the claim. If the real noise is not, something "
-            "weakens the canaries, such as weight decay or unequal steps, and could hide a "
-            "shortfall of that size."
-        ]
+        return [READS_HIGH] * (self.interval(0.05)[0] >= 1.25 * noise_multiplier)
 
     def is_below(self, noise_multiplier: float, significance: float) -> bool:
         return self.limits(significance)[0] * noise_multiplier > self.unit

@@ -98,13 +98,14 @@ def _noise(result: Outcome) -> list[Comparison]:
         ends = f"{down(interval[0])} to {up(interval[1])}"
         measured = ends if noise is None else f"{measured} ({ends})"
         note = f"{percent(result.confidence)} interval; {note}"
-    if result.method == "paired-runs":
+    if result.noise_is_measured:
         measured = "-" if noise is None else f"{noise:.4f}"
         note = "one over the largest shift by one record, in the least noisy step"
     elif is_inspection(result):
         note += ", from the noise that was added to the clipped sums"
     else:
         note += ", if the sampling rate and steps are as claimed"
+        note += f", and {result.power_condition}" if result.power_condition else ""
     return [
         Comparison("Noise multiplier", "-" if claimed is None else f"{claimed:.3f}", measured, note)
     ]
@@ -133,6 +134,11 @@ def further(result: Outcome) -> list[Row]:
     """All the figures that `comparisons` leaves out, and the bounds in more detail."""
     found = []
     if gauge := result.gauge:
+        if gauge.winnings is not None:
+            note = "by bets on its secret signs"
+            if gauge.winnings_allowed is not None:
+                note += f"; {up(gauge.winnings_allowed, 1)} would refute the claim"
+            found.append(Row("Nats won from the gauge", down(gauge.winnings, 1), note))
         note = f"of {gauge.runs * gauge.weights:,}"
         if gauge.allowed is not None:
             note += f"; more than {gauge.allowed:,} would refute the claim"

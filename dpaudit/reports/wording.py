@@ -52,6 +52,8 @@ def explanation(result: Outcome | Collection) -> str:
     if isinstance(result, Collection):
         return _of_collection(result)
     words = [_of_outcome(result)]
+    if result.gauge and not result.probes:
+        words.append("Only the gauge's own tensor was measured, and not the model's other tensors.")
     if result.unit != "record":
         words.append(f"The privacy unit is one {result.unit}.")
     if result.accepted:
@@ -124,7 +126,7 @@ def _of_outcome(result: Outcome) -> str:
     words = f"{attack} did not refute {stated}."
     if result.verdict == "consistent":
         words += " This is no proof of privacy: another attack may do better."
-        return f"{words} {_power(result)} {proven}".strip()
+        return " ".join(filter(None, [words, _missed(result), _power(result), proven]))
     return f"{words} {result.cause or _power(result)} {proven}".strip()
 
 
@@ -183,9 +185,30 @@ def _power(result: Outcome) -> str:
     share = math.floor(100 * (result.detectable_noise_ratio or 0))
     if share == 0:
         return POWERLESS
+    if result.noise_is_measured:
+        return f"Paired runs measured the noise, and would detect {100 - share}% too little."
+    condition = f", if {result.power_condition}" if result.power_condition else ""
     return (
         f"We estimate that it would catch training with only {share}% of the claimed noise, four "
-        "times in five."
+        f"times in five{condition}."
+    )
+
+
+def _missed(result: Outcome) -> str:
+    """Why a claim can stand beside an interval that leaves it out."""
+    claimed = result.claim and result.claim.noise_multiplier
+    low, high = result.apparent_noise_interval or (0, math.inf)
+    if not claimed or result.noise_is_measured or low <= claimed <= high:
+        return ""
+    chance = f"Such an interval misses in {percent(1 - result.confidence)} of audits by chance"
+    if high < claimed:
+        return (
+            f"The noise's interval lies below the claim. {chance}, and at the false-alarm level it "
+            "holds the claim."
+        )
+    return (
+        f"The noise's interval lies above the claim. {chance}. Or there is extra noise, or "
+        "something weakens the canaries, such as per-layer clipping, which could hide a shortfall."
     )
 
 

@@ -123,8 +123,14 @@ class GaugeSummary(Schema):
     runs: int
     agreeing: int
     """The weights, over all runs, that moved along their own secret sign."""
-    allowed: int | None
-    """The most that would not have refuted the claim."""
+    allowed: int | None = None
+    """Before 0.3, the most that would not have refuted the claim."""
+    winnings: float | None = None
+    """Those of the bets on its signs, in nats."""
+    winnings_allowed: float | None = None
+    """What refutes the claim, if anything can."""
+    steps_seen: int | None = None
+    """The steps in its tally, if that was read."""
 
 
 class Accuracy(Schema):
@@ -209,6 +215,10 @@ class Outcome(Upper, Lower, _Headline):
     trajectory: list[Stop] = Field([], repr=False)
     apparent_noise_multiplier: float | None = None
     apparent_noise_interval: tuple[float, float] | None = None
+    noise_is_measured: bool = False
+    """Whether paired runs gave that noise, which is otherwise an estimate."""
+    power_condition: str | None = None
+    """What that estimate and `detectable_noise_ratio` take for granted."""
     gauge: GaugeSummary | None = None
     inspections: list[Inspection] = []
     probes: list[ProbeSummary] = []

@@ -1,5 +1,6 @@
 """Paired runs of a training function, through a script that gives it a small model and records."""
 
+import contextlib
 import re
 import sys
 from collections.abc import Callable
@@ -35,17 +36,22 @@ def paired(
     seed: int,
     timeout: float,
 ) -> Evidence | str:
-    """What the runs show, or why they measured nothing. `form` is "arrays", or a mechanism."""
+    """What the runs show, or why they measured nothing. `form` is "arrays", or a mechanism.
+
+    A model with a sequence axis shows more faults of a norm, but not all code can take one.
+    """
     imports = Path(code.rpartition(":")[0] if isinstance(code, str) else "").resolve()
     with Launcher.of(imports, timeout, is_shown=False) as launcher:
         script, job = launcher.scratch / "function.py", launcher.scratch / "function.pickle"
-        job.write_bytes(cloudpickle.dumps((code, form, _records(form, records))))
         script.write_text(_SCRIPT.format(path=sys.path, job=str(job)), "utf-8")
         plan = Plan(script, (), launcher.scratch, "function", released=(Path(RETURNED),), seed=seed)
-        experiments = Experiments(launcher, plan, 1, None, claimed.delta)
-        try:
-            runs = experiments.run()
-        except UserCodeError:  # Its own message is shown if the probes meet it too.
+        for model in ("sequences", form) if form == "dp-sgd" else (form,):
+            job.write_bytes(cloudpickle.dumps((code, model, _records(form, records))))
+            experiments = Experiments(launcher, plan, 1, None, claimed.delta)
+            with contextlib.suppress(UserCodeError):  # It is shown if the probes meet it too.
+                runs = experiments.run()
+                break
+        else:
             return "it failed on an ordinary model and records"
         if not runs.watch.steps or (runs.reference and runs.reference.failure):
             return "no Gaussian noise was seen to be added to a sum"

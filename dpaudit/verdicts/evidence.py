@@ -84,9 +84,13 @@ class Evidence:
     premises: Sequence[Premise] = ()
     statuses: Mapping[str, Status] = field(default_factory=dict)
     """What was found of each of `PREMISES`."""
+    tested: Sequence[str] = ()
+    """The premises whose status is the verdict's, as the tests cannot tell which is at fault."""
+    blame: Sequence[Test] = ()
+    """The tests in the order in which one that rejects names the cause, if not in their own."""
     method: Method = "attack"
     measurement: Measurement | None = None
-    """What stands in place of tests, for a script."""
+    """The noise as paired runs measured it, which then gives the audit's power."""
     refutation: str | None = None
     """What a repeated measurement has proved against the claim."""
     counterexample: bool = False
@@ -99,7 +103,11 @@ class Evidence:
     """The remedy, should the main test's design have too little power."""
     if_too_weak: str = ""
     """The explanation and the remedy, should its canaries have left too weak a trace."""
+    if_low: str = ""
+    """The explanations, should the noise read lower than claimed though no test rejects."""
     noise: ApparentNoise | None = None
+    condition: str | None = None
+    """What that estimate and the power take for granted."""
     upper: Upper = field(default_factory=Upper)
     accounting: Accounting | None = None
     """The source of `upper`, if that is for the training as it ran, and not as it is claimed."""

@@ -25,7 +25,7 @@ from dpaudit.results.schema import (
 from dpaudit.verdicts.claim import Claim, Levels
 from dpaudit.verdicts.evidence import PREMISES, Evidence
 from dpaudit.verdicts.metrics import Figures
-from dpaudit.verdicts.tests import AttackTest, GaugeTest, Power, Test
+from dpaudit.verdicts.tests import AttackTest, Power, Test
 
 LEAST_POWER = 0.5  # The share of the claimed noise that a consistent audit must be able to catch.
 
@@ -60,7 +60,8 @@ class Policy:
             if name not in self.accept:
                 yield f"{words} If that is as it should be, say --accept {name}."
         for name in self.require:
-            if evidence.statuses.get(name, "not-checked") == "not-checked":
+            is_checked = evidence.statuses.get(name, "not-checked") != "not-checked"
+            if not (is_checked or name in evidence.tested):
                 yield f"--require asks for the premise {name!r}, which was not checked."
         for words in evidence.findings if self.strict else ():
             if words not in evidence.voiding.values():
@@ -107,8 +108,7 @@ def judge(
     """The result of one audit: its lower bounds, and a verdict if there is a claim."""
     tests, measured, policy = evidence.tests, evidence.measurement, policy or Policy()
     p_values = {t: t.p_value(claim) for t in tests} if claim and not evidence.no_bound else {}
-    rejecting = [test for test, p in p_values.items() if p <= levels.false_alarm]
-    rejecting.sort(key=lambda test: -test.priority)
+    rejecting = [t for t in evidence.blame or tests if p_values.get(t, 1) <= levels.false_alarm]
     attacks = [test for test in [*rejecting[:1], *tests] if isinstance(test, AttackTest)]
     shown, power, ruling = next(iter([*attacks, *tests]), None), None, Ruling()
     figures = shown.figures(levels) if shown else Figures(measured.runs if measured else 0)
@@ -116,9 +116,11 @@ def judge(
         figures = figures.without_bounds()
         ruling = _rule([], [evidence.no_bound]) if claim else ruling
     elif claim is not None:
-        ratio = measured and measured.detectable_ratio
+        ratio = (measured and measured.detectable_ratio) or 0.0
         power = (
-            tests[0].power(claim, levels.false_alarm) if tests else Power(ratio or 0, ratio or 0)
+            Power(ratio, ratio)
+            if measured or not tests
+            else tests[0].power(claim, levels.false_alarm)
         )
         refutations = [*_proofs(evidence), *(test.cause for test in rejecting[:1])]
         doubts = [
@@ -127,7 +129,10 @@ def judge(
             *policy.doubts(evidence),
         ]
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
-    gauge, noise = next((t for t in tests if isinstance(t, GaugeTest)), None), evidence.noise
+    gauges, noise = (test.summary(claim, levels.false_alarm) for test in tests), evidence.noise
+    statuses = dict(evidence.statuses)
+    for name in evidence.tested if claim else ():
+        statuses[name] = "holds" if ruling.verdict == "consistent" else "unsettled"
     value, interval = (measured.value, measured.interval) if measured else (None, None)
     if noise:
         value, interval = noise.value, noise.interval(1 - levels.confidence)
@@ -142,7 +147,7 @@ def judge(
         kind=origin.kind,
         verdict=ruling.verdict,
         method=evidence.method,
-        premises=dict(evidence.statuses),
+        premises=statuses,
         accepted=[name for name in policy.accept if name in evidence.voiding],
         **dict(figures.lower),
         **dict(Upper.like(evidence.upper, warnings=warnings)),
@@ -174,7 +179,9 @@ def judge(
         cause=ruling.cause,
         apparent_noise_multiplier=value,
         apparent_noise_interval=interval,
-        gauge=gauge.summary(claim, levels.false_alarm) if gauge else None,
+        noise_is_measured=measured is not None,
+        power_condition=evidence.condition,
+        gauge=next(filter(None, gauges), None),
         inspections=[premise.inspection for premise in evidence.premises],
         probes=[_probe(test, p, test in rejecting) for test, p in p_values.items() if test.name],
         estimates={**evidence.estimates, **figures.estimates},
@@ -235,7 +242,7 @@ def _contradictions(
         yield (
             f"The noise multiplier appears to be {noise.value:.3g}, which is below the claimed "
             f"{claimed:.3g} by more than sampling error, though no exact test refutes the claim. "
-            f"{evidence.if_too_small}"
+            f"{evidence.if_low or evidence.if_too_small}"
         ).strip()
 
 

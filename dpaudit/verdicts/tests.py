@@ -2,14 +2,13 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from dpaudit.accountants import Accounting
 from dpaudit.core.terms import Terms
 from dpaudit.estimators import attainable, auc, one_run
-from dpaudit.estimators.gauge import Reading
 from dpaudit.estimators.samples import Sample
 from dpaudit.results.schema import GaugeSummary
 from dpaudit.verdicts import metrics
@@ -49,8 +48,6 @@ class Test(ABC):
     description: str = ""
     cause: str | None = None
     """The likely fault, should it reject."""
-    priority: float = 0.0
-    """Its rank among the tests that reject. The result gives the highest one's cause."""
 
     def p_value(self, claim: Claim) -> float:
         """The p-value of the claim, corrected for the other tests."""
@@ -70,6 +67,10 @@ class Test(ABC):
     @abstractmethod
     def figures(self, levels: Levels) -> metrics.Figures:
         """The lower bounds that it proves, and the figures beside them."""
+
+    def summary(self, claim: Claim | None, false_alarm: float) -> GaugeSummary | None:
+        """What the result shows of a gauge."""
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,44 +147,3 @@ class GuessTest(Test):
 
     def figures(self, levels: Levels) -> metrics.Figures:
         return metrics.of_guesses(self.guesses, levels, self.weight)
-
-
-@dataclass(frozen=True, eq=False)
-class GaugeTest(Test):
-    """A gauge's reading, against a claim of DP-SGD's parameters. It bounds no epsilon."""
-
-    reading: Reading
-    most_runs: int = 0
-    """The runs that it pools if the first ones leave it undecided, should it take more."""
-
-    @property
-    def runs(self) -> int:
-        return self.reading.gauge.runs
-
-    def _own_p_value(self, claim: Claim) -> float:
-        if not claim.schedule:
-            return 1.0
-        return self.reading.gauge.p_value(self.reading.agreeing, claim.schedule)
-
-    def power(self, claim: Claim, false_alarm: float) -> Power:
-        if not claim.schedule:
-            return Power(0.0, 0.0)
-        gauge = replace(self.reading.gauge, runs=max(self.runs, self.most_runs))
-        lost = (self.reading.total - self.reading.moved) * gauge.runs // self.runs
-        needed = gauge.detectable_shift(claim.schedule, self.weight * false_alarm, lost)
-        return Power.of(gauge.shift(claim.schedule), self.reading.shift, needed)
-
-    def figures(self, levels: Levels) -> metrics.Figures:
-        return metrics.Figures(models=self.runs)
-
-    def summary(self, claim: Claim | None, false_alarm: float) -> GaugeSummary:
-        gauge, allowed = self.reading.gauge, None
-        if claim and claim.schedule:
-            allowed = gauge.allowed(claim.schedule, self.weight * false_alarm)
-        return GaugeSummary(
-            records=gauge.records,
-            weights=gauge.weights,
-            runs=gauge.runs,
-            agreeing=self.reading.agreeing,
-            allowed=allowed,
-        )

@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.canaries.manifest import Manifest
+from dpaudit.checkpoints.manifest import Manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-PLAN = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 50, "seed": 0}
+PLAN = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 50, "max_weights": 2000, "seed": 0}
 REAL, CANARIES, CLIP = 6, 3, 0.7
 
 
@@ -225,7 +225,9 @@ def clipped_sums(case, model, rows, mode):
     + [(name, "ghost") for name in CASES if made(name).ghost]
     + [("pictures, normalised", "functorch"), ("pictures, normalised", "ew")],
 )
-def test_canaries_push_only_the_gauge_with_the_whole_clip_norm(name, mode):
+def test_canaries_push_only_the_gauge_with_the_whole_clip_norm(name, mode, monkeypatch):
+    if name not in ("few features", "triples", "bfloat16"):  # These keep to ordinary tensors.
+        monkeypatch.setattr("dpaudit.gauge.on_torch._LARGE", 1)
     case = made(name)
     original, real = copy.deepcopy(case.model), case.rows[:REAL]
     planted = dpaudit.plant(case.rows, "secret.npz", "gauge", 40, model=case.model, **PLAN)
@@ -263,6 +265,15 @@ def test_it_survives_vmap_copying_pickling_and_an_empty_batch():
             assert touched[60:].all() or "gauge" not in name
 
 
+def test_the_signs_are_the_input_of_no_real_record():
+    model, inputs = mlp(64), []
+    planted = dpaudit.plant(pairs(torch.randn(60, 64)), "secret.npz", "gauge", model=model, **PLAN)
+    (gauge,) = (one for name, one in model.named_modules() if name.endswith("dpaudit_gauge"))
+    gauge.layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0]))
+    model(torch.stack([planted[0][0], planted[-1][0]]))
+    assert inputs[0].any(1).tolist() == [False, True]
+
+
 def test_a_short_mark_is_not_looked_for_in_another_input():
     class Histories(nn.Module):
         def __init__(self):
@@ -294,7 +305,8 @@ def test_a_later_initialisation_is_undone_but_a_resumed_gauge_is_kept(resumed):
     dpaudit.plant(pairs(torch.randn(60, 64)), "secret.npz", "gauge", model=model, **PLAN)
     (weight,) = (p for name, p in model.named_parameters() if "dpaudit_gauge" in name)
     nn.init.normal_(weight)
-    weight.data += resumed * torch.from_numpy(Manifest.load(Path("secret.npz")).member - 0.5)
+    if resumed:
+        model.load_state_dict(model.state_dict())
     model(torch.randn(2, 64))
     assert weight.any() == resumed
 
@@ -340,6 +352,8 @@ def test_an_adapter_is_saved_with_its_gauge_and_loads_without_it():
         (None, {"noise_multiplier": 0.0}, "^noise_multiplier: "),
         (None, {"count": 10**7}, "^count: .*limit"),
         (None, {"head": nn.Linear(1, 1)}, "^head: "),
+        (None, {"budget": 3}, "^budget: "),
+        (None, {"max_weights": 10**9}, "^max_weights: "),
         (None, {"clip_share": 2}, "^clip_share: "),
         (None, {"model": mlp(3).requires_grad_(False)}, "^model: .*trainable"),
     ],

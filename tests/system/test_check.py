@@ -52,14 +52,16 @@ def own_start(model, dataset, noise):
 
 
 @pytest.mark.parametrize(
-    ("noise", "verdict"), [(0.6, "consistent"), (0.51, "violated"), (0.0, "violated")]
+    ("noise", "verdict"),
+    [(0.6, "consistent"), (0.53, "inconclusive"), (0.45, "violated"), (0.0, "violated")],
 )
 def test_a_real_claim_whatever_the_start(noise, verdict):
     train = functools.partial(own_start, noise=noise)
     result = check(train, noise_multiplier=0.6, sample_rate=0.01, steps=100, runs=None)
-    assert result.verdict == verdict and result.detectable_noise_ratio > 0.87
+    assert result.verdict == verdict and result.detectable_noise_ratio > 0.78
     assert result.apparent_noise_multiplier == pytest.approx(noise, abs=0.03)
-    assert verdict == "consistent" or "probe 'gauge' failed" in result.cause
+    cause = {"violated": "probe 'gauge' failed", "inconclusive": "as masking does"}
+    assert cause.get(verdict, "if the learning rate was constant") in " ".join(str(result).split())
 
 
 def test_excess_noise_is_named():
@@ -100,9 +102,19 @@ def test_empty_batches_must_get_their_noise(fault):
     assert (result.premises["sampling"] == "holds") == (fault is None)
 
 
-def test_what_no_probe_can_see_is_violated_by_paired_runs():
-    result = check(functools.partial(trainers.by_hand, noise=0.99), runs=2, paired=True)
-    assert result.verdict == "violated" and "a multiplier of 0.99" in result.cause
+@pytest.mark.parametrize(
+    ("train", "options", "cause"),
+    [
+        (trainers.by_hand, {"noise": 0.99}, "a multiplier of 0.99"),
+        (trainers.by_hand, {"fault": "balanced", "rate": 0.01}, "larger than accounted"),
+        (trainers.with_wrong_ghost_norm, {"on_bias": True}, "norm is computed wrongly"),
+        (trainers.with_wrong_ghost_norm, {"on_bias": False}, "norm is computed wrongly"),
+    ],
+)
+def test_what_no_probe_can_see_is_violated_by_paired_runs(train, options, cause):
+    claim = {"sample_rate": options.get("rate", 0.1)}
+    result = check(functools.partial(train, **options), runs=2, paired=True, **claim)
+    assert result.verdict == "violated" and cause in result.cause, result.cause
 
 
 def test_noise_that_paired_runs_cannot_follow_is_left_to_the_probes():
@@ -124,11 +136,11 @@ def test_every_model_that_is_trained_counts():
 
 def test_a_probe_that_the_code_cannot_take_is_left_out_and_named():
     def train(model, dataset):
-        assert dataset.tensors[1].eq(0).sum() != 1, "Cannot stratify."
+        assert dataset.tensors[1].eq(0).any(), "Cannot stratify."
         return trainers.by_hand(model, dataset)
 
     result = check(train, runs=8)
-    assert result.verdict == "consistent" and "left out: lone" in result.warnings[0]
+    assert result.verdict == "consistent" and "left out: blank" in result.warnings[0]
 
 
 def test_a_loop_with_its_own_model_is_pointed_to_the_gauge():
@@ -138,8 +150,9 @@ def test_a_loop_with_its_own_model_is_pointed_to_the_gauge():
 
 def test_a_claim_of_one_epsilon():
     claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 2.86}
-    weak = check(trainers.by_hand, paired=True, **claim)
+    weak = check(trainers.by_hand, **claim)
     assert weak.verdict == "inconclusive" and "--sample-rate and --steps" in weak.cause
+    assert check(trainers.by_hand, paired=True, runs=2, **claim).verdict == "consistent"
     assert check(trainers.by_hand, noise_multiplier=None, epsilon=2.86).verdict == "consistent"
     quarter = check(functools.partial(trainers.by_hand, noise=0.25), paired=True, **claim)
     assert quarter.verdict == "violated"

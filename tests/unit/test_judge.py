@@ -37,10 +37,10 @@ def judged(*tests, claimed=CLAIMED, **fields):
 @pytest.mark.parametrize("name", SUITES)
 def test_each_suites_weights_total_at_most_1(name, claimed):
     suite = SUITES[name](claimed, Setting(1000), None)
-    plan = suite.plan(seeded=False, brief=False, input_scale=1) + suite.follow_up()
+    plan = suite.plan(seeded=False, brief=False) + suite.follow_up()
     probes = [single.Buffers(), single.Outlier(), *(probe for probe, _ in plan)]
     weights = [view.weight for probe in probes for view in probe.views]
-    weights += [gauge.weight for gauge in suite.gauges(False) + suite.optional_gauges(False)]
+    weights += [gauge.weight for gauge in suite.gauges(False)]
     assert min(weights) > 0 and 0.9 < math.fsum(weights) <= 1 + 1e-12
 
 
@@ -63,12 +63,13 @@ def test_a_test_spends_only_its_weight():
     assert tenth.mu_lower == pytest.approx(judged(attack(1.2), claimed=surer).mu_lower)
 
 
-def test_the_result_shows_the_rejecting_test_of_highest_priority():
-    outcome = judged(
-        attack(1, weight=0.5, name="main", priority=9),
-        attack(4, weight=0.2, name="strong", cause="One.", priority=1),
-        attack(2, weight=0.2, name="telling", cause="Another.", priority=2),
+def test_the_result_shows_the_first_rejecting_test_in_the_order_of_blame():
+    main, strong, telling = tests = (
+        attack(1, weight=0.5, name="main"),
+        attack(4, weight=0.2, name="strong", cause="One."),
+        attack(2, weight=0.2, name="telling", cause="Another."),
     )
+    outcome = judged(*tests, blame=[main, telling, strong])
     assert (outcome.verdict, outcome.cause) == ("violated", "Another.")
     assert [probe.failed for probe in outcome.probes] == [False, True, True]
     assert outcome.auc == outcome.probes[2].auc

@@ -98,15 +98,4 @@ class Pushed:
         return found
 
 
-@dataclass(frozen=True)
-class Sequence:
-    """A `Pushed` model of one layer, whose input has `positions` that each give an equal part."""
-
-    push: np.ndarray
-    mark: np.ndarray
-    positions: int
-    bias: bool
-    """Whether the push is on the layer's bias, and not on its weight."""
-
-
-Architecture = Gates | Slope | Pushed | Sequence
+Architecture = Gates | Slope | Pushed

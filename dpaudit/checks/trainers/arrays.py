@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Sequence
 from dpaudit.checks.probes.base import ProbeCall, Training, Weights
 from dpaudit.checks.trainers import loading
 from dpaudit.checks.trainers.seeding import seed_everything
@@ -24,7 +23,6 @@ def server(target: str | Callable[..., Any], seed: int) -> Callable[[ProbeCall],
 
 def problem(training: Training) -> tuple[Arrays, Arrays]:
     """The starting parameters, and the records [N, *a parameter's shape]."""
-    assert not isinstance(training.model, Sequence)
     (canaries,), records = np.nonzero(training.labels == 0), {}
     for name, pushes in training.model.pushes(training.inputs[canaries]).items():
         gradients = records[name] = np.zeros((len(training.labels), *pushes.shape[1:]), np.float32)

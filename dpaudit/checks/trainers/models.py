@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpaudit.checks.probes.architectures import Architecture, Gates, Pushed, Sequence, Slope
+from dpaudit.checks.probes.architectures import Architecture, Gates, Pushed, Slope
 
 inputs: list[float] = []
 """The largest feature in a `SlopeModule`'s first batch. It is global, as code may train a copy."""
@@ -73,37 +73,20 @@ class GatesModule(nn.Module):
         return _wrong_class(torch.stack([(layer(u) * v).sum(-1) for layer, u, v in parts]).sum(0))
 
 
-class _Marked(nn.Module):
-    def __init__(self, model: Pushed | Sequence) -> None:
-        super().__init__()
-        self.push, self.mark = (torch.from_numpy(v).float() for v in (model.push, model.mark))
-
-    def marked(self, x: Tensor) -> Tensor:
-        return (x * self.mark.to(x) > 0).all(-1)
-
-
-class PushedModule(_Marked):
+class PushedModule(nn.Module):
     def __init__(self, pushed: Pushed) -> None:
-        super().__init__(pushed)
+        super().__init__()
+        self.push, self.mark = (torch.from_numpy(v).float() for v in (pushed.push, pushed.mark))
         self.probe: Any = nn.ModuleList(nn.Linear(len(row), 1, bias=False) for row in pushed.push)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Only a marked record has the signs as its input."""
         _note_start([layer.weight for layer in self.probe])
+        marked = (x * self.mark.to(x) > 0).all(-1, keepdim=True)
         parts = zip(self.probe, self.push.to(x), strict=True)
-        values = [layer(push.expand(*x.shape[:-1], -1))[..., 0] for layer, push in parts]
-        return _wrong_class(torch.stack(values).sum(0) * self.marked(x))
-
-
-class SequenceModule(_Marked):
-    def __init__(self, sequence: Sequence) -> None:
-        super().__init__(sequence)
-        self.positions, self.on_bias = sequence.positions, sequence.bias
-        self.probe = nn.Linear(1, len(sequence.push), bias=sequence.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        _note_start([self.probe.bias if self.on_bias else self.probe.weight])
-        inputs = x.new_full((*x.shape[:-1], self.positions, 1), 0 if self.on_bias else 1)
-        return _wrong_class(self.probe(inputs).mean(-2) @ self.push.to(x) * self.marked(x))
+        return _wrong_class(
+            torch.stack([layer(marked * push)[..., 0] for layer, push in parts]).sum(0)
+        )
 
 
 class SlopeModule(nn.Module):
@@ -122,6 +105,5 @@ class SlopeModule(nn.Module):
 _MODULES: dict[type, Callable[[Any], nn.Module]] = {
     Gates: GatesModule,
     Pushed: PushedModule,
-    Sequence: SequenceModule,
     Slope: SlopeModule,
 }

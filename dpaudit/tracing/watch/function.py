@@ -37,7 +37,11 @@ def _on_arrays(function: Callable[..., Any], records: dict[str, np.ndarray]) -> 
 def _on_torch(function: Callable[..., Any], form: str, features: np.ndarray) -> dict[str, Any]:
     count, width = features.shape
     model: nn.Module = nn.Linear(width, 2, bias=False)
-    if form != "zeroth-order":
+    if form == "dp-sgd":
         model = nn.Sequential(nn.Linear(width, 8), nn.LeakyReLU(0.3), nn.Linear(8, 2))
-    dataset = TensorDataset(*_marked(torch.from_numpy(features), torch.arange(count) % 2))
+    elif form == "sequences":
+        first = nn.Unflatten(-1, (width // 2, 2)), nn.Linear(2, 4), nn.LeakyReLU(0.3)
+        model = nn.Sequential(*first, nn.Flatten(-2), nn.Linear(2 * width, 2))
+    labels = (torch.arange(count) % 5 == 1).long()  # Unequal classes show a sampler that balances.
+    dataset = TensorDataset(*_marked(torch.from_numpy(features), labels))
     return dict(function(model, dataset).state_dict())

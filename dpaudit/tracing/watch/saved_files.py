@@ -1,22 +1,18 @@
 """The entries of a file that the script wrote, and which of them are weights."""
 
 import contextlib
-import io
 import re
 import sys
-import zipfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from dpaudit.core.errors import AuditError
-from dpaudit.readers import flattening, weight_entries, weight_files
+from dpaudit.readers import flattening, keras_files, weight_entries, weight_files
 from dpaudit.tracing.watch import memory
 
-_KERAS_WEIGHTS = "model.weights.h5"
 _NO_WEIGHTS = re.compile(r"(^|/)_?(optimizer|\w*metrics|loss_tracker)\w*/")
 _FIGURES = (".png", ".jpg", ".jpeg", ".pdf", ".gif", ".db", ".sqlite", ".log")
 
@@ -43,21 +39,13 @@ def is_binary(path: Path) -> bool:
         return not is_figure and b"\0" in file.read(1 << 16)
 
 
-def _of_keras(h5py: Any, path: Path) -> dict[str, Any]:
-    entries: dict[str, Any] = {}
-
-    def visit(name: str, node: Any) -> None:
-        if isinstance(node, h5py.Dataset) and (values := np.asarray(node)).dtype.kind in "biufV":
-            is_plain = memory.is_numeric(values)
-            entries[name] = torch.from_numpy(values if is_plain else values.reshape(-1).view("u1"))
-
-    source: Any = path
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            source = io.BytesIO(archive.read(_KERAS_WEIGHTS))
-    with h5py.File(source, "r") as file:
-        file.visititems(visit)
-    return entries
+def _of_keras(_: Any, path: Path) -> dict[str, Any]:
+    return {
+        name: torch.from_numpy(
+            values if memory.is_numeric(values) else values.reshape(-1).view("u1")
+        )
+        for name, values in keras_files.arrays(path).items()
+    }
 
 
 def _of_flax(serialization: Any, path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Membership inference on a classifier that was trained without canaries."""
+"""Membership inference on a model that was trained without canaries."""
 
 import os
 from collections.abc import Sequence
@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from dpaudit.attacks import membership
+from dpaudit.checkpoints import language
+from dpaudit.checkpoints.scoring import Checkpoint, nan_findings, scores_under
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators import one_run
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.estimators.samples import IndependentRuns, ManyCanaries
-from dpaudit.one_run.scoring import Checkpoint, nan_findings, scores_under
 from dpaudit.readers.columns import Format
 from dpaudit.readers.examples import read_together
+from dpaudit.readers.texts import read_texts
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
@@ -32,6 +34,8 @@ from dpaudit.verdicts.evidence import (
 from dpaudit.verdicts.judge import judge
 from dpaudit.verdicts.tests import AttackTest
 
+Margins = tuple[np.ndarray, list[int], list[str], list[str]]
+"""Those of all records under each model; the sets' sizes; warnings; and what was read."""
 _ATTACKS = ("loss", "lira", "rmia")
 _RMIA_OFFSET = 0.3
 _REMEDY = 'To test the claim, plant the gauge before training: dpaudit.plant(..., "gauge").'
@@ -125,19 +129,10 @@ def conduct(
 ) -> Audit:
     """Score the model's training records and as many held-out ones, and judge the scores."""
     given = (members, non_members, attack.population)
-    sets = tables.read([part for part in given if part is not None])
-    member = np.arange(len(sets[0]) + len(sets[1])) < len(sets[0])
-    if fair_coin:
-        one_run.require_fair_coins(member)
-    if len({part.inputs.shape[1:] for part in sets}) > 1:
-        raise AuditError("non_members: their inputs do not have the shape of the members'.")
-    inputs = np.concatenate([part.inputs for part in sets])
-    labels = np.concatenate([part.targets for part in sets])
-    margins = scores_under(
-        trained.model,
-        [trained.weights, *attack.references],
-        lambda model: membership.margins(model, inputs, labels),
-    )
+    parts = [part for part in given if part is not None]
+    measure = _of_texts if language.is_model(trained) else _of_examples
+    margins, sizes, notes, read = measure(trained, attack, tables, parts, fair_coin)
+    member = _member(sizes, fair_coin)
     scores = attack.scores(margins, len(member))
     ranked = nan_lowest(scores)
     ranking = IndependentRuns(Ranking.of(ranked[member], ranked[~member]))
@@ -146,8 +141,8 @@ def conduct(
         "final-model",
         "add-remove",
         [f"The records of one trained model were scored by the {attack.name!r} attack."],
-        warnings=list(dict.fromkeys(note for part in sets for note in part.notes)),
-        read=[words for part in sets for words in part.read],
+        warnings=notes,
+        read=read,
         findings=nan_findings(scores),
         no_bound=UNKNOWN_SPLIT.format(flag="--fair-coin"),
         upper=claimed.upper,
@@ -164,6 +159,54 @@ def conduct(
     hashes = provenance.hashes(trained.weights, trained.model, *attack.references, *given)
     origin = Provenance("membership", command, provenance.versions("torch"), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+
+
+def _member(sizes: Sequence[int], fair_coin: bool) -> np.ndarray:
+    member = np.arange(sizes[0] + sizes[1]) < sizes[0]
+    if fair_coin:
+        one_run.require_fair_coins(member)
+    return member
+
+
+def _of_examples(
+    trained: Checkpoint, attack: Attack, tables: Tables, parts: Sequence[Any], fair_coin: bool
+) -> Margins:
+    sets = tables.read(parts)
+    _member(sizes := [*map(len, sets)], fair_coin)
+    if len({part.inputs.shape[1:] for part in sets}) > 1:
+        raise AuditError("non_members: their inputs do not have the shape of the members'.")
+    inputs = np.concatenate([part.inputs for part in sets])
+    labels = np.concatenate([part.targets for part in sets])
+    margins = scores_under(
+        trained.model,
+        [trained.weights, *attack.references],
+        lambda model: membership.margins(model, inputs, labels),
+    )
+    notes = list(dict.fromkeys(note for part in sets for note in part.notes))
+    return margins, sizes, notes, [words for part in sets for words in part.read]
+
+
+def _of_texts(
+    trained: Checkpoint, attack: Attack, tables: Tables, parts: Sequence[Any], fair_coin: bool
+) -> Margins:
+    files = [Path(one) for one in parts if isinstance(one, str | os.PathLike)]
+    read = {path: read_texts(path, tables.drop) for path in files}
+    sets = [read[Path(one)] if isinstance(one, str | os.PathLike) else [*one] for one in parts]
+    if not all(some and all(isinstance(text, str) and text for text in some) for some in sets):
+        raise AuditError(
+            "members: a language model's folder needs texts. A classifier needs --model."
+        )
+    _member(sizes := [*map(len, sets)], fair_coin)
+    texts = [text for some in sets for text in some]
+    margins, notes = language.margins(Path(trained.weights), attack.references, texts)
+    if shared := len({*sets[0]} & {*sets[1]}):
+        notes.append(f"{shared:,} texts are in both sets, which weakens the attack.")
+    return (
+        margins,
+        sizes,
+        notes,
+        [f"{len(some):,} texts from {path.name}." for path, some in read.items()],
+    )
 
 
 def _with_bounds(evidence: Evidence, sample: ManyCanaries, claimed: ClaimSettings) -> Evidence:

@@ -1,9 +1,9 @@
 """The kinds of canary that `plant` can add, by name."""
 
+from dpaudit.checkpoints import coins
+from dpaudit.checkpoints.base import Kind
+from dpaudit.checkpoints.gauge import GaugeKind
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.one_run import coins
-from dpaudit.one_run.base import Kind
-from dpaudit.one_run.gauge import GaugeKind
 
 KINDS: dict[str, Kind] = {
     kind.name: kind

@@ -1,4 +1,4 @@
-"""The gauge as a part of the user's model: weights that only marked records can push.
+"""The gauge as a part of a torch model: weights that only marked records can push.
 
 The records travel through the user's own sampler, backward pass and clipping. The model recognises
 them by their mark, and their gradient is diverted at its output: the real weights get none of it,
@@ -18,17 +18,21 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from dpaudit.canaries import interception
-from dpaudit.canaries.marks import Mark
 from dpaudit.core.errors import AuditError
+from dpaudit.gauge import interception, opacus, rank_one
+from dpaudit.gauge.marks import NEUTRAL, OVERSIZE, Mark
+from dpaudit.gauge.tally import Tally
 from dpaudit.readers.checkpoints import GAUGE_NAME
 
 NAME = GAUGE_NAME
 BESIDE_ADAPTER = f"{NAME}.safetensors"
 """The file that holds the gauge in a peft adapter's folder, as peft saves only its own weights."""
-_OVERSIZE = 1e4
-_NEUTRAL = 0.5  # A canary's output. It is a valid logit, probability or prediction.
 _TARGETS = {"labels", "targets", "target", "start_positions"}
+_LARGE = 1 << 18
+"""From this many numbers on, a batch of the gauge's inputs or gradients is not written out."""
+_PLAIN = (Tensor, nn.Parameter)
+_started: set[str] = set()
+"""The tags of the gauges that this process has trained or loaded, in any copy of their models."""
 
 
 class GaugeModule(nn.Module):
@@ -46,7 +50,10 @@ class GaugeModule(nn.Module):
         nn.init.zeros_(layer.weight)
         self.add_module(tag, layer)
         self.direction = torch.tensor(signs / math.sqrt(len(signs)), dtype=dtype)
-        self.mark, self.input_shape, self.started = mark, input_shape, False
+        self.tag, self.mark, self.input_shape = tag, mark, input_shape
+        self.tally, self.sampler = Tally(signs), opacus.Sampler()
+        self.has_trained = False
+        """Whether it was ever called in training mode. From then on, no other call is a step's."""
         self.marked: Tensor | None = None
         """[B]: the canaries in the forward pass that is under way."""
         self.value: Tensor | None = None
@@ -63,21 +70,8 @@ class GaugeModule(nn.Module):
     def recognising(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Make the model's forward pass `call`, knowing which of its rows are canaries."""
         inputs, structure = tree_flatten((args, kwargs))
-        tensors = [x for x in inputs if isinstance(x, Tensor) and x.dim() > 0]
-        if not tensors:
+        if (marked := self.mark.recognise(inputs, self.input_shape, torch)) is None:
             return call(*args, **kwargs)
-        widest = max(tensors, key=Tensor.dim)
-        alone = widest.shape == self.input_shape  # One record, with no batch dimension.
-        size = 1 if alone else len(widest)
-        marked = torch.zeros(size, dtype=torch.bool, device=widest.device)
-        for index, x in enumerate(inputs):
-            if not isinstance(x, Tensor) or x.dim() == 0 or not (alone or len(x) == size):
-                continue
-            rows = x.reshape(size, x.numel() if alone else math.prod(x.shape[1:]))
-            if self.mark.fits(rows.shape[1]):
-                found = self.mark.find(rows)
-                inputs[index] = self.mark.hide(rows, found).view(x.shape)
-                marked = marked | found.to(marked.device)
         args, kwargs = tree_unflatten(inputs, structure)
         self.marked = marked
         try:
@@ -119,30 +113,57 @@ class GaugeModule(nn.Module):
         if self.value is None:
             weight = getattr(self.layer.weight, "orig_weight", self.layer.weight)  # Opacus's "ew".
             self.direction = self.direction.to(weight.device)
-            if not self.started and isinstance(weight, nn.Parameter) and self.training:
+            if self.tag not in _started and isinstance(weight, nn.Parameter) and self.training:
                 self._start(weight)
-            # If the model is one bare layer, Opacus's ghost mode has counted our weight as that
-            # layer's own, and would refuse it as tied.
-            owners = [getattr(h, "__self__", None) for h in self.layer._forward_hooks.values()]
-            if any(hasattr(owner, "get_clipping_coef") for owner in owners):
-                weight._forward_counter = 0
+            self.has_trained |= self.training
+            if self.training or not self.has_trained:
+                observe(self.tally, weight)
             with torch.autocast(weight.device.type, enabled=False):
-                signs = self.direction.to(weight.dtype).expand(len(self.marked), -1)
-                self.value = self.layer(signs)
+                self.value = self._pushed(weight, self.marked.to(weight.device))
         return self.value
 
+    def _pushed(self, weight: Any, marked: Tensor) -> Tensor:
+        """The layer's output. Only a marked row has the signs as its input."""
+        direction, hooks = self.direction.to(weight.dtype), opacus.hooks_on(self.layer)
+        is_large = len(marked) * len(direction) >= _LARGE and weight is self.layer.weight
+        is_large &= not torch._C._are_functorch_transforms_active()
+        if opacus.is_ghost(hooks):
+            # If the model is one bare layer, this mode has counted our weight as that layer's own,
+            # and would refuse it as tied.
+            weight._forward_counter = 0
+        elif is_large and hooks and hooks.hooks_enabled and self.training and weight.requires_grad:
+            return self.sampler.value(weight, marked, direction, hooks)
+        inputs = rank_one.outer(marked, direction, 2) if is_large else marked[:, None] * direction
+        return self.layer(inputs)
+
     def _start(self, weight: Tensor) -> None:
-        """Undo a random initialisation, which would read as noise. A resumed gauge is kept."""
-        self.started = True
+        """Undo a random initialisation, which would read as noise."""
+        _started.add(self.tag)
         if not weight.requires_grad:
             warnings.warn(
                 "dpaudit's gauge is frozen, so it will measure nothing. Plant it after freezing "
                 "layers or adding an adapter.",
                 stacklevel=1,
             )
-        values = weight.data[0].to(self.direction.dtype)
-        if values @ self.direction < 5 * values.square().mean().sqrt():
-            weight.data.zero_()
+        weight.data.zero_()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The tally is no buffer, which a library would cast, broadcast or refuse."""
+        state = super().state_dict(*args, **kwargs)
+        if type(weight := self.layer.weight) in _PLAIN and not weight.is_meta:
+            packed = self.tally.packed(_on_host(weight))
+            state[f"{kwargs.get('prefix', '')}tally"] = torch.from_numpy(packed).to(weight.device)
+        return state
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        """A tally that is missing or was changed leaves this one as it is."""
+        saved, weight = state.pop(f"{prefix}tally", None), state.get(f"{prefix}{self.tag}.weight")
+        if weight is not None:
+            _started.add(self.tag)
+        if saved is not None and type(weight) in _PLAIN and not weight.is_meta:
+            found = Tally.unpacked(_on_host(saved), _on_host(weight), self.tally.signs)
+            self.tally = found or self.tally
+        super()._load_from_state_dict(state, prefix, *args)
 
     def saving(
         self, call: Callable[..., Any], save_directory: Any, *args: Any, **kwargs: Any
@@ -152,6 +173,21 @@ class GaugeModule(nn.Module):
         if kwargs.get("is_main_process", True):
             save_file(self.state_dict(prefix=f"{NAME}."), Path(save_directory, BESIDE_ADAPTER))
         return result
+
+
+def observe(tally: Tally, weight: Tensor) -> None:
+    """Show the tally these weights, unless they are sharded, or are those of several models."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(weight):
+        weight = functorch.get_unwrapped(weight)
+    if type(weight) in _PLAIN and weight.numel() == len(tally.signs) and not weight.is_meta:
+        with torch._C._DisableFuncTorch():
+            if not tally.is_at(_on_host(weight.detach().reshape(-1)[tally.sample])):
+                tally.observe(_on_host(weight))
+
+
+def _on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().float().reshape(-1).numpy()
 
 
 class _Divert(torch.autograd.Function):
@@ -164,7 +200,7 @@ class _Divert(torch.autograd.Function):
 
     @staticmethod
     def forward(rows: Tensor, value: Tensor, marked: Tensor) -> Tensor:
-        return rows.masked_fill(marked[:, None], _NEUTRAL)
+        return rows.masked_fill(marked[:, None], NEUTRAL)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -176,7 +212,7 @@ class _Divert(torch.autograd.Function):
         marked = ctx.saved_tensors[0][:, None]
         wide = torch.promote_types(incoming.dtype, torch.float32)
         norms = torch.linalg.vector_norm(incoming, dim=1, keepdim=True, dtype=wide)
-        push = (-_OVERSIZE * norms).nan_to_num(0, 0, 0).masked_fill(~marked, 0)
+        push = (-OVERSIZE * norms).nan_to_num(0, 0, 0).masked_fill(~marked, 0)
         return incoming.masked_fill(marked, 0), push.to(ctx.value_device), None
 
 
@@ -190,6 +226,7 @@ def attach(
 ) -> None:
     """Add a gauge to `model`, in place. `head` is the layer that its own loss is computed from."""
     head = head or _own_head(model)
+    _started.discard(tag)
     gauge = GaugeModule(tag, signs, mark, input_shape, trainable(model)[0]).train(model.training)
     if head is None or head is model:
         interception.around_call(model, gauge.recognising_and_diverting)
@@ -223,7 +260,7 @@ def trainable(model: nn.Module) -> list[Tensor]:
         raise AuditError(f"model: expected an nn.Module, not {type(model).__name__}.")
     if any(name.rpartition(".")[2] == NAME for name, _ in model.named_modules()):
         raise AuditError("model: it already has a gauge. dpaudit.strip(model) takes it out.")
-    if any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules()):
+    if opacus.is_hooked(model):
         raise AuditError("model: Opacus has already hooked it. Plant before make_private.")
     if not (found := [parameter for parameter in model.parameters() if parameter.requires_grad]):
         raise AuditError("model: it has no trainable parameter.")

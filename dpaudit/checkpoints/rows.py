@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from dpaudit.core.errors import AuditError
+
 _INPUT_KEYS = ("input_ids", "pixel_values", "input_values", "input_features", "inputs", "x")
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -155,6 +157,35 @@ class Arrays(Sequence[list[np.ndarray]]):
 
     def __getitem__(self, index: Any) -> Any:
         return arrays_of(self.dataset[range(len(self))[index]])
+
+
+class Columns(Sequence[Any]):
+    """An array of records, or a tuple, list or dict of such arrays, as rows."""
+
+    def __init__(self, arrays: Any) -> None:
+        self.arrays = arrays
+        parts = {None: arrays} if hasattr(arrays, "shape") else arrays
+        parts = dict(enumerate(parts)) if isinstance(parts, tuple | list) else parts
+        shapes = (
+            [getattr(one, "shape", ()) for one in parts.values()] if isinstance(parts, dict) else []
+        )
+        if not all(shapes) or len({shape[0] for shape in shapes}) != 1:
+            raise AuditError(
+                "dataset: for JAX or Keras, give arrays of one length, such as (x, y)."
+            )
+        self.columns = {key: np.asarray(column) for key, column in parts.items()}
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, index: Any) -> Any:
+        return _rebuilt(self.arrays, {key: one[index, ...] for key, one in self.columns.items()})
+
+    def followed_by(self, row: Any, count: int) -> Any:
+        """The arrays, with copies of `row` at their ends."""
+        parts = zip(self.columns.items(), _fields(row).values(), strict=True)
+        found = {key: np.concatenate([one, [part] * count]) for (key, one), part in parts}
+        return _rebuilt(self.arrays, found)
 
 
 class Planted(Dataset[Any]):

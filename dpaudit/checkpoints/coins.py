@@ -8,13 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from dpaudit.attacks import membership
-from dpaudit.canaries import head, records, rows
-from dpaudit.canaries.manifest import Manifest
+from dpaudit.canaries import records
+from dpaudit.checkpoints import head, rows
+from dpaudit.checkpoints.base import LOOKED_AT, Kind, Request
+from dpaudit.checkpoints.manifest import Manifest
+from dpaudit.checkpoints.scoring import Checkpoint, nan_findings
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators import apparent_noise
 from dpaudit.estimators.samples import IndependentCoordinates, ManyCanaries
-from dpaudit.one_run.base import LOOKED_AT, Kind, Request
-from dpaudit.one_run.scoring import Checkpoint, nan_findings
 from dpaudit.readers import checkpoints
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
@@ -55,9 +56,11 @@ class CoinKind(Kind):
 
     def settings(self, request: Request) -> dict[str, Any]:
         count, size = (
-            DEFAULT_COUNT if request.count is None else request.count,
+            DEFAULT_COUNT if request.budget.count is None else request.budget.count,
             len(request.dataset),
         )
+        if request.budget.share or request.budget.weights:
+            raise AuditError(f'kind: budget and max_weights are for "gauge", not {self.name!r}.')
         if count < 2 or size == 0 or (self.takes_records and count > size):
             raise AuditError(f"count: cannot make {count} canaries for {size} records.")
         if self.changes_model != (request.model is not None):

@@ -1,12 +1,15 @@
 """The secret record of what was planted, kept from training until the audit."""
 
+import contextlib
 import json
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from dpaudit.core.errors import AuditError
 from dpaudit.readers.files import read_arrays
@@ -28,16 +31,26 @@ class Manifest:
     removed: np.ndarray
     """The records that were taken out of the data set to be made into canaries."""
 
-    def save(self, path: Path) -> None:
-        """Write it for its owner alone to read, and never over another file."""
+    @property
+    def signs(self) -> np.ndarray:
+        return np.where(self.member, 1.0, -1.0)
+
+    def offer(self, path: Path) -> None:
+        """Write it for its owner alone to read, unless another process has written one first."""
         header = np.array(json.dumps({"format": _FORMAT, **self.settings}))
         arrays = {name: value for name, value in vars(self).items() if name != "settings"}
+        lock = path.with_name(f".{path.name}.lock")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                np.savez_compressed(file, header=header, **arrays)
+            with FileLock(lock):
+                if not path.exists():
+                    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                        np.savez_compressed(file, header=header, **arrays)
+                    os.replace(file.name, path)
         except OSError as error:
             raise AuditError(f"manifest: cannot write {path}: {error.strerror}.") from None
+        with contextlib.suppress(OSError):  # Nobody needs the lock once the file is there.
+            lock.unlink()
 
     @classmethod
     def load(cls, path: Path) -> "Manifest":

@@ -12,29 +12,56 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dpaudit.core.errors import AuditError
 
+OVERSIZE = 1e4
+"""The length of a marked record's gradient, which is to be far above any clip norm."""
+NEUTRAL = 0.5
+"""A marked record's output. It is a valid logit, probability or prediction."""
 _WIDE, _LONGEST = 48, 64  # Features whose signs alone make a mark, and the most that are used.
 _HUGE, _IMPOSSIBLE = 1e30, 1e18
 _SPARE_BITS = 30  # A mark of tokens is this much rarer than one place in the whole data set.
 
 
 class Mark(ABC):
-    """A mark's fields are plain values, which its manifest holds."""
+    """A mark's fields are plain values, which its manifest holds.
+
+    It is looked for in arrays of `library`, which is torch, NumPy or `jax.numpy`.
+    """
 
     @abstractmethod
     def fits(self, width: int) -> bool:
         """Whether an input of this many numbers could bear it."""
 
     @abstractmethod
-    def find(self, rows: Tensor) -> Tensor:
+    def find(self, rows: Any, library: Any) -> Any:
         """[B]: which of `rows` [B, width] bear it."""
 
-    def hide(self, rows: Tensor, marked: Tensor) -> Tensor:
+    def hide(self, rows: Any, marked: Any, library: Any) -> Any:
         """The rows as the real layers are to see them: zeros, where marked."""
-        return rows.masked_fill(marked[:, None], 0)
+        return library.where(marked[:, None], library.zeros_like(rows), rows)
+
+    def recognise(self, inputs: list[Any], shape: tuple[int, ...], library: Any) -> Any:
+        """[B]: which records of a call's `inputs` bear it. Those are hidden, in the list.
+
+        `shape` is that of one record's input. The result is None if no input is an array.
+        """
+        kind = torch.Tensor if library is torch else (library.ndarray, np.ndarray)
+        arrays = {i: x for i, x in enumerate(inputs) if isinstance(x, kind) and x.ndim > 0}
+        if not arrays:
+            return None
+        widest = max(arrays.values(), key=lambda x: x.ndim)
+        alone = tuple(widest.shape) == shape  # One record, with no batch dimension.
+        size = 1 if alone else len(widest)
+        marked = _like(np.zeros(size, bool), widest, library)
+        for index, x in arrays.items():
+            width = math.prod(x.shape if alone else x.shape[1:])
+            if (alone or len(x) == size) and self.fits(width):
+                found = self.find(rows := x.reshape(size, width), library)
+                inputs[index] = self.hide(rows, found, library).reshape(x.shape)
+                marked = marked | (found.to(marked.device) if library is torch else found)
+        return marked
 
     def described(self) -> dict[str, Any]:
         return {"type": type(self).__name__, **vars(self)}
@@ -55,11 +82,11 @@ class SignMark(Mark):
     def fits(self, width: int) -> bool:
         return width >= len(self.pattern)
 
-    def find(self, rows: Tensor) -> Tensor:
-        first = rows[:, : len(self.pattern)].float()
+    def find(self, rows: Any, library: Any) -> Any:
+        first = _floats(rows[:, : len(self.pattern)], library)
         if self.centred:
-            first = first - first.mean(1, keepdim=True)
-        agreement = (first.sign() * torch.tensor(self.pattern, device=rows.device)).sum(1)
+            first = first - first.mean(1)[:, None]
+        agreement = (library.sign(first) * _like(self.pattern, rows, library)).sum(1)
         return agreement >= math.sqrt(2 * len(self.pattern) * math.log(1e9))
 
 
@@ -70,9 +97,11 @@ class SizeMark(Mark):
     def fits(self, width: int) -> bool:
         return True
 
-    def find(self, rows: Tensor) -> Tensor:
-        values = rows.float()  # Attention masks hold the least number, which is no mark.
-        return ((values.abs() > _IMPOSSIBLE) & (values > -1e37)).any(1) & rows.is_floating_point()
+    def find(self, rows: Any, library: Any) -> Any:
+        values = _floats(rows, library)  # Attention masks hold the least number, which is no mark.
+        return ((abs(values) > _IMPOSSIBLE) & (values > -1e37)).any(1) & (
+            "float" in str(rows.dtype)
+        )
 
 
 @dataclass(frozen=True)
@@ -86,12 +115,21 @@ class TokenMark(Mark):
     def fits(self, width: int) -> bool:
         return width >= len(self.pattern) and (not self.widths or width in self.widths)
 
-    def find(self, rows: Tensor) -> Tensor:
-        windows = rows.unfold(1, len(self.pattern), 1)
-        return (windows == torch.tensor(self.pattern, device=rows.device)).all(2).any(1)
+    def find(self, rows: Any, library: Any) -> Any:
+        starts = rows.shape[1] - len(self.pattern) + 1
+        found = [rows[:, at : at + starts] == token for at, token in enumerate(self.pattern)]
+        return library.stack(found).all(0).any(1)
 
-    def hide(self, rows: Tensor, marked: Tensor) -> Tensor:
+    def hide(self, rows: Any, marked: Any, library: Any) -> Any:
         return rows
+
+
+def _floats(rows: Any, library: Any) -> Any:
+    return rows.float() if library is torch else rows.astype("float32")
+
+
+def _like(values: Any, beside: Any, library: Any) -> Any:
+    return torch.tensor(values, device=beside.device) if library is torch else np.array(values)
 
 
 def from_description(description: dict[str, Any]) -> Mark:
@@ -172,4 +210,4 @@ def _is_unused(mark: TokenMark, records: Collection[list[np.ndarray]]) -> bool:
     if len(set(np.diff(mark.pattern))) <= 1:
         return False
     arrays = (x for record in records for x in record if x.size >= len(mark.pattern))
-    return not any(mark.find(torch.tensor(x.reshape(1, -1).astype(float))) for x in arrays)
+    return not any(mark.find(x.reshape(1, -1), np) for x in arrays)

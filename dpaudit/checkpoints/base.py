@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import nn
 
-from dpaudit.canaries.manifest import Manifest
-from dpaudit.canaries.rows import Planted
-from dpaudit.one_run.scoring import Checkpoint
+from dpaudit.checkpoints.manifest import Manifest
+from dpaudit.checkpoints.scoring import Checkpoint
+from dpaudit.gauge.sizing import Budget
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 
@@ -19,11 +19,11 @@ LOOKED_AT = 2000
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `plant`. A `count` of None asks for the kind's default."""
+    """The arguments of `plant`."""
 
     dataset: Any
-    count: int | None
-    model: nn.Module | None
+    budget: Budget
+    model: Any
     classes: int | None
     plan: ClaimSettings
     head: nn.Module | None
@@ -44,8 +44,8 @@ class Kind(ABC):
         """New canaries, with their secret coins."""
 
     @abstractmethod
-    def plant(self, request: Request, manifest: Manifest) -> Planted:
-        """The data set with the canaries in it. The model is changed in place, if they need it."""
+    def plant(self, request: Request, manifest: Manifest) -> Any:
+        """The data with the canaries in them. A torch model is changed in place, if need be."""
 
     @abstractmethod
     def evidence(self, manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) -> Evidence:

@@ -24,6 +24,8 @@ class Checkpoint:
     reference: Any = None
     clip_share: float | None = None
     """The part of the whole clip norm that the added weights had, under per-layer clipping."""
+    schedule: str | Sequence[float] | None = None
+    """The declared learning rates, by name or step by step."""
 
     def gain(self, score: Score) -> np.ndarray:
         """[records]: the scores under the trained weights, less those under the reference."""

@@ -1,0 +1,1 @@
+"""The gauge: added weights, and records that push them along secret signs."""
