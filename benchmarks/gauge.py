@@ -74,7 +74,7 @@ class Cnn:
 
 
 class Lora:
-    """examples/language_model.py, under the Trainer. Accuracy is that of the next token, in held-out text."""
+    """examples/language_model.py, under the Trainer. Accuracy is on held-out tokens."""
 
     shares, batches, epochs = (0.7,), 50, 3
 

@@ -60,7 +60,7 @@ class PrivateTrainer(Trainer):
 
 
 def fine_tune(model, dataset, noise, epochs):
-    """The Trainer's own AdamW and linear decay, with nothing for dpaudit. Returns rate and steps."""
+    """The Trainer's own AdamW and linear decay, unchanged. Returns the rate and the steps."""
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
         settings = TrainingArguments(

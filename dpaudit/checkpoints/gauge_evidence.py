@@ -65,7 +65,9 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
     rows, sizes = [weights.double().numpy().ravel()], StepSizes.declared(trained.schedule)
     rows += [*tally.sums] if tally and tally.covers(event.steps) else []
     is_tallied = len(rows) > 1
-    reading = Reading.of(gauge, [rows * manifest.signs], 1.0 if is_tallied else sizes.evenness)
+    reading = Reading.of(
+        gauge, [np.array(rows) * manifest.signs], 1.0 if is_tallied else sizes.evenness
+    )
     noise = reading.apparent_noise(event)
     steps_seen = tally.steps if tally and is_tallied else None
     test = GaugeTest(reading, steps_seen=steps_seen, cause=_cause(noise.value, event))

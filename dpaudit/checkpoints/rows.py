@@ -166,7 +166,7 @@ class Columns(Sequence[Any]):
         self.arrays = arrays
         parts = {None: arrays} if hasattr(arrays, "shape") else arrays
         parts = dict(enumerate(parts)) if isinstance(parts, tuple | list) else parts
-        shapes = (
+        shapes: list[Any] = (
             [getattr(one, "shape", ()) for one in parts.values()] if isinstance(parts, dict) else []
         )
         if not all(shapes) or len({shape[0] for shape in shapes}) != 1:

@@ -66,7 +66,10 @@ class Tally:
     def packed(self, weights: np.ndarray) -> np.ndarray:
         """What is saved beside these weights. It is sealed to them, so that any change shows."""
         (final := copy.copy(self)).observe(weights)
-        numbers = np.append(final.sums, np.float32([final.steps, final.has_unnoised_step])) * _SCALE
+        numbers = (
+            np.append(final.sums, np.array([final.steps, final.has_unnoised_step], np.float32))
+            * _SCALE
+        )
         return np.append(numbers, _seal(numbers, weights))
 
     @classmethod
@@ -89,4 +92,4 @@ def _rms(values: np.ndarray) -> float:
 
 def _seal(numbers: np.ndarray, weights: np.ndarray) -> np.ndarray:
     content = b"".join(np.asarray(one, "<f4").tobytes() for one in (numbers, weights))
-    return np.float32([*hashlib.sha256(content).digest()[:_SEAL]]) * np.float32(_SCALE)
+    return np.array([*hashlib.sha256(content).digest()[:_SEAL]], np.float32) * _SCALE

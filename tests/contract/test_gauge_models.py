@@ -350,7 +350,7 @@ def test_an_adapter_is_saved_with_its_gauge_and_loads_without_it():
         (None, {"model": None}, "^kind: .*model="),
         (None, {"steps": None}, "^steps: "),
         (None, {"noise_multiplier": 0.0}, "^noise_multiplier: "),
-        (None, {"count": 10**7}, "^count: .*limit"),
+        (None, {"count": 10**7, "max_weights": None}, "^count: .*limit"),
         (None, {"head": nn.Linear(1, 1)}, "^head: "),
         (None, {"budget": 3}, "^budget: "),
         (None, {"max_weights": 10**9}, "^max_weights: "),
