@@ -13,16 +13,14 @@ def ranked(
 ) -> list[Test]:
     """`first` is the probe of the noise as a whole. `has_its_noise` is the gauge's finding."""
 
-    def is_general(test: Test) -> bool:
-        return test is first or test.name == "gauge"
-
     def is_narrow(test: Test) -> bool:
-        return isinstance(test, AttackTest) and not is_general(test)
+        return isinstance(test, AttackTest) and test is not first
 
     rules: list[Callable[[Test], bool]] = [
         lambda test: test.name == "buffers",
         lambda test: test.name == "outlier",
-        lambda test: is_general(test) and is_unclipped,
+        lambda test: test.name == "gauge" and is_unclipped,
+        lambda test: test is first and is_unclipped,
         lambda test: is_narrow(test) and has_its_noise,
         lambda test: is_narrow(test) and _GENERAL * _separation(test) > _separation(first),
         lambda test: test.name == "gauge",

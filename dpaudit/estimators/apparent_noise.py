@@ -44,7 +44,7 @@ class ApparentNoise:
 
     def warnings(self, noise_multiplier: float) -> list[str]:
         """A warning if it reads so far above the claimed noise that a shortfall could hide."""
-        return [READS_HIGH] * (self.interval(0.05)[0] >= 1.25 * noise_multiplier)
+        return [READS_HIGH] if self.interval(0.05)[0] >= 1.25 * noise_multiplier else []
 
     def is_below(self, noise_multiplier: float, significance: float) -> bool:
         return self.limits(significance)[0] * noise_multiplier > self.unit

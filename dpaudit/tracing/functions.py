@@ -63,9 +63,14 @@ def paired(
 
 
 def _records(form: str, count: int) -> dict[str, np.ndarray]:
-    """Their gradients are some tens long: above any usual clip norm, and within half precision."""
-    rng, shapes = np.random.default_rng(0), _PARAMETERS if form == "arrays" else {"features": (12,)}
-    return {k: 10 * rng.standard_normal((count, *shape), np.float32) for k, shape in shapes.items()}
+    """Most gradients are some tens long: above any usual clip norm, and within half precision."""
+    rng = np.random.default_rng(0)
+    if form == "arrays":
+        return {
+            k: 10 * rng.standard_normal((count, *s), np.float32) for k, s in _PARAMETERS.items()
+        }
+    sizes = rng.choice(np.array([0.1, 10], np.float32), (count, 1))
+    return {"features": sizes * rng.standard_normal((count, 32), np.float32)}
 
 
 def _of_code(words: str) -> str:

@@ -131,7 +131,7 @@ def test_another_language_is_shown_the_adapter():
 
 def test_every_model_that_is_trained_counts():
     result = check(trainers.best_of_three, runs=1, paired=True)
-    assert result.verdict == "violated" and "private data decide" in result.cause
+    assert result.verdict == "violated" and result.premises["steps"] == "fails"
 
 
 def test_a_probe_that_the_code_cannot_take_is_left_out_and_named():

@@ -74,7 +74,10 @@ def of_small_batches(runs: Runs) -> Iterator[Fault]:
             )
             break
     pair = runs.emptied
-    if pair and not pair.other.failure and pair.other.noise_draws != pair.reference.noise_draws:
+    counts = (
+        [(one.noise_draws, one.poisson) for one in (pair.reference, pair.other)] if pair else []
+    )
+    if pair and not pair.other.failure and counts[0] != counts[1]:
         yield Fault(
             "sampling",
             "The script skips empty batches, or draws them again, but the accountant assumes that "

@@ -14,6 +14,18 @@ from dpaudit.core import marking, plugins
 from dpaudit.tracing.ledger import RETURNED
 
 
+class _OnSequences(nn.Module):
+    """Each feature is a position. With small ones, the first bias has a gradient of a few units."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second = nn.Linear(1, 8), nn.Linear(8, 2)
+        nn.init.zeros_(self.first.bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.second(10 * nn.functional.leaky_relu(self.first(x[..., None]), 0.7).mean(-2))
+
+
 def train(job: str) -> None:
     code, form, records = pickle.loads(Path(job).read_bytes())
     function = plugins.load(code, "check") if isinstance(code, str) else code
@@ -40,8 +52,7 @@ def _on_torch(function: Callable[..., Any], form: str, features: np.ndarray) -> 
     if form == "dp-sgd":
         model = nn.Sequential(nn.Linear(width, 8), nn.LeakyReLU(0.3), nn.Linear(8, 2))
     elif form == "sequences":
-        first = nn.Unflatten(-1, (width // 2, 2)), nn.Linear(2, 4), nn.LeakyReLU(0.3)
-        model = nn.Sequential(*first, nn.Flatten(-2), nn.Linear(2 * width, 2))
+        model = _OnSequences()
     labels = (torch.arange(count) % 5 == 1).long()  # Unequal classes show a sampler that balances.
     dataset = TensorDataset(*_marked(torch.from_numpy(features), labels))
     return dict(function(model, dataset).state_dict())
