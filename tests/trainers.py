@@ -21,6 +21,7 @@ OPTIMIZERS = {
     "sgd": functools.partial(torch.optim.SGD, lr=0.1),
     "momentum": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=1e-3),
     "adam": functools.partial(torch.optim.Adam, lr=0.01),
+    "signs": functools.partial(torch.optim.Adam, lr=0.01, betas=(0.0, 0.0)),
 }
 
 

@@ -4,6 +4,7 @@ import math
 import sys
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,10 @@ _WEAK = (
     "noise than claimed. Per-layer clipping (give --clip-share), fewer steps than claimed and "
     "records that lose their mark all look the same."
 )
+_MISSHAPEN = (
+    "The gauge's steps were far from Gaussian, as when updates are quantised, masked or cut to their "
+    "signs. That reads as extra noise, and could hide a shortfall. Check the script instead."
+)
 _SMALL = (
     "Plant a new gauge, with the noise, rate and steps that really run, or with a larger budget or "
     "max_weights."
@@ -68,6 +73,8 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
     reading = Reading.of(
         gauge, [np.array(rows) * manifest.signs], 1.0 if is_tallied else sizes.evenness
     )
+    if tally:  # Whether it is used depends on the signs, so both readings are paid for.
+        reading = replace(reading, winnings=reading.winnings - math.log(2))
     noise = reading.apparent_noise(event)
     steps_seen = tally.steps if tally and is_tallied else None
     test = GaugeTest(reading, steps_seen=steps_seen, cause=_cause(noise.value, event))
@@ -95,7 +102,7 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
         warnings,
         statuses=statuses if claimed.claim else {},
         tested=("noise", "sensitivity"),
-        powerless=_powerless(reading, claimed, tally),
+        powerless=_powerless(reading, claimed) or _unexplained(tally, event, trained),
         if_too_small=_SMALL,
         if_too_weak=_WEAK,
         if_low=READS_LOW,
@@ -177,21 +184,31 @@ def _of_file(path: Path) -> Mapping[str, Any]:
     return checkpoints.read_state(path, only=GAUGE_NAME)
 
 
-def _powerless(reading: Reading, claimed: ClaimSettings, tally: Tally | None) -> str | None:
+def _powerless(reading: Reading, claimed: ClaimSettings) -> str | None:
     if not reading.moved:
         return _UNMOVED
     if reading.is_pruned:
         return PRUNED
     if reading.at_chance:
         return _UNREACHED
-    if claimed.event is None:
-        return _NEEDS_PARAMETERS
-    if tally and tally.steps > claimed.event.steps + 1 and not tally.has_unnoised_step:
+    return _NEEDS_PARAMETERS if claimed.event is None else None
+
+
+def _unexplained(tally: Tally | None, event: GaussianEvent, trained: Checkpoint) -> str | None:
+    """What the gauge saw of its steps, if that could hide a shortfall."""
+    if tally is None or tally.steps < 2:
+        return None
+    if tally.steps > event.steps + 1 and not tally.has_unnoised_step:
         return (
-            f"The gauge's weights moved {tally.steps:,} times, but {claimed.event.steps:,} steps "
-            "are claimed. Claim every noised step."
+            f"The gauge's weights moved {tally.steps:,} times, but {event.steps:,} steps are "
+            "claimed. Claim every noised step."
         )
-    return None
+    if not tally.covers(event.steps):
+        unknown = (
+            "The sizes of the gauge's steps are unknown, and so is its power. Declare --schedule."
+        )
+        return unknown if trained.schedule is None else None
+    return _MISSHAPEN if tally.misshapen > tally.steps / 2 else None
 
 
 def _cause(apparent: float | None, event: GaussianEvent) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 _SCALE = 2.0**-60
 """It is saved this small, so that it counts for nothing where a whole state dict is clipped."""
 _SEAL, _SAMPLED = 8, 2048
-_WHOLE = 0.95
+_WHOLE, _SHAPE = 0.95, 0.08
 _UNNOISED = np.array([0.9, 0.5])
 """Cosines to the signs above which a movement, or what is new in it, is taken to have no noise."""
 
@@ -26,6 +26,8 @@ class Tally:
         self.steps = 0
         self.has_unnoised_step = False
         """Whether it saw a local step, a step with no noise, or one that is not finite."""
+        self.misshapen = 0
+        """The steps whose movement was far from Gaussian, as when it is quantised or masked."""
         self.weights: np.ndarray | None = None
         self.movement = np.zeros(len(signs), np.float32)
 
@@ -57,6 +59,7 @@ class Tally:
             rest = moved - float(factors[0]) * last - float(factors[1]) * self.movement
             new = np.stack([moved, rest / max(_rms(rest), 1e-3)])
             self.has_unnoised_step |= bool((abs(new @ self.signs) > _UNNOISED * len(moved)).any())
+            self.misshapen += bool(abs(abs(new[1]).mean() - math.sqrt(2 / math.pi)) > _SHAPE)
             self.sums, self.movement = self.sums + new, moved
 
     def covers(self, steps: int) -> bool:
@@ -67,7 +70,10 @@ class Tally:
         """What is saved beside these weights. It is sealed to them, so that any change shows."""
         (final := copy.copy(self)).observe(weights)
         numbers = (
-            np.append(final.sums, np.array([final.steps, final.has_unnoised_step], np.float32))
+            np.append(
+                final.sums,
+                np.array([final.steps, final.has_unnoised_step, final.misshapen], np.float32),
+            )
             * _SCALE
         )
         return np.append(numbers, _seal(numbers, weights))
@@ -77,11 +83,12 @@ class Tally:
         """None if either was changed after saving, as by averaging or a cast."""
         saved = np.asarray(saved, np.float32).reshape(-1)
         numbers, tally = saved[:-_SEAL], cls(signs)
-        if len(numbers) != 2 * len(signs) + 2 or (saved[-_SEAL:] != _seal(numbers, weights)).any():
+        if len(numbers) != 2 * len(signs) + 3 or (saved[-_SEAL:] != _seal(numbers, weights)).any():
             return None
         numbers = numbers / np.float32(_SCALE)
-        tally.sums = numbers[:-2].reshape(2, -1)
-        tally.steps, tally.has_unnoised_step = int(numbers[-2]), bool(numbers[-1])
+        tally.sums = numbers[:-3].reshape(2, -1)
+        tally.steps, tally.has_unnoised_step = int(numbers[-3]), bool(numbers[-2])
+        tally.misshapen = int(numbers[-1])
         tally.observe(weights)
         return tally
 

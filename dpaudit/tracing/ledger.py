@@ -214,6 +214,8 @@ class Step:
     """The engine that accounted for it, with the noise multiplier and the rate that it was told."""
     squares: list[float] = field(default_factory=list)
     """For each deviation, the squared distance from the reference's sums, in units of the noise."""
+    own_square: float = 0.0
+    """The squared length of those sums themselves, on which their rounding depends."""
     as_means: list[float] = field(default_factory=list)
     """The squared share of the record that was left out, if the sum is a mean over the others: of
     the records' terms, or of those added to the last release."""

@@ -98,6 +98,9 @@ for step in range(STEPS):  # noqa: B007
         totals = [parts.sum(0) for parts in clipped(x[rows], y[rows])]
     for weights, total in zip(model, totals, strict=True):
         weights -= 0.1 * noised(total) / (len(rows) if on("real-size") else RECORDS * RATE)
+if on("settings"):
+    with open("run.json", "w") as file:
+        print({"seed": seed}, file=file)
 if on("pickle"):
     with open("model.pkl", "wb") as file:
         pickle.dump(model, file)

@@ -84,6 +84,12 @@ def test_steps_are_told_apart_in_plain_python():
     assert result.verdict != "consistent" and result.apparent_noise_multiplier == pytest.approx(0.4)
 
 
+def test_a_seed_in_a_file_of_settings_is_found():
+    assert_verdict(
+        check_script("arrays", "legacy settings", **BY_HAND), "inconclusive", "run.json holds"
+    )
+
+
 def test_the_numpy_example():
     claim = {"noise_multiplier": 0.8, "sample_rate": 0.01, "steps": 200}
     assert_verdict(check_script(f"{EXAMPLES}/numpy_script", **claim), "consistent")

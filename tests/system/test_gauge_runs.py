@@ -141,7 +141,14 @@ def test_local_steps_are_not_tallied():
             total += update / update.norm().clamp(min=1)
         nn.utils.vector_to_parameters(start + total / 100, model.parameters())
     result = audit(model, steps=10, noise_multiplier=4.0)
-    assert result.verdict == "consistent" and "local step" in result.warnings[0]
+    assert result.verdict == "inconclusive" and "local step" in result.warnings[0]
+    assert audit(model, steps=10, noise_multiplier=4.0, schedule="constant").verdict == "consistent"
+
+
+def test_updates_that_keep_only_signs_are_not_passed():
+    model, planted = gauged(max_weights=4000)
+    by_hand(model, planted, noise=1.6, steps=50, optimizer="signs")
+    assert "far from Gaussian" in audit(model).cause
 
 
 def test_a_resumed_run_goes_on_with_its_tally():

@@ -85,6 +85,11 @@ def of_small_batches(runs: Runs) -> Iterator[Fault]:
         )
 
 
+def _is_settings(name: str) -> bool:
+    """Such files are usually published with a model."""
+    return name.endswith((".json", ".yaml", ".yml", ".toml", ".md"))
+
+
 def fixed_seed(runs: Runs) -> str | None:
     """A finding, if the noise or the batches can be drawn again by someone else."""
     seeds = runs.watch.seeds
@@ -94,11 +99,14 @@ def fixed_seed(runs: Runs) -> str | None:
             "The script fixes its seed, so whoever has the script can draw the same noise or "
             f"batches, and subtract them. {remedy}"
         )
-    holders = [name for name, one in runs.watch.outputs.items() if one.digests and one.has_seed]
+    outputs = runs.watch.outputs.items()
+    holders = [
+        name for name, one in outputs if one.has_seed and (one.digests or _is_settings(name))
+    ]
     if holders:
         return (
             f"{holders[0]} holds the seed or the state of the generator, so whoever has that file "
-            "can draw the same noise, and subtract it. Publish the weights alone."
+            "can draw the same noise, and subtract it. Publish the weights alone, and name them with --release."
         )
     guessable = list(filter(is_guessable, seeds))
     if guessable and (len(seeds) < 4 or len(guessable) > len(seeds) / 2):

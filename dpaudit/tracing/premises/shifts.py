@@ -27,6 +27,8 @@ class Shift:
     gain: float
     pair: Pair
     as_means: Sequence[float] = ()
+    whole: float = 0.0
+    """The length of the sum, in the same units."""
 
     @property
     def size(self) -> float:
@@ -88,7 +90,11 @@ class Shifts:
                 touched = [k for k in ours.batches if k in roles and roles[k].place is not None]
                 if touched == [ours.key] and theirs.is_apart:
                     squares, gain = np.array(theirs.squares), roles[ours.key].gain
-                    found.append(Shift(ours, squares, gain, pair, theirs.as_means))
+                    found.append(
+                        Shift(
+                            ours, squares, gain, pair, theirs.as_means, math.sqrt(theirs.own_square)
+                        )
+                    )
         return found
 
     @cached_property
@@ -100,7 +106,9 @@ class Shifts:
         """How much rounding can lengthen one shift, from the float type and the batch size."""
         rounding = max((pair.reference.rounding for pair in self.pairs), default=0)
         size = max((shift.step.size for shift in self.found), default=1)
-        spread = 0.7 * rounding * math.sqrt(size)
+        real = [shift for shift in self.finite if shift.gain == 1 and shift.size]
+        terms = max(s.whole for s in real) / max(s.size for s in real) if real else 0
+        spread = 0.7 * rounding * max(math.sqrt(size), terms)  # Records may all point one way.
         if any(not pair.reference.has_backward for pair in self.pairs):
             spread = max(spread, 0.005)  # A difference of two losses has few exact digits.
         return min(_MOST_TOLERANCE, max(_LEAST_TOLERANCE, spread))

@@ -163,6 +163,10 @@ def _chosen(runs: Runs, name: str, pair: Pair) -> Fault:
         if any(design.is_private(source, runs.private, runs.other_data) for source in sources)
     ]
     words = f"The private data decide, without noise, what {name} holds{at(', '.join(lines[:3]))}."
+    if counts[0] != counts[1] and pair.reference.noise_draws == pair.other.noise_draws != {}:
+        return Fault(
+            _PREMISE, "In some steps nothing was seen to be added to the noise. Add it to a sum."
+        )
     if counts[0] != counts[1]:
         words = (
             "The private data decide, without noise, how many steps are "

@@ -344,6 +344,8 @@ class Linear:
                 return None
             label, note.batches = label._replace(batches=note.batches), frozenset()
             return label
+        if type(addend) is float and spans[0].form.is_bare and self.releases.is_known_place():
+            return label  # A plain number, in a sum that began as its noise.
         if signs and not in_place and signs[0] * factor < 0:
             return None  # The sum is taken out again, as to log the noise.
         if signs and all(label.age > one.age for span in spans for one, *_ in span.form.sums):

@@ -22,7 +22,7 @@ from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.models import Models
 from dpaudit.tracing.watch.state import State, around, as_array, digest
 
-_MOST_FILES, _MOST_SEEDS = 1000, 10_000
+_MOST_FILES, _MOST_SEEDS, _LARGEST_TEXT = 1000, 10_000, 1 << 16
 
 
 class Outputs:
@@ -167,6 +167,8 @@ class Outputs:
                 )  # It loads with them.
                 (found.digests if is_state else found.others)[_short(key)] = digest(value)
         found.sha256, found.has_seed = whole.hex(), any(map(self._is_seed, entries.values()))
+        if not entries and path.stat().st_size < _LARGEST_TEXT and not saved_files.is_binary(path):
+            found.has_seed = self._is_seed(path.read_bytes().decode("latin-1"))
         if not entries:  # With no model to judge in its place, a binary file may hold the weights.
             is_judged = not self.state.ledger.has_modules and saved_files.is_binary(path)
             (found.digests if is_judged else found.others)[""] = whole
@@ -194,7 +196,9 @@ class Outputs:
         elif isinstance(entry, str):
             words = re.findall(r"(?<![0-9a-f])[0-9a-f]{1,20}(?![0-9a-f])", entry.lower())
             numbers = {int(w, 16) for w in words} | {int(w) for w in words if w.isdecimal()}
-        return bool(numbers & (self.state.ledger.seeds | self.state.secrets))
+        seeds = self.state.ledger.seeds | self.state.secrets
+        long = [number for number in numbers if number >> 40][:100]  # A rank may add to its seed.
+        return bool(numbers & seeds) or any(abs(a - b) < 1 << 16 for a in long for b in seeds)
 
     @property
     def of_models(self) -> set[bytes]:

@@ -60,6 +60,7 @@ class Release:
     content: frozenset[tuple[bytes, int]]
     """The checksums of its sums, likewise."""
     square: float = 0.0
+    own_square: float = 0.0
     as_means: Sequence[float] = ()
     projection: float = 0.0
     is_finite: bool = True
@@ -382,6 +383,7 @@ class Releases:
         step.entries += release.length
         step.scale += release.length * release.deviation
         step.squares[self.group(step, release.group)] += release.square
+        step.own_square += release.own_square
         step.projection += release.projection
         step.is_finite &= release.is_finite
         if release.as_means:
@@ -407,6 +409,7 @@ class Releases:
         else:
             moved = (signal - reference).double()
             release.square = float(moved.square().sum())
+            release.own_square = float(reference.double().square().sum())
             if self.plan.leave_out and not (first.step.is_sampled or self.state.is_rank):
                 part = slice(at, at + length)
                 release.as_means = _as_means(first, reference.double(), moved, part, factor / unit)

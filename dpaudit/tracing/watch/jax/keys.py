@@ -60,7 +60,7 @@ class Keys:
         state, draws, site = self.state, self.draws, self.state.site()
         words = np.asarray(self.values.natively(jax.random.key_data, key.array))
         place = number(digest(words))
-        seed = None if state.ledger.steps else self._seed(place)
+        seed = None if state.ledger.steps else self._seed(key, place)
         label = None
         for one in args:
             label = labels.join(label, label_of(one))
@@ -73,7 +73,7 @@ class Keys:
             state.ledger.has_other_noise |= name != "_bernoulli"
             return self._hold(name, result, numbers) if state.is_paired else None
         if state.has_begun and name == "_normal" and len(state.ledger.steps) < 2:
-            state.secrets |= self.values.lineage(key)
+            state.secrets |= {one for one in self.values.lineage(key) if not is_guessable(one)}
         is_distinct = len(np.unique(flat := words.reshape(-1, words.shape[-1]), axis=0)) == len(
             flat
         )
@@ -105,14 +105,13 @@ class Keys:
                 state.note_noise(result.shape)
         return None
 
-    def _seed(self, place: int) -> int:
-        """What stands for a key's seed, as its ancestry is not followed.
+    def _seed(self, key: Opaque, place: int) -> int:
+        """The seed that a key came from, if that can be guessed, or else the key's digest.
 
-        It is the largest seed given, if even that can be guessed. Otherwise it is the key's digest,
-        which two runs share if the seed is fixed.
+        Two runs share that digest if their seed is fixed.
         """
-        largest = max(self.seeds, default=abs(place))
-        return largest if is_guessable(largest) else abs(place)
+        seeds = self.values.lineage(key) & self.seeds
+        return next(filter(is_guessable, seeds), abs(place))
 
     def _gaussian(self, site: object, place: int, seed: int | None) -> Draw:
         if place not in self.gaussian:

@@ -147,7 +147,7 @@ class Values:
         while waiting:
             found.add(key := waiting.pop())
             waiting += [one for one in self.parents.get(key, ()) if one not in found]
-        return {key for key in found if key >> 32}  # A smaller one is a seed, which is known.
+        return found
 
     def _keys(self, value: Value) -> list[int]:
         words: Any = value.array if isinstance(value, Opaque) else np.zeros(0)
