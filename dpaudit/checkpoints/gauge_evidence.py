@@ -48,8 +48,8 @@ _WEAK = (
     "records that lose their mark all look the same."
 )
 _MISSHAPEN = (
-    "The gauge's steps were far from Gaussian, as when updates are quantised, masked or cut to their "
-    "signs. That reads as extra noise, and could hide a shortfall. Check the script instead."
+    "The gauge's steps were far from Gaussian, as when updates are quantised, masked or cut to "
+    "their signs. That reads as extra noise, and could hide a shortfall. Check the script instead."
 )
 _SMALL = (
     "Plant a new gauge, with the noise, rate and steps that really run, or with a larger budget or "

@@ -106,7 +106,8 @@ def fixed_seed(runs: Runs) -> str | None:
     if holders:
         return (
             f"{holders[0]} holds the seed or the state of the generator, so whoever has that file "
-            "can draw the same noise, and subtract it. Publish the weights alone, and name them with --release."
+            "can draw the same noise, and subtract it. Publish the weights alone, and "
+            "name them with --release."
         )
     guessable = list(filter(is_guessable, seeds))
     if guessable and (len(seeds) < 4 or len(guessable) > len(seeds) / 2):
