@@ -51,6 +51,10 @@ _MISSHAPEN = (
     "The gauge's steps were far from Gaussian, as when updates are quantised, masked or cut to "
     "their signs. That reads as extra noise, and could hide a shortfall. Check the script instead."
 )
+_UNKNOWN_STEPS = (
+    "The sizes of the gauge's steps are unknown, and so is its power. Declare the learning rate "
+    "with --schedule."
+)
 _SMALL = (
     "Plant a new gauge, with the noise, rate and steps that really run, or with a larger budget or "
     "max_weights."
@@ -196,18 +200,13 @@ def _powerless(reading: Reading, claimed: ClaimSettings) -> str | None:
 
 def _unexplained(tally: Tally | None, event: GaussianEvent, trained: Checkpoint) -> str | None:
     """What the gauge saw of its steps, if that could hide a shortfall."""
-    if tally is None or tally.steps < 2:
-        return None
-    if tally.steps > event.steps + 1 and not tally.has_unnoised_step:
+    if tally and tally.steps > event.steps + 1 and not tally.has_unnoised_step:
         return (
             f"The gauge's weights moved {tally.steps:,} times, but {event.steps:,} steps are "
             "claimed. Claim every noised step."
         )
-    if not tally.covers(event.steps):
-        unknown = (
-            "The sizes of the gauge's steps are unknown, and so is its power. Declare --schedule."
-        )
-        return unknown if trained.schedule is None else None
+    if tally is None or not tally.covers(event.steps):
+        return _UNKNOWN_STEPS if trained.schedule is None and event.steps > 1 else None
     return _MISSHAPEN if tally.misshapen > tally.steps / 2 else None
 
 

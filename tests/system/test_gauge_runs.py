@@ -98,10 +98,11 @@ def test_unequal_steps_hide_no_shortfall(training):
     assert audit(trained(noise=1.3, **training)).verdict == "violated"
 
 
-def test_final_weights_alone_have_a_condition_or_a_declared_schedule():
+def test_final_weights_alone_need_a_declared_schedule():
     weights = dict(trained(noise=1.63, schedule=COSINE).named_parameters())
     hidden = audit(weights)
-    assert hidden.verdict == "consistent" and "if the learning rate was constant" in said(hidden)
+    assert hidden.verdict == "inconclusive" and "--schedule" in hidden.cause
+    assert "if the learning rate was as declared" in said(audit(weights, schedule="constant"))
     declared = audit(weights, schedule="cosine")
     assert declared.verdict == "inconclusive" and "below the claimed 2" in declared.cause
     listed = audit(weights, schedule=1 + np.cos(np.pi * np.arange(50) / 50))
