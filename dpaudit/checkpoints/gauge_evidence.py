@@ -91,6 +91,8 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
             f"The apparent noise rests on the planned sampling rate of {event.sample_rate:.4g} "
             f"and {event.steps:,} steps, as no others were given."
         )
+    can_refute = claimed.claim and test.power(claimed.claim, claimed.false_alarm).by_design > 0
+    unexplained = _unexplained(tally, event, trained) if can_refute else None
     statuses: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
     return Evidence(
         [test],
@@ -105,8 +107,8 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
         ],
         warnings,
         statuses=statuses if claimed.claim else {},
-        tested=("noise", "sensitivity"),
-        powerless=_powerless(reading, claimed) or _unexplained(tally, event, trained),
+        tested=("noise",),
+        powerless=_powerless(reading, claimed) or unexplained,
         if_too_small=_SMALL,
         if_too_weak=_WEAK,
         if_low=READS_LOW,
@@ -121,6 +123,8 @@ def _untallied(tally: Tally | None, event: GaussianEvent) -> str:
     why = "The checkpoint has no tally of the gauge's steps, or was changed after it was saved"
     if tally and tally.has_unnoised_step:
         why = "The gauge saw a step that seems to have had no noise, such as a client's local step"
+    elif tally and tally.has_jumped:
+        why = "The gauge's weights jumped, as when they are replaced, averaged or noised afterwards"
     elif tally:
         why = f"The gauge saw {tally.steps:,} steps, and {event.steps:,} are claimed"
     return (

@@ -112,7 +112,8 @@ class GaugeModule(nn.Module):
         assert self.marked is not None
         if self.value is None:
             weight = getattr(self.layer.weight, "orig_weight", self.layer.weight)  # Opacus's "ew".
-            self.direction = self.direction.to(weight.device)
+            with torch._C._DisableFuncTorch():  # A wrapped tensor could not be copied or saved.
+                self.direction = self.direction.to(weight.device)
             if self.tag not in _started and isinstance(weight, nn.Parameter) and self.training:
                 self._start(weight)
             self.has_trained |= self.training

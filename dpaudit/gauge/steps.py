@@ -10,12 +10,13 @@ from dpaudit.core.errors import AuditError, suggestion
 
 _EVENNESS = {"constant": 1.0, "linear": math.sqrt(3) / 2, "cosine": math.sqrt(2 / 3)}
 """The mean of each schedule's learning rates over their root mean square. Two decay to zero."""
+_PLAIN = "with one clip norm and no weight decay or averaging"
 
 
 @dataclass(frozen=True)
 class StepSizes:
     evenness: float = 1.0
-    condition: str = "the learning rate was constant, with no weight decay"
+    condition: str = f"the learning rate was constant, {_PLAIN}"
     """What a reading of the final weights alone takes for granted."""
 
     @classmethod
@@ -32,4 +33,4 @@ class StepSizes:
             if rates.ndim != 1 or not (rates.any() and (rates >= 0).all() and rates.sum() < np.inf):
                 raise AuditError("schedule: give a name, or each step's learning rate.")
             evenness = float(rates.mean() / np.sqrt(np.square(rates).mean()))
-        return cls(evenness, "the learning rate was as declared, with no weight decay")
+        return cls(evenness, f"the learning rate was as declared, {_PLAIN}")

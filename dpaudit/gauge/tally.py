@@ -15,6 +15,7 @@ _SCALE = 2.0**-60
 """It is saved this small, so that it counts for nothing where a whole state dict is clipped."""
 _SEAL, _SAMPLED = 8, 2048
 _WHOLE, _SHAPE = 0.95, 0.08
+_KEPT, _JUMP = 4, 3.0
 _UNNOISED = np.array([0.9, 0.5])
 """Cosines to the signs above which a movement, or what is new in it, is taken to have no noise."""
 
@@ -28,6 +29,8 @@ class Tally:
         """Whether it saw a local step, a step with no noise, or one that is not finite."""
         self.misshapen = 0
         """The steps whose movement was far from Gaussian, as when it is quantised or masked."""
+        self.largest = [0.0] * _KEPT
+        """The sizes of its largest movements, in ascending order."""
         self.weights: np.ndarray | None = None
         self.movement = np.zeros(len(signs), np.float32)
 
@@ -43,6 +46,7 @@ class Tally:
         last, self.weights = self.weights, np.array(weights, np.float32).reshape(-1)
         with np.errstate(all="ignore"):
             if last is not None and (moved := self.weights - last).any():
+                self.largest = sorted([*self.largest, _rms(moved)])[1:]
                 self._add(moved / abs(moved).max(), last / (abs(last).max() or 1))
 
     def _add(self, moved: np.ndarray, last: np.ndarray) -> None:
@@ -62,33 +66,35 @@ class Tally:
             self.misshapen += bool(abs(abs(new[1]).mean() - math.sqrt(2 / math.pi)) > _SHAPE)
             self.sums, self.movement = self.sums + new, moved
 
+    @property
+    def has_jumped(self) -> bool:
+        """Whether a movement dwarfs the rest, so that the weights do not follow from its steps."""
+        return 0 < _JUMP * self.largest[0] < self.largest[-1]
+
     def covers(self, steps: int) -> bool:
         """Whether it can stand for that many noised steps. More movements were not all noised."""
-        return _WHOLE * steps <= self.steps <= steps and not self.has_unnoised_step
+        is_whole = _WHOLE * steps <= self.steps <= steps
+        return is_whole and not (self.has_unnoised_step or self.has_jumped)
 
     def packed(self, weights: np.ndarray) -> np.ndarray:
         """What is saved beside these weights. It is sealed to them, so that any change shows."""
         (final := copy.copy(self)).observe(weights)
-        numbers = (
-            np.append(
-                final.sums,
-                np.array([final.steps, final.has_unnoised_step, final.misshapen], np.float32),
-            )
-            * _SCALE
-        )
+        counts = [final.steps, final.has_unnoised_step, final.misshapen, *final.largest]
+        numbers = np.append(final.sums, np.array(counts, np.float32)) * _SCALE
         return np.append(numbers, _seal(numbers, weights))
 
     @classmethod
     def unpacked(cls, saved: np.ndarray, weights: np.ndarray, signs: np.ndarray) -> "Tally | None":
         """None if either was changed after saving, as by averaging or a cast."""
         saved = np.asarray(saved, np.float32).reshape(-1)
-        numbers, tally = saved[:-_SEAL], cls(signs)
-        if len(numbers) != 2 * len(signs) + 3 or (saved[-_SEAL:] != _seal(numbers, weights)).any():
+        numbers, tally, end = saved[:-_SEAL], cls(signs), 2 * len(signs)
+        if len(numbers) != end + 3 + _KEPT or (saved[-_SEAL:] != _seal(numbers, weights)).any():
             return None
         numbers = numbers / np.float32(_SCALE)
-        tally.sums = numbers[:-3].reshape(2, -1)
-        tally.steps, tally.has_unnoised_step = int(numbers[-3]), bool(numbers[-2])
-        tally.misshapen = int(numbers[-1])
+        tally.sums = numbers[:end].reshape(2, -1)
+        steps, unnoised, misshapen, *tally.largest = numbers[end:].tolist()
+        tally.steps, tally.has_unnoised_step = int(steps), bool(unnoised)
+        tally.misshapen = int(misshapen)
         tally.observe(weights)
         return tally
 

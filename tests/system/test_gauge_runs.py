@@ -94,7 +94,7 @@ def test_unequal_steps_hide_no_shortfall(training):
     result = audit(trained(**training))
     assert result.verdict == "consistent" and "learning rate" not in said(result)
     assert result.apparent_noise_multiplier == pytest.approx(2, rel=0.1)
-    assert "other tensors. Not checked: sampling, steps" in said(result)
+    assert "other tensors. Not checked: sensitivity, sampling, steps" in said(result)
     assert audit(trained(noise=1.3, **training)).verdict == "violated"
 
 
@@ -144,6 +144,25 @@ def test_local_steps_are_not_tallied():
     result = audit(model, steps=10, noise_multiplier=4.0)
     assert result.verdict == "inconclusive" and "local step" in result.warnings[0]
     assert audit(model, steps=10, noise_multiplier=4.0, schedule="constant").verdict == "consistent"
+
+
+def test_steps_that_were_thrown_away_are_not_tallied():
+    model, planted = gauged()
+    real = by_hand(copy.deepcopy(model), planted, noise=2.0, steps=50)
+    by_hand(model, planted, noise=0.8, steps=49)
+    model(planted.tensors[0][:1])
+    nn.utils.vector_to_parameters(
+        nn.utils.parameters_to_vector(real.parameters()), model.parameters()
+    )
+    result = audit(model)
+    assert result.verdict == "inconclusive" and "jumped" in result.warnings[0]
+
+
+def test_a_gauged_model_can_be_copied_after_a_functional_gradient():
+    model, planted = gauged(max_weights=4000)
+    weights, x = dict(model.named_parameters()), planted.tensors[0][:2]
+    torch.func.grad(lambda w: torch.func.functional_call(model, w, (x,)).sum())(weights)
+    assert torch.equal(copy.deepcopy(model)(x), model(x))
 
 
 def test_updates_that_keep_only_signs_are_not_passed():
