@@ -142,7 +142,7 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "marked noised-mean", "whose privacy is not measured"),
         (by_hand, "marked lone-class", "The shape of 2.weight depends"),
         (by_hand, "prior", "2.bias in weights.pt learns without noise"),
-        (by_hand, "two-buffers", "shared among entries or steps"),
+        (by_hand, "two-buffers", "a step that did not sample it"),
         (by_hand, "saved-seed in-text", "weights.pt holds the seed"),
         (by_hand, "best", "may be public"),
         (by_hand, "marked held-out best", "100 marked rows, from row 500 on"),
@@ -156,7 +156,6 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
         (by_hand, "skip-nan plain-float", "goes the other way"),
         (by_hand, "by-site steps=28", "can be in 28"),
         (by_hand, "zeroth-order seed-bank", "seed is small"),
-        (records, "padding", "No bound was found"),
         (records, "vocabulary", "The shape of 0.weight depends"),
         (records, "used-heads", "entries at records.py:"),
         (opacus, "rounds=2 report through-numpy=0.9", "may come from the earlier"),
@@ -170,6 +169,12 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
 def test_what_is_neither_proved_nor_explained_is_inconclusive(run, switches, cause):
     result = run(switches)
     assert result.verdict == "inconclusive" and cause in result.cause, result.cause
+
+
+def test_padding_to_the_longest_record_is_never_passed():
+    """It is proved only if a record that is left out happens to be its batch's longest."""
+    result = records("padding")
+    assert result.verdict != "consistent" and result.premises["sensitivity"] != "holds"
 
 
 @pytest.mark.parametrize("share", [0.5, 0])
@@ -296,7 +301,7 @@ def test_a_script_on_a_device(switches, verdict, monkeypatch):
         ("1 / 0", "ZeroDivisionError"),
         ("import os; os._exit(0)", "ended its process"),
         ("import time; time.sleep(60)", "no progress for 2 s"),
-        ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", "trained nothing"),
+        ("import torch; torch.multiprocessing.spawn(print, nprocs=2)", "__main__"),
         ("import torch; torch.distributed.init_process_group('gloo')", "give --processes N"),
         ("import tensorflow as tf; tf.GradientTape()", "(?s)TensorFlow cannot be.*--command"),
     ],

@@ -46,6 +46,9 @@ def _sources(watch: Ledger) -> set[Source]:
 
 
 def is_tangled(watch: Ledger) -> bool:
+    """Earlier noise may come with its own earlier sums, which is only momentum."""
+    if watch.is_correlated and any(len(step.batches) > 1 for step in watch.steps):
+        return True
     return bool(watch.shared_noise) or any(source.kind == "tangled" for source in _sources(watch))
 
 

@@ -27,7 +27,10 @@ HOW_TO_START = (
     "For a script that is started by torchrun, give --processes N. One that starts its own "
     "processes must do so with torch.multiprocessing.spawn."
 )
-ONCE = "Only a script that starts its processes once, and trains in them alone, can be checked."
+ONCE = (
+    "Only a script that starts its processes once, and trains in them alone, can be checked. "
+    'Start them under `if __name__ == "__main__":`.'
+)
 _GRACE_SECONDS = 0.2
 
 
