@@ -17,7 +17,7 @@ from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.execution.resume import Arrays, Runner
 from dpaudit.gauge.reading import Reading
 from dpaudit.gauge.steps import StepSizes
-from dpaudit.gauge.test import PRUNED, READS_LOW
+from dpaudit.gauge.test import PRUNED, READS_LOW, GaugeTest
 from dpaudit.results.schema import Status
 from dpaudit.verdicts import metrics, premises
 from dpaudit.verdicts.claim import Claim
@@ -156,7 +156,7 @@ class _Check:
             ],
             blame=causes.ranked(tests, first, unclipped, has_its_noise),
             statuses=self._statuses(tests, preprocessing),
-            powerless=self._powerless(reading, first),
+            powerless=self._powerless(reading, first) or self._low([*gauges.values()][1:]),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
             if_low=READS_LOW if reading else "",
@@ -235,6 +235,19 @@ class _Check:
         if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
             return _NO_TRACE
         return apparent_noise.UNKNOWN_RATE if first.design == 0 else None
+
+    def _low(self, others: list[GaugeTest]) -> str | None:
+        """The first gauge's reading is the apparent noise, which the verdict weighs itself."""
+        claimed = self.suite.claimed
+        for test in others:
+            if (event := claimed.event) and not test.reading.is_pruned:
+                noise = test.reading.apparent_noise(event)
+                if noise.is_below(event.noise_multiplier, claimed.false_alarm):
+                    return (
+                        f"The probe {test.name!r} reads a noise multiplier of {noise.value:.3g}, "
+                        "though no exact test refutes the claim. More --runs may settle it."
+                    )
+        return None
 
 
 def _preprocessing(test: AttackTest) -> Premise:

@@ -114,10 +114,8 @@ class FirstOrder(Suite):
             return []
         plain, spread = (1, 1) if seeded else (max(2, self._few), math.ceil(self._few / 4))
         return [
-            replace(
-                GaugeProbe.sized(event, self.setting, plain), most_runs=0 if seeded else 3 * plain
-            ),
-            gauge.Spread.sized(event, self.setting, spread),
+            replace(kind.sized(event, self.setting, runs), most_runs=0 if seeded else 3 * runs)
+            for kind, runs in ((GaugeProbe, plain), (gauge.Spread, spread))
         ]
 
     def plan(self, seeded: bool, brief: bool) -> Plan:

@@ -88,7 +88,7 @@ def test_canaries_are_sized_for_the_code(check, prepare, verdict):
     ("code", "verdict", "cause"),
     [
         ("../examples/jax_training.py:adapter", "consistent", ""),
-        ("scripts/jax_faults.py:low_noise", "violated", "'gauge' failed"),
+        ("scripts/jax_faults.py:low_noise", "violated", "multiplier of 0.68"),
         ("scripts/jax_faults.py:one_key", "violated", "'shared-tensors' failed"),
         ("scripts/jax_faults.py:per_tensor", "violated", "each layer"),
     ],
