@@ -166,7 +166,7 @@ def test_a_gauged_model_can_be_copied_after_a_functional_gradient():
 
 
 def test_updates_that_keep_only_signs_are_not_passed():
-    model, planted = gauged(max_weights=4000)
+    model, planted = gauged(max_weights=20_000)
     by_hand(model, planted, noise=1.6, steps=50, optimizer="signs")
     assert "far from Gaussian" in audit(model).cause
 

@@ -194,7 +194,7 @@ class Operations(TorchDispatchMode):
         for value in values:
             if isinstance(value, Tensor):
                 note = labels.peek(value)
-                other = note and (note.label_at(value) if note.parts else note.label)
+                other = (note.label_at(value) if note.parts else note.label) if note else None
                 if note and note.spans:
                     noisy.append(value)
                 is_loaded = is_loaded or other is None

@@ -342,8 +342,8 @@ class Releases:
         pooled = {one.step.key: one.step for one, *_ in form.sums}
         for key, step in pooled.items():  # Each share's noise protects the others' sums too.
             step.pooled |= pooled.keys() - {key}
-            own = {term: factor for term, factor in form.sums.items() if term[0].step is step}
-            self._measure(replace(form, sums=own), span.length, form.noise)
+            sums = {term: factor for term, factor in form.sums.items() if term[0].step is step}
+            self._measure(replace(form, sums=sums), span.length, form.noise)
         return fault
 
     def _protects(self, term: Term, length: int, form: Form) -> None:

@@ -188,7 +188,7 @@ class Scalars:
                 for one in known:  # What is read twice is in use, as a weight is by each record.
                     if one.is_read and one.tensor is not None and _is_noised(one.tensor):
                         self.linear.use(one.tensor)
-                        one.tensor, one.label = None, labels.label_of(one.tensor)
+                        one.label, one.tensor = labels.label_of(one.tensor), None
                     one.is_read = True
                 if (result := self._linear(name, operands)) is not None:
                     if _is_noised(result):

@@ -213,8 +213,8 @@ class Interpreter:
         answers: list[Any] = [None] * len(runs)
         while True:
             asked, done = [], []
-            for device, (run, answer) in enumerate(zip(runs, answers, strict=True)):
-                self.state.device = device
+            for place, (run, answer) in enumerate(zip(runs, answers, strict=True)):
+                self.state.device = place
                 try:
                     asked.append(run.send(answer))
                 except StopIteration as stop:
