@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from dpaudit.checks import audit, targets
+from dpaudit.blackbox import audit
+from dpaudit.blackbox.crafted import target as crafted
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.core.randomness import global_state_kept
@@ -115,11 +116,11 @@ def check(
                 "check: only a script takes arguments after it, --data, --unit, --processes, "
                 "--release, --keep or --stop-after."
             )
-        options = targets.Options.of(**for_function, mechanism=mechanism, **shared)
+        options = crafted.Options.of(**for_function, mechanism=mechanism, **shared)
         if not (train is None or callable(train) or arrays):
             refusals.require_watchable(Path(str(train).rpartition(":")[0]))
-        found = audit.conduct(train, claimed, options, policy, out, execution, functions.paired)
-        return present(found)
+        target = crafted.of(train, claimed, options, execution, functions.paired)
+        return present(audit.conduct(train, target, claimed, policy, out, progress))
     if any(for_function.values()) or mechanism != "dp-sgd":
         raise AuditError(
             "check: --records, --arrays, --command, --schedule and --mechanism are for a function, "

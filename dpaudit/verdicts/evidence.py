@@ -106,6 +106,8 @@ class Evidence:
     if_low: str = ""
     """The explanations, should the noise read lower than claimed though no test rejects."""
     noise: ApparentNoise | None = None
+    readings: Sequence[ApparentNoise] = ()
+    """Further estimates of it, which are not shown unless they contradict the claim."""
     condition: str | None = None
     """What that estimate and the power take for granted."""
     upper: Upper = field(default_factory=Upper)

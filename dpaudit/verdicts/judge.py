@@ -237,8 +237,9 @@ def _contradictions(
             f"{up(claim.summary.epsilon)}, though not by enough to refute it at the false-alarm "
             "level. A larger audit would settle it."
         )
-    noise, claimed = evidence.noise, claim.summary.noise_multiplier
-    if noise and claimed and noise.is_below(claimed, levels.false_alarm):
+    claimed, readings = claim.summary.noise_multiplier, [evidence.noise, *evidence.readings]
+    low = [one for one in readings if one and claimed and one.is_below(claimed, levels.false_alarm)]
+    for noise in low[:1]:
         yield (
             f"The noise multiplier appears to be {noise.value:.3g}, which is below the claimed "
             f"{claimed:.3g} by more than sampling error, though no exact test refutes the claim. "

@@ -12,9 +12,9 @@ from routes import check_function
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.checks.probes import gradients
-from dpaudit.checks.probes.base import ProbeCall, Setting
-from dpaudit.checks.trainers import function
+from dpaudit.blackbox.crafted.probes import gradients
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, Setting
+from dpaudit.blackbox.crafted.trainers import function
 from dpaudit.testing import assert_private
 
 CLAIM = {"records": 1000, "noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 10}

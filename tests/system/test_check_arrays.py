@@ -18,9 +18,9 @@ from routes import check_function
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.checks.probes import gradients
-from dpaudit.checks.probes.base import ProbeCall, Setting
-from dpaudit.checks.trainers import arrays, function
+from dpaudit.blackbox.crafted.probes import gradients
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, Setting
+from dpaudit.blackbox.crafted.trainers import arrays, function
 from dpaudit.testing import assert_private
 
 CLAIM = {"records": 1000, "noise_multiplier": 0.8, "sample_rate": 0.01, "steps": 100}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from dpaudit import AuditError
-from dpaudit.checks.trainers import command, loading
+from dpaudit.blackbox.crafted.trainers import command, loading
 from dpaudit.execution.processes import Sandbox
 
 LOADER = """

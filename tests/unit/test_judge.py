@@ -7,16 +7,16 @@ import pytest
 from helpers import gaussians
 
 import dpaudit
-from dpaudit.checks.probes import single
-from dpaudit.checks.probes.base import Setting
-from dpaudit.checks.probing import interim_analyses
-from dpaudit.checks.suites import SUITES
+from dpaudit.blackbox.crafted.probes import single
+from dpaudit.blackbox.crafted.probes.base import Setting
+from dpaudit.blackbox.crafted.suites import SUITES
+from dpaudit.blackbox.game import interim_analyses
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.estimators.samples import sample_of
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.schema import Inspection
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import Evidence, Premise
+from dpaudit.verdicts.evidence import Evidence, Measurement, Premise
 from dpaudit.verdicts.judge import judge
 from dpaudit.verdicts.tests import AttackTest
 
@@ -104,6 +104,8 @@ def test_a_lower_bound_above_the_claim_is_never_consistent():
 def test_apparent_noise_below_the_claim_is_never_consistent(shift, verdict):
     noise = ApparentNoise(1.0, shift, lambda _: (shift - 0.1, shift + 0.1))
     assert judged(attack(1), noise=noise).verdict == verdict
+    measured = Measurement(5, 1.0, (1.0, 1.0), 0.99)
+    assert judged(attack(1), readings=[noise], measurement=measured).verdict == verdict
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from dpaudit.checks.trainers import children
+from dpaudit.blackbox.crafted.trainers import children
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 

@@ -7,20 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.checks import causes, diagnosis, findings, piloting
-from dpaudit.checks.probes import pilots, single
-from dpaudit.checks.probing import Prober, failure
-from dpaudit.checks.suites import Suite
+from dpaudit.blackbox.crafted import causes, diagnosis, findings, piloting
+from dpaudit.blackbox.crafted.probes import pilots, single
+from dpaudit.blackbox.crafted.probing import Prober, failure
+from dpaudit.blackbox.crafted.suites import Suite
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators import apparent_noise, auc
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.execution.resume import Arrays, Runner
 from dpaudit.gauge.reading import Reading
 from dpaudit.gauge.steps import StepSizes
-from dpaudit.gauge.test import PRUNED, READS_LOW, GaugeTest
+from dpaudit.gauge.test import PRUNED, READS_LOW
 from dpaudit.results.schema import Status
 from dpaudit.verdicts import metrics, premises
-from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import PREMISES, Evidence, Premise
 from dpaudit.verdicts.tests import AttackTest, Test
 
@@ -53,12 +52,10 @@ _STRONG = 0.7  # A gauge with less of its designed shift leaves the other probes
 _OUTLIER_RUNS = 128
 
 
-def evidence(
-    runner: Runner, suite: Suite, claim: Claim, sizes: StepSizes, paired: Paired
-) -> Evidence:
+def evidence(runner: Runner, suite: Suite, sizes: StepSizes, paired: Paired) -> Evidence:
     """Run the probes. Whether one runs, and how often, depends only on other probes' runs."""
     piloted = suite.pilot(runner)
-    prober = Prober(runner, piloted.setting, claim, suite.claimed, sizes)
+    prober = Prober(runner, suite.claimed, piloted.setting, sizes)
     check = _Check(prober, dataclasses.replace(suite, setting=piloted.setting), piloted)
     if isinstance(watched := paired(), str):
         found = check.evidence(None)
@@ -135,7 +132,7 @@ class _Check:
         has_its_noise = bool(tests) and prober.passes(tests[0]) and strength < 1.1
         tests += [first, *others, *changes_others]
         if unclipped and not seeded and all(map(prober.passes, tests)):
-            tests += [t for plan in suite.follow_up() for t in prober.until_decided(*plan)]
+            tests += [t for plan in suite.follow_up() for t in prober.follow_up(*plan)]
 
         seeding = [piloting.SEEDED] if seeded else []
         return Evidence(
@@ -156,11 +153,16 @@ class _Check:
             ],
             blame=causes.ranked(tests, first, unclipped, has_its_noise),
             statuses=self._statuses(tests, preprocessing),
-            powerless=self._powerless(reading, first) or self._low([*gauges.values()][1:]),
+            powerless=self._powerless(reading, first),
             if_too_small=suite.remedy,
             if_too_weak=_EXCESS,
             if_low=READS_LOW if reading else "",
             noise=noise,
+            readings=[
+                test.reading.apparent_noise(claimed.event)
+                for test in gauges.values()
+                if claimed.event and not test.reading.is_pruned
+            ],
             condition=prober.sizes.condition,
             upper=claimed.upper,
             estimates=metrics.of_apparent_noise(noise, event, claimed) if noise and event else {},
@@ -185,14 +187,14 @@ class _Check:
     def _buffers(self) -> list[AttackTest]:
         if self.piloted.seeded or not self.piloted.has_buffers:
             return []
-        return self.prober.until_decided(single.Buffers(), self.suite.buffer_runs)
+        return self.prober.follow_up(single.Buffers(), self.suite.buffer_runs)
 
     def _outlier(self, probe: single.Outlier, contrast: list[Arrays]) -> list[AttackTest]:
         """The test of preprocessing, if one run with the outlier and one without differ greatly."""
         if len(contrast) < 2 or not probe.differ(*contrast):
             return []
         following = single.Outlier(usual=float(contrast[1]["moved"]))
-        return self.prober.until_decided(following, _OUTLIER_RUNS, first=len(contrast))
+        return self.prober.follow_up(following, _OUTLIER_RUNS, first=len(contrast))
 
     def _apparent_noise(
         self, reading: Reading | None, first: AttackTest, event: GaussianEvent | None
@@ -235,19 +237,6 @@ class _Check:
         if reading is None and auc.mu_lower(first.sample.ranking, 0.001) == 0:
             return _NO_TRACE
         return apparent_noise.UNKNOWN_RATE if first.design == 0 else None
-
-    def _low(self, others: list[GaugeTest]) -> str | None:
-        """The first gauge's reading is the apparent noise, which the verdict weighs itself."""
-        claimed = self.suite.claimed
-        for test in others:
-            if (event := claimed.event) and not test.reading.is_pruned:
-                noise = test.reading.apparent_noise(event)
-                if noise.is_below(event.noise_multiplier, claimed.false_alarm):
-                    return (
-                        f"The probe {test.name!r} reads a noise multiplier of {noise.value:.3g}, "
-                        "though no exact test refutes the claim. More --runs may settle it."
-                    )
-        return None
 
 
 def _preprocessing(test: AttackTest) -> Premise:

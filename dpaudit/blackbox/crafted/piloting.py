@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.checks.probes import pilots
-from dpaudit.checks.probes.base import Probe, ProbeCall, Setting, Sizes
+from dpaudit.blackbox import game
+from dpaudit.blackbox.crafted.probes import pilots
+from dpaudit.blackbox.crafted.probes.base import Probe, ProbeCall, Setting, Sizes
 from dpaudit.execution.resume import Arrays, Runner
 
 SEEDED = (
@@ -59,16 +60,8 @@ def of_first_order(runner: Runner, setting: Setting) -> Piloted:
 
 
 def _twins(runner: Runner, probe: Probe, setting: Setting, start: int) -> list[Arrays]:
-    """Two runs on the same data, each the first of its process.
-
-    A seed that is set on import repeats only between processes.
-    """
     calls = [ProbeCall(probe, start + index, setting) for index in (0, 1)]
-    if runner.executor.side_by_side:
-        return runner.run(calls)
-    first = runner.run(calls[:1])
-    runner.executor.restart()
-    return first + runner.run(calls[1:])
+    return game.twins(runner.executor, runner.run, calls)
 
 
 def _summary(setting: Setting, first: Arrays, twin: Arrays) -> Piloted:

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Gates, Slope
-from dpaudit.checks.probes.base import Probe, Trial
+from dpaudit.blackbox.crafted.probes.architectures import Gates, Slope
+from dpaudit.blackbox.crafted.probes.base import Probe, Trial
 
 
 class Pilot(Probe):

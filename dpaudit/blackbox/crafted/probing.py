@@ -5,42 +5,28 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dpaudit.checks.probes.base import MembershipProbe, Probe, ProbeCall, Setting
-from dpaudit.checks.probes.gauge import GaugeProbe
+from dpaudit.blackbox.crafted.probes.base import MembershipProbe, Probe, ProbeCall, Setting
+from dpaudit.blackbox.crafted.probes.gauge import GaugeProbe
+from dpaudit.blackbox.game import Game, interim_analyses
 from dpaudit.estimators import auc
-from dpaudit.execution.resume import Arrays, Runner
+from dpaudit.execution.resume import Arrays
 from dpaudit.gauge.reading import Reading
 from dpaudit.gauge.steps import StepSizes
 from dpaudit.gauge.test import GaugeTest
-from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import nan_lowest
-from dpaudit.verdicts.tests import AttackTest, Test
-
-_FEWEST_RUNS = 32
+from dpaudit.verdicts.tests import AttackTest
 
 
 def failure(probe: str, cause: str) -> str:
     return f"The probe {probe!r} failed. {cause}"
 
 
-def interim_analyses(most: int) -> list[tuple[int, float]]:
-    """The runs and the weight of each analysis of a follow-up probe. The weights total 1."""
-    earlier = [most >> shift for shift in range(6, 0, -1) if most >> shift >= _FEWEST_RUNS]
-    return [*((runs, 0.5 / len(earlier)) for runs in earlier), (most, 0.5 if earlier else 1.0)]
-
-
 @dataclass(frozen=True)
-class Prober:
-    runner: Runner
+class Prober(Game):
     setting: Setting
-    claim: Claim
-    claimed: ClaimSettings
     sizes: StepSizes
     refused: list[str] = field(default_factory=list)
     """The optional probes on which the code failed."""
-
-    def passes(self, test: Test) -> bool:
-        return test.p_value(self.claim) > self.claimed.false_alarm
 
     def _calls(self, plan: Sequence[tuple[Probe, int]], first: int = 0) -> list[ProbeCall]:
         return [ProbeCall(probe, first + i, self.setting) for probe, n in plan for i in range(n)]
@@ -95,16 +81,18 @@ class Prober:
         found = zip(plan, self.require(plan, label), strict=True)
         return [test for (probe, _), runs in found for test in self._tests(probe, runs)]
 
-    def until_decided(self, probe: MembershipProbe, most: int, first: int = 0) -> list[AttackTest]:
+    def follow_up(self, probe: MembershipProbe, most: int, first: int = 0) -> list[AttackTest]:
         """A group-sequential test, which stops once it rejects, or `most` runs surely would not."""
         runs: list[Arrays] = []
-        for count, weight in interim_analyses(most):
+
+        def analyse(count: int, weight: float) -> list[AttackTest]:
             label = f"Following up with {probe.name!r}"
-            runs += self.require([(probe, count - len(runs))], label, first + len(runs))[0]
-            tests = list(self._tests(probe, runs, weight))
-            if not all(map(self.passes, tests)) or all(self._is_futile(t, most) for t in tests):
-                break
-        return tests
+            runs.extend(self.require([(probe, count - len(runs))], label, first + len(runs))[0])
+            return list(self._tests(probe, runs, weight))
+
+        return self.until_decided(
+            interim_analyses(most), analyse, lambda test: self._is_futile(test, most)
+        )
 
     def _is_futile(self, test: AttackTest, most: int) -> bool:
         """Whether the scores are far less separated than `most` runs need in order to reject."""

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Architecture
+from dpaudit.blackbox.crafted.probes.architectures import Architecture
 from dpaudit.core import randomness
 from dpaudit.estimators.samples import IndependentCoordinates, Sample, sample_of
 from dpaudit.execution.resume import Arrays, Call

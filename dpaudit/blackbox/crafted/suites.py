@@ -7,11 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.checks import diagnosis, piloting
-from dpaudit.checks.diagnosis import Sampling
-from dpaudit.checks.probes import gauge, gradients, single
-from dpaudit.checks.probes.base import MembershipProbe, Setting
-from dpaudit.checks.probes.gauge import GaugeProbe
+from dpaudit.blackbox.crafted import diagnosis, piloting
+from dpaudit.blackbox.crafted.diagnosis import Sampling
+from dpaudit.blackbox.crafted.probes import gauge, gradients, single
+from dpaudit.blackbox.crafted.probes.base import MembershipProbe, Setting
+from dpaudit.blackbox.crafted.probes.gauge import GaugeProbe
 from dpaudit.core.events import GaussianEvent
 from dpaudit.estimators import claims
 from dpaudit.estimators.apparent_noise import looks_subsampled

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from dpaudit.checks.probes.base import ProbeCall, Training, Weights
-from dpaudit.checks.trainers import loading, models
-from dpaudit.checks.trainers.seeding import seed_everything
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, Training, Weights
+from dpaudit.blackbox.crafted.trainers import loading, models
+from dpaudit.blackbox.seeding import seed_everything
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.execution.resume import Arrays

@@ -5,11 +5,23 @@ import hashlib
 import inspect
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from dpaudit.core.errors import AuditError
 
-def source_digest(target: Any) -> str:
+
+def of(code: str | Callable[..., Any]) -> tuple[str, str]:
+    """The name and the digest of a function, or of `file.py:name`."""
+    if not isinstance(code, str):
+        return getattr(code, "__name__", "train"), _digest(code)
+    if not (path := Path(code.rpartition(":")[0]).resolve()).is_file():
+        raise AuditError(f"check: there is no file {str(path)!r}.")
+    return code, _digest(path)
+
+
+def _digest(target: Any) -> str:
     """A digest of the code's file and the neighbouring modules that it names, directly or not."""
     digest = hashlib.sha256(getattr(target, "__qualname__", "").encode())
     if not isinstance(target, Path):

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.base import ProbeCall, Training, Weights
-from dpaudit.checks.trainers import loading
-from dpaudit.checks.trainers.seeding import seed_everything
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, Training, Weights
+from dpaudit.blackbox.crafted.trainers import loading
+from dpaudit.blackbox.seeding import seed_everything
 from dpaudit.core import plugins
 from dpaudit.core.errors import UserCodeError
 from dpaudit.execution.resume import Arrays

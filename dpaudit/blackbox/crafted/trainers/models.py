@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dpaudit.checks.probes.architectures import Architecture, Gates, Pushed, Slope
+from dpaudit.blackbox.crafted.probes.architectures import Architecture, Gates, Pushed, Slope
 
 inputs: list[float] = []
 """The largest feature in a `SlopeModule`'s first batch. It is global, as code may train a copy."""

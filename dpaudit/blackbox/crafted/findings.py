@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from dpaudit.checks.probes import pilots
-from dpaudit.checks.probes.base import ProbeCall, Setting
+from dpaudit.blackbox.crafted.probes import pilots
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, Setting
 from dpaudit.execution.executor import Executor
 
 

@@ -1,4 +1,4 @@
-"""The check of the user's training code, from its arguments to a stored result."""
+"""The check of the user's code, from its arguments to a stored result."""
 
 import contextlib
 import dataclasses
@@ -7,19 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from dpaudit.checks import targets
-from dpaudit.checks.targets import Options, Target
-from dpaudit.checks.trainers import command
+from dpaudit.blackbox.game import Target
 from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.core.settings import flatten
 from dpaudit.execution.executor import Executor
-from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Arrays, Runner, Stale
-from dpaudit.results import provenance, redaction
+from dpaudit.results import provenance
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.store import Place, Store, resuming
-from dpaudit.verdicts.claim import Claim, ClaimSettings
+from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.judge import Policy, judge
 
@@ -27,31 +24,27 @@ _IF_THEY_REPEAT = "Stored runs are reused only if the code still gives the same 
 
 
 def conduct(
-    train: Place | Callable[..., Any] | None,
+    code: Place | Callable[..., Any] | None,
+    target: Target,
     claimed: ClaimSettings,
-    options: Options,
     policy: Policy,
     out: Place | None,
-    execution: Execution,
-    paired: targets.PairedRuns,
+    progress: bool,
 ) -> Audit:
-    """Check the code, and keep its runs in `out`, if given, as they finish."""
-    target = targets.of(train, claimed, options, execution, paired)
-    settings = dict(flatten(claimed.model_dump() | options.model_dump(exclude={"timeout"})))
+    """Play against the code, and keep its runs in `out`, if given, as they finish."""
+    settings = dict(flatten(claimed.model_dump() | target.settings))
     settings = {key: value for key, value in settings.items() if value is not False}
-    if options.command is not None:
-        settings["command"] = redaction.line(options.command, command.words_of(options.command))
     identity = {"check": target.name, "arguments": [], **settings}
     identity |= {"fingerprint": target.fingerprint}
     origin = Provenance(
         "check",
-        _command(train, target.name, settings | policy.options),
+        _command(code, target.name, settings | policy.options),
         provenance.versions(*target.libraries),
-        provenance.hashes(*target.code),
+        provenance.hashes(*target.files),
     )
     with target.executor as executor, _workspace(out, identity) as store:
-        evidence, claim = _gather(target, executor, store, execution.progress)
-        return store.save(Audit.of(judge(evidence, claim, claimed, origin, policy)))
+        evidence = _play(target, executor, store, progress)
+        return store.save(Audit.of(judge(evidence, claimed.claim, claimed, origin, policy)))
 
 
 @dataclass
@@ -71,9 +64,7 @@ class _Replacing:
         self.store.save_block(name, arrays)
 
 
-def _gather(
-    target: Target, executor: Executor, store: Store, progress: bool
-) -> tuple[Evidence, Claim]:
+def _play(target: Target, executor: Executor, store: Store, progress: bool) -> Evidence:
     """Resume an unfinished check if its runs still repeat, and otherwise start again.
 
     Code can change where no fingerprint sees it: in a package, a configuration file or a global.
@@ -82,7 +73,7 @@ def _gather(
     if not store.is_finished:
         runner = Runner(executor, store, progress, confirms=True)
         try:
-            evidence, claim = target.gather(runner)
+            evidence = target.play(runner)
         except Stale:
             executor.restart()
             note = (
@@ -93,9 +84,9 @@ def _gather(
             note = (
                 f"{len(runner.reused):,} stored runs were reused, after one of each kind repeated."
             )
-            return _noting(evidence, note) if runner.reused else evidence, claim
-    evidence, claim = target.gather(Runner(executor, _Replacing(store), progress))
-    return _noting(evidence, note), claim
+            return _noting(evidence, note) if runner.reused else evidence
+    evidence = target.play(Runner(executor, _Replacing(store), progress))
+    return _noting(evidence, note)
 
 
 def _noting(evidence: Evidence, note: str) -> Evidence:
@@ -122,8 +113,8 @@ def _workspace(out: Place | None, identity: dict[str, Any]) -> Iterator[Store]:
         raise
 
 
-def _command(train: Any, name: str, settings: dict[str, Any]) -> str:
-    if callable(train):
+def _command(code: Any, name: str, settings: dict[str, Any]) -> str:
+    if callable(code):
         return f"dpaudit.check({name}, {', '.join(f'{k}={v!r}' for k, v in settings.items())})"
-    words = ["dpaudit", "check", *([] if train is None else [name]), *provenance.flags(settings)]
+    words = ["dpaudit", "check", *([] if code is None else [name]), *provenance.flags(settings)]
     return shlex.join(words)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Architecture, Pushed
-from dpaudit.checks.probes.base import Probe, Setting, Trial
+from dpaudit.blackbox.crafted.probes.architectures import Architecture, Pushed
+from dpaudit.blackbox.crafted.probes.base import Probe, Setting, Trial
 from dpaudit.core.events import GaussianEvent
 from dpaudit.gauge import sizing
 from dpaudit.gauge.design import Gauge

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from dpaudit.checks.probes.base import ProbeCall, Training, Weights
-from dpaudit.checks.trainers import arrays
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, Training, Weights
+from dpaudit.blackbox.crafted.trainers import arrays
 from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.execution.resume import Arrays
 from dpaudit.results import files

@@ -2,19 +2,18 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Literal
 
 import loky
 from pydantic import Field
 
-from dpaudit.checks import function
-from dpaudit.checks.identity import source_digest
-from dpaudit.checks.probes.base import Setting
-from dpaudit.checks.suites import SUITES
-from dpaudit.checks.trainers import arrays, command
+from dpaudit.blackbox import identity
+from dpaudit.blackbox.crafted import evidence
+from dpaudit.blackbox.crafted.probes.base import Setting
+from dpaudit.blackbox.crafted.suites import SUITES
+from dpaudit.blackbox.crafted.trainers import arrays, command
+from dpaudit.blackbox.game import TIMEOUT, Target
 from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
 from dpaudit.core.settings import Settings, flatten, parse
@@ -23,13 +22,13 @@ from dpaudit.execution.isolation import Isolated
 from dpaudit.execution.options import Execution
 from dpaudit.execution.resume import Runner
 from dpaudit.gauge.steps import StepSizes
+from dpaudit.results import redaction
 from dpaudit.results.store import Place
-from dpaudit.verdicts.claim import Claim, ClaimSettings
+from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 
 MOST_DENSE_RECORDS = 20_000
 _MOST_RECORDS, _BYTES_PER_RECORD = 10**7, 2500
-_FUNCTION_SECONDS = 120.0
 _FEWER = (
     "Check the same code with fewer, such as --records 1000: let it take the number of records "
     "from its input, and keep the noise multiplier, sampling rate and steps. The claim depends on "
@@ -57,20 +56,6 @@ class Options(Settings):
         return parse(cls, dict(flatten(values)))
 
 
-@dataclass(frozen=True)
-class Target:
-    """The user's code, ready to run."""
-
-    name: str
-    code: Sequence[Any]
-    """Its function, or the names of its files."""
-    fingerprint: str
-    executor: Executor
-    gather: Callable[[Runner], tuple[Evidence, Claim]]
-    """Its runs, which give the evidence for the claim."""
-    libraries: tuple[str, ...] = ("dp-accounting",)
-
-
 def of(
     train: Place | Callable[..., Any] | None,
     claimed: ClaimSettings,
@@ -80,17 +65,18 @@ def of(
 ) -> Target:
     if (train is None) == (options.command is None):
         raise AuditError("check: give either FILE.py:FUNCTION, SCRIPT.py, or --command.")
-    timeout = options.timeout or _FUNCTION_SECONDS
+    timeout = options.timeout or TIMEOUT
+    settings = options.model_dump(exclude={"timeout"})
     if options.command is not None:
         words = command.words_of(options.command)
+        settings["command"] = redaction.line(options.command, words)
         prepare = functools.partial(command.server, words, timeout, options.seed)
         # The command's own limit comes first, so that its output can be shown.
         files = [word for word in words if os.path.isfile(word)]
         probed = _probed(prepare, timeout + 60, claimed, options, execution, lambda: _A_COMMAND)
-        return Target("command", files, "", *probed)
+        return Target("command", files, settings, "", *probed, ("dp-accounting",))
     code = train if callable(train) else str(train)
-    name = code if isinstance(code, str) else getattr(code, "__name__", "train")
-    digest = source_digest(_file(code.rpartition(":")[0]) if isinstance(code, str) else code)
+    name, digest = identity.of(code)
     prepare = functools.partial(arrays.server if options.arrays else _on_torch, code, options.seed)
     libraries = ("dp-accounting",) if options.arrays else ("torch", "dp-accounting")
     form = "arrays" if options.arrays else options.mechanism
@@ -98,13 +84,7 @@ def of(
         lambda: paired(code, form, options.records, claimed, options.seed, timeout)
     )
     probed = _probed(prepare, timeout, claimed, options, execution, once)
-    return Target(name, [code], digest, *probed, libraries)
-
-
-def _file(name: str) -> Path:
-    if not (path := Path(name).resolve()).is_file():
-        raise AuditError(f"check: there is no file {str(path)!r}.")
-    return path
+    return Target(name, [code], settings, digest, *probed, libraries)
 
 
 def _probed(
@@ -113,13 +93,13 @@ def _probed(
     claimed: ClaimSettings,
     options: Options,
     execution: Execution,
-    paired: function.Paired,
-) -> tuple[Executor, Callable[[Runner], tuple[Evidence, Claim]]]:
+    paired: evidence.Paired,
+) -> tuple[Executor, Callable[[Runner], Evidence]]:
     dense = options.arrays or options.command is not None
     most = min(_MOST_RECORDS, memory.capacity() // _BYTES_PER_RECORD)
     if (options.records or 0) > (most := MOST_DENSE_RECORDS if dense else most):
         raise AuditError(f"records: the probes fit in memory only up to {most:,} records. {_FEWER}")
-    if options.records is None or (claim := claimed.claim) is None:
+    if options.records is None or claimed.claim is None:
         raise AuditError(
             "check: a function or a command needs --records, and a claim: --sample-rate and "
             "--steps with --noise-multiplier or --epsilon, or else --epsilon alone."
@@ -128,10 +108,12 @@ def _probed(
     sizes = StepSizes.declared(options.schedule)
     workers = min(loky.cpu_count(), 2 if dense and options.records > 2000 else 8)
     executor = execution.for_user_code(Isolated(prepare), workers, timeout)
-    return executor, lambda runner: (function.evidence(runner, suite, claim, sizes, paired), claim)
+    return executor, lambda runner: evidence.evidence(runner, suite, sizes, paired)
 
 
 def _on_torch(code: str | Callable[..., Any], seed: int) -> Callable[[Any], Any]:
-    from dpaudit.checks.trainers import function  # Here, so that only the sandbox imports torch.
+    from dpaudit.blackbox.crafted.trainers import (
+        function,  # Here, so that only the sandbox imports torch.
+    )
 
     return function.server(code, seed)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Gates, Slope
-from dpaudit.checks.probes.base import MembershipProbe, Trial, View
+from dpaudit.blackbox.crafted.probes.architectures import Gates, Slope
+from dpaudit.blackbox.crafted.probes.base import MembershipProbe, Trial, View
 from dpaudit.estimators.samples import Sample, sample_of
 from dpaudit.execution.resume import Arrays
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.checks.probes.architectures import Gates
-from dpaudit.checks.probes.base import MembershipProbe, Trial, View
+from dpaudit.blackbox.crafted.probes.architectures import Gates
+from dpaudit.blackbox.crafted.probes.base import MembershipProbe, Trial, View
 
 _SHARED = "Subtracting {} removes the noise: one draw is shared between them."
 _UNPROTECTED = "The {} gets too little noise or none, while other tensors get theirs."

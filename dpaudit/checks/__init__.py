@@ -1,1 +1,0 @@
-"""Audits of training code that dpaudit does not control."""
