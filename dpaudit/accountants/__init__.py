@@ -34,10 +34,12 @@ from dpaudit.core.events import (
     GaussianEvent,
     RedrawnEvent,
     UnitEvent,
+    UnknownEvent,
     ZerothOrderEvent,
 )
 from dpaudit.core.profiles import Profile
 
+NEVER_PURE = "delta: Gaussian noise has no finite epsilon at delta 0. Give a positive one."
 Accountant = Callable[[Any, float], Profile]
 
 ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
@@ -108,6 +110,8 @@ class Accounting:
 @functools.lru_cache(maxsize=4)
 def account(event: Event, delta: float) -> Accounting:
     """Ask every accountant of this kind of event, and of the kinds that it refines."""
+    if delta == 0 and not isinstance(event, UnknownEvent):
+        raise AuditError(NEVER_PURE)
     profiles, epsilons, refusals = {}, {}, {}
     kinds = reversed(type(event).__mro__)
     for name, accountant in (pair for kind in kinds for pair in ACCOUNTANTS.get(kind, {}).items()):
@@ -129,6 +133,8 @@ def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, 
 
     `key` is the setting to blame if there is none.
     """
+    if delta == 0:
+        raise AuditError(NEVER_PURE)
     probe = event_at(1.0)
     if isinstance(probe, GaussianEvent) and probe.sample_rate == 1 and probe.steps:
         mu = probe.unamplified_mu

@@ -91,7 +91,7 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
             f"The apparent noise rests on the planned sampling rate of {event.sample_rate:.4g} "
             f"and {event.steps:,} steps, as no others were given."
         )
-    can_refute = claimed.claim and test.power(claimed.claim, claimed.false_alarm).by_design > 0
+    can_refute = claimed.claim and test.power(claimed.claim, claimed).by_design > 0
     unexplained = _unexplained(tally, event, trained) if can_refute else None
     statuses: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
     return Evidence(

@@ -64,6 +64,8 @@ class GaussianProfile:
     def epsilon(self, delta: float) -> float:
         if self.delta(np.zeros(1))[0] <= delta:
             return 0.0
+        if delta == 0:
+            return math.inf
         return bisect(lambda eps: self.delta(np.array([eps]))[0] <= delta, precision=1e-12)
 
     def epsilon_from_below(self, delta: float) -> float:

@@ -63,6 +63,14 @@ class Counts:
             true_negatives=non_members - accused,
         )
 
+    def unlucky(self, fnr: float, fpr: float) -> "Counts":
+        """The 20th percentile of the counts of an attack with these true error rates."""
+        rates = (
+            p + claims.MARGIN * math.sqrt(p * (1 - p) / (2 * n))
+            for p, n in zip((fnr, fpr), self.sizes, strict=True)
+        )
+        return self._with(*(min(rate, 1.0) for rate in rates))
+
     def epsilon_ceiling(self, delta: float, significance: float) -> float:
         return self._with(0, 0).epsilon_lower(delta, significance)
 
@@ -73,17 +81,17 @@ class Counts:
     def tested(self, curve: TradeoffCurve) -> TradeoffCurve:
         return curve
 
-    def _refutes(self, curve: TradeoffCurve, significance: float) -> bool:
+    def refutes(self, curve: TradeoffCurve, significance: float) -> bool:
         bound = self.classical(0, min(significance, 1))
         return bool(bound.tpr_lower > curve(np.array(bound.fpr_upper)))
 
     def p_value(self, curve: TradeoffCurve) -> float:
-        if not self._refutes(curve, 1.0):
+        if not self.refutes(curve, 1.0):
             return 1.0
         return min(
             1.0,
             bisect(
-                lambda significance: significance > 1e-100 and self._refutes(curve, significance),
+                lambda significance: significance > 1e-100 and self.refutes(curve, significance),
                 precision=1e-3,
             ),
         )
@@ -94,10 +102,6 @@ class Counts:
 
         def detects(mu: float) -> bool:
             fnr = float(special.ndtr(-special.ndtri(fpr) - mu))
-            unlucky = (
-                p + claims.MARGIN * math.sqrt(p * (1 - p) / (2 * n))
-                for p, n in zip((fnr, fpr), self.sizes, strict=True)
-            )
-            return self._with(*(min(rate, 1.0) for rate in unlucky))._refutes(curve, significance)
+            return self.unlucky(fnr, fpr).refutes(curve, significance)
 
         return least_detected(detects, 2e-3)

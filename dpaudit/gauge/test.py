@@ -37,11 +37,11 @@ class GaugeTest(Test):
             return 1.0
         return self.reading.gauge.p_value(self.reading.winnings, claim.schedule)
 
-    def power(self, claim: Claim, false_alarm: float) -> Power:
+    def power(self, claim: Claim, levels: Levels) -> Power:
         if not claim.schedule or self.reading.is_pruned:
             return Power(0.0, 0.0)
         gauge = replace(self.reading.gauge, runs=max(self.runs, self.most_runs))
-        needed = gauge.detectable_shift(claim.schedule, self.weight * false_alarm)
+        needed = gauge.detectable_shift(claim.schedule, self.weight * levels.false_alarm)
         return Power.of(self.reading.expected(claim.schedule), self.reading.shift, needed)
 
     def figures(self, levels: Levels) -> metrics.Figures:

@@ -25,7 +25,7 @@ class _Parameters(Settings):
     epsilon: float | None = Field(None, gt=0)
     sample_rate: float = Field(ge=0, le=1)
     steps: int = Field(ge=0, le=10**15)
-    delta: float = Field(1e-5, gt=0, lt=1)
+    delta: float = Field(1e-5, ge=0, lt=1)
     adjacency: Adjacency = "add-remove"
     records_per_unit: int = Field(1, ge=1, le=10**9)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from dpaudit import accountants
 from dpaudit.core.errors import AuditError
 from dpaudit.core.settings import Settings, flatten
 from dpaudit.execution.options import Execution
@@ -19,6 +20,7 @@ from dpaudit.tracing import evidence, refusals
 from dpaudit.tracing.experiments import Experiments
 from dpaudit.tracing.launcher import Launcher
 from dpaudit.tracing.ledger import MOST_PROCESSES, Plan
+from dpaudit.tracing.premises.faults import BLACK_BOX
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
 
@@ -51,6 +53,8 @@ def conduct(
     """Run the script several times, and judge what the runs show."""
     if execution.scheduler is not None:
         raise AuditError("--scheduler: a script's runs are pinned to each other, and run here.")
+    if claimed.delta == 0:
+        raise AuditError(f"{accountants.NEVER_PURE} {BLACK_BOX}")
     script, data = _file(name, "check"), options.data and _file(options.data, "--data")
     refusals.require_watchable(script)
     if options.unit and not data:

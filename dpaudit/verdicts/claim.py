@@ -18,7 +18,7 @@ from dpaudit.results.schema import ClaimSummary, Upper
 class Levels(Settings):
     """The delta of every epsilon, the bounds' confidence, and the verdict's significance."""
 
-    delta: float = Field(1e-5, gt=0, lt=1, description="the delta of every epsilon")
+    delta: float = Field(1e-5, ge=0, lt=1, description="the delta of every epsilon")
     confidence: float = Field(0.95, ge=0.5, lt=1, description="of the lower bounds")
     false_alarm: float = Field(
         0.001, gt=0, le=0.5, description="of the verdict: the chance of accusing correct code"
@@ -34,11 +34,15 @@ class Claim:
     noise_ratio: float = 1.0
     """The noise that trained the models over the noise claimed, where both are known."""
     gaussian_mu: float | None = None
-    """For one epsilon: the mu of the Gaussian mechanism that just meets it, and stands for it."""
+    """For one epsilon: the mu of the Gaussian mechanism that just meets it, if any does."""
     schedule: Schedule = ()
     """The run of Poisson DP-SGD that it asserts, if it asserts one."""
     accounting: accountants.Accounting | None = None
     """What dpaudit's accountants say of the claimed training, if the curve is theirs."""
+
+    @property
+    def is_pure(self) -> bool:
+        return self.summary.kind == "epsilon" and self.gaussian_mu is None
 
     def separation(self, copies: int = 1) -> float:
         """The Gaussian separation that it allows worlds which differ by `copies` records."""
@@ -50,7 +54,7 @@ class Claim:
     def of_epsilon(cls, epsilon: float, delta: float, noise_ratio: float = 1.0) -> "Claim":
         words = f"epsilon {epsilon:g} at delta {delta:g}"
         summary = ClaimSummary(kind="epsilon", epsilon=epsilon, description=words)
-        mu = GaussianProfile.meeting(epsilon, delta).mu
+        mu = GaussianProfile.meeting(epsilon, delta).mu if delta else None
         return cls(summary, TradeoffCurve.from_epsilon(epsilon, delta), noise_ratio, mu)
 
     @classmethod
@@ -102,6 +106,8 @@ class ClaimSettings(Levels):
                 f"{missing[0]}: a claim of DP-SGD needs sample_rate and steps, with either "
                 "noise_multiplier or epsilon."
             )
+        if self.delta == 0 and not missing:
+            raise ValueError(accountants.NEVER_PURE)
         if self.epsilon == 0 and not missing:
             raise ValueError("epsilon: no amount of noise gives DP-SGD an epsilon of 0.")
         return self

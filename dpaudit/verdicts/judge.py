@@ -117,11 +117,7 @@ def judge(
         ruling = _rule([], [evidence.no_bound]) if claim else ruling
     elif claim is not None:
         ratio = (measured and measured.detectable_ratio) or 0.0
-        power = (
-            Power(ratio, ratio)
-            if measured or not tests
-            else tests[0].power(claim, levels.false_alarm)
-        )
+        power = Power(ratio, ratio) if measured or not tests else tests[0].power(claim, levels)
         refutations = [*_proofs(evidence), *(test.cause for test in rejecting[:1])]
         doubts = [
             *_doubts(evidence),
@@ -137,7 +133,11 @@ def judge(
     if noise:
         value, interval = noise.value, noise.interval(1 - levels.confidence)
     warnings = [*evidence.warnings, *evidence.upper.warnings]
-    attainable, curve, condition = None, None, _gaussian_condition(evidence, claim, shown)
+    attainable, curve, condition = (
+        None,
+        None,
+        _gaussian_condition(evidence, claim, shown, levels.delta),
+    )
     claimed = claim.accounting if claim else None
     if isinstance(shown, AttackTest):
         if not evidence.no_bound:
@@ -195,10 +195,14 @@ def judge(
     return _with_scores(outcome, shown, curve)
 
 
-def _gaussian_condition(evidence: Evidence, claim: Claim | None, shown: Test | None) -> str:
+def _gaussian_condition(
+    evidence: Evidence, claim: Claim | None, shown: Test | None, delta: float
+) -> str:
     """When `epsilon_gaussian` is a bound, with whatever speaks against that here."""
     if evidence.gaussian_condition == NOT_GAUSSIAN:
         return NOT_GAUSSIAN
+    if delta == 0:
+        return f"{GAUSSIAN_CONDITION}; no Gaussian curve has a finite epsilon at delta 0"
     accounting = claim.accounting if claim else evidence.accounting
     if accounting and accounting.is_amplified:
         return f"{GAUSSIAN_CONDITION}; the claim's is not, because of its sampling"

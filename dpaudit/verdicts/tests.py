@@ -8,11 +8,17 @@ import numpy as np
 
 from dpaudit.accountants import Accounting
 from dpaudit.core.terms import Terms
-from dpaudit.estimators import attainable, auc, one_run
+from dpaudit.estimators import attainable, auc, one_run, pure, shape
 from dpaudit.estimators.samples import Sample
 from dpaudit.results.schema import GaugeSummary
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import Claim, Levels
+
+_EVEN_ODDS = 0.5  # At this level a lower bound is a cautious estimate.
+
+
+def _finite(noise_ratio: float) -> float:
+    return noise_ratio if math.isfinite(noise_ratio) else 0.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Test(ABC):
     def _own_p_value(self, claim: Claim) -> float: ...
 
     @abstractmethod
-    def power(self, claim: Claim, false_alarm: float) -> Power: ...
+    def power(self, claim: Claim, levels: Levels) -> Power: ...
 
     @property
     @abstractmethod
@@ -106,16 +112,30 @@ class AttackTest(Test):
     def _own_p_value(self, claim: Claim) -> float:
         return self.sample.p_value(self.sample.tested(claim.curve))
 
-    def power(self, claim: Claim, false_alarm: float) -> Power:
+    def power(self, claim: Claim, levels: Levels) -> Power:
+        """For one epsilon, the noise need not be Gaussian: unless the scores look so."""
+        significance = self.weight * levels.false_alarm
+        powers = [] if claim.is_pure else [self._against_gaussian(claim, significance)]
+        is_open = claim.summary.kind == "epsilon" and math.isinf(self.design)
+        if is_open and (claim.is_pure or shape.rejects_gaussian(self.sample.ranking)):
+            powers.append(self._against_pure(claim, levels.delta, significance))
+        return max(powers, key=lambda power: power.noise_ratio, default=Power(0.0, 0.0))
+
+    def _against_pure(self, claim: Claim, delta: float, significance: float) -> Power:
+        sample, copies = self.sample, getattr(self.sample, "copies", 1)
+        needed = pure.detectable_epsilon(sample, sample.tested(claim.curve), significance)
+        at_claim = sample.epsilon_lower(delta, _EVEN_ODDS) * _finite(claim.noise_ratio)
+        return Power.of(claim.summary.epsilon, at_claim, needed / copies)
+
+    def _against_gaussian(self, claim: Claim, significance: float) -> Power:
         sample = self.sample
         curve = sample.tested(claim.curve)
         allowed = claim.separation(getattr(sample, "copies", 1))
         # An AUC of 1 shows only that fewer than one pair is misordered.
         most = 1 - 0.5 / math.prod(sample.ranking.sizes)
         measured = auc.separation(max(0.5, min(sample.ranking.auc, most)))
-        at_claim = measured * claim.noise_ratio if math.isfinite(claim.noise_ratio) else 0.0
-        needed = sample.detectable_separation(curve, self.weight * false_alarm)
-        return Power.of(min(self.design, allowed), at_claim, needed)
+        needed = sample.detectable_separation(curve, significance)
+        return Power.of(min(self.design, allowed), measured * _finite(claim.noise_ratio), needed)
 
     def figures(self, levels: Levels) -> metrics.Figures:
         return metrics.of_scores(self.sample, levels, self.weight)
@@ -141,9 +161,13 @@ class GuessTest(Test):
     def _own_p_value(self, claim: Claim) -> float:
         return one_run.curve_p_value(self.guesses, claim.curve)
 
-    def power(self, claim: Claim, false_alarm: float) -> Power:
-        needed = one_run.detectable_separation(self.guesses, claim.curve, self.weight * false_alarm)
-        return Power.of(claim.separation(), one_run.separation(self.guesses), needed)
+    def power(self, claim: Claim, levels: Levels) -> Power:
+        found, significance = self.guesses, self.weight * levels.false_alarm
+        if claim.is_pure:
+            needed = pure.of_guesses(found, claim.curve, significance)
+            return Power.of(claim.summary.epsilon, one_run.steinke([found], 0, _EVEN_ODDS), needed)
+        needed = one_run.detectable_separation(found, claim.curve, significance)
+        return Power.of(claim.separation(), one_run.separation(found), needed)
 
     def figures(self, levels: Levels) -> metrics.Figures:
         return metrics.of_guesses(self.guesses, levels, self.weight)

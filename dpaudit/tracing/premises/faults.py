@@ -10,7 +10,10 @@ MARK = (
     "To settle it, mark the private data with dpaudit.private(...), or name their file with "
     "--data. All else is then taken to be public."
 )
-BLACK_BOX = "To test it as a black box, check its function: dpaudit check FILE.py:train."
+BLACK_BOX = (
+    "To test any noise as a black box, check a function of the data: dpaudit check "
+    "FILE.py:FUNCTION --data FILE --epsilon E."
+)
 OWN_PART = "Give each rank its own part of the data."
 POISSON = "Draw every batch by Poisson sampling, and train on the loader that does so."
 
