@@ -16,7 +16,7 @@ OPENING = """# API reference
 `python docs/reference.py` writes this page from the docstrings. `dpaudit COMMAND --help` lists each
 command's flags, and `dpaudit init NAME` a recipe's keys."""
 FUNCTIONS = (
-    "run plan init report account estimate check private plant strip audit_checkpoint "
+    "run plan init report account estimate check read_data private plant strip audit_checkpoint "
     "audit_membership"
 )
 SECTIONS = {

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dpaudit.api.plan import plan
     from dpaudit.api.plant import plant, strip
     from dpaudit.api.private import private
+    from dpaudit.api.read_data import read_data
     from dpaudit.api.report import report
     from dpaudit.api.run import run
     from dpaudit.api.test_accountant import test_accountant
@@ -37,6 +38,7 @@ __all__ = [
     "plan",
     "plant",
     "private",
+    "read_data",
     "report",
     "run",
     "strip",
@@ -60,6 +62,7 @@ _HOMES = {
     "plan": "api.plan",
     "plant": "api.plant",
     "private": "api.private",
+    "read_data": "api.read_data",
     "report": "api.report",
     "run": "api.run",
     "strip": "api.plant",

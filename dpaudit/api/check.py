@@ -1,6 +1,6 @@
 """`check`: audit the user's own training code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.randomness import global_state_kept
 from dpaudit.core.settings import flatten, parse
 from dpaudit.execution.options import Execution
+from dpaudit.readers.columns import Format
 from dpaudit.reports.display import (
     Result,
     present,
@@ -48,7 +49,16 @@ def check(
     strict: bool = False,
     arrays: bool = False,
     command: str | None = None,
-    data: Place | None = None,
+    data: Any = None,
+    neighbours: Place | Sequence[tuple[Any, Any]] | None = None,
+    bounds: str | Sequence[Any] | Mapping[Any, Any] | None = None,
+    adjacency: str | None = None,
+    min_records: int | None = None,
+    seconds: float | None = None,
+    show_data: bool = False,
+    header: bool | None = None,
+    decimal: str | None = None,
+    sheet: str | int | None = None,
     unit: str | None = None,
     processes: int | None = None,
     release: Sequence[Place] = (),
@@ -56,11 +66,12 @@ def check(
     accept: str | Sequence[str] = (),
     require: str | Sequence[str] = (),
 ) -> Result:
-    """Test whether training code has the privacy that is claimed for it.
+    """Test whether code has the privacy that is claimed for it.
 
     Args:
-        train: A function `train(model, dataset) -> model`, or its name as `"file.py:train"`, or
-            the path of a Python script. It runs in other processes, and changes no file.
+        train: The path of a Python script; a function `train(model, dataset) -> model`; or with
+            `data` or `neighbours`, any function of one data set. A function may be named as
+            `"file.py:name"`. It runs in other processes, and changes no file.
         arguments: The script's command-line arguments.
         records: How many records the function or the command expects.
         noise_multiplier, sample_rate, steps: The claim, as the parameters of DP-SGD.
@@ -70,7 +81,8 @@ def check(
         schedule: The learning rate's, for code that gets no paired runs: "constant", "linear" or
             "cosine".
         runs: Trainings for the main probe, of which more give more power. For a script, the
-            pairs of runs in which records are left out.
+            pairs of runs in which records are left out. For a function of data, a budget of runs in
+            place of `seconds`, with which one seed gives one result.
         timeout: Seconds for one training of a function, by default 120; or for which a script may
             make no progress, by default 1800.
         out: A folder for the runs and the report. Without it nothing is written.
@@ -83,7 +95,17 @@ def check(
             arrays. `records[name]` is [records, *parameters[name].shape], and holds the gradients.
         command: In place of `train`, a program that does the same through NPZ files, as
             `"PROGRAM {parameters} {records} {weights}"`. It is run with no shell.
-        data: The file of private records that a script reads, if it does not call `private`.
+        data: The file of private records that a script reads, if it does not call `private`. For a
+            function, records to search for neighbours from: a file, a data frame, an array, a list,
+            or a tuple or dict of those.
+        neighbours: In place of that search, a list of pairs of data sets, or its `"file.py:name"`.
+        bounds: The values that the claim covers: `(low, high)` for all numbers, or by column, as
+            `{"age": (0, 120), "sex": ["F", "M"]}`.
+        adjacency: "add-remove", which is the default, or "replace-one".
+        min_records: The size of the smallest data set that the claim covers.
+        seconds: The time for the search and its test, by default 45.
+        show_data: Let the witness hold values from your data.
+        header, decimal, sheet: For a function's table, if it is ambiguous: see `read_data`.
         unit: The column of `data` that names each row's user. The claim is then about users.
         processes: Start a script in this many processes, as `torchrun --nproc_per_node` would.
         release: The files or folders that are published, of those that a script writes. By default
@@ -107,15 +129,39 @@ def check(
         Execution(workers, progress, "cpu", scheduler),
     )
     shared = {"runs": runs, "seed": seed, "timeout": timeout}
-    for_script = {"data": data, "release": [*release], "keep": keep, "stop_after": stop_after}
+    for_script = {"release": [*release], "keep": keep, "stop_after": stop_after}
     for_script |= {"unit": unit, "processes": processes}
     for_function = {"arrays": arrays, "command": command, "records": records, "schedule": schedule}
-    if train is None or callable(train) or plugins.is_plugin(str(train)):
-        if arguments or any(for_script.values()):
+    for_search = {"adjacency": adjacency, "min_records": min_records, "seconds": seconds}
+    form = Format(decimal, header, None if sheet is None else str(sheet))
+    is_function = callable(train) or plugins.is_plugin(str(train))
+    if (train is None or is_function) and (arguments or any(for_script.values())):
+        raise AuditError(
+            "check: only a script takes arguments after it, --unit, --processes, --release, "
+            "--keep or --stop-after."
+        )
+    if is_function and (data is not None or neighbours is not None):
+        if any(for_function.values()) or mechanism != "dp-sgd":
             raise AuditError(
-                "check: only a script takes arguments after it, --data, --unit, --processes, "
-                "--release, --keep or --stop-after."
+                "check: --records, --arrays, --command, --schedule and --mechanism are for a "
+                "training function, which takes no --data and no neighbours."
             )
+        from dpaudit.blackbox.searched import target as searched  # Pandas is slow to import.
+
+        code = train if callable(train) else str(train)
+        others = for_search | shared | {"show_data": show_data}
+        target = searched.of(code, data, neighbours, bounds, form, claimed, execution, **others)
+        return present(audit.conduct(train, target, claimed, policy, out, progress))
+    searching = (neighbours, bounds or None, show_data or None, *for_search.values())
+    if any(one is not None for one in searching) or form != Format():
+        raise AuditError(
+            "check: --neighbours, --bounds, --adjacency, --min-records, --seconds, --show-data, "
+            "--header, --decimal and --sheet are for a function of data, as in FILE.py:FUNCTION "
+            "--data FILE."
+        )
+    if train is None or is_function:
+        if data is not None:
+            raise AuditError("check: --data needs a script, or FILE.py:FUNCTION.")
         options = crafted.Options.of(**for_function, mechanism=mechanism, **shared)
         if not (train is None or callable(train) or arrays):
             refusals.require_watchable(Path(str(train).rpartition(":")[0]))
@@ -126,5 +172,5 @@ def check(
             "check: --records, --arrays, --command, --schedule and --mechanism are for a function, "
             "as in FILE.py:train."
         )
-    asked = parse(script.Options, dict(flatten(for_script | shared)))
+    asked = parse(script.Options, dict(flatten(for_script | shared | {"data": data})))
     return present(script.conduct(str(train), arguments, claimed, asked, policy, out, execution))

@@ -33,7 +33,7 @@ def conduct(
 ) -> Audit:
     """Play against the code, and keep its runs in `out`, if given, as they finish."""
     settings = dict(flatten(claimed.model_dump() | target.settings))
-    settings = {key: value for key, value in settings.items() if value is not False}
+    settings = {key: value for key, value in settings.items() if value is not False and value != []}
     identity = {"check": target.name, "arguments": [], **settings}
     identity |= {"fingerprint": target.fingerprint}
     origin = Provenance(

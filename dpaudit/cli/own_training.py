@@ -15,7 +15,7 @@ def check(
         str | None,
         Argument(
             metavar="FILE.py:FUNCTION|SCRIPT.py",
-            help="train(model, dataset) -> model, or a PyTorch script.",
+            help="A script; train(model, dataset); or with --data, any function of data.",
         ),
     ] = None,
     arguments: Annotated[
@@ -36,7 +36,7 @@ def check(
     delta: options.Delta = 1e-5,
     mechanism: Annotated[str, Option(help="dp-sgd, or zeroth-order.")] = "dp-sgd",
     runs: Annotated[
-        int | None, Option(help="Trainings for the main probe. More give more power.")
+        int | None, Option(help="Runs for the main probe, or in place of --seconds.")
     ] = None,
     confidence: options.Confidence = 0.95,
     false_alarm: options.FalseAlarm = 0.001,
@@ -49,8 +49,30 @@ def check(
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Let a finding fail the check.")] = False,
     data: Annotated[
-        Path | None, Option(help="The file of private records that a script reads.")
+        Path | None, Option(help="The records that a script reads, or that a function takes.")
     ] = None,
+    neighbours: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="In place of --data: a list of pairs.")
+    ] = None,
+    bounds: Annotated[
+        list[str] | None,
+        Option(metavar="[NAME=]LOW:HIGH", help="What the claim covers, or NAME=A,B,C. Repeat it."),
+    ] = None,
+    adjacency: Annotated[
+        str | None, Option(help="For a function of data: add-remove, or replace-one.")
+    ] = None,
+    min_records: Annotated[
+        int | None, Option(help="The smallest data set that the claim covers.")
+    ] = None,
+    seconds: Annotated[
+        float | None, Option(help="The time for a function of data, by default 45.")
+    ] = None,
+    show_data: Annotated[
+        bool, Option("--show-data", help="Let the witness hold values from your data.")
+    ] = False,
+    header: options.Header = None,
+    decimal: options.Decimal = None,
+    sheet: options.Sheet = None,
     unit: Annotated[
         str | None,
         Option(metavar="COLUMN", help="Each row's user in --data. The claim is then about users."),
@@ -78,7 +100,7 @@ def check(
     scheduler: options.Scheduler = None,
     as_json: options.Json = False,
 ) -> None:
-    """Audit your own training script, function or command.
+    """Audit your own script or command, or any function of data.
 
     The code runs several times, and changes none of your files.
     """
@@ -107,6 +129,15 @@ def check(
         stop_after=stop_after,
         strict=strict,
         data=data,
+        neighbours=neighbours,
+        bounds=bounds,
+        adjacency=adjacency,
+        min_records=min_records,
+        seconds=seconds,
+        show_data=show_data,
+        header=header,
+        decimal=decimal,
+        sheet=sheet,
         unit=unit,
         processes=processes,
         schedule=schedule,

@@ -46,14 +46,17 @@ def user_code(what: str) -> Iterator[None]:
         raise UserCodeError(f"{what} failed:\n{''.join(lines).rstrip()}") from error
 
 
-def load(reference: str, key: str) -> Any:
-    """The object that `reference` names. `key` is the setting to blame in an error."""
+def load(reference: str, key: str, afresh: bool = False) -> Any:
+    """The object that `reference` names. `key` is the setting to blame in an error.
+
+    A file is run once, unless it is to be loaded `afresh`.
+    """
     file, _, name = reference.rpartition(":")
     path = Path(file).resolve()
     if not path.is_file():
         raise AuditError(f"{key}: there is no file {file!r}.")
     with user_code(f"{key}: importing {file}"):
-        module = _import(path)
+        module = _import(path, afresh)
     if not hasattr(module, name):
         names = [n for n, value in vars(module).items() if callable(value) and n[0] != "_"]
         raise AuditError(f"{key}: {file} defines no {name!r}. {suggestion(name, names)}")
@@ -69,10 +72,10 @@ def reference_to(value: Any) -> str | None:
     return None
 
 
-def _import(path: Path) -> ModuleType:
+def _import(path: Path, afresh: bool) -> ModuleType:
     source = path.read_bytes()
     name = f"{_PREFIX}{hashlib.sha256(bytes(path) + source).hexdigest()[:16]}"
-    if name in sys.modules:
+    if name in sys.modules and not afresh:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

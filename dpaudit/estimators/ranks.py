@@ -53,6 +53,11 @@ class Ranking:
         below, tied = self.placements
         return float(below.sum() + tied.sum() / 2) / math.prod(self.sizes)
 
+    def as_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Both worlds' scores in one array, and whether each is a member's."""
+        scores = np.concatenate([self.members, self.non_members])
+        return scores, np.repeat([True, False], self.sizes)
+
     def threshold(self, rank: int) -> float:
         """The non-member score that has `rank` others before it, from the top."""
         return float(self.non_members[-1 - rank])

@@ -83,6 +83,11 @@ class Cluster(Executor):
     def restart(self) -> None:
         self.generation += 1
 
+    @property
+    def width(self) -> int:
+        with self._connected():
+            return max(1, sum(self.client.nthreads().values()))
+
     def most_on_one_machine(self) -> int:
         threads: collections.Counter[str] = collections.Counter()
         with self._connected():

@@ -36,6 +36,11 @@ class Executor(ABC):
     def restart(self) -> None:
         """Give later calls new processes."""
 
+    @property
+    def width(self) -> int:
+        """How many calls it makes at once."""
+        return 1
+
     def most_on_one_machine(self) -> int:
         """How many of its calls may share one machine's GPU."""
         return 1

@@ -138,6 +138,10 @@ class Sandbox(Executor):
         self.environment = environment or (ONE_THREAD if size > 1 else {})
         self.workers: dict[int, Worker] = {}
 
+    @property
+    def width(self) -> int:
+        return self.size
+
     def restart(self) -> None:
         while self.workers:
             self.workers.popitem()[1].stop()

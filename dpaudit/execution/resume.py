@@ -1,20 +1,23 @@
 """The resume loop: take each job's result from the store, or else run the job and store it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from dpaudit.execution.executor import Executor
+from dpaudit.execution.executor import Executor, Failure
 from dpaudit.execution.progress import progress
 
 Arrays = dict[str, np.ndarray]
 
 
 class Call(ABC):
-    """A job whose result is a block of arrays, stored under `name`."""
+    """A job whose result is a block of arrays, stored under `name`.
+
+    Those whose names begin with an underscore are private, and are not stored.
+    """
 
     @property
     @abstractmethod
@@ -85,6 +88,18 @@ class Runner:
 
     def run(self, calls: Sequence[Call], label: str = "") -> list[Arrays]:
         """The calls' results, in order. With a `label`, progress is shown under it."""
+        return self._resumed(calls, label, self.executor.require)
+
+    def attempt(self, calls: Sequence[Call], label: str, timeout: float) -> list[Arrays | Failure]:
+        """The same, with a `Failure` for each call that raises, crashes or passes `timeout`."""
+        return self._resumed(calls, label, lambda missing: self.executor.map(missing, timeout))
+
+    def _resumed(
+        self,
+        calls: Sequence[Call],
+        label: str,
+        make: Callable[[list[Call]], Iterator[tuple[Any, Any]]],
+    ) -> list[Any]:
         found = {}
         for call in calls:
             stored = self.store.load_block(call.name)
@@ -96,8 +111,10 @@ class Runner:
         total = sum(call.trainings for call in calls)
         done = total - sum(call.trainings for call in missing)
         with progress(label, done, total, self.show_progress and bool(label)) as advance:
-            for call, result in self.executor.require(missing):
-                self.store.save_block(call.name, result)
+            for call, result in make(missing):
+                if not isinstance(result, Failure):
+                    public = {key: one for key, one in result.items() if key[0] != "_"}
+                    self.store.save_block(call.name, public)
                 self._made.add(call.name)
                 found[call.name] = result
                 advance(call.trainings)

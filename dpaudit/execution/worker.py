@@ -22,13 +22,13 @@ import psutil
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
-from dpaudit.execution.executor import Failure, Prepare
+from dpaudit.execution.executor import Failure
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 _ISOLATED = b"isolated"  # Pickle ignores what follows its end.
 
 
-def pickled(prepare: Prepare) -> bytes:
+def pickled(prepare: Any) -> bytes:
     try:
         return cloudpickle.dumps(prepare) + _ISOLATED * isinstance(prepare, isolation.Isolated)
     except Exception as error:

@@ -1,7 +1,7 @@
 """A table from a file in any format that dpaudit reads."""
 
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from dpaudit.readers import files, json_tables, text
 from dpaudit.readers.columns import Format, Table
@@ -10,9 +10,9 @@ from dpaudit.readers.files import MOST_CELLS, require_at_most
 
 def read_table(path: Path, most_rows: int, form: Format) -> Table:
     """Parquet, xlsx, JSON, JSON Lines or delimited text."""
+    if (frame := read_parquet(path, most_rows)) is not None:
+        return Table.of_frame(path, frame)
     with files.opened(path) as file:
-        if files.starts_with(file, b"PAR1"):
-            return _parquet(file, path, most_rows)
         if files.starts_with(file, b"PK\x03\x04"):
             from dpaudit.readers import workbooks  # Openpyxl is slow to import.
 
@@ -25,7 +25,13 @@ def read_table(path: Path, most_rows: int, form: Format) -> Table:
     return table
 
 
-def _parquet(file: IO[bytes], path: Path, most_rows: int) -> Table:
+def read_parquet(path: Path, most_rows: int) -> Any:
+    """The file as a data frame, or None if it is not Parquet."""
+    with files.opened(path) as file:
+        return _parquet(file, path, most_rows) if files.starts_with(file, b"PAR1") else None
+
+
+def _parquet(file: IO[bytes], path: Path, most_rows: int) -> Any:
     import pyarrow.parquet
 
     sizes = (source := pyarrow.parquet.ParquetFile(file)).metadata
@@ -35,4 +41,4 @@ def _parquet(file: IO[bytes], path: Path, most_rows: int) -> Table:
     require_at_most(path, cells, MOST_CELLS // 2, "cells")
     require_at_most(path, sum(g.total_byte_size for g in groups), files.MOST_BYTES, "bytes")
     frame = source.read().to_pandas()
-    return Table.of_frame(path, frame.reset_index() if any(frame.index.names) else frame)
+    return frame.reset_index() if any(frame.index.names) else frame

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dpaudit.reports import wording
-from dpaudit.results.schema import Collection, Outcome, Search
+from dpaudit.results.schema import BLACK_BOX, Collection, Outcome, Search
 
 _OBSERVERS = {
     "final-model": "sees only the final weights",
@@ -43,6 +43,18 @@ def _of_outcome(result: Outcome) -> Scope:
                 f"An attack that {observer}.",
             ],
             ["Any other implementation of this mechanism, such as a training script.", _STRONGER],
+        )
+    if result.threat_model == BLACK_BOX:
+        pairs = (
+            "the given pairs" if result.adjacency == "given" else "the pairs that a search tried"
+        )
+        return Scope(
+            [f"Whatever the function returns or raises, on {pairs}."],
+            [
+                "Other pairs, events too rare for these runs, and stronger attacks than this one.",
+                "Its running time, what it prints or writes, and the last bits of its floats.",
+                _BEFORE,
+            ],
         )
     if result.method == "paired-runs":
         is_marked = result.premises["preprocessing"] != "not-checked"

@@ -4,8 +4,11 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from dpaudit.core.errors import clipped
 from dpaudit.reports import rows, wording
 from dpaudit.results.schema import Collection, Outcome
+
+_LONGEST_LISTING = 3000
 
 
 def paragraph(words: str) -> str:
@@ -36,10 +39,21 @@ def compared(comparisons: Iterable[rows.Comparison]) -> str:
     return table([("", "Claimed", "Measured", ""), *cells], right=())
 
 
+def _listing(code: str) -> str:
+    if len(code) > _LONGEST_LISTING:
+        return "    Run witness.py from the result's folder, or result.witness.code."
+    return textwrap.indent(code.rstrip(), "    ")
+
+
 def summary(result: Outcome | Collection) -> str:
     parts = [wording.title(result), paragraph(wording.explanation(result))]
     if isinstance(result, Outcome):
         parts += [compared(rows.comparisons(result)), paragraph(rows.significance(result))]
+        parts.append(
+            "\n".join(paragraph(f"{k}: {clipped(v, 400)}") for k, v in wording.witness(result))
+        )
+        if result.witness and result.verdict == "violated":
+            parts.append(f"To see it again:\n\n{_listing(result.witness.code)}")
         if result.premises:
             parts.append(table([rows.PREMISE_COLUMNS, *rows.premise_rows(result)], ()))
         if result.probes:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from dpaudit.core.rounding import down, up
 from dpaudit.results.schema import (
+    BLACK_BOX,
     DECLARED,
     POWERLESS,
     Collection,
@@ -25,6 +26,11 @@ ACCOUNTANT_NAMES = {
     "hidden_state": "hidden state (dpaudit's own)",
 }
 
+_FOR = {
+    "add-remove": " for adding or removing a record",
+    "replace-one": " for replacing a record",
+    "given": " for the given neighbours",
+}
 _ALSO_SEEN = {
     "known-directions": ", with their directions known,",
     "transcript": ", with every step seen,",
@@ -89,8 +95,45 @@ def _of_paired_runs(result: Outcome) -> str:
     return f"{result.cause} So {runs} {verb} {stated}."
 
 
+def _of_black_box(result: Outcome) -> str:
+    claim, proven = result.claim, _proven(result)
+    if result.witness is None:
+        return proven
+    if claim is None:
+        return f"{proven} A lower bound can expose leakage, but never shows that there is none."
+    stated, runs = f"{claim.description}{_FOR[result.adjacency or '']}", _models(result)
+    if result.verdict == "violated":
+        words = (
+            f"In {runs}, an event's frequencies on two neighbouring data sets differed by more "
+            f"than is possible under {stated}. If the claim were true, that would happen in at "
+            f"most {percent(result.false_alarm)} of audits."
+        )
+        return " ".join(filter(None, [words, proven, result.cause]))
+    words = f"The strongest event that the search found did not refute {stated}, in {runs}."
+    if result.verdict == "consistent":
+        words += " This is no proof of privacy: other data or other events may leak more."
+    return f"{words} {result.cause or _power(result)} {proven}"
+
+
+def witness(result: Outcome) -> list[tuple[str, str]]:
+    """The pair and the event behind a black-box bound, as headings with their words."""
+    if (found := result.witness) is None:
+        return []
+    first, second = (f"{share:.4g}" for share in found.frequencies)
+    return [
+        ("Neighbours", found.neighbours),
+        ("Event", found.event),
+        (
+            "Frequencies",
+            f"{first} on the first data set and {second} on the second, in {found.runs:,} runs each",
+        ),
+    ]
+
+
 def _of_outcome(result: Outcome) -> str:
     claim, proven = result.claim, _proven(result)
+    if result.threat_model == BLACK_BOX:
+        return _of_black_box(result)
     if result.no_bound:
         return f"The attack told members from non-members with an AUC of {result.auc:.3f}. {proven}"
     if result.method == "paired-runs":
@@ -178,6 +221,8 @@ def _proven(result: Outcome) -> str:
 
 def _models(result: Outcome) -> str:
     count = result.models
+    if result.threat_model == BLACK_BOX:
+        return f"{count:,} counted runs"
     return f"{count:,} models" if count > 1 else "one model"
 
 
@@ -188,8 +233,9 @@ def _power(result: Outcome) -> str:
     if result.noise_is_measured:
         return f"Paired runs measured the noise, and would detect {100 - share}% too little."
     condition = f", if {result.power_condition}" if result.power_condition else ""
+    what = "this function" if result.threat_model == BLACK_BOX else "training"
     return (
-        f"We estimate that it would catch training with only {share}% of the claimed noise, four "
+        f"We estimate that it would catch {what} with only {share}% of the claimed noise, four "
         f"times in five{condition}."
     )
 

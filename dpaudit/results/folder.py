@@ -20,7 +20,7 @@ DEFAULT_PARENT = Path("dpaudit-out")
 MANIFEST = "audit.json"
 _FIGURES = ("noise", "gap", "steps", "roc", "scores", "accuracy")
 _RESULTS = (
-    *("result.json", "scores.csv", "claim.csv", "recipe.toml", "report.html"),
+    *("result.json", "scores.csv", "claim.csv", "recipe.toml", "report.html", "witness.py"),
     *(f"{name}.{kind}" for name in _FIGURES for kind in ("png", "pdf")),
 )
 

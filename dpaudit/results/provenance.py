@@ -131,9 +131,8 @@ def flags(settings: Mapping[str, Any]) -> list[str]:
     """Keyword arguments as the words of a command line."""
     words = []
     for key, value in settings.items():
-        words.append(f"--{key.replace('_', '-')}")
-        if value is not True:
-            words.append(str(value))
+        for one in value if isinstance(value, list) else [value]:
+            words += [f"--{key.replace('_', '-')}", *[str(one)] * (one is not True)]
     return words
 
 

@@ -15,6 +15,9 @@ Status = Literal["holds", "fails", "unsettled", "not-checked"]
 Method = Literal["attack", "inspections", "paired-runs"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
+UNKNOWN_SHAPE = f"{GAUSSIAN_CONDITION}; this function's is not known to be"
+BLACK_BOX = "black-box"
+"""The threat model in which the attack sees whatever a function returns."""
 POWERLESS = "By our estimate it would have missed even a very large shortfall in noise."
 DECLARED = (
     "The upper bounds are those of the privacy event that the user's mechanism declares. They hold "
@@ -153,6 +156,23 @@ class ProbeSummary(Schema):
     failed: bool
 
 
+class Witness(Schema):
+    """Two neighbouring data sets, and the event whose frequencies on them give the lower bound."""
+
+    neighbours: str
+    """The two data sets, in words."""
+    first: str
+    """That data set, as the Python expression that `code` uses."""
+    second: str
+    event: str
+    """A Python expression of the function's `output`."""
+    runs: int
+    """The counted runs on each data set."""
+    frequencies: tuple[float, float]
+    code: str
+    """A program that measures them again."""
+
+
 class Estimate(Schema):
     """A further figure, which means nothing without its `condition`."""
 
@@ -220,6 +240,7 @@ class Outcome(Upper, Lower, _Headline):
     power_condition: str | None = None
     """What that estimate and `detectable_noise_ratio` take for granted."""
     gauge: GaugeSummary | None = None
+    witness: Witness | None = None
     inspections: list[Inspection] = []
     probes: list[ProbeSummary] = []
     estimates: dict[str, Estimate] = {}

@@ -157,6 +157,8 @@ def _point_folder(folder: Path, index: int) -> Path:
 
 
 def _save_point(point: Point, folder: Path) -> None:
+    if point.outcome.witness:
+        files.write(folder / "witness.py", point.outcome.witness.code)
     if point.outcome.auc is None:
         return
     columns = {"score": point.scores.ravel(), "member": point.member.ravel().astype(np.int8)}

@@ -130,9 +130,7 @@ def _of_guesses(one_run: OneRun, claimed: ClaimSettings) -> Evidence:
 
 
 def _of_counts(values: Sequence[int], claimed: ClaimSettings) -> Evidence:
-    counts = sources.confusion_matrix(values)
-    scores, member = sources.as_rows(counts.ranking)
-    test = AttackTest(counts, scores[:, None], member[:, None])
+    test = AttackTest.of_counts(sources.confusion_matrix(values))
     return _evidence(test, claimed, [_FIXED, _INDEPENDENT], [_FIXED, _INDEPENDENT])
 
 

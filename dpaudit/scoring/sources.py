@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators.counts import Counts
 from dpaudit.estimators.one_run import Guesses
@@ -73,7 +71,7 @@ class Source:
             raise AuditError(
                 f"estimate: {size:,} scores are over the limit of {reader.MOST_SCORES:,}."
             )
-        return reader.Scores(*as_rows(Ranking.of(members, non_members)))
+        return reader.Scores(*Ranking.of(members, non_members).as_rows())
 
 
 def _paths(world: Any) -> list[Path]:
@@ -91,12 +89,6 @@ def _is_path(value: Any) -> bool:
 def _with_stored_copies(scores: reader.Scores, path: Path) -> reader.Scores:
     copies = migration.copies_beside(path)
     return replace(scores, terms=replace(scores.terms, copies=copies)) if copies else scores
-
-
-def as_rows(ranking: Ranking) -> tuple[np.ndarray, np.ndarray]:
-    """Both worlds' scores in one array, and whether each is a member's."""
-    scores = np.concatenate([ranking.members, ranking.non_members])
-    return scores, np.repeat([True, False], ranking.sizes)
 
 
 def confusion_matrix(values: Sequence[int]) -> Counts:

@@ -18,6 +18,7 @@ from dpaudit.results.schema import (
     Status,
     Stop,
     Upper,
+    Witness,
 )
 from dpaudit.verdicts.tests import Test
 
@@ -117,6 +118,7 @@ class Evidence:
     estimates: Mapping[str, Estimate] = field(default_factory=dict)
     accuracy: Accuracy | None = None
     trajectory: Sequence[Stop] = ()
+    witness: Witness | None = None
 
     def __post_init__(self) -> None:
         if math.fsum(test.weight for test in self.tests) > 1 + 1e-12:

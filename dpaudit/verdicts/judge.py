@@ -182,6 +182,7 @@ def judge(
         noise_is_measured=measured is not None,
         power_condition=evidence.condition,
         gauge=next(filter(None, gauges), None),
+        witness=None if evidence.no_bound else evidence.witness,
         inspections=[premise.inspection for premise in evidence.premises],
         probes=[_probe(test, p, test in rejecting) for test, p in p_values.items() if test.name],
         estimates={**evidence.estimates, **figures.estimates},
@@ -199,8 +200,8 @@ def _gaussian_condition(
     evidence: Evidence, claim: Claim | None, shown: Test | None, delta: float
 ) -> str:
     """When `epsilon_gaussian` is a bound, with whatever speaks against that here."""
-    if evidence.gaussian_condition == NOT_GAUSSIAN:
-        return NOT_GAUSSIAN
+    if evidence.gaussian_condition != GAUSSIAN_CONDITION:
+        return evidence.gaussian_condition
     if delta == 0:
         return f"{GAUSSIAN_CONDITION}; no Gaussian curve has a finite epsilon at delta 0"
     accounting = claim.accounting if claim else evidence.accounting

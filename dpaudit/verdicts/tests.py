@@ -9,6 +9,7 @@ import numpy as np
 from dpaudit.accountants import Accounting
 from dpaudit.core.terms import Terms
 from dpaudit.estimators import attainable, auc, one_run, pure, shape
+from dpaudit.estimators.counts import Counts
 from dpaudit.estimators.samples import Sample
 from dpaudit.results.schema import GaugeSummary
 from dpaudit.verdicts import metrics
@@ -93,6 +94,12 @@ class AttackTest(Test):
     The default leaves only the claim's own limit, for scores that have no design. Zero is for
     canaries whose strength cannot be told apart from a lack of noise.
     """
+
+    @classmethod
+    def of_counts(cls, counts: Counts, weight: float = 1.0) -> "AttackTest":
+        """With the guesses as scores of 0 and 1."""
+        scores, member = counts.ranking.as_rows()
+        return cls(counts, scores[:, None], member[:, None], weight=weight)
 
     @property
     def runs(self) -> int:

@@ -102,7 +102,8 @@ def _probed(
     if options.records is None or claimed.claim is None:
         raise AuditError(
             "check: a function or a command needs --records, and a claim: --sample-rate and "
-            "--steps with --noise-multiplier or --epsilon, or else --epsilon alone."
+            "--steps with --noise-multiplier or --epsilon, or else --epsilon alone. For a function "
+            "of one data set, give --data."
         )
     suite = SUITES[options.mechanism](claimed, Setting(options.records, dense), options.runs)
     sizes = StepSizes.declared(options.schedule)
