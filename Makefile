@@ -9,7 +9,7 @@ demo: install
 
 install: $(VENV)/.for-users
 
-test: $(VENV)/.installed
+test: $(VENV)/.installed $(VENV)/libraries
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-unit: $(VENV)/.installed
@@ -34,6 +34,11 @@ gpu: $(VENV)/.installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: PyTorch sees no GPU.')"
 	$(BIN)/pytest -q -m cuda tests/contract/test_devices.py
 	$(BIN)/python benchmarks/gpu.py
+
+# The libraries that black-box checks are tried on. They need other versions than dpaudit's own.
+$(VENV)/libraries: reports/black-box-scorecard/libraries.txt | $(VENV)/.for-users
+	rm -rf $@
+	$(BIN)/pip install -q --no-deps --target $@ -r $<
 
 # Torch goes first and pinned, so that no other package chooses a build for it.
 $(VENV)/.for-users: pyproject.toml constraints.txt

@@ -8,6 +8,7 @@ where the full HTML report stays. The result, its summary and the main figures a
 import argparse
 import json
 import shutil
+import sys
 import time
 import tomllib
 from pathlib import Path
@@ -52,6 +53,37 @@ def scorecard(folder, names):
     save(plots.of_accountants(searches), folder / "gap.png")
 
 
+def black_boxes(folder, cases):
+    """Check each function. `make .venv/libraries` installs the libraries among them."""
+    sys.path.insert(0, str(Path(sys.prefix, "libraries")))
+    rows = []
+    for case in cases:
+        options, began = dict(case), time.monotonic()
+        name, private = options.pop("name"), options.pop("private")
+        published = options.pop("dp_sniper", None)
+        result = dpaudit.check(options.pop("function"), delta=0, progress=False, **options)
+        seconds, witness = round(time.monotonic() - began), result.witness
+        row = {"name": name, "private": private, "claim": case.get("epsilon")}
+        row |= {"verdict": result.verdict, "epsilon_lower": result.epsilon_lower}
+        row |= {"dp_sniper": published, "runs": result.models, "seconds": seconds}
+        print(*row.values(), witness.neighbours, witness.event[:100], sep=" | ", flush=True)
+        rows.append(row | {"cause": result.cause, "witness": witness.model_dump()})
+    (folder / "result.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    shown = [row for row in rows if row["claim"] and row["dp_sniper"] is None]
+    axes = (figure := Figure((7.5, 7.5), layout="constrained")).subplots()
+    colours = {"violated": canvas.RED, "consistent": canvas.BLUE, "inconclusive": canvas.GREY}
+    for verdict, colour in colours.items():
+        found = {i: row for i, row in enumerate(shown) if row["verdict"] == verdict}
+        ratios = [row["epsilon_lower"] / row["claim"] for row in found.values()]
+        axes.barh(list(found), ratios, color=colour, label=verdict.capitalize())
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_yticks(range(len(shown)), [row["name"] for row in shown])
+    axes.set(xlabel="Lower bound at the verdict, over the claimed epsilon")
+    axes.set_ylim(len(shown) - 0.4, -0.6)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    save(figure, folder / "gap.png")
+
+
 def observers(points):
     """A row for each method, with a bar for each observer. Cases are named METHOD: OBSERVER."""
     found = {tuple(point.swept["case"].split(": ")): point for point in points}
@@ -83,6 +115,8 @@ def build(folder, redraw):
     began, out = time.monotonic(), Path("dpaudit-out/reports") / folder.name
     if "accountants" in (recipe := tomllib.loads((folder / "recipe.toml").read_text())):
         return scorecard(folder, recipe["accountants"])
+    if "check" in recipe:
+        return None if redraw else black_boxes(folder, recipe["check"])
     if redraw:
         stored = Collection.model_validate(files.read_json(folder / "result.json"))
         result = present(Audit(stored, list(map(Point.without_scores, stored.points))))

@@ -63,13 +63,22 @@ class Column:
     words: list[str]
     leaf: str | None = None
     """The last key, if the name is a path into nested JSON."""
+    kind: str = ""
+    """NumPy's letter for the type that its cells were written as, if they were of one."""
 
     @classmethod
     def of(cls, name: str, values: Any, decimal: str = ".") -> "Column":
         """From an array or series of numbers, booleans, text or a mixture."""
         if values.dtype.kind in "biuf":
             numbers = np.asarray(values, dtype=np.float64)
-            return cls(name, numbers, np.where(np.isnan(numbers), 0, -1).astype(np.int32), ["NaN"])
+            return cls(
+                name,
+                numbers,
+                np.where(np.isnan(numbers), 0, -1).astype(np.int32),
+                ["NaN"],
+                None,
+                values.dtype.kind,
+            )
         import pandas as pd
 
         codes, distinct = pd.factorize(values, use_na_sentinel=False)
@@ -88,7 +97,7 @@ class Column:
         if isinstance(values, pd.Series) and values.dtype.kind in "biuf":
             return cls.of(name, values.to_numpy(float, na_value=np.nan))
         if set(map(type, values)) <= {bool, float}:
-            return cls.of(name, np.array(values, np.float64))
+            return cls.of(name, np.array(values))
         texts = ["" if value is None or value is pd.NA else str(value) for value in values]
         return cls.of(name, np.array(texts, dtype=object))
 
@@ -104,6 +113,7 @@ class Column:
             np.concatenate(codes),
             [word for part in parts for word in part.words],
             parts[0].leaf,
+            kinds.pop() if len(kinds := {part.kind for part in parts}) == 1 else "",
         )
 
     def text(self, row: int) -> str:

@@ -11,7 +11,7 @@ from dpaudit.readers import cells, files, tables
 from dpaudit.readers.columns import Column, Format
 
 MOST_CELLS = 1_000_000
-_TRUTH = {"true": 1.0, "false": 0.0}
+_TRUTH = {"true": True, "false": False}
 
 
 def read(path: Path, form: Format) -> Any:
@@ -30,12 +30,14 @@ def _typed(column: Column) -> Any:
     """Whole numbers, real numbers with NaN for a gap, truth values, or else text."""
     words, is_word = [cells.tidy(word) for word in column.words], column.codes >= 0
     if not is_word.any():
-        is_whole = column.is_whole and np.abs(column.numbers).max() < 2**53
+        if column.kind == "b":
+            return column.numbers.astype(bool)
+        is_whole = column.kind != "f" and column.is_whole and np.abs(column.numbers).max() < 2**53
         return column.numbers.astype(np.int64) if is_whole else column.numbers
     if set(words) <= cells.MISSING and not is_word.all():
         return column.numbers
-    if is_word.all() and set(words) <= _TRUTH.keys():
-        return column.mapped(_TRUTH.__getitem__).astype(bool)
+    if is_word.all() and set(words) <= _TRUTH.keys() | cells.BLANK:
+        return [_TRUTH.get(words[code], math.nan) for code in column.codes]
     texts = [
         math.nan if tidy in cells.BLANK else w for w, tidy in zip(column.words, words, strict=True)
     ]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,7 @@ def read(content: bytes, path: Path, form: Format) -> Table:
 def _column(name: str, values: pd.Series, mark: str) -> Column:
     if values.dtype.kind == "f":
         column = Column.of(name, values)
-        return Column(name, column.numbers, column.codes, [""])  # Only an empty cell is NaN here.
+        return replace(column, words=[""])  # Only an empty cell is NaN here.
     return Column.of(name, values if values.dtype.kind in "biu" else values.fillna(""), mark)
 
 

@@ -125,7 +125,7 @@ def witness(result: Outcome) -> list[tuple[str, str]]:
         ("Event", found.event),
         (
             "Frequencies",
-            f"{first} on the first data set and {second} on the second, in {found.runs:,} runs each",
+            f"{first} on the first data set and {second} on the second, of {found.runs:,} each",
         ),
     ]
 
@@ -233,9 +233,13 @@ def _power(result: Outcome) -> str:
     if result.noise_is_measured:
         return f"Paired runs measured the noise, and would detect {100 - share}% too little."
     condition = f", if {result.power_condition}" if result.power_condition else ""
-    what = "this function" if result.threat_model == BLACK_BOX else "training"
+    if result.threat_model == BLACK_BOX:
+        return (
+            f"We estimate that it would refute the claim, four times in five, if the function had "
+            f"only {share}% of its present noise."
+        )
     return (
-        f"We estimate that it would catch {what} with only {share}% of the claimed noise, four "
+        f"We estimate that it would catch training with only {share}% of the claimed noise, four "
         f"times in five{condition}."
     )
 

@@ -260,7 +260,7 @@ def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
         words = "At this size, even a perfect attack could not have refuted the claim."
     if percent := math.floor(100 * power.noise_ratio):
         words = (
-            f"We estimate that it would catch training only if it had {percent}% of the claimed "
+            f"We estimate that it would catch the code only if it had {percent}% of the claimed "
             f"noise or less, and a verdict needs {LEAST_POWER:.0%}."
         )
     remedy = evidence.if_too_small if power.by_design < LEAST_POWER else evidence.if_too_weak

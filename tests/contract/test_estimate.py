@@ -117,3 +117,24 @@ def test_bare_one_run_counts():
 def test_bad_guesses_are_named(options, message):
     with pytest.raises(AuditError, match=message):
         dpaudit.estimate(**{"one_run": True} | options)
+
+
+@pytest.mark.parametrize("delta", [0, 1e-5])
+def test_laplace_scores_support_their_epsilon_and_half_the_noise_refutes_it(delta):
+    def judged(shift):
+        noise = np.random.default_rng(0).laplace(size=(2, 20_000))
+        return dpaudit.estimate(noise[0] + shift, noise[1], delta, epsilon=1.0)
+
+    correct = judged(1)
+    assert correct.verdict == "consistent" and not correct.epsilon_gaussian_applies
+    assert judged(2).verdict == judged(1 / correct.detectable_noise_ratio).verdict == "violated"
+    assert judged(0.1).verdict == "inconclusive"
+    counts = (500_000, 500_000, 183_940, 816_060)  # Those of Laplace noise, at its best threshold.
+    assert dpaudit.estimate(counts=counts, delta=delta, epsilon=1.0).verdict == "consistent"
+
+
+def test_gaussian_noise_is_never_pure():
+    claim = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 10, "delta": 0}
+    for function in (dpaudit.account, lambda **claim: dpaudit.estimate([1], [0], **claim)):
+        with pytest.raises(dpaudit.AuditError, match="no finite epsilon at delta 0"):
+            function(**claim)

@@ -101,6 +101,14 @@ def test_a_check_on_a_cluster(dask):
     assert results[0] is None and isinstance(results[60], Failure)
 
 
+def test_a_function_of_data_on_a_cluster(dask):
+    code = f"{ROOT}/examples/mechanisms.py:"
+    options = {"neighbours": code + "TEN", "epsilon": 0.7, "runs": 40_000, "progress": False}
+    remote = dpaudit.check(code + "sparse_vector_5", scheduler=dask[0], **options)
+    local = dpaudit.check(code + "sparse_vector_5", workers=1, **options)
+    assert remote.verdict == "violated" and remote.witness == local.witness
+
+
 def test_an_unreachable_scheduler_is_named(audit, monkeypatch):
     monkeypatch.setattr(clusters, "_CONNECT_SECONDS", 1)
     with socket.socket() as ours:

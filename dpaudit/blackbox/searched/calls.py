@@ -22,6 +22,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.execution.resume import Arrays, Call
 
 _HELD_BYTES = 100_000_000  # Of the outputs of one pilot, as they would be pickled.
+_STANDS_OUT = 4  # Times the usual difference between two runs on the same data.
 _TIMES = ("seconds", "each", "each_counted")
 
 
@@ -56,10 +57,13 @@ class _Job(Call):
     @abstractmethod
     def run(self, player: Player) -> dict[str, Any]: ...
 
-    def order(self, player: Player, couples: int, afresh: bool = False) -> list[bool]:
-        """Seed the function for this job alone, and say how each couple of runs begins."""
+    def order(self, player: Player, couples: int, load: int | None = None) -> list[bool]:
+        """Seed the function for this job alone, and say how each couple of runs begins.
+
+        With the number of a `load`, the function is first loaded afresh.
+        """
         player.warm_up(self.pair)
-        rng = player.seed(tuple(self.name.encode()), afresh)
+        rng = player.seed((load or 0, *self.name.encode()), afresh=load is not None)
         return (rng.random(couples) < 0.5).tolist()
 
     def repeats(self, stored: Arrays, fresh: Arrays) -> bool:
@@ -136,6 +140,7 @@ class Pilot(_Job):
 
     def run(self, player: Player) -> dict[str, Any]:
         order, worlds, outputs = self.order(player, self.couples), [], []
+        player.is_lazy = False
         began, most = time.monotonic(), self.trainings
         for world, output in player.outputs(self.pair, order):
             worlds.append(world)
@@ -149,20 +154,58 @@ class Pilot(_Job):
         event = events.learn(features, is_first, player.setup.delta)
         happens, began = _test_of(event.source, player), time.monotonic()
         tried = len(list(map(happens, outputs[:16])))
+        counted = each + (time.monotonic() - began) / tried
+        if sorted(event.hits) == [0, len(outputs) // 2]:  # Its couples will each get a fresh load.
+            began = time.monotonic()
+            list(player.outputs(self.pair, self.order(player, 1, load=1)))
+            counted = (time.monotonic() - began) / 2
         columns = features.columns.values()
         return {
             "couples": len(outputs) // 2,
             "hits": event.hits,
             "merit": event.merit,
             "each": each,
-            "each_counted": each + (time.monotonic() - began) / tried,
+            "each_counted": counted,
             "unread": ", ".join(features.unread),
             "is_constant": all(
                 _is_constant(one[w]) for one in columns for w in (is_first, ~is_first)
             ),
             "second_fails": _fails(features, outputs, ~is_first),
+            "has_lone_value": events.has_lone_value(features, is_first),
+            "holds_seed": features.holds_seed,
+            "is_lazy": player.is_lazy,
             "_event": event.source,  # It may hold a value from the data.
         }
+
+
+@dataclass(frozen=True)
+class Glance(_Job):
+    """Two couples of runs on each of many pairs, which show where the output moves the most."""
+
+    number: int
+    pairs: tuple[Pair, ...]
+    by_one_feature: bool
+
+    @property
+    def name(self) -> str:
+        return f"glance-{self.number}"
+
+    @property
+    def trainings(self) -> int:
+        return 4 * len(self.pairs)
+
+    def run(self, player: Player) -> dict[str, Any]:
+        self.order(player, 0)
+        outputs = [kept(one) for p in self.pairs for _, one in player.outputs(p, [True, True])]
+        columns = [*Features.of(outputs, player.names).columns.values(), np.zeros(len(outputs))]
+        matrix = np.array(columns)
+        matrix = np.concatenate([np.nan_to_num(matrix).clip(-1e150, 1e150), np.isnan(matrix)])
+        runs = matrix.reshape(len(matrix), len(self.pairs), 2, 2)  # By couple, then by data set.
+        noise = np.abs(runs[:, :, 0] - runs[:, :, 1]).mean(axis=(1, 2))[:, None]
+        moved = np.abs(runs[..., 0] - runs[..., 1]).min(axis=2)
+        sizes = np.minimum(moved / (noise + 1e-100), 1000)
+        sizes *= sizes > _STANDS_OUT
+        return {"sizes": sizes.max(axis=0) if self.by_one_feature else sizes.sum(axis=0)}
 
 
 def _is_constant(values: np.ndarray) -> bool:
@@ -197,8 +240,8 @@ class Count(_Job):
     attempt: int
     start: int
     couples: int
-    afresh: bool
-    """Whether the function is first loaded again."""
+    loads: int
+    """How often the function is loaded again: not at all, once, or for every couple."""
 
     @property
     def name(self) -> str:
@@ -213,8 +256,9 @@ class Count(_Job):
         return 2 * self.couples
 
     def run(self, player: Player) -> dict[str, Any]:
-        order, hits = self.order(player, self.couples, self.afresh), [0, 0]
-        happens = _test_of(self.event, player)
-        for is_first, output in player.outputs(self.pair, order):
-            hits[not is_first] += happens(output)
+        happens, hits = _test_of(self.event, player), [0, 0]
+        for load in range(parts := max(self.loads, 1)):
+            order = self.order(player, self.couples // parts, load if self.loads else None)
+            for is_first, output in player.outputs(self.pair, order):
+                hits[not is_first] += happens(output)
         return {"hits": hits}

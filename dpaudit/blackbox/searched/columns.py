@@ -18,7 +18,7 @@ from dpaudit.blackbox.searched.layout import Layout
 from dpaudit.blackbox.searched.source import literal
 from dpaudit.core.errors import AuditError
 
-_MOST_CLASSES = 10
+_MOST_CLASSES, _GRID = 10, 150
 _FAR = 1000.0
 _NEW_TEXT, _NEW_DATE = "a new value", "2200-01-01"
 
@@ -40,6 +40,8 @@ class Column:
     """The values, if they are few."""
     odd: Mapping[str, str]
     """Further values, by what they are."""
+    grid: list[str]
+    """Many ordinary values, such as the round numbers at which bins tend to end."""
     lone: list[int]
     """The rows that stand out in it."""
     is_numeric: bool
@@ -116,7 +118,20 @@ def _of_numbers(
         unseen = [one for one in bound.values or [most + 1] if value(one) not in classes]
         odd = {"a new label": value(unseen[0])} | odd if unseen else odd
         lone = [int((values == values.value_counts().index[-1]).idxmax())]
-    return Column(name, typical, low, high, lowest, highest, value(0), classes, odd, lone, True)
+    margin = (most - least) / 4
+    start = bound.low if math.isfinite(bound.low) else max(least - margin, min(least, 0))
+    end = bound.high if math.isfinite(bound.high) else most + margin
+    grid = list(classes or dict.fromkeys(map(value, bound.values or _round_numbers(start, end))))
+    levels = typical, low, high, lowest, highest, value(0)
+    return Column(name, *levels, classes, odd, grid[:_GRID], lone, True)
+
+
+def _round_numbers(start: float, end: float) -> list[float]:
+    if not 1e-300 < end - start < 1e300:
+        return []
+    digit = math.floor(math.log10((end - start) / _GRID))
+    step = next(s for n in (1, 2, 5, 10, 20) if (end - start) / (s := n * 10.0**digit) < _GRID)
+    return [round(i * step, -digit) for i in range(math.ceil(start / step), int(end / step) + 1)]
 
 
 def _of_classes(
@@ -125,6 +140,14 @@ def _of_classes(
     texts = values.map(repr)
     first = {text: row for row, text in reversed(list(texts.items()))}
     rows = [first[text] for text, _ in Counter(texts).most_common()]
+    grid = [literal(values[row]) or f"rows[{row}][{place}]" for row in rows[: _GRID // 2]]
+    if not bound.values and str(kind) != "category":  # One record may hold much more than any does.
+        many = f"[row[{place}] for row in rows[:{_MOST_CLASSES * 3}]]"
+        if isinstance(values.iloc[0], str) and any(" " in text for text in grid):
+            grid += [f"' '.join([{text}] * 5)" for text in grid] + [f"' '.join(map(str, {many}))"]
+        elif (held := type(values.iloc[0])) in (list, tuple, set):
+            joined = f"[item for one in {many} for item in one]"
+            odd = {"very many items": f"{held.__name__}({joined} * 5)"} | odd
     rows = rows[: _MOST_CLASSES - 1] + rows[_MOST_CLASSES - 1 :][-1:]
     classes = tuple(literal(values[row]) or f"rows[{row}][{place}]" for row in rows)
     if bound.values or isinstance(kind, pd.CategoricalDtype):
@@ -138,4 +161,6 @@ def _of_classes(
     if unseen and (new := literal(unseen[0])):
         odd = {"a new category": new} | odd
     usual, rare = classes[0], classes[-1]
-    return Column(name, usual, usual, rare, usual, rare, usual, classes, odd, rows[-1:], False)
+    return Column(
+        name, usual, usual, rare, usual, rare, usual, classes, odd, grid, rows[-1:], False
+    )

@@ -83,18 +83,12 @@ class Attempt:
             )
             parts += -parts % budget.workers
         ends = np.unique(np.linspace(done, couples, parts + 1).astype(int)).tolist()
-        calls = [
-            Count(
-                trial.pair,
-                self.event,
-                trial.call.name,
-                self.number,
-                start,
-                end - start,
-                not done and i < _FRESH_LOADS,
-            )
-            for i, (start, end) in enumerate(itertools.pairwise(ends))
-        ]
+        calls = []
+        for index, (start, end) in enumerate(itertools.pairwise(ends)):
+            # An event that never erred may only have met a cache, or noise that is drawn once.
+            loads = end - start if trial.is_perfect else int(not done and index < _FRESH_LOADS)
+            place = self.number, start, end - start
+            calls.append(Count(trial.pair, self.event, trial.call.name, *place, loads))
         found = self.game.runner.run(
             calls, "Counting the event" if len(calls) > _FRESH_LOADS else ""
         )

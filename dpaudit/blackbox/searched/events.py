@@ -4,6 +4,7 @@ An event is a few conditions, each a range of one feature or of a learned score.
 greedily, by a cautious estimate of the epsilon that it shows. Nothing here is counted in a bound.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 from dpaudit.blackbox.searched.features import Features
 from dpaudit.blackbox.searched.source import roundest
 
-_MOST_FEATURES, _MOST_TERMS, _MOST_CONDITIONS = 24, 32, 5
+_MOST_FEATURES, _MOST_TERMS, _MOST_CONDITIONS = 24, 32, 8
 _CAUTION = 1.2  # In units of the square root of a count, whose deviation is a half.
 _FOR_RARITY, _FOR_A_SCORE = 0.2, 0.02
 _SIGNIFICANT = 3.8  # The deviations by which a further condition must sort the runs.
@@ -51,7 +52,8 @@ def learn(features: Features, is_first: np.ndarray, delta: float) -> Event:
     fitted, judged = (
         (slice(_MOST_FITTED), slice(None)) if is_ample else (slice(half), slice(half, None))
     )
-    for name, score in _scores(varying, features.truths, is_first, fitted):
+    terms = {name: one for name, one in varying.items() if name not in features.summaries}
+    for name, score in _scores(terms, features.truths, is_first, fitted):
         columns = {name: score} | dict(list(best.items())[:6])
         bins = {key: _Bins.of(one[judged]) for key, one in columns.items()}
         other = _grown(bins, features, is_first[judged], delta)
@@ -60,6 +62,20 @@ def learn(features: Features, is_first: np.ndarray, delta: float) -> Event:
             hits = round(other.hits[0] * scale), round(other.hits[1] * scale)
             found = Event(other.source, hits, other.merit)
     return found
+
+
+def has_lone_value(features: Features, is_first: np.ndarray) -> bool:
+    """Whether one data set alone repeats a value of a noisy feature, as a copied record would."""
+    for values in itertools.islice(features.columns.values(), 256):
+        distinct, codes, counts = np.unique(
+            values[:_MOST_FITTED], return_inverse=True, return_counts=True
+        )
+        firsts = np.bincount(codes, is_first[:_MOST_FITTED])
+        is_lone = (counts >= 3) & (firsts % counts == 0) & ~np.isnan(distinct)
+        # Among rounded values, many come twice by chance.
+        if is_lone.any() and (counts == 1).sum() > 20 * (counts > 1).sum():
+            return True
+    return False
 
 
 def _perfect(runs: int) -> tuple[tuple[int, int], ...]:
@@ -109,7 +125,9 @@ class _Bins:
         if (size := len(ascending)) > 64:
             tails = np.geomspace(4, size / 8, 16)
             ranks = np.concatenate([tails, np.linspace(0, size - 1, 33), size - 1 - tails])
-            marks = ascending[ranks.astype(int)]
+            distinct, counts = np.unique(ascending, return_counts=True)
+            atoms = distinct[counts > 2][np.argsort(-counts[counts > 2])[:12]]
+            marks = np.concatenate([ascending[ranks.astype(int)], atoms])
             # A cut goes on both sides of each mark, as it may be an atom.
             after = [np.searchsorted(ascending, marks, side) for side in ("left", "right")]
             starts = np.unique(np.concatenate([after[0][after[1] - after[0] > 1], after[1]]))

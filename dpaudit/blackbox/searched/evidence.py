@@ -13,7 +13,7 @@ from dpaudit.blackbox.searched import witness
 from dpaudit.blackbox.searched.budget import Budget
 from dpaudit.blackbox.searched.calls import Twin
 from dpaudit.blackbox.searched.counting import Attempt
-from dpaudit.blackbox.searched.neighbours import ORDINARY, Pair
+from dpaudit.blackbox.searched.neighbours import ORDINARY
 from dpaudit.blackbox.searched.options import Options
 from dpaudit.blackbox.searched.search import FEWEST_COUPLES, Search
 from dpaudit.blackbox.searched.subject import Subject
@@ -33,6 +33,10 @@ _SEEDED = (
     "Two processes drew the same noise: a generator is seeded on import, and whoever knows the "
     "seed can subtract the noise. The counted runs were seeded afresh."
 )
+_SEED_SHOWN = (
+    "The output holds a seed or a random generator. If the noise came from it, whoever sees the "
+    "output can subtract the noise."
+)
 _REPEATED = (
     "Two processes drew the same noise, even with every generator that dpaudit could reach seeded "
     "afresh. So the runs are not independent, and bound nothing. Draw each seed from secrets."
@@ -43,8 +47,8 @@ _UNEVEN = (
     "spend a budget. Make each call start afresh."
 )
 _ON_EMPTY = (
-    "On an empty data set the function raises or gives no number, which would give a lone record "
-    f"away. So only data sets of {ORDINARY} records or more were tried. If their size is public, "
+    "On an empty data set the function raises or gives no number, so it may take the size as "
+    f"public. Only data sets of {ORDINARY} records or more were tried. If their size is public, "
     "say --adjacency replace-one. If the claim is only for large ones, say --min-records N."
 )
 _TOO_WEAK = (
@@ -75,7 +79,7 @@ def evidence(
             search.failures.clear()
             crafted, doubts = dataclasses.replace(crafted, fewest=ORDINARY), [_ON_EMPTY]
     pairs = crafted.pairs() if crafted else subject.pairs()
-    search.run(pairs, crafted.variations if crafted else lambda pair: [])
+    search.run(pairs, crafted)
     if not search.attempts:
         raise UserCodeError(next(iter(search.failures.values())))
     shown = max(search.attempts, key=lambda attempt: attempt.epsilon_lower)
@@ -83,21 +87,22 @@ def evidence(
     found = _Found(search, shown, subject, options)
     # A pickled function brings its generator's state to every process, seeded or not.
     seeded = {"fixed-seed": _SEEDED} if code and _repeat(twins, "before") else {}
+    seeded = seeded or ({"fixed-seed": _SEED_SHOWN} if search.saw_seed else {})
     statuses: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
+    if seeded:
+        statuses["secret-noise"] = "fails" if _SEEDED in seeded.values() else "unsettled"
     is_even = all(attempt.is_even for attempt in search.attempts)
     return Evidence(
         [dataclasses.replace(shown.test, cause=found.cause())],
         BLACK_BOX,
         (options.adjacency or "add-remove") if crafted else "given",
-        [*_ASSUMPTIONS, found.effort(pairs)],
+        [*_ASSUMPTIONS, found.effort()],
         read=[subject.read] if subject.read else [],
         findings=list(seeded.values()),
         voiding=seeded,
-        statuses=(statuses | ({"secret-noise": "fails"} if seeded else {}))
-        if claimed.claim
-        else {},
+        statuses=statuses if claimed.claim else {},
         tested=("noise", "sensitivity", "other-updates", "preprocessing"),
-        powerless=" ".join([*doubts, *found.doubts(pairs)]) or None,
+        powerless=" ".join([*doubts, *found.doubts()]) or None,
         no_bound=_REPEATED if _repeat(twins, "after") else None if is_even else _UNEVEN,
         if_too_small="It needs more --seconds or more --workers."
         if not options.runs
@@ -132,20 +137,20 @@ class _Found:
     subject: Subject
     options: Options
 
-    def effort(self, pairs: list[Pair]) -> str:
+    def effort(self) -> str:
         search = self.search
         return (
             f"The search tried {len(search.numbers):,} pairs in {search.pilot_runs:,} pilot runs, "
             f"and tested {len(search.attempts)} of their events."
         )
 
-    def doubts(self, pairs: list[Pair]) -> Iterator[str]:
+    def doubts(self) -> Iterator[str]:
         search = self.search
         for pair, message in list(search.failures.items())[:1]:
             yield f"The function gave no output on one pair: {pair.description}. {message}"
-        if untried := sum(pair not in search.numbers for pair in pairs):
+        if search.is_cut_short:
             more = "--runs" if self.options.runs else "--seconds"
-            yield f"{untried} of the {len(pairs)} pairs were not tried. Give more {more}."
+            yield f"The budget did not allow every pair to be tried. Give more {more}."
         if search.unread:
             yield (
                 f"The output holds {listed(search.unread)}, which dpaudit did not read in full. "
@@ -181,5 +186,7 @@ class _Found:
             event=event,
             runs=runs,
             frequencies=(first / runs, second / runs),
-            code=witness.program(pair, event, runs, definitions, code),
+            code=witness.program(
+                pair, event, runs, definitions, code, bool(attempt.trial.found["is_lazy"])
+            ),
         )

@@ -5,11 +5,15 @@ import contextlib
 import datetime
 import decimal
 import enum
+import io
 import keyword
 import logging
 import numbers
+import os
 import random
+import re
 import types
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,31 +24,39 @@ import pandas as pd
 from dpaudit.blackbox.searched import source, tables
 from dpaudit.blackbox.searched.source import literal
 
-_DEEPEST, _MOST_PARTS, _MOST_FEATURES = 12, 20_000, 40_000
+_DEEPEST, _MOST_PARTS, _MOST_FEATURES = 40, 20_000, 40_000
 _MOST_ELEMENTS, _MOST_KEYS, _MOST_CELLS = 16_384, 2048, 20_000_000
 _SHORT = 32
 """Anything longer may be a sample of rows, whose order means nothing."""
 _NUMBERS = r"[float(n) for n in re.findall(r'-?\d+\.?\d*(?:[eE][-+]?\d+)?', {})]"
 _WORDS = r"re.findall(r'[^\W\d]+', {})"
 _PREDICTIONS = ("predict_proba", "decision_function", "predict", "transform")
+_GENERATORS = np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random
+_SEED = re.compile(r"""(?<![a-z])(seed|random_state)_?["'\]]*\s*[=:]\s*"?\d""", re.IGNORECASE)
 _NO_DATA = (
     *(type(None), type, types.ModuleType, types.BuiltinFunctionType, np.ufunc, np.dtype),
-    *(np.random.Generator, np.random.RandomState, random.Random, logging.Logger),
+    *(*_GENERATORS, logging.Logger),
 )
+_CONTAINERS = (int, float, str, list, tuple, dict, set, frozenset, BaseException)
 _CONVERSIONS: list[tuple[Any, str]] = [
-    (BaseException | enum.Enum | pd.Interval | pd.Period | np.datetime64, "str({})"),
+    (BaseException, "{}.args"),
+    (enum.Enum | uuid.UUID | os.PathLike | pd.Interval | pd.Period | np.datetime64, "str({})"),
     (bytes | bytearray, "{}.decode('latin1')"),
     (decimal.Decimal | numbers.Real, "float({})"),
     (numbers.Complex, "({0}.real, {0}.imag)"),
     (datetime.date, "pd.Timestamp({}).timestamp()"),
     (datetime.timedelta, "{}.total_seconds()"),
+    (io.StringIO | io.BytesIO, "{}.getvalue()"),
     (set | frozenset, "sorted({}, key=repr)"),
-    (pd.Index | collections.abc.MappingView | collections.deque | range, "list({})"),
+    (
+        pd.Index | collections.abc.MappingView | collections.deque | range,
+        "list({})",
+    ),
 ]
 _BY_METHOD = {
     "state_dict": "{}.state_dict()",
     "detach": "{}.detach().cpu().double().numpy()",
-    "toarray": "{}.toarray()",
+    "toarray": "({0}.toarray(), {0}.nnz, {0}.tocoo().row, {0}.tocoo().col)",
     "to_pandas": "{}.to_pandas()",
     "__array__": "np.asarray({})",
 }
@@ -60,9 +72,14 @@ class Features:
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     truths: set[str] = field(default_factory=set)
     """The features that are true or false."""
+    summaries: set[str] = field(default_factory=set)
+    """Those that add nothing to a sum of the others."""
     unread: list[str] = field(default_factory=list)
     """The kinds of thing in the outputs that were passed over, and could hold a leak."""
+    holds_seed: bool = False
+    """Whether they hold a generator, or a number that is called a seed."""
     _parts: int = 0
+    _seen: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, outputs: Sequence[Any], names: dict[str, Any]) -> "Features":
@@ -85,8 +102,17 @@ class Features:
 
     def _read(self, name: str, values: list[Any], rows: np.ndarray, depth: int) -> None:
         """`values` are those of the expression `name`, in the outputs `rows`."""
+        self.holds_seed |= isinstance(values[0], _GENERATORS) and not isinstance(
+            values[0], random.SystemRandom
+        )
+        if isinstance(values[0], int | np.integer | str) and not isinstance(values[0], bool):
+            self.holds_seed |= bool(_SEED.search(f"{name[-20:]}={values[0]}"[:10_000]))
         if all(value is values[0] for value in values) and not np.isscalar(values[0]):
             return  # One object is in all of them, and so tells nothing that its presence does not.
+        if not np.isscalar(values[0]) and values[0] is not None:
+            if (key := (hash(tuple(map(id, values))), hash(rows.tobytes()))) in self._seen:
+                return  # By another path, as from a child back to its parent.
+            self._seen[key] = values  # Held, so that no later object gets their ids.
         self._parts += 1
         if depth > _DEEPEST or self._parts > _MOST_PARTS:
             return self._pass_over("very many parts")
@@ -111,6 +137,11 @@ class Features:
         first, rest = values[0], (name, values, rows, depth)
         if isinstance(first, _NO_DATA) or first is pd.NA or first is pd.NaT:
             return None
+        if isinstance(first, _CONTAINERS) and any(getattr(one, "__dict__", 0) for one in values):
+            self._attributes(*rest)  # A subclass can carry more than its contents.
+        if isinstance(first, np.ma.MaskedArray):
+            self._converted("np.ma.getmaskarray({})", *rest)
+            return self._converted("np.asarray({})", *rest)
         if isinstance(first, int | float | np.bool_ | np.integer | np.floating):
             return self._numbers(name, rows, np.array(values, float))
         if isinstance(first, str):
@@ -145,7 +176,10 @@ class Features:
         for code in self._commonest(iter(codes.tolist()), 256):
             self._add(f"{name} == {literal(str(distinct[code]))}", rows, codes == code, True)
         self._add(f"len({name})", rows, list(map(len, values)))
-        if len(distinct) > 1 and "re.findall" not in name:
+        if len(distinct) > 1 and "re.findall" not in name and max(map(len, distinct)) > 1:
+            if values[0].lstrip()[:1] in ("{", "["):
+                with contextlib.suppress(ValueError):
+                    return self._converted("json.loads({})", name, values, rows, depth)
             for template in (_NUMBERS, _WORDS):
                 self._converted(template, name, values, rows, depth)
 
@@ -158,6 +192,10 @@ class Features:
             return self._converted("{}.tolist()", name, values, rows, depth)
         groups = _grouped([value.shape for value in values])
         self._add(f"{name}.size", rows, [value.size for value in values])
+        if len({value.dtype for value in values}) > 1:
+            self._converted("{}.dtype.name", name, values, rows, depth)
+        if len(groups) > 1:
+            self._converted("{}.shape", name, values, rows, depth)
         is_sample = values[0].ndim in (1, 2) and max(shape[:1] for shape in groups) > (_SHORT,)
         for shape, places in groups.items():
             stack = np.array([values[place] for place in places], float).reshape(len(places), -1)
@@ -168,6 +206,7 @@ class Features:
                 element = f"{name}[{', '.join(map(str, index)) or '()'}]"
                 self._numbers(element, rows[places], stack[:, flat])
             for summary in ("min", "max", "sum") if stack.shape[1] > 1 else ():
+                self.summaries.add(f"{name}.{summary}()")
                 self._numbers(f"{name}.{summary}()", rows[places], getattr(stack, summary)(1))
             if len(groups) > 1 and stack.size:
                 self._numbers(f"{name}.flat[-1]", rows[places], stack[:, -1])
@@ -176,13 +215,24 @@ class Features:
 
     def _frames(self, name: str, values: list[Any], rows: np.ndarray, depth: int) -> None:
         self._add(f"len({name})", rows, lengths := list(map(len, values)))
-        is_indexed = not isinstance(values[0].index, pd.RangeIndex)
-        if not name.startswith("pd.DataFrame("):  # Its cells are read already.
-            if is_indexed or max(lengths) <= _SHORT:
-                self._converted("{}.to_dict()", name, values, rows, depth)
-            elif isinstance(values[0], pd.Series):
-                return self._converted("{}.to_numpy()", name, values, rows, depth)
-        if isinstance(values[0], pd.Series):
+        is_series = isinstance(values[0], pd.Series)
+        if not name.startswith("pd.DataFrame("):  # Otherwise its cells are read already.
+            is_labelled = not all(isinstance(value.index, pd.RangeIndex) for value in values)
+            templates = [
+                "{}.attrs",
+                "str([axis.names for axis in {}.axes])",
+                "str({}.name)" if is_series else "str(list({}.dtypes))",
+            ]
+            templates += ["{}.index.to_numpy()"] * is_labelled
+            if max(lengths) <= _SHORT or (is_labelled and values[0].index.dtype.kind != "i"):
+                templates.append("{}.to_dict()")
+            elif is_series:
+                templates.append("{}.to_numpy()")
+            else:  # The first rows and the last show how they are sorted.
+                templates.append("{}.iloc[[0, -1]].to_numpy(object).tolist()" * (min(lengths) > 0))
+            for template in filter(None, templates):
+                self._converted(template, name, values, rows, depth)
+        if is_series:
             return None
         groups = _grouped([tuple(value.columns) for value in values])
         if len(groups) > 1:
@@ -201,7 +251,7 @@ class Features:
             return self._converted(template, name, values, rows, depth)
         if len(keys) > _MOST_KEYS:
             self._pass_over("a dict with very many keys")
-        if any(isinstance(key, float) for key in keys) or len(keys) > _MOST_KEYS:
+        if len(set(map(tuple, values))) > 1:  # Their order can tell too.
             self._converted("list({})", name, values, rows, depth)
         for key, _ in keys.most_common(_MOST_KEYS):
             has = self._present(f"{literal(key)} in {name}", rows, [key in one for one in values])
@@ -243,10 +293,15 @@ class Features:
             return self._converted("{}.__defaults__", name, values, rows, depth)
         if isinstance(first, types.MethodType):
             return self._converted("{}.__self__", name, values, rows, depth)
-        if not hasattr(first, "__dict__") or (hasattr(first, "__slots__") and not vars(first)):
+        if not hasattr(first, "__dict__"):
             if not has_predictions and first.__getstate__() is None:
                 raise TypeError
             return self._converted("{}.__getstate__()", name, values, rows, depth)
+        if any(getattr(kind, "__slots__", ()) for kind in type(first).__mro__):
+            self._converted("object.__getstate__({})[1]", name, values, rows, depth)
+        self._attributes(name, values, rows, depth)
+
+    def _attributes(self, name: str, values: list[Any], rows: np.ndarray, depth: int) -> None:
         for key in dict.fromkeys(key for value in values for key in vars(value)):
             has = self._present(f"{key!r} in vars({name})", rows, [key in vars(v) for v in values])
             is_plain = key.isidentifier() and not keyword.iskeyword(key)

@@ -13,6 +13,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.readers.data_sets import MOST_CELLS
 
 MOST_COLUMNS = 2000
+_ROWS = (list, tuple, np.ndarray)
 _FORMS = "a data frame, a series, an array, a list, or a tuple or dict of those with a row each"
 
 
@@ -55,6 +56,11 @@ def _of(data: Any, name: str, rows: str) -> Layout:
         build += f".reshape({', '.join(map(str, (-1, *data.shape[1:])))})"
         to_rows = f"{name}.reshape(-1, {width}).tolist()"
         return Layout(list(map(str, range(width))), [kind] * width, len(data), to_rows, build)
+    if isinstance(data, np.ndarray) and data.ndim == 1:  # Its records have named fields.
+        fields = list(data.dtype.names or ())
+        build = f"np.array([tuple(row) for row in {rows}], {name}.dtype)"
+        to_rows = f"[list(row) for row in {name}.tolist()]"
+        return Layout(fields, [data.dtype[one] for one in fields], len(data), to_rows, build)
     if isinstance(data, list):
         return _of_list(data, name, rows)
     if isinstance(data, tuple | Mapping) and data:
@@ -78,15 +84,17 @@ def _of_frame(frame: pd.DataFrame, name: str, rows: str) -> Layout:
 
 
 def _of_list(data: list[Any], name: str, rows: str) -> Layout:
-    frame, first = pd.DataFrame(data), next(iter(data), None)
+    first, is_sequence = next(iter(data), None), all(isinstance(row, _ROWS) for row in data)
+    is_ragged = is_sequence and len(set(map(len, data))) > 1
+    is_table = isinstance(first, dict) or (is_sequence and not is_ragged)
+    frame = pd.DataFrame(data) if is_table else pd.Series(data).to_frame()
     if isinstance(first, dict):
         keys = literal(list(frame.columns)) or f"list({name}[0])"
         to_rows = f"[[row.get(key) for key in {keys}] for row in {name}]"
         build = f"[dict(zip({keys}, row)) for row in {rows}]"
-    elif isinstance(first, list | tuple | np.ndarray):
-        if len({len(row) for row in data}) > 1:
-            raise AuditError("data: its rows differ in length. Give the pairs as neighbours.")
-        kind = {list: "list", tuple: "tuple", np.ndarray: "np.array"}.get(type(first), "tuple")
+    elif is_table and data:
+        kinds = {list: "list", tuple: "tuple", np.ndarray: "np.array"}
+        kind = kinds.get(type(data[0]), f"type({name}[0])._make")  # A named tuple.
         to_rows, build = f"[list(row) for row in {name}]", f"[{kind}(row) for row in {rows}]"
     else:
         to_rows, build = f"[[value] for value in {name}]", f"[row[0] for row in {rows}]"

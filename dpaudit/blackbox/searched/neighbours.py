@@ -9,8 +9,7 @@ from dpaudit.blackbox.searched.columns import Column
 Row = tuple[str, ...]
 ORDINARY = 100
 """The size of a data set that is not tiny."""
-_THRESHOLDS = (1, 2, 4, 9, 19, 49)  # One short of the sizes at which code tends to change its ways.
-_MOST_GROUPS = 16
+_MOST_GROUPS, _LONGEST_CHAIN, _COPIES = 16, 128, 60
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,18 @@ class Pair:
     is_outside: bool = False
     """Whether it has a value that the user's own data give no reason to expect."""
     made_of: tuple["_Base", "_Change"] | None = None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Many pairs that get only a glance each, to find the few that deserve a pilot."""
+
+    seen: list[Pair]
+    """The data sets to run on, which need not be neighbours."""
+    meant: list[Pair]
+    """The neighbours that each of those stands for."""
+    by_one_feature: bool
+    """Whether to look for a jump in one feature, and not for the most movement over all."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +84,14 @@ class Neighbours:
     def emptiness(self) -> Pair:
         return self._pair(self._copies([self._row("typical")], 0, ""), self._swap("typical", "low"))
 
+    def sweeps(self) -> Iterator[Sweep]:
+        high, typical = self._swap("highest", "lowest"), self._swap("typical", "high")
+        yield self._growing(False, typical)
+        yield self._growing(True, high)
+        yield from map(self._values, range(min(len(self.columns), _MOST_GROUPS)))
+        yield self._growing(False, high)
+        yield from (self._growing(True, change) for change in self._all_new())
+
     def variations(self, pair: Pair) -> list[Pair]:
         """The pair with its record at the other extreme of one column."""
         if pair.made_of is None or isinstance((change := pair.made_of[1]).record, str):
@@ -111,7 +130,10 @@ class Neighbours:
             if change.is_outside:
                 yield self._pair(self._opposed(change, ordinary), change)
         yield from (self._pair(self._opposed(change, smallest), change) for change in odd)
-        yield from self._thresholds(own)
+        for size in (1, 2, 4):
+            base = self._copies([self._row("typical")], self._shared(size), "of typical values")
+            yield self._pair(base, self._swap("high", "typical"))
+            yield self._pair(base, self._swap("typical", "high"))
 
     def _pair(self, base: _Base, change: _Change) -> Pair:
         def joined(row: Row | str) -> str:
@@ -237,18 +259,32 @@ class Neighbours:
         size += 0 if self.is_sized else -size % len(rows)
         return self._copies(rows, size, "that tie between low and high")
 
-    def _thresholds(self, own: _Base) -> Iterator[Pair]:
-        """A data set, or a class in it, that grows to a round size."""
-        typical = self._row("typical")
-        for size in _THRESHOLDS:
-            base = self._copies([typical], self._shared(size), "of typical values")
-            yield self._pair(base, self._swap("high", "typical"))
-            yield self._pair(base, self._swap("typical", "high"))
-            for change in self._all_new() if size < self.records - 1 else ():
-                assert not isinstance(change.record, str)
-                rows = f"{self._own(size).rows} + {self._copies([change.record], size, '').rows}"
-                base = _Base(rows, f"{own.words} and {size} of a new class")
-                yield self._pair(base, replace(change, words="a record of a new class"))
+    def _growing(self, from_own: bool, change: _Change) -> Sweep:
+        """Copies of a record join one by one, so that some count or sum may pass a threshold."""
+        pairs = []
+        for count in range(min(_LONGEST_CHAIN, self.records) if self.is_sized else _LONGEST_CHAIN):
+            others = self._copies([change.other], max(self._shared(0) - count, 0), "unlike it")
+            rest = self._own(count) if from_own else others
+            pairs.append(self._pair(self._joined(rest, change, count), change))
+        return Sweep(pairs, pairs, by_one_feature=True)
+
+    def _joined(self, base: _Base, change: _Change, count: int) -> _Base:
+        if not count:
+            return base
+        rows = f"{base.rows} + [{_written(change.record)}] * {count}".removeprefix("[] + ")
+        return _Base(rows, f"{count} like it" + f" and {base.words}" * (base.rows != "[]"))
+
+    def _values(self, place: int) -> Sweep:
+        """Each value of a column, in so many copies that one run shows how far it moves things."""
+        column, typical = self.columns[place], self._row("typical")
+        count = min(_COPIES, self.records // 2) if self.is_sized else _COPIES
+        words, seen, meant = f"a record with a telling value in {column.name}", [], []
+        for value in column.grid:
+            change = _Change((*typical[:place], value, *typical[place + 1 :]), typical, words, True)
+            meant.append(pair := self._pair(self._own(), change))
+            many = self._pair(self._joined(self._own(count), change, count), change)
+            seen.append(replace(pair, first=many.first))
+        return Sweep(seen, meant, by_one_feature=False)
 
 
 _OPPOSITES = [{"a low outlier", "a high outlier"}, {"the least", "the most"}]

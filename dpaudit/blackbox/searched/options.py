@@ -8,7 +8,7 @@ from dpaudit.core.events import Adjacency
 from dpaudit.core.settings import Settings, flatten, parse
 
 SECONDS = 45.0
-"""With the start and the report, a check then takes under a minute."""
+"""With the start and the report, a check then takes about a minute at most."""
 
 
 class Options(Settings):

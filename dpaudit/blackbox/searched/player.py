@@ -5,14 +5,17 @@ import contextlib
 import copy
 import functools
 import gc
+import logging
 import os
 import pickle
 import random
 import sys
 import sysconfig
+import types
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -24,8 +27,13 @@ from dpaudit.blackbox.searched.source import MODULES
 from dpaudit.blackbox.seeding import seed_everything
 from dpaudit.core import plugins, randomness
 
+_LAZY = {types.GeneratorType, map, filter, zip}
 _MOST_VISITED = 200_000
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[2]),
+    *(folder for folder in sys.path if folder.endswith(("site-packages", "dist-packages"))),
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Setup:
 class Player:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.names, self.is_warm = setup, setup.names(), False
-        self.function = self._loaded()
+        self.function, self.is_lazy = self._loaded(), False
         entropy = os.urandom
         # A forked child would repeat its parent's stream.
         if hasattr(os, "register_at_fork"):
@@ -101,6 +109,8 @@ class Player:
             for is_first in (begins, not begins):
                 try:
                     output = function(copies[is_first]())
+                    if type(output) in _LAZY:
+                        self.is_lazy, output = True, list(output)
                 except (Exception, SystemExit) as error:
                     output = error
                 yield is_first, output
@@ -168,14 +178,17 @@ def _generators(function: Any) -> Iterator[Any]:
         seen.add(id(thing))
         if issubclass(type(thing), kinds):
             yield thing
-        elif not (type(thing) is dict and _is_a_librarys(thing)):
+        elif not _is_a_librarys(thing):
             queue.extend(gc.get_referents(thing))
 
 
-def _is_a_librarys(names: dict[Any, Any]) -> bool:
-    return names.get("__spec__") is not None and str(
-        names.get("__file__") or _LIBRARIES[0]
-    ).startswith(_LIBRARIES)
+def _is_a_librarys(thing: Any) -> bool:
+    """Whether it is a library's class or module, or the names of one."""
+    if issubclass(type(thing), type):
+        thing = getattr(sys.modules.get(thing.__module__), "__dict__", None)
+    if type(thing) is not dict or thing.get("__spec__") is None:
+        return type(thing) in (logging.Logger, types.FrameType)
+    return str(thing.get("__file__") or _LIBRARIES[0]).startswith(_LIBRARIES)
 
 
 def _reseed(generator: Any, seed: int) -> None:

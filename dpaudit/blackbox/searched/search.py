@@ -1,28 +1,37 @@
 """The search: pilots narrow the pairs down, and fresh runs test the most promising event.
 
-A scan gives every pair a few runs, which show any gross leak. Successive halving then gives more
-and more runs to fewer and fewer pairs. An event that looks like a violation is tested at once.
+A scan gives every pair a few runs, which show any gross leak, and sweeps propose further pairs.
+Successive halving then gives more and more runs to fewer and fewer pairs. An event that looks like
+a violation is tested at once.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from dpaudit.blackbox.game import FEWEST_RUNS, Game
 from dpaudit.blackbox.searched.budget import Budget
-from dpaudit.blackbox.searched.calls import Pilot
+from dpaudit.blackbox.searched.calls import Glance, Pilot
 from dpaudit.blackbox.searched.counting import Attempt
-from dpaudit.blackbox.searched.neighbours import Pair
+from dpaudit.blackbox.searched.neighbours import Neighbours, Pair, Sweep
 from dpaudit.blackbox.searched.trials import Trial
 from dpaudit.execution.executor import Failure
 from dpaudit.execution.resume import Stale
 
 FEWEST_COUPLES, _SURE_COUPLES = 6, 16
-_SCAN_SHARE, _STAGE_SHARE, _EARLY_SHARE = 0.6, 0.21, 0.2
+_SCAN_SHARE, _SWEEP_SHARE, _STAGE_SHARE, _EARLY_SHARE = 0.6, 0.2, 0.21, 0.2
+_SECONDS_TO_BUILD = 2e-4  # A data set of a sweep, for each of its runs.
 _STAGES = (1, 4, 16, math.inf)  # Each keeps one pair in so many.
 _FIRST_COUPLES, _MOST_COUPLES = 4096, 1 << 18  # Of a pilot: more would not help at an epsilon of 1.
 _MOST_COUNTED = 1_000_000  # Couples, within a time budget: `scores.csv` has a row for each run.
 _LAST_WEIGHT, _MOST_EARLY = 0.7, 12
+
+
+def _needed(epsilon: float) -> int:
+    """About the couples in which an event that never errs refutes the claim."""
+    return int(20 * math.exp(min(epsilon, 30)))
 
 
 @dataclass
@@ -36,20 +45,26 @@ class Search:
     """The pairs that were tried."""
     failures: dict[Pair, str] = field(default_factory=dict)
     unread: dict[str, None] = field(default_factory=dict)
+    is_cut_short: bool = False
+    """Whether the budget left a pair or a sweep untried."""
+    saw_seed: bool = False
     pilot_runs: int = 0
     _spent_early: float = 0.0
 
-    def run(self, pairs: Sequence[Pair], variations: Callable[[Pair], list[Pair]]) -> None:
+    def run(self, pairs: Sequence[Pair], crafted: Neighbours | None) -> None:
         trials = self._scan(pairs)
+        if crafted and not self.is_decided:
+            trials += self._scan(self._swept(crafted.sweeps()))
+        count = len(trials)
         for stage, ratio in enumerate(_STAGES):
             if self.is_decided or not trials:
                 return
-            kept = sorted(trials, key=lambda one: -one.merit)[
-                : max(2, math.ceil(len(pairs) / ratio))
-            ]
-            varied = [(new, one) for one in kept[:2] for new in variations(one.pair)] * (stage == 1)
+            ranked = sorted(trials, key=lambda one: -one.merit)
+            kept = [one for one in trials if one.has_lone_value][:2]
+            kept += ranked[: max(2, math.ceil(count / ratio))]
             planned = {one.pair: one for one in kept}
-            planned |= {new: one for new, one in varied if new not in self.numbers}
+            varied = crafted.variations(ranked[0].pair) if crafted and stage == 1 else []
+            planned |= {new: ranked[0] for new in varied if new not in self.numbers}
             trials = self._refined(planned, stage) or kept
             self._attempt_early(trials)
         if trials and not self.is_decided:
@@ -62,14 +77,21 @@ class Search:
     def is_decided(self) -> bool:
         return any(not self.game.passes(one.test) for one in self.attempts[-1:])
 
+    @property
+    def _patience(self) -> float:
+        return math.inf if self.budget.in_runs else self.budget.total / 4
+
+    @property
+    def _timeout(self) -> float:
+        return min(self.game.runner.executor.timeout, 10 + 2 * self._patience + 50 * self.each)
+
     def pilot(self, plan: Sequence[tuple[Pair, int]], label: str = "") -> list[Trial]:
         """A trial of each pair with so many couples of runs, but for those that hang or crash."""
-        patience = math.inf if self.budget.in_runs else self.budget.total / 4
+        patience, timeout = self._patience, self._timeout
         calls = [
             Pilot(pair, self.numbers.setdefault(pair, len(self.numbers)), couples, patience)
             for pair, couples in plan
         ]
-        timeout = min(self.game.runner.executor.timeout, 10 + 2 * patience + 50 * self.each)
         trials, seconds = [], []
         for call, found in zip(calls, self.game.runner.attempt(calls, label, timeout), strict=True):
             if isinstance(found, Failure):
@@ -78,6 +100,7 @@ class Search:
             else:
                 trials.append(Trial(call, found))
                 seconds.append(float(found["seconds"]))
+                self.saw_seed |= bool(found["holds_seed"])
                 self.unread |= dict.fromkeys(filter(None, str(found["unread"]).split(", ")))
         self.pilot_runs += (runs := sum(2 * trial.couples for trial in trials))
         self.budget.spend(runs, seconds)
@@ -86,11 +109,14 @@ class Search:
     def _scan(self, pairs: Sequence[Pair]) -> list[Trial]:
         budget = self.budget
         trials: list[Trial] = []
-        couples = budget.couples(0.1 * budget.total, self.each, len(pairs))
+        couples = budget.couples(0.1 * budget.total, self.each, len(pairs) or 1)
         couples = min(max(couples, FEWEST_COUPLES), _SURE_COUPLES)
         size = 8 if budget.in_runs else budget.workers * (4 if self.each < 0.005 else 2)
         for start in range(0, len(pairs), size):
-            if self.is_decided or (trials and budget.spent > _SCAN_SHARE * budget.total):
+            self.is_cut_short |= (
+                is_late := start > 0 and budget.spent > _SCAN_SHARE * budget.total
+            )
+            if self.is_decided or is_late:
                 break
             found = self.pilot([(pair, couples) for pair in pairs[start : start + size]])
             # So few runs can be told apart by chance.
@@ -100,6 +126,32 @@ class Search:
             self._attempt_early(found)
             trials += found
         return trials
+
+    def _swept(self, sweeps: Iterable[Sweep]) -> list[Pair]:
+        """The pairs that stand out in as many sweeps as the budget allows."""
+        budget, chosen = self.budget, []
+        left = budget.couples(_SWEEP_SHARE * budget.total, self.each + _SECONDS_TO_BUILD)
+        for sweep in sweeps:
+            if (left := left - 2 * len(sweep.seen)) < 0:
+                self.is_cut_short = True
+            elif sweep.seen:
+                chosen.append(sweep)
+        calls = [
+            Glance(sweep.seen[0], number, tuple(sweep.seen), sweep.by_one_feature)
+            for number, sweep in enumerate(chosen)
+        ]
+        runner, pairs, seconds = self.game.runner, [], []
+        results = runner.attempt(calls, "", self._timeout)
+        for sweep, found in zip(chosen, results, strict=True):
+            if isinstance(found, Failure):
+                self.failures[sweep.meant[0]] = found.message
+                continue
+            seconds.append(float(found["seconds"]))
+            places = np.argsort(-found["sizes"], kind="stable")[:3]
+            pairs += [sweep.meant[place] for place in places if found["sizes"][place]]
+        self.pilot_runs += (runs := sum(call.trainings for call in calls))
+        budget.spend(runs, seconds)
+        return [pair for pair in dict.fromkeys(pairs) if pair not in self.numbers]
 
     def _refined(self, planned: dict[Pair, Trial], stage: int) -> list[Trial]:
         """Larger pilots of the first pairs, as many of them as can have their runs doubled."""
@@ -142,14 +194,11 @@ class Search:
         if not suspects:
             return
         best = max(suspects, key=lambda trial: trial.merit)
-        # An event that never errs refutes the claim in about 20 e^epsilon couples.
-        needed = 20 * math.exp(min(epsilon, 30))
+        needed = _needed(epsilon)
         affordable = budget.couples(
             _EARLY_SHARE * budget.total - self._spent_early, best.each_counted
         )
-        if (
-            most := min(int(max(8 * best.couples, 8 * needed)), affordable, _MOST_COUNTED)
-        ) > needed:
+        if (most := min(8 * max(best.couples, needed), affordable, _MOST_COUNTED)) > needed:
             number, before = len(self.attempts) + 1, budget.spent
             self._attempt(best, (1 - _LAST_WEIGHT) / (number * (number + 1)), most, False)
             self._spent_early += budget.spent - before
@@ -159,6 +208,9 @@ class Search:
         cheap = (
             0 if self.budget.in_runs else min(self.budget.couples(0.3, trial.each_counted), 16_000)
         )
+        if trial.is_perfect:  # Each couple then costs a load.
+            epsilon = self.game.claimed.epsilon
+            most = min(most, 4096 if epsilon is None else 8 * _needed(epsilon))
         most = max(most, cheap, FEWEST_RUNS // 2)
         attempt = Attempt(
             self.game, self.budget, trial, self._event(trial), len(self.attempts), weight

@@ -1,6 +1,8 @@
 """Writing values as Python source, and evaluating what was written."""
 
+import ast
 import functools
+import json
 import math
 import re
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-MODULES = {"np": np, "pd": pd, "re": re}
+MODULES = {"json": json, "np": np, "pd": pd, "re": re}
 """The modules that source may name."""
 
 
@@ -45,7 +47,25 @@ def roundest(low: float, high: float) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(body: str) -> Any:
-    return compile(f"lambda output: {body}", "<dpaudit>", "eval")
+    tree = ast.parse(f"lambda output: {body}", mode="eval")
+    return compile(ast.fix_missing_locations(_Once().visit(tree)), "<dpaudit>", "eval")
+
+
+class _Once(ast.NodeTransformer):
+    """Makes each call only where it first stands. A score can repeat a costly one in every term."""
+
+    def __init__(self) -> None:
+        self.names: dict[str, str] = {}
+
+    def visit(self, node: ast.AST) -> ast.AST:
+        if not isinstance(node, ast.Call | ast.ListComp | ast.DictComp):
+            return self.generic_visit(node)
+        if (key := ast.dump(node)) in self.names:
+            return ast.Name(self.names[key], ast.Load())
+        if isinstance(node, ast.Call):
+            self.generic_visit(node)
+        name = self.names[key] = f"_{len(self.names)}"
+        return ast.NamedExpr(ast.Name(name, ast.Store()), node)
 
 
 def function(body: str, names: dict[str, Any]) -> Callable[[Any], Any]:

@@ -107,7 +107,7 @@ def of_data(
         raise AuditError("data: header, decimal and sheet are for a file.")
     layout = Layout.of(data)
     labels = [repr(one) if has_names else f"column {i}" for i, one in enumerate(layout.names, 1)]
-    if isinstance(data, np.ndarray):
+    if isinstance(data, np.ndarray) and not data.dtype.names:
         labels = [f"column {one}" for one in layout.names]
     found = columns.of(layout, eval(layout.to_rows, MODULES | {"data": data}), bounds, labels)
     numeric = [one for one in found if one.is_numeric]

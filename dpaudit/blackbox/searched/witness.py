@@ -20,6 +20,7 @@ _CASES = ("lower", "upper", "title")
 _MOST_CELLS, _MOST_SHOWN, _MOST_RUNS = 2_000_000, 100_000, 200_000
 _IMPORTS = {
     "copy": "import copy",
+    "json": "import json",
     "re": "import re",
     "runpy": "import runpy",
     "sys": "import sys",
@@ -32,7 +33,7 @@ second = {second}
 
 def happens(data):
     try:
-        output = function(copy.deepcopy(data))
+        output = {call}
     except Exception as error:
         output = error
     try:
@@ -51,11 +52,18 @@ def loading(reference: str) -> str:
 
 
 def program(
-    pair: Pair, event: str, runs: int, definitions: Mapping[str, str], code: str | None
+    pair: Pair,
+    event: str,
+    runs: int,
+    definitions: Mapping[str, str],
+    code: str | None,
+    is_lazy: bool,
 ) -> str:
     """`definitions` are the source of names, of which each may use earlier ones."""
     runs = min(max(runs, 100), _MOST_RUNS)
-    text = _BODY.format(first=pair.first, second=pair.second, event=event, runs=runs)
+    call = "list({})" if is_lazy else "{}"
+    call = call.format("function(copy.deepcopy(data))")
+    text = _BODY.format(call=call, first=pair.first, second=pair.second, event=event, runs=runs)
     if code:
         definitions = {"function": loading(code), **definitions}
     for name, written in reversed(list(definitions.items())):
@@ -176,3 +184,5 @@ def _walk(value: Any, source: str) -> Iterator[tuple[Any, str]]:
     elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
         for index, item in enumerate(value):
             yield from _walk(item, f"{source}[{index}]")
+    elif value is not None:  # Such as a date.
+        yield str(value), f"str({source})"
