@@ -93,6 +93,13 @@ def refuses_outliers(x):
     return total(x)
 
 
+def restarts_at_a_record(x):
+    """The centre of the upper half, or if that seems empty, a record."""
+    upper = x[x > 0.5].clip(0, 1)
+    size, summed = len(upper) + noise(scale=2), upper.sum() + noise(scale=2)
+    return summed / size if size > 1 else x[int(random.random() * len(x))].clip(0, 1)
+
+
 class Nearest:
     """A model that shows its records only by its predictions."""
 
@@ -128,6 +135,7 @@ BROKEN = {
         TABLE,
         {"bounds": {"town": ["Ashby", "Brill", "Crewe"]}, "adjacency": "replace-one"},
     ),
+    "a record, now and then": (restarts_at_a_record, VALUES, {"min_records": 40, "runs": 150_000}),
     "a tie": (lambda x: int(halves(x).argmax()), VALUES, {}),
     "bins that overlap": (bands, AGES, {"bounds": (0, 120)}),
     "a threshold on a true count": (masked, WARDS, {}),
@@ -158,6 +166,11 @@ CORRECT = {
     "an exception outside the bounds": (refuses_outliers, VALUES, {"bounds": (0, 1)}),
     "a histogram": (lambda x: halves(x) + noise(2), VALUES, {}),
     "text": (as_text, VALUES, {}),
+    "dates with a zone": (
+        lambda t: t["day"].notna().sum() + noise(),
+        pd.DataFrame({"day": pd.to_datetime(["2024-03-01", None, "2024-03-02"], utc=True)}),
+        {},
+    ),
     "fixed keys": (by_town, TABLE, {}),
     "a mean of a public size": (mean, VALUES, {"adjacency": "replace-one"}),
     "a mean for one size only": (

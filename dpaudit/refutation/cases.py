@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dpaudit.accountants import NEVER_PURE
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Descent, Event, GaussianEvent, UnknownEvent, ZerothOrderEvent
 from dpaudit.estimators.ranks import Ranking
@@ -41,6 +43,9 @@ _MEASURABLE_DELTAS = (0.001, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.
 
 def poisson(name: str | None, axes: Mapping[str, Sequence[float] | None]) -> list[Case]:
     """The grid of the given `axes`, with the default values for the others."""
+    for key, values in axes.items():
+        if isinstance(values, numbers.Real):
+            raise AuditError(f"{key}: give a list of values, such as [{values}].")
     chosen = any(axes.values())
     rows = list(itertools.product(*(axes[key] or default for key, default in _GRID.items())))
     cases = []
@@ -83,6 +88,8 @@ def of_recipe(
     significance, cases = false_alarm / len(experiments), []
     for point, experiment in zip(points, experiments, strict=True):
         general, event = experiment.recipe.general, experiment.recipe.mechanism.event(experiment)
+        if general.delta == 0:
+            raise AuditError(NEVER_PURE)
         alone = provenance.command(point | {"sweep": {"seed": [general.seed]}}).removeprefix(
             "dpaudit run"
         )

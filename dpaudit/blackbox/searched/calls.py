@@ -123,12 +123,14 @@ class Pilot(_Job):
     number: int
     """The pair's, among those that were tried."""
     couples: int
+    is_bold: bool = True
+    """Whether it looks for a violation, and not for the surest bound."""
     patience: float = float("inf")
     """The seconds after which it makes do with fewer."""
 
     @property
     def name(self) -> str:
-        return f"pilot-{self.number:04d}-{self.couples}"
+        return f"{'pilot' if self.is_bold else 'choice'}-{self.number:04d}-{self.couples}"
 
     @property
     def kind(self) -> str:
@@ -151,7 +153,10 @@ class Pilot(_Job):
                 break
         each = (time.monotonic() - began) / len(outputs)
         features, is_first = Features.of(outputs, player.names), np.array(worlds)
-        event = events.learn(features, is_first, player.setup.delta)
+        event = events.of_a_mark(features, is_first, self.pair.marks, player.setup.delta)
+        event = event or events.learn(
+            features, is_first, events.Aim(player.setup.delta, self.is_bold)
+        )
         happens, began = _test_of(event.source, player), time.monotonic()
         tried = len(list(map(happens, outputs[:16])))
         counted = each + (time.monotonic() - began) / tried
@@ -171,7 +176,6 @@ class Pilot(_Job):
                 _is_constant(one[w]) for one in columns for w in (is_first, ~is_first)
             ),
             "second_fails": _fails(features, outputs, ~is_first),
-            "has_lone_value": events.has_lone_value(features, is_first),
             "holds_seed": features.holds_seed,
             "is_lazy": player.is_lazy,
             "_event": event.source,  # It may hold a value from the data.

@@ -36,6 +36,8 @@ class Column:
     """An outlier, or the end of the domain. For a class it is `low`, so that learners still run."""
     highest: str
     zero: str
+    marked: str
+    """A value near `low` that nothing else would have, to be recognised in an output."""
     classes: tuple[str, ...]
     """The values, if they are few."""
     odd: Mapping[str, str]
@@ -123,7 +125,8 @@ def _of_numbers(
     end = bound.high if math.isfinite(bound.high) else most + margin
     grid = list(classes or dict.fromkeys(map(value, bound.values or _round_numbers(start, end))))
     levels = typical, low, high, lowest, highest, value(0)
-    return Column(name, *levels, classes, odd, grid[:_GRID], lone, True)
+    marked = low if classes else value(float(low) + 0.0731457 * (float(high) - float(low)))
+    return Column(name, *levels, marked, classes, odd, grid[:_GRID], lone, True)
 
 
 def _round_numbers(start: float, end: float) -> list[float]:
@@ -162,5 +165,5 @@ def _of_classes(
         odd = {"a new category": new} | odd
     usual, rare = classes[0], classes[-1]
     return Column(
-        name, usual, usual, rare, usual, rare, usual, classes, odd, grid, rows[-1:], False
+        name, usual, usual, rare, usual, rare, usual, usual, classes, odd, grid, rows[-1:], False
     )

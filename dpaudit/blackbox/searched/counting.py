@@ -39,7 +39,10 @@ class Attempt:
         analyses = interim_analyses(most, max(fewest, FEWEST_RUNS // 2))
         if self.game.claimed.claim is None:
             analyses = [(most, 1.0)]
-        is_settled = self._is_precise if is_last else self._is_futile
+
+        def is_settled(test: AttackTest) -> bool:
+            return self.budget.left == 0 or (self._is_precise if is_last else self.is_futile)
+
         (self.test,) = self.game.until_decided(analyses, self._analyse, is_settled)
 
     @property
@@ -99,19 +102,19 @@ class Attempt:
         self.test = AttackTest.of_counts(self.counts, self.weight * weight)
         return [self.test]
 
-    def _estimate(self, test: AttackTest) -> float:
-        return self.counts.epsilon_lower(self.game.claimed.delta, 1.0)
-
-    def _is_precise(self, test: AttackTest) -> bool:
+    @property
+    def _is_precise(self) -> bool:
         claimed, lower = self.game.claimed, self.epsilon_lower
         if claimed.epsilon is None or self.budget.left == 0:
             return True
-        estimate = self._estimate(test)
+        estimate = self.counts.epsilon_lower(claimed.delta, 1.0)
         if estimate + 2 * (margin := estimate - lower) < claimed.epsilon / 2 and lower > 0:
             return True  # This event can neither refute the claim nor support it.
         return 0 < lower <= claimed.epsilon and margin <= _PRECISION * claimed.epsilon
 
-    def _is_futile(self, test: AttackTest) -> bool:
+    @property
+    def is_futile(self) -> bool:
+        """Whether the event's frequencies so far are within the claim."""
         counts = self.counts
         hoped = (counts.true_positives + 1) / max(counts.false_positives - 1, 1e-9)
-        return math.log(hoped) < self.game.claim.summary.epsilon or self.budget.left == 0
+        return math.log(hoped) < self.game.claim.summary.epsilon

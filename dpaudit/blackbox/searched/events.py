@@ -4,9 +4,8 @@ An event is a few conditions, each a range of one feature or of a learned score.
 greedily, by a cautious estimate of the epsilon that it shows. Nothing here is counted in a bound.
 """
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +14,9 @@ from dpaudit.blackbox.searched.features import Features
 from dpaudit.blackbox.searched.source import roundest
 
 _MOST_FEATURES, _MOST_TERMS, _MOST_CONDITIONS = 24, 32, 8
+COPIED = 50.0
+"""The merit of an event that shows a record itself, however rarely."""
+_MOST_COSTLY = 4
 _CAUTION = 1.2  # In units of the square root of a count, whose deviation is a half.
 _FOR_RARITY, _FOR_A_SCORE = 0.2, 0.02
 _SIGNIFICANT = 3.8  # The deviations by which a further condition must sort the runs.
@@ -36,14 +38,30 @@ class Event:
         return self.hits[0] >= self.hits[1]
 
 
-def learn(features: Features, is_first: np.ndarray, delta: float) -> Event:
+@dataclass(frozen=True)
+class Aim:
+    delta: float
+    is_bold: bool = True
+    """Whether a rare event may win by a gross ratio, which can also be chance."""
+
+    def merit(
+        self, more: np.ndarray, fewer: np.ndarray, runs: int, caution: np.ndarray
+    ) -> np.ndarray:
+        least = np.maximum(np.sqrt(more) - caution, 0) ** 2 - self.delta * runs
+        bound = np.log(np.maximum(least, 1e-9) / (np.sqrt(fewer + 0.5) + caution) ** 2)
+        # Among events that leak alike, the likelier is proved sooner.
+        rarity = 2 / np.sqrt(more + 0.5) + 2 / np.sqrt(fewer + 0.5)
+        return bound - (np.minimum(rarity, _FOR_RARITY) if self.is_bold else rarity)
+
+
+def learn(features: Features, is_first: np.ndarray, aim: Aim) -> Event:
     """`is_first` says which outputs are the first data set's. It is true once in each couple."""
     varying = {name: one for name, one in features.columns.items() if _varies(one)}
     best = _screened(varying, is_first, _MOST_FEATURES)
     for name in [name for name in best if name not in features.truths][:2]:
         # Noise on a lattice leaves the remainder bare.
         best |= {f"{name} % {step}": varying[name] % step for step in (1, 2)}
-    found = _grown({name: _Bins.of(one) for name, one in best.items()}, features, is_first, delta)
+    found = _grown({name: _Bins.of(one) for name, one in best.items()}, features, is_first, aim)
     if len(varying) < 2 or len(is_first) < 64 or found.hits in _perfect(len(is_first) // 2):
         return found
     # With few runs, a score is fitted on one half and judged on the other.
@@ -53,10 +71,10 @@ def learn(features: Features, is_first: np.ndarray, delta: float) -> Event:
         (slice(_MOST_FITTED), slice(None)) if is_ample else (slice(half), slice(half, None))
     )
     terms = {name: one for name, one in varying.items() if name not in features.summaries}
-    for name, score in _scores(terms, features.truths, is_first, fitted):
+    for name, score in _scores(terms, features, is_first, fitted):
         columns = {name: score} | dict(list(best.items())[:6])
         bins = {key: _Bins.of(one[judged]) for key, one in columns.items()}
-        other = _grown(bins, features, is_first[judged], delta)
+        other = _grown(bins, features, is_first[judged], aim)
         if name in other.source and other.merit > found.merit + _FOR_A_SCORE * abs(found.merit):
             scale = len(is_first) / len(is_first[judged])
             hits = round(other.hits[0] * scale), round(other.hits[1] * scale)
@@ -64,18 +82,17 @@ def learn(features: Features, is_first: np.ndarray, delta: float) -> Event:
     return found
 
 
-def has_lone_value(features: Features, is_first: np.ndarray) -> bool:
-    """Whether one data set alone repeats a value of a noisy feature, as a copied record would."""
-    for values in itertools.islice(features.columns.values(), 256):
-        distinct, codes, counts = np.unique(
-            values[:_MOST_FITTED], return_inverse=True, return_counts=True
-        )
-        firsts = np.bincount(codes, is_first[:_MOST_FITTED])
-        is_lone = (counts >= 3) & (firsts % counts == 0) & ~np.isnan(distinct)
-        # Among rounded values, many come twice by chance.
-        if is_lone.any() and (counts == 1).sum() > 20 * (counts > 1).sum():
-            return True
-    return False
+def of_a_mark(
+    features: Features, is_first: np.ndarray, marks: Sequence[float], delta: float
+) -> Event | None:
+    """That the output holds a marked record's own value, if it did so on the first data set."""
+    for name, values in features.columns.items():
+        for mark in marks:
+            low, high = sorted((mark * (1 - 1e-6), mark * (1 + 1e-6)))
+            shown = is_first[(low < values) & (values <= high)]
+            if shown.all() and len(shown) > 1 + delta * len(is_first):
+                return Event(f"{low!r} < {name} <= {high!r}", (len(shown), 0), COPIED)
+    return None
 
 
 def _perfect(runs: int) -> tuple[tuple[int, int], ...]:
@@ -155,18 +172,7 @@ class _Bins:
         return f"{name} <= {high!r}" if low is None else f"{low!r} < {name} <= {high!r}"
 
 
-def _merit(
-    more: np.ndarray, fewer: np.ndarray, runs: int, delta: float, caution: float
-) -> np.ndarray:
-    least = np.maximum(np.sqrt(more) - caution, 0) ** 2 - delta * runs
-    bound = np.log(np.maximum(least, 1e-9) / (np.sqrt(fewer + 0.5) + caution) ** 2)
-    # Among events that leak alike the likelier is proved sooner. A gross leak outweighs that.
-    return bound - np.minimum(2 / np.sqrt(more + 0.5) + 2 / np.sqrt(fewer + 0.5), _FOR_RARITY)
-
-
-def _grown(
-    columns: dict[str, _Bins], features: Features, is_first: np.ndarray, delta: float
-) -> Event:
+def _grown(columns: dict[str, _Bins], features: Features, is_first: np.ndarray, aim: Aim) -> Event:
     """The best event that starts from the best single condition for either data set."""
     runs, found = len(is_first) // 2, []
     for is_favoured in (is_first, ~is_first):
@@ -174,7 +180,7 @@ def _grown(
         conditions: list[str] = []
         while len(conditions) < _MOST_CONDITIONS and columns:
             options = [
-                (*_best_range(bins, rows, is_favoured, runs, delta), name)
+                (*_best_range(bins, rows, is_favoured, runs, aim), name)
                 for name, bins in columns.items()
             ]
             gain, start, end, name = max(options, key=lambda option: option[0])
@@ -195,7 +201,7 @@ def _sorting(inside: np.ndarray, is_favoured: np.ndarray) -> float:
 
 
 def _best_range(
-    bins: _Bins, rows: np.ndarray, is_favoured: np.ndarray, runs: int, delta: float
+    bins: _Bins, rows: np.ndarray, is_favoured: np.ndarray, runs: int, aim: Aim
 ) -> tuple[float, int, int]:
     size = len(bins.gaps) + 2
     counts = np.bincount(2 * bins.codes[rows] + is_favoured[rows], minlength=2 * size)
@@ -204,13 +210,13 @@ def _best_range(
     fewer, more = (totals[ends] - totals[starts]).T
     # A range with two ends has more ways to fit by chance, and one with none says the least.
     cuts = (starts > 0).astype(int) + (ends < size - 1)
-    merits = _merit(more, fewer, runs, delta, _CAUTION + 0.5 * (cuts == 2)) - 1e-6 * (cuts == 0)
+    merits = aim.merit(more, fewer, runs, _CAUTION + 0.5 * (cuts == 2)) - 1e-6 * (cuts == 0)
     best = int(merits.argmax())
     return float(merits[best]), int(starts[best]), int(ends[best])
 
 
 def _scores(
-    columns: dict[str, np.ndarray], truths: set[str], is_first: np.ndarray, fitted: slice
+    columns: dict[str, np.ndarray], features: Features, is_first: np.ndarray, fitted: slice
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Logistic regressions: on a step of each feature, and on the features themselves.
 
@@ -218,6 +224,8 @@ def _scores(
     """
     whole = {k: one[fitted] for k, one in columns.items() if np.isfinite(one[fitted]).mean() > 0.9}
     names = list(_screened(whole, is_first[fitted], _MOST_TERMS))
+    surplus = [name for name in names if name in features.costly][_MOST_COSTLY:]
+    names, truths = [name for name in names if name not in surplus], features.truths
     if len(names) < 2:
         return
     _, gaps = _best_cuts(np.array([whole[name] for name in names]), is_first[fitted])

@@ -91,6 +91,7 @@ def evidence(
     statuses: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
     if seeded:
         statuses["secret-noise"] = "fails" if _SEEDED in seeded.values() else "unsettled"
+    is_far = shown.epsilon_lower < (claimed.epsilon or 0) / 3
     is_even = all(attempt.is_even for attempt in search.attempts)
     return Evidence(
         [dataclasses.replace(shown.test, cause=found.cause())],
@@ -104,9 +105,7 @@ def evidence(
         tested=("noise", "sensitivity", "other-updates", "preprocessing"),
         powerless=" ".join([*doubts, *found.doubts()]) or None,
         no_bound=_REPEATED if _repeat(twins, "after") else None if is_even else _UNEVEN,
-        if_too_small="It needs more --seconds or more --workers."
-        if not options.runs
-        else "It needs more --runs.",
+        if_too_small=_TOO_WEAK if is_far else f"It needs more {options.budget_flag}.",
         if_too_weak=_TOO_WEAK,
         gaussian_condition=UNKNOWN_SHAPE,
         witness=found.witness(code),
@@ -149,8 +148,7 @@ class _Found:
         for pair, message in list(search.failures.items())[:1]:
             yield f"The function gave no output on one pair: {pair.description}. {message}"
         if search.is_cut_short:
-            more = "--runs" if self.options.runs else "--seconds"
-            yield f"The budget did not allow every pair to be tried. Give more {more}."
+            yield f"The budget did not allow every pair to be tried. Give more {self.options.budget_flag}."
         if search.unread:
             yield (
                 f"The output holds {listed(search.unread)}, which dpaudit did not read in full. "

@@ -74,6 +74,8 @@ class Features:
     """The features that are true or false."""
     summaries: set[str] = field(default_factory=set)
     """Those that add nothing to a sum of the others."""
+    costly: set[str] = field(default_factory=set)
+    """Those that take pandas to compute, which can be slower than the function itself."""
     unread: list[str] = field(default_factory=list)
     """The kinds of thing in the outputs that were passed over, and could hold a leak."""
     holds_seed: bool = False
@@ -241,6 +243,7 @@ class Features:
             if len(columns) > tables.MOST_COLUMNS:
                 self._pass_over("a very wide table")
             for feature, found in tables.features(name, [values[place] for place in places]):
+                self.costly.add(feature)
                 self._add(feature, rows[places], found)
 
     def _mappings(self, name: str, values: list[Any], rows: np.ndarray, depth: int) -> None:

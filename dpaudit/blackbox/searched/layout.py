@@ -77,7 +77,7 @@ def _of_frame(frame: pd.DataFrame, name: str, rows: str) -> Layout:
     columns = literal(list(frame.columns)) or f"{name}.columns"
     types = {column: str(kind) for column, kind in frame.dtypes.items()}
     is_plain = "category" not in types.values() and literal(list(types))
-    build = f"pd.DataFrame({rows}, columns={columns})"
+    build = f"pd.DataFrame({rows}, columns={columns}, dtype=object)"
     build += f".astype({types!r})" if is_plain else f".astype({name}.dtypes)"
     to_rows = f"{name}.astype(object).to_numpy().tolist()"
     return Layout(list(map(str, frame.columns)), list(frame.dtypes), len(frame), to_rows, build)

@@ -22,6 +22,8 @@ class Pair:
     is_outside: bool = False
     """Whether it has a value that the user's own data give no reason to expect."""
     made_of: tuple["_Base", "_Change"] | None = None
+    marks: tuple[float, ...] = ()
+    """Values that only the record which differs has."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,22 @@ class Neighbours:
         yield from map(self._values, range(min(len(self.columns), _MOST_GROUPS)))
         yield self._growing(False, high)
         yield from (self._growing(True, change) for change in self._all_new())
+
+    def marked(self) -> Sweep:
+        """Many copies of a marked record, which show if the output ever holds a record itself."""
+        change, seen, meant = self._swap("marked", "low"), [], []
+        size = self._shared(min(self.records, ORDINARY))
+        count = min(_COPIES, size // 2)
+        numbers = [float(one.marked) for one in self.columns[:_MOST_GROUPS] if one.is_numeric]
+        marks = tuple(number for number in numbers if number % 1)
+        for base, rest in (
+            (self._opposed(change, self._shared(1)), self._opposed(change, size - count)),
+            (self._own(), self._own(count)),
+        ):
+            meant.append(pair := replace(self._pair(base, change), marks=marks))
+            many = self._pair(self._joined(rest, change, count), change)
+            seen.append(replace(pair, first=many.first))
+        return Sweep(seen * bool(marks), meant * bool(marks), by_one_feature=True)
 
     def variations(self, pair: Pair) -> list[Pair]:
         """The pair with its record at the other extreme of one column."""

@@ -26,5 +26,9 @@ class Options(Settings):
         return parse(cls, dict(flatten(values)))
 
     @property
+    def budget_flag(self) -> str:
+        return "--runs" if self.runs else "--seconds"
+
+    @property
     def seconds_or_default(self) -> float:
         return self.seconds or SECONDS

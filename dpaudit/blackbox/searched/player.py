@@ -103,7 +103,8 @@ class Player:
         Each entry of `order` is a couple of runs, and says if it begins with the first. So whatever
         drifts with time is alike on both.
         """
-        copies = [_copier(eval(written, self.names)) for written in (pair.second, pair.first)]
+        with plugins.user_code("Making the data sets in the data's own types"):
+            copies = [_copier(eval(written, self.names)) for written in (pair.second, pair.first)]
         function = self.function
         for begins in order:
             for is_first in (begins, not begins):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dpaudit.blackbox.game import FEWEST_RUNS, Game
+from dpaudit.blackbox.searched import events
 from dpaudit.blackbox.searched.budget import Budget
 from dpaudit.blackbox.searched.calls import Glance, Pilot
 from dpaudit.blackbox.searched.counting import Attempt
@@ -21,7 +22,7 @@ from dpaudit.execution.executor import Failure
 from dpaudit.execution.resume import Stale
 
 FEWEST_COUPLES, _SURE_COUPLES = 6, 16
-_SCAN_SHARE, _SWEEP_SHARE, _STAGE_SHARE, _EARLY_SHARE = 0.6, 0.2, 0.21, 0.2
+_SCAN_SHARE, _SWEEP_SHARE, _STAGE_SHARE, _EARLY_SHARE = 0.6, 0.2, 0.19, 0.2
 _SECONDS_TO_BUILD = 2e-4  # A data set of a sweep, for each of its runs.
 _STAGES = (1, 4, 16, math.inf)  # Each keeps one pair in so many.
 _FIRST_COUPLES, _MOST_COUPLES = 4096, 1 << 18  # Of a pilot: more would not help at an epsilon of 1.
@@ -52,15 +53,16 @@ class Search:
     _spent_early: float = 0.0
 
     def run(self, pairs: Sequence[Pair], crafted: Neighbours | None) -> None:
-        trials = self._scan(pairs)
+        trials, copied = self._scan(pairs), []
         if crafted and not self.is_decided:
-            trials += self._scan(self._swept(crafted.sweeps()))
+            copied = self._copied(crafted.marked())
+            trials += self._scan([*copied, *self._swept(crafted.sweeps())])
         count = len(trials)
         for stage, ratio in enumerate(_STAGES):
             if self.is_decided or not trials:
                 return
             ranked = sorted(trials, key=lambda one: -one.merit)
-            kept = [one for one in trials if one.has_lone_value][:2]
+            kept = [one for one in trials if one.pair in copied]
             kept += ranked[: max(2, math.ceil(count / ratio))]
             planned = {one.pair: one for one in kept}
             varied = crafted.variations(ranked[0].pair) if crafted and stage == 1 else []
@@ -68,10 +70,24 @@ class Search:
             trials = self._refined(planned, stage) or kept
             self._attempt_early(trials)
         if trials and not self.is_decided:
-            best = max(trials, key=lambda trial: trial.merit)
+            best = self._last(sorted(trials, key=lambda trial: -trial.merit))
             most = self.budget.couples(self.budget.left, best.each_counted)
             most = most if self.budget.in_runs else min(most, _MOST_COUNTED)
             self._attempt(best, _LAST_WEIGHT if self.game.claimed.claim else 1.0, most, True)
+
+    def _last(self, ranked: list[Trial]) -> Trial:
+        """The trial whose event gets the remaining runs: a suspect's, or else a common event."""
+        best, epsilon = ranked[0], self.game.claimed.epsilon
+        is_cleared = any(one.trial is best and one.is_futile for one in self.attempts)
+        if epsilon is None or ((best.merit > epsilon or best.is_perfect) and not is_cleared):
+            return best
+        amount, some = _STAGE_SHARE * self.budget.left, ranked[:2]
+        plan = [
+            (one.pair, min(self.budget.couples(amount, one.each, len(some)), one.call.couples))
+            for one in some
+        ]
+        found = self.pilot([(pair, max(n, _SURE_COUPLES)) for pair, n in plan], is_bold=False)
+        return max(found, key=lambda trial: trial.merit, default=best)
 
     @property
     def is_decided(self) -> bool:
@@ -85,11 +101,15 @@ class Search:
     def _timeout(self) -> float:
         return min(self.game.runner.executor.timeout, 10 + 2 * self._patience + 50 * self.each)
 
-    def pilot(self, plan: Sequence[tuple[Pair, int]], label: str = "") -> list[Trial]:
+    def pilot(
+        self, plan: Sequence[tuple[Pair, int]], label: str = "", is_bold: bool = True
+    ) -> list[Trial]:
         """A trial of each pair with so many couples of runs, but for those that hang or crash."""
         patience, timeout = self._patience, self._timeout
         calls = [
-            Pilot(pair, self.numbers.setdefault(pair, len(self.numbers)), couples, patience)
+            Pilot(
+                pair, self.numbers.setdefault(pair, len(self.numbers)), couples, is_bold, patience
+            )
             for pair, couples in plan
         ]
         trials, seconds = [], []
@@ -126,6 +146,12 @@ class Search:
             self._attempt_early(found)
             trials += found
         return trials
+
+    def _copied(self, sweep: Sweep) -> list[Pair]:
+        """A pair whose record can turn up in the output. It stays in, as that may be rare."""
+        meant = dict(zip(sweep.seen, sweep.meant, strict=True))
+        trials = self.pilot([(pair, 4 * _SURE_COUPLES) for pair in meant])
+        return [meant[trial.pair] for trial in trials if trial.merit == events.COPIED][:1]
 
     def _swept(self, sweeps: Iterable[Sweep]) -> list[Pair]:
         """The pairs that stand out in as many sweeps as the budget allows."""

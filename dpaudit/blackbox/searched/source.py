@@ -48,7 +48,8 @@ def roundest(low: float, high: float) -> float:
 @functools.lru_cache(maxsize=1024)
 def _compiled(body: str) -> Any:
     tree = ast.parse(f"lambda output: {body}", mode="eval")
-    return compile(ast.fix_missing_locations(_Once().visit(tree)), "<dpaudit>", "eval")
+    _Once().visit(tree)
+    return compile(ast.fix_missing_locations(tree), "<dpaudit>", "eval")
 
 
 class _Once(ast.NodeTransformer):

@@ -70,7 +70,9 @@ class Subject:
         return pair, hidden(event), self.loading | definitions
 
 
-_BY_ITS_OWN_COLUMNS = "lambda rows: pd.DataFrame(rows, columns=data.columns).astype(data.dtypes)"
+_BY_ITS_OWN_COLUMNS = (
+    "lambda rows: pd.DataFrame(rows, columns=data.columns, dtype=object).astype(data.dtypes)"
+)
 
 
 def of_pairs(pairs: Any) -> Subject:

@@ -35,10 +35,6 @@ class Trial:
         return sorted(self.found["hits"].tolist()) == [0, self.couples]
 
     @property
-    def has_lone_value(self) -> bool:
-        return bool(self.found["has_lone_value"])
-
-    @property
     def each(self) -> float:
         """An estimate of the seconds for each run of a larger pilot, learning included."""
         whole = float(self.found["seconds"]) / (2 * self.couples)
