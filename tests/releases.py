@@ -136,6 +136,16 @@ BROKEN = {
         {"bounds": {"town": ["Ashby", "Brill", "Crewe"]}, "adjacency": "replace-one"},
     ),
     "a record, now and then": (restarts_at_a_record, VALUES, {"min_records": 40, "runs": 150_000}),
+    "a record that changes its group": (
+        lambda t: np.bincount(t[:, 1] > 0, t[:, 0].clip(0, 1), 2) + noise(2),
+        np.stack([VALUES, np.arange(40) % 2], axis=1),
+        {"adjacency": "replace-one"},
+    ),
+    "a mixture of two values": (
+        lambda t: total(t[:, 0]) + 9 * ((t[:, 0] > 0.9) & (t[:, 1] == 1)).sum(),
+        np.stack([VALUES, np.arange(40) // 10], axis=1),
+        {},
+    ),
     "a tie": (lambda x: int(halves(x).argmax()), VALUES, {}),
     "bins that overlap": (bands, AGES, {"bounds": (0, 120)}),
     "a threshold on a true count": (masked, WARDS, {}),

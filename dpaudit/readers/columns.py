@@ -63,8 +63,8 @@ class Column:
     words: list[str]
     leaf: str | None = None
     """The last key, if the name is a path into nested JSON."""
-    kind: str = ""
-    """NumPy's letter for the type that its cells were written as, if they were of one."""
+    is_truth: bool = False
+    """Whether its numbers were written as true and false."""
 
     @classmethod
     def of(cls, name: str, values: Any, decimal: str = ".") -> "Column":
@@ -77,7 +77,7 @@ class Column:
                 np.where(np.isnan(numbers), 0, -1).astype(np.int32),
                 ["NaN"],
                 None,
-                values.dtype.kind,
+                values.dtype.kind == "b",
             )
         import pandas as pd
 
@@ -113,7 +113,7 @@ class Column:
             np.concatenate(codes),
             [word for part in parts for word in part.words],
             parts[0].leaf,
-            kinds.pop() if len(kinds := {part.kind for part in parts}) == 1 else "",
+            all(part.is_truth for part in parts),
         )
 
     def text(self, row: int) -> str:

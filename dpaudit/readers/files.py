@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import math
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -83,7 +84,13 @@ def decoded(raw: bytes, path: Path) -> str:
     matches = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=10)
     # Its own ranking is made for prose, and takes a table with a lone accent for UTF-16.
     ranked = sorted(matches, key=lambda one: (one.encoding != "utf_8", one.encoding != "cp1252"))
-    if (text := next((str(one) for one in ranked if "\0" not in str(one)), None)) is None:
+    # Any bytes can pass for UTF-16, but then they give no line ends.
+    texts = (
+        str(one)
+        for one in ranked
+        if one.bom or b"\0" not in raw or re.search(r"[\r\n]|\A[ -~]*\Z", str(one))
+    )
+    if (text := next((one for one in texts if "\0" not in one), None)) is None:
         raise AuditError(f"{path} is not text in Unicode or Windows-1252. {FORMATS}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 

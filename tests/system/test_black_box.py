@@ -140,6 +140,10 @@ def test_a_table_is_read_as_pandas_would_read_its_clean_form():
     table.to_parquet("table.parquet")
     for name in ("clean.csv", "saved.csv", "table.parquet"):
         pd.testing.assert_frame_equal(dpaudit.read_data(name), pd.read_csv("clean.csv"))
+    for text, message in (("x\n1\n2\nabout 3\n", "row 4"), ("x,y\n1,a\0\n2,bb\n3,c\n", "not text")):
+        Path("odd.csv").write_text(text)
+        with pytest.raises(AuditError, match=message):
+            dpaudit.read_data("odd.csv")
     np.savez("parts.npz", x=VALUES, y=VALUES > 0.5)
     assert dpaudit.read_data("parts.npz")["y"].dtype == bool
 

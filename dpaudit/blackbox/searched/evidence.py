@@ -148,7 +148,8 @@ class _Found:
         for pair, message in list(search.failures.items())[:1]:
             yield f"The function gave no output on one pair: {pair.description}. {message}"
         if search.is_cut_short:
-            yield f"The budget did not allow every pair to be tried. Give more {self.options.budget_flag}."
+            more = self.options.budget_flag
+            yield f"The budget did not allow every pair to be tried. Give more {more}."
         if search.unread:
             yield (
                 f"The output holds {listed(search.unread)}, which dpaudit did not read in full. "

@@ -1,6 +1,7 @@
 """The pairs of neighbouring data sets that the search tries, the likeliest to leak first."""
 
 import math
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from dpaudit.blackbox.searched.columns import Column
 Row = tuple[str, ...]
 ORDINARY = 100
 """The size of a data set that is not tiny."""
-_MOST_GROUPS, _LONGEST_CHAIN, _COPIES = 16, 128, 60
+_MOST_GROUPS, _LONGEST_CHAIN, _COPIES, _COMBINATIONS = 16, 128, 60, 100
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Neighbours:
         high, typical = self._swap("highest", "lowest"), self._swap("typical", "high")
         yield self._growing(False, typical)
         yield self._growing(True, high)
+        yield from [self._combinations()] * (len(self.columns) > 1)
         yield from map(self._values, range(min(len(self.columns), _MOST_GROUPS)))
         yield self._growing(False, high)
         yield from (self._growing(True, change) for change in self._all_new())
@@ -136,6 +138,7 @@ class Neighbours:
         yield from (self._pair(own, change) for change in [*far, *self._all_new()])
         yield from (self._pair(own, change) for change in odd)
         yield from self._removals()
+        yield from (self._pair(own, change) for change in self._moves() if self.replaces)
         for change in [*far, *extremes, self._swap("high", "zero"), self._swap("highest", "zero")]:
             yield self._pair(self._opposed(change, ordinary), change)
             for size in (smallest, self._shared(1), ordinary):
@@ -211,6 +214,15 @@ class Neighbours:
         )
         if new != (typical := self._row("typical")):
             yield _Change(new, typical, "a record of a new class", True)
+
+    def _moves(self) -> Iterator[_Change]:
+        """An extreme record that moves to another class, and so changes two classes' sums."""
+        for level in ("highest", "lowest"):
+            record, other = (
+                tuple(getattr(one, side if one.classes else level) for one in self.columns)
+                for side in ("high", "low")
+            )
+            yield _Change(record, other, "an extreme record of another class", True)
 
     def _patterns(self) -> Iterator[_Change]:
         """Records that are high in some columns and low in the others."""
@@ -293,12 +305,25 @@ class Neighbours:
         return _Base(rows, f"{count} like it" + f" and {base.words}" * (base.rows != "[]"))
 
     def _values(self, place: int) -> Sweep:
-        """Each value of a column, in so many copies that one run shows how far it moves things."""
         column, typical = self.columns[place], self._row("typical")
+        records = [(*typical[:place], value, *typical[place + 1 :]) for value in column.grid]
+        return self._amplified(records, f"a record with a telling value in {column.name}")
+
+    def _combinations(self) -> Sweep:
+        """Random mixtures of the columns' values, among which most pairs of values meet."""
+        rng = random.Random(0)
+        choices = [
+            one.classes or (one.low, one.high, one.lowest, one.highest) for one in self.columns
+        ]
+        records = dict.fromkeys(tuple(map(rng.choice, choices)) for _ in range(_COMBINATIONS))
+        return self._amplified(list(records), "a record with a telling mixture of values")
+
+    def _amplified(self, records: Sequence[Row], words: str) -> Sweep:
+        """Each record in so many copies that one run shows how far it moves the output."""
         count = min(_COPIES, self.records // 2) if self.is_sized else _COPIES
-        words, seen, meant = f"a record with a telling value in {column.name}", [], []
-        for value in column.grid:
-            change = _Change((*typical[:place], value, *typical[place + 1 :]), typical, words, True)
+        seen, meant = [], []
+        for record in records:
+            change = _Change(record, self._row("typical"), words, True)
             meant.append(pair := self._pair(self._own(), change))
             many = self._pair(self._joined(self._own(count), change, count), change)
             seen.append(replace(pair, first=many.first))
