@@ -44,7 +44,10 @@ class _Base:
     """The records that both data sets share."""
 
     rows: str
+    size: int
     words: str
+    grown: tuple["_Base", int] | None = None
+    """Another base, and the number of records like the differing one that were added to it."""
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,7 @@ class Neighbours:
         return Sweep(seen * bool(marks), meant * bool(marks), by_one_feature=True)
 
     def variations(self, pair: Pair) -> list[Pair]:
-        """The pair with its record at the other extreme of one column."""
+        """The pair with its record at the other extreme of one column, or with more like it."""
         if pair.made_of is None or isinstance((change := pair.made_of[1]).record, str):
             return []
         found, record, other = [], change.record, change.other
@@ -125,6 +128,10 @@ class Neighbours:
             words = f"{change.words}, but for {self._named(group)}"
             varied = replace(change, record=rows[0], other=rows[1], words=words)
             found += [self._pair(pair.made_of[0], varied)] * (rows[0] != record)
+        start, count = pair.made_of[0].grown or (pair.made_of[0], 0)
+        for more in (-2, -1, 1, 3) if not self.is_sized else ():
+            if count + more >= max(0, self._shared(0) - start.size):
+                found.append(self._pair(self._joined(start, change, count + more), change))
         return found
 
     def _pairs(self) -> Iterator[Pair]:
@@ -246,26 +253,26 @@ class Neighbours:
     def _own(self, room: int = 0) -> _Base:
         """The user's records, of which `room` are left out if the size is fixed."""
         size = self._shared(self.records) - room * self.is_sized
-        if size > self.records:
-            return _Base(f"rows * {math.ceil(size / self.records)}", "your records, repeated")
-        return _Base("rows" if size == self.records else f"rows[:{size}]", "your records")
+        if (times := math.ceil(size / self.records)) > 1:
+            return _Base(f"rows * {times}", times * self.records, "your records, repeated")
+        return _Base("rows" if size == self.records else f"rows[:{size}]", size, "your records")
 
     def _removals(self) -> Iterator[Pair]:
         if self._shared(0) < self.records:
             lone = {row: one.name for one in self.columns[:_MOST_GROUPS] for row in one.lone}
             for row, name in lone.items():
-                base = _Base(f"rows[:{row}] + rows[{row + 1}:]", "the others")
+                base = _Base(f"rows[:{row}] + rows[{row + 1}:]", self.records - 1, "the others")
                 words = f"your record that stands out in {name}"
                 yield self._pair(base, _Change(f"rows[{row}]", self._row("typical"), words))
 
     def _copies(self, rows: Sequence[Row], size: int, what: str) -> _Base:
         if size == 0:
-            return _Base("[]", "an empty data set")
+            return _Base("[]", 0, "an empty data set")
         rows = rows[:size]
         times, more = divmod(size, len(rows))
         written = f"[{', '.join(map(_written, rows))}]" + f" * {times}" * (times > 1)
         written += f" + [{', '.join(map(_written, rows[:more]))}]" * bool(more)
-        return _Base(written, f"{size:,} record{'s' * (size > 1)} {what}")
+        return _Base(written, size, f"{size:,} record{'s' * (size > 1)} {what}")
 
     def _in_every_class(self, row: Row) -> list[Row]:
         count = max(1, *(len(column.classes) for column in self.columns))
@@ -302,7 +309,12 @@ class Neighbours:
         if not count:
             return base
         rows = f"{base.rows} + [{_written(change.record)}] * {count}".removeprefix("[] + ")
-        return _Base(rows, f"{count} like it" + f" and {base.words}" * (base.rows != "[]"))
+        return _Base(
+            rows,
+            base.size + count,
+            f"{count} like it" + f" and {base.words}" * (base.rows != "[]"),
+            (base, count),
+        )
 
     def _values(self, place: int) -> Sweep:
         column, typical = self.columns[place], self._row("typical")

@@ -65,7 +65,7 @@ class Search:
             kept = [one for one in trials if one.pair in copied]
             kept += ranked[: max(2, math.ceil(count / ratio))]
             planned = {one.pair: one for one in kept}
-            varied = crafted.variations(ranked[0].pair) if crafted and stage == 1 else []
+            varied = crafted.variations(ranked[0].pair) if crafted and stage in (1, 2) else []
             planned |= {new: ranked[0] for new in varied if new not in self.numbers}
             trials = self._refined(planned, stage) or kept
             self._attempt_early(trials)
