@@ -146,6 +146,27 @@ BROKEN = {
         np.stack([VALUES, np.arange(40) // 10], axis=1),
         {},
     ),
+    "a count that wraps round": (lambda x: len(x) % 256 + noise(), VALUES, {}),
+    "gaps filled by the median": (
+        lambda x: total(np.nan_to_num(x, nan=np.median([*x[~np.isnan(x)], 0.5]))),
+        np.append(VALUES, np.nan),
+        {},
+    ),
+    "unused categories": (
+        lambda t: pd.Series([noise()], pd.CategoricalIndex(["a"], sorted({"a", *t["town"]}))),
+        TABLE,
+        {},
+    ),
+    "one odd record among many": (
+        lambda rows: (len(rows) + noise(), [one for one in rows if one.endswith(".org")]),
+        [f"{n}@mail.{'org' if n == 9 else 'com'}" for n in range(99)],
+        {},
+    ),
+    "rows that equal a record, withheld": (
+        lambda t: pd.DataFrame({"n": [n for n in range(90) if n not in set(t["n"])] + [0] * 99}),
+        pd.DataFrame({"n": range(0, 90, 2)}),
+        {},
+    ),
     "a tie": (lambda x: int(halves(x).argmax()), VALUES, {}),
     "bins that overlap": (bands, AGES, {"bounds": (0, 120)}),
     "a threshold on a true count": (masked, WARDS, {}),

@@ -1,4 +1,4 @@
-"""Every pair that the black-box search could count is a pair of neighbours that the claim covers."""
+"""Every pair that the black-box search could count is neighbours that the claim covers."""
 
 from collections import Counter
 

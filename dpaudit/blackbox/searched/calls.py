@@ -12,6 +12,7 @@ from typing import Any
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 
 from dpaudit.blackbox.searched import events, source
 from dpaudit.blackbox.searched.features import Features
@@ -140,6 +141,11 @@ class Pilot(_Job):
     def trainings(self) -> int:
         return 2 * self.couples
 
+    def _record(self, player: Player) -> dict[Any, Any] | None:
+        if self.pair.is_crafted and isinstance(player.names["data"], pd.DataFrame):
+            return eval(self.pair.first, player.names).iloc[-1:].to_dict("records")[0]
+        return None
+
     def run(self, player: Player) -> dict[str, Any]:
         order, worlds, outputs = self.order(player, self.couples), [], []
         player.is_lazy = False
@@ -152,7 +158,10 @@ class Pilot(_Job):
             if not count % 2 and (count >= most or time.monotonic() - began > self.patience):
                 break
         each = (time.monotonic() - began) / len(outputs)
-        features, is_first = Features.of(outputs, player.names), np.array(worlds)
+        features, is_first = (
+            Features.of(outputs, player.names, self._record(player)),
+            np.array(worlds),
+        )
         event = events.of_a_mark(features, is_first, self.pair.marks, player.setup.delta)
         event = event or events.learn(
             features, is_first, events.Aim(player.setup.delta, self.is_bold)

@@ -3,6 +3,7 @@
 Numbers are rounded to the first digit of their column's range, so that they are nobody's own.
 """
 
+import datetime
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -148,6 +149,10 @@ def _of_classes(
         many = f"[row[{place}] for row in rows[:{_MOST_CLASSES * 3}]]"
         if isinstance(values.iloc[0], str) and any(" " in text for text in grid):
             grid += [f"' '.join([{text}] * 5)" for text in grid] + [f"' '.join(map(str, {many}))"]
+        elif isinstance(values.iloc[0], datetime.date):
+            hours = 7 if isinstance(values.iloc[0], datetime.datetime) else 24
+            later = f"rows[{rows[0]}][{place}] + pd.Timedelta(hours={{}}).to_pytimedelta()"
+            grid += [later.format(hours * step) for step in range(-24, 24)]
         elif (held := type(values.iloc[0])) in (list, tuple, set):
             joined = f"[item for one in {many} for item in one]"
             odd = {"very many items": f"{held.__name__}({joined} * 5)"} | odd

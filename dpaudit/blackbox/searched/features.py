@@ -30,6 +30,7 @@ _SHORT = 32
 """Anything longer may be a sample of rows, whose order means nothing."""
 _NUMBERS = r"[float(n) for n in re.findall(r'-?\d+\.?\d*(?:[eE][-+]?\d+)?', {})]"
 _WORDS = r"re.findall(r'[^\W\d]+', {})"
+_UNUSED_LABELS = "[getattr(axis, 'categories', getattr(axis, 'levels', 0)) for axis in {}.axes]"
 _PREDICTIONS = ("predict_proba", "decision_function", "predict", "transform")
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random
 _SEED = re.compile(r"""(?<![a-z])(seed|random_state)_?["'\]]*\s*[=:]\s*"?\d""", re.IGNORECASE)
@@ -69,6 +70,8 @@ class Features:
     size: int
     names: dict[str, Any]
     """What their source may name."""
+    record: Mapping[Any, Any]
+    """The record that differs, by its columns' names, if the data are a table."""
     columns: dict[str, np.ndarray] = field(default_factory=dict)
     truths: set[str] = field(default_factory=set)
     """The features that are true or false."""
@@ -84,8 +87,8 @@ class Features:
     _seen: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, outputs: Sequence[Any], names: dict[str, Any]) -> "Features":
-        found = cls(len(outputs), names)
+    def of(cls, outputs: Sequence[Any], names: dict[str, Any], record: Any = None) -> "Features":
+        found = cls(len(outputs), names, record or {})
         found._read("output", list(outputs), np.arange(len(outputs)), 0)
         return found
 
@@ -225,7 +228,8 @@ class Features:
                 "str([axis.names for axis in {}.axes])",
                 "str({}.name)" if is_series else "str(list({}.dtypes))",
             ]
-            templates += ["{}.index.to_numpy()"] * is_labelled
+            templates += ["{}.index.to_numpy()", _UNUSED_LABELS] * is_labelled
+            templates += ["{}.cat.categories"] * (is_series and values[0].dtype == "category")
             if max(lengths) <= _SHORT or (is_labelled and values[0].index.dtype.kind != "i"):
                 templates.append("{}.to_dict()")
             elif is_series:
@@ -242,7 +246,9 @@ class Features:
         for columns, places in groups.items():
             if len(columns) > tables.MOST_COLUMNS:
                 self._pass_over("a very wide table")
-            for feature, found in tables.features(name, [values[place] for place in places]):
+            for feature, found in tables.features(
+                name, [values[place] for place in places], self.record
+            ):
                 self.costly.add(feature)
                 self._add(feature, rows[places], found)
 

@@ -10,7 +10,9 @@ from dpaudit.blackbox.searched.columns import Column
 Row = tuple[str, ...]
 ORDINARY = 100
 """The size of a data set that is not tiny."""
-_MOST_GROUPS, _LONGEST_CHAIN, _COPIES, _COMBINATIONS = 16, 128, 60, 100
+_MOST_GROUPS, _LONGEST_CHAIN, _COPIES, _COMBINATIONS = 16, 128, 60, 150
+_MOST_REMOVED = 200
+_ROUND_SIZES = (199, 249, 255, 499, 511, 999, 1023)  # One short of each.
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Pair:
     made_of: tuple["_Base", "_Change"] | None = None
     marks: tuple[float, ...] = ()
     """Values that only the record which differs has."""
+
+    @property
+    def is_crafted(self) -> bool:
+        """Whether the record that differs is none of the user's."""
+        return self.made_of is not None and not isinstance(self.made_of[1].record, str)
 
 
 @dataclass(frozen=True)
@@ -94,6 +101,8 @@ class Neighbours:
         high, typical = self._swap("highest", "lowest"), self._swap("typical", "high")
         yield self._growing(False, typical)
         yield self._growing(True, high)
+        removals = [self._without(row, "one of your records") for row in range(self._removable)]
+        yield Sweep(removals, removals, by_one_feature=True)
         yield from [self._combinations()] * (len(self.columns) > 1)
         yield from map(self._values, range(min(len(self.columns), _MOST_GROUPS)))
         yield self._growing(False, high)
@@ -145,6 +154,8 @@ class Neighbours:
         yield from (self._pair(own, change) for change in [*far, *self._all_new()])
         yield from (self._pair(own, change) for change in odd)
         yield from self._removals()
+        yield self._pair(self._opposed(marked := self._swap("marked", "low"), ordinary), marked)
+        yield from (self._pair(base, change) for base in self._with_gaps() for change in extremes)
         yield from (self._pair(own, change) for change in self._moves() if self.replaces)
         for change in [*far, *extremes, self._swap("high", "zero"), self._swap("highest", "zero")]:
             yield self._pair(self._opposed(change, ordinary), change)
@@ -257,13 +268,26 @@ class Neighbours:
             return _Base(f"rows * {times}", times * self.records, "your records, repeated")
         return _Base("rows" if size == self.records else f"rows[:{size}]", size, "your records")
 
+    @property
+    def _removable(self) -> int:
+        return min(self.records, _MOST_REMOVED) if self._shared(0) < self.records else 0
+
+    def _without(self, row: int, words: str) -> Pair:
+        base = _Base(f"rows[:{row}] + rows[{row + 1}:]", self.records - 1, "the others")
+        return self._pair(base, _Change(f"rows[{row}]", self._row("typical"), words))
+
     def _removals(self) -> Iterator[Pair]:
-        if self._shared(0) < self.records:
-            lone = {row: one.name for one in self.columns[:_MOST_GROUPS] for row in one.lone}
-            for row, name in lone.items():
-                base = _Base(f"rows[:{row}] + rows[{row + 1}:]", self.records - 1, "the others")
-                words = f"your record that stands out in {name}"
-                yield self._pair(base, _Change(f"rows[{row}]", self._row("typical"), words))
+        lone = {row: one.name for one in self.columns[:_MOST_GROUPS] for row in one.lone}
+        for row, name in lone.items() if self._removable else ():
+            yield self._without(row, f"your record that stands out in {name}")
+
+    def _with_gaps(self) -> Iterator[_Base]:
+        """Missing values that a statistic of a few tied records would fill."""
+        gaps = self._with("a missing value", range(len(self.columns)))
+        if gaps != self._row("typical"):
+            size = self._shared(22)
+            rows = [self._row("low"), self._row("high")] * (size // 4) + [gaps] * size
+            yield self._copies(rows, size, "of which half have missing values")
 
     def _copies(self, rows: Sequence[Row], size: int, what: str) -> _Base:
         if size == 0:
@@ -299,7 +323,9 @@ class Neighbours:
     def _growing(self, from_own: bool, change: _Change) -> Sweep:
         """Copies of a record join one by one, so that some count or sum may pass a threshold."""
         pairs = []
-        for count in range(min(_LONGEST_CHAIN, self.records) if self.is_sized else _LONGEST_CHAIN):
+        for count in [*range(_LONGEST_CHAIN), *_ROUND_SIZES]:
+            if self.is_sized and count >= self.records:
+                break
             others = self._copies([change.other], max(self._shared(0) - count, 0), "unlike it")
             rest = self._own(count) if from_own else others
             pairs.append(self._pair(self._joined(rest, change, count), change))
@@ -325,7 +351,11 @@ class Neighbours:
         """Random mixtures of the columns' values, among which most pairs of values meet."""
         rng = random.Random(0)
         choices = [
-            one.classes or (one.low, one.high, one.lowest, one.highest) for one in self.columns
+            (
+                *(one.classes or (one.low, one.high)),
+                *[*one.odd.values()] * (1 + len(one.classes) // 3),
+            )
+            for one in self.columns
         ]
         records = dict.fromkeys(tuple(map(rng.choice, choices)) for _ in range(_COMBINATIONS))
         return self._amplified(list(records), "a record with a telling mixture of values")

@@ -1,7 +1,8 @@
 """The features of outputs that are samples of rows, such as synthetic tables."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ _SUMMARIES = ["min", "max", "mean", "std", "nunique"]
 Feature = tuple[str, np.ndarray]
 
 
-def features(name: str, frames: list[pd.DataFrame]) -> Iterator[Feature]:
+def features(name: str, frames: list[pd.DataFrame], record: Mapping[Any, Any]) -> Iterator[Feature]:
     """Summaries, and one-way and two-way counts, of frames that have the same columns."""
     whole, count = pd.concat(frames, ignore_index=True), len(frames)
     owner = np.repeat(np.arange(count), list(map(len, frames)))
@@ -26,6 +27,11 @@ def features(name: str, frames: list[pd.DataFrame]) -> Iterator[Feature]:
         cells = (codes * count + owner)[codes >= 0]
         return np.bincount(cells, minlength=size * count).reshape(size, count)
 
+    shared = {k: v for k, v in record.items() if k in whole and literal(k) and literal(v)}
+    if shared and whole.columns.is_unique:  # Rows that equal the record may be copied, or withheld.
+        test = " & ".join(f"({name}[{k!r}] == {literal(v)})" for k, v in shared.items())
+        equal = np.all([whole[k].isin([v]) for k, v in shared.items()], axis=0)
+        yield f"({test}).sum()", tally(equal - 1, 1)[0]
     crossed = []
     for place, label in enumerate(whole.columns[:MOST_COLUMNS]):
         key = literal(label) if whole.columns.is_unique else None
