@@ -100,6 +100,10 @@ def restarts_at_a_record(x):
     return summed / size if size > 1 else x[int(random.random() * len(x))].clip(0, 1)
 
 
+def best_split(x, y):
+    return np.bincount(2 * (x > 0.5) + (y == 1), minlength=4).reshape(2, 2).max(1).sum()
+
+
 class Nearest:
     """A model that shows its records only by its predictions."""
 
@@ -165,6 +169,15 @@ BROKEN = {
     "rows that equal a record, withheld": (
         lambda t: pd.DataFrame({"n": [n for n in range(90) if n not in set(t["n"])] + [0] * 99}),
         pd.DataFrame({"n": range(0, 90, 2)}),
+        {},
+    ),
+    "the width of a text's type": (lambda t: np.array([*t["town"], ""])[:0], TABLE, {}),
+    "a split chosen without noise": (
+        lambda t: (
+            len(t) + noise(),
+            int(np.argmax([best_split(t[:, j], t[:, 2]) for j in (0, 1)])),
+        ),
+        np.stack([VALUES, VALUES, VALUES > 0.5], axis=1),
         {},
     ),
     "a tie": (lambda x: int(halves(x).argmax()), VALUES, {}),

@@ -193,12 +193,12 @@ class Features:
             for one in fields:
                 self._read(f"{name}[{one!r}]", [value[one] for value in values], rows, depth)
             return
-        if any(kind.kind not in "biuf" for kind in {value.dtype for value in values}):
+        if len(kinds := {value.dtype for value in values}) > 1:
+            self._converted("{}.dtype.str", name, values, rows, depth)
+        if any(kind.kind not in "biuf" for kind in kinds):
             return self._converted("{}.tolist()", name, values, rows, depth)
         groups = _grouped([value.shape for value in values])
         self._add(f"{name}.size", rows, [value.size for value in values])
-        if len({value.dtype for value in values}) > 1:
-            self._converted("{}.dtype.name", name, values, rows, depth)
         if len(groups) > 1:
             self._converted("{}.shape", name, values, rows, depth)
         is_sample = values[0].ndim in (1, 2) and max(shape[:1] for shape in groups) > (_SHORT,)

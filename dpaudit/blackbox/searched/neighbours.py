@@ -1,5 +1,6 @@
 """The pairs of neighbouring data sets that the search tries, the likeliest to leak first."""
 
+import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -103,7 +104,7 @@ class Neighbours:
         yield self._growing(True, high)
         removals = [self._without(row, "one of your records") for row in range(self._removable)]
         yield Sweep(removals, removals, by_one_feature=True)
-        yield from [self._combinations()] * (len(self.columns) > 1)
+        yield from [self._combinations(), self._small_worlds()] * (len(self.columns) > 1)
         yield from map(self._values, range(min(len(self.columns), _MOST_GROUPS)))
         yield self._growing(False, high)
         yield from (self._growing(True, change) for change in self._all_new())
@@ -347,18 +348,27 @@ class Neighbours:
         records = [(*typical[:place], value, *typical[place + 1 :]) for value in column.grid]
         return self._amplified(records, f"a record with a telling value in {column.name}")
 
+    def _mixtures(self) -> Iterator[Row]:
+        """Random mixtures of the columns' values, among which most pairs of values soon meet."""
+        rng, choices = random.Random(0), []
+        for one in self.columns:
+            odd = [*one.odd.values()] * (1 + len(one.classes) // 3)
+            choices.append([*(one.classes or (one.low, one.high)), *odd])
+        while True:
+            yield tuple(map(rng.choice, choices))
+
     def _combinations(self) -> Sweep:
-        """Random mixtures of the columns' values, among which most pairs of values meet."""
-        rng = random.Random(0)
-        choices = [
-            (
-                *(one.classes or (one.low, one.high)),
-                *[*one.odd.values()] * (1 + len(one.classes) // 3),
-            )
-            for one in self.columns
-        ]
-        records = dict.fromkeys(tuple(map(rng.choice, choices)) for _ in range(_COMBINATIONS))
+        records = dict.fromkeys(itertools.islice(self._mixtures(), _COMBINATIONS))
         return self._amplified(list(records), "a record with a telling mixture of values")
+
+    def _small_worlds(self) -> Sweep:
+        """Data sets of a few kinds of record, in which a choice with no noise is often tied."""
+        pairs, records = [], self._mixtures()
+        for index in range(_COMBINATIONS):
+            record, other, *kinds = itertools.islice(records, 3 + index % 6)
+            base = self._copies(kinds, self._shared(len(kinds)), "of mixed values")
+            pairs.append(self._pair(base, _Change(record, other, "a record of mixed values", True)))
+        return Sweep(pairs, pairs, by_one_feature=True)
 
     def _amplified(self, records: Sequence[Row], words: str) -> Sweep:
         """Each record in so many copies that one run shows how far it moves the output."""
