@@ -45,9 +45,11 @@ class Executor(ABC):
         """How many of its calls may share one machine's GPU."""
         return 1
 
-    def require(self, calls: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
+    def require(
+        self, calls: Iterable[Any], timeout: float | None = None
+    ) -> Iterator[tuple[Any, Any]]:
         """Yield each call with its result, and raise at the first `Failure`."""
-        for call, result in self.map(calls):
+        for call, result in self.map(calls, timeout):
             if isinstance(result, Failure):
                 raise UserCodeError(result.message)
             yield call, result

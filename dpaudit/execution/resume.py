@@ -86,9 +86,11 @@ class Runner:
     _confirmed: set[str] = field(default_factory=set)
     _made: set[str] = field(default_factory=set)
 
-    def run(self, calls: Sequence[Call], label: str = "") -> list[Arrays]:
+    def run(
+        self, calls: Sequence[Call], label: str = "", timeout: float | None = None
+    ) -> list[Arrays]:
         """The calls' results, in order. With a `label`, progress is shown under it."""
-        return self._resumed(calls, label, self.executor.require)
+        return self._resumed(calls, label, lambda missing: self.executor.require(missing, timeout))
 
     def attempt(self, calls: Sequence[Call], label: str, timeout: float) -> list[Arrays | Failure]:
         """The same, with a `Failure` for each call that raises, crashes or passes `timeout`."""

@@ -92,9 +92,9 @@ class Attempt:
             loads = end - start if trial.is_perfect else int(not done and index < _FRESH_LOADS)
             place = self.number, start, end - start
             calls.append(Count(trial.pair, self.event, trial.call.name, *place, loads))
-        found = self.game.runner.run(
-            calls, "Counting the event" if len(calls) > _FRESH_LOADS else ""
-        )
+        runner, label = self.game.runner, "Counting the event" * (len(calls) > _FRESH_LOADS)
+        expected = max(call.trainings for call in calls) * trial.each_counted
+        found = runner.run(calls, label, runner.executor.timeout + 10 * expected)
         budget.spend(2 * (couples - done), [float(one["seconds"]) for one in found])
         self.blocks += [
             (c.couples, *one["hits"].tolist()) for c, one in zip(calls, found, strict=True)

@@ -19,7 +19,7 @@ from dpaudit.blackbox.searched.counting import Attempt
 from dpaudit.blackbox.searched.neighbours import Neighbours, Pair, Sweep
 from dpaudit.blackbox.searched.trials import Trial
 from dpaudit.execution.executor import Failure
-from dpaudit.execution.resume import Stale
+from dpaudit.execution.resume import Call, Stale
 
 FEWEST_COUPLES, _SURE_COUPLES = 6, 16
 _SCAN_SHARE, _SWEEP_SHARE, _STAGE_SHARE, _EARLY_SHARE = 0.6, 0.2, 0.19, 0.2
@@ -97,22 +97,25 @@ class Search:
     def _patience(self) -> float:
         return math.inf if self.budget.in_runs else self.budget.total / 4
 
-    @property
-    def _timeout(self) -> float:
-        return min(self.game.runner.executor.timeout, 10 + 2 * self._patience + 50 * self.each)
+    def _timeout(self, calls: Sequence[Call]) -> float:
+        """The seconds after which one of these calls is taken to hang."""
+        runs = max((call.trainings for call in calls), default=0)
+        expected = runs * (self.each + _SECONDS_TO_BUILD)
+        one_run = min(self.game.runner.executor.timeout, 10 + 50 * self.each)
+        return one_run + (100 * expected if self.budget.in_runs else 2 * self._patience)
 
     def pilot(
         self, plan: Sequence[tuple[Pair, int]], label: str = "", is_bold: bool = True
     ) -> list[Trial]:
         """A trial of each pair with so many couples of runs, but for those that hang or crash."""
-        patience, timeout = self._patience, self._timeout
+        patience = self._patience
         calls = [
             Pilot(
                 pair, self.numbers.setdefault(pair, len(self.numbers)), couples, is_bold, patience
             )
             for pair, couples in plan
         ]
-        trials, seconds = [], []
+        trials, seconds, timeout = [], [], self._timeout(calls)
         for call, found in zip(calls, self.game.runner.attempt(calls, label, timeout), strict=True):
             if isinstance(found, Failure):
                 self.failures[call.pair] = found.message
@@ -167,7 +170,7 @@ class Search:
             for number, sweep in enumerate(chosen)
         ]
         runner, pairs, seconds = self.game.runner, [], []
-        results = runner.attempt(calls, "", self._timeout)
+        results = runner.attempt(calls, "", self._timeout(calls))
         for sweep, found in zip(chosen, results, strict=True):
             if isinstance(found, Failure):
                 self.failures[sweep.meant[0]] = found.message
