@@ -10,13 +10,16 @@ from pydantic import Field
 
 from dpaudit.adversaries.base import Adversary, Setup, Strategy
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Canary, Clipping, Records
+from dpaudit.core.training import Attack, Canary, Clipping, Copies, Records
 from dpaudit.engine import gaussian_noise
+from dpaudit.mechanisms.noisy_zogd import NoisyZogd
 from dpaudit.mechanisms.pazo import Pazo
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_MOST_PARAMETERS = 256  # The exact attack multiplies square matrices of this size in every step.
 
 
 class SteepLinear(Adversary):
@@ -99,5 +102,27 @@ class KnownDirections(SteepLinear):
             raise AuditError("adversary.name: PAZO's directions depend on its path. Use 'replay'.")
         canary, direction, words = self._canary(setup)
         variances = setup.mechanism.noise_variances(len(direction))
+        if exact := _on_a_quadratic(setup, direction):
+            return Strategy(canary, exact, f"{words} The score is the exact likelihood ratio.")
         attack = LeastSquares(setup.start, direction, setup.schedule, *variances)
         return Strategy(canary, attack, f"{words} The score is the least-squares fit of its push.")
+
+
+def _on_a_quadratic(setup: Setup, direction: Tensor) -> Attack | None:
+    """The exact attack, if this is Noisy-ZOGD with noise on the quadratic task, and a small one."""
+    from dpaudit.attacks.quadratic import QuadraticRatio
+    from dpaudit.tasks.quadratic import Quadratics
+
+    mechanism, shared, size = setup.mechanism, setup.problem.shared, len(direction)
+    if not (isinstance(shared, Copies) and isinstance(loss := shared.record, Quadratics)):
+        return None
+    is_simple = loss.curvatures.any() and size <= _MOST_PARAMETERS and not setup.start.any()
+    if not (isinstance(mechanism, NoisyZogd) and mechanism.noise_std and is_simple):
+        return None
+    rate, records = mechanism.learning_rate / mechanism.directions, len(shared)
+    scale = (mechanism.learning_rate * mechanism.noise_std) ** 2
+    along, across = (scale * share for share in mechanism.noise_variances(size))
+    contraction = rate * loss.curvatures * (records - 1) / records
+    is_replaced = mechanism.adjacency == "replace-one"
+    push = rate * mechanism.clip / records
+    return QuadraticRatio(direction, contraction, push, along, across, is_replaced)

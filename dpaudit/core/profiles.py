@@ -38,6 +38,15 @@ def bisect(holds: Callable[[float], bool], start: float = 1.0, precision: float 
     return high
 
 
+def gaussian_delta(mu: float | np.ndarray, epsilons: np.ndarray) -> np.ndarray:
+    """For a positive and finite `mu`."""
+    point = mu / 2 - epsilons / mu
+    # The second term through erfcx, in which exp(eps) cancels exactly and cannot overflow.
+    with np.errstate(over="ignore"):
+        second = np.exp(-(point**2) / 2) * special.erfcx((mu - point) / math.sqrt(2)) / 2
+    return np.maximum(special.ndtr(point) - second, 0.0)
+
+
 @dataclass(frozen=True)
 class GaussianProfile:
     """The exact privacy profile of N(0, 1) against N(mu, 1).
@@ -55,11 +64,7 @@ class GaussianProfile:
     def delta(self, epsilons: np.ndarray) -> np.ndarray:
         if self.mu == 0 or self.mu > 1e150:
             return np.full(np.shape(epsilons), float(self.mu > 0))
-        point = self.mu / 2 - epsilons / self.mu
-        # The second term through erfcx, in which exp(eps) cancels exactly and cannot overflow.
-        with np.errstate(over="ignore"):
-            second = np.exp(-(point**2) / 2) * special.erfcx((self.mu - point) / math.sqrt(2)) / 2
-        return np.maximum(special.ndtr(point) - second, 0.0)
+        return gaussian_delta(self.mu, epsilons)
 
     def epsilon(self, delta: float) -> float:
         if self.delta(np.zeros(1))[0] <= delta:

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, rng
@@ -73,3 +74,17 @@ def test_known_directions_are_tight_and_secret_ones_reach_four_fifths(audit):
     assert separation(secret.auc) == pytest.approx(predicted, abs=error)
     gentle = audit({"adversary": {"name": "steep-linear", "slope": 1.0}}, recipe)
     assert separation(gentle.auc) == pytest.approx(1 / 8, abs=error)
+
+
+@pytest.mark.parametrize("adjacency", ["replace-one", "add-remove"])
+def test_on_a_quadratic_the_known_directions_score_is_a_likelihood_ratio(audit, adjacency):
+    """For a true log ratio, members' mean tanh(s / 2) is their mean tanh(s / 2)^2."""
+    task = {"dimension": 6, "strong_convexity": 0.2, "smoothness": 0.8}
+    mechanism = {"directions": 2, "learning_rate": 2.0, "steps": 12, "noise_std": 0.002}
+    settings = {"task": task, "mechanism": mechanism | {"adjacency": adjacency}, "models": 6000}
+    settings["adversary.name"] = "known-directions"
+    result = audit(settings, ROOT / "attacks/zogd-hidden-state.toml")
+    belief = np.tanh(np.where(result.member, result.scores, -result.scores) / 2)
+    excess = belief - belief**2
+    assert abs(excess.mean()) < 4 * excess.std() / math.sqrt(6000) and belief.mean() > 0.1
+    assert result.verdict != "violated"

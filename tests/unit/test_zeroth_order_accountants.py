@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,6 +7,9 @@ import torch
 from helpers import ROOT
 
 import dpaudit
+from dpaudit.accountants.shifts import Coupling
+from dpaudit.accountants.zeroth_order import _closed_at_once
+from dpaudit.core.events import Curvature
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.core.training import Clipping
 from dpaudit.tasks.settings import Supplied, TaskSettings
@@ -24,7 +28,7 @@ SETTING_B = {
 
 
 @pytest.mark.parametrize(
-    ("settings", "steps", "composition", "hidden_state"),
+    ("settings", "steps", "composition", "at_once"),
     [
         ({}, 1, 0.8492177463, 0.8552484106),
         ({}, 30, 5.7594814657, 5.1366599941),
@@ -34,15 +38,51 @@ SETTING_B = {
         (SETTING_B, 10_000, 98.8154402372, 9.0251104336),
     ],
 )
-def test_reference_values(settings, steps, composition, hidden_state):
+def test_reference_values(settings, steps, composition, at_once):
     result = dpaudit.account(SETTING_A, settings | {"mechanism.steps": steps})
     assert result.upper_bounds["composition"] == pytest.approx(composition)
-    assert result.upper_bounds["hidden_state"] == pytest.approx(hidden_state)
-    assert result.epsilon_upper == pytest.approx(min(composition, hidden_state))
+    assert result.upper_bounds["hidden_state"] <= at_once * (1 + 1e-9)
+    assert result.epsilon_upper == min(result.upper_bounds.values())
     mu = 2000.0 if settings else 526.4911064067351
     assert result.upper_bounds["output_perturbation"] == pytest.approx(
         GaussianProfile(mu).epsilon(1e-5)
     )
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "sampled"),
+    [
+        ({}, 2.13),
+        ({"steps": 10**8}, 2.13),
+        ({"directional_share": 0.9, "learning_rate": 2.0, "steps": 150, "noise_std": 0.02}, 2.65),
+    ],
+)
+def test_the_bound_is_near_a_sampled_estimate_of_the_same_coupling(mechanism, sampled):
+    found = dpaudit.account(SETTING_A, {"mechanism": mechanism}).upper_bounds["hidden_state"]
+    assert sampled <= found <= 1.02 * sampled
+
+
+def test_the_bound_levels_off_without_strong_convexity():
+    flat = {"task.strong_convexity": 0.0, "task.smoothness": 0.0, "mechanism.radius": 0.05}
+    long, longer = (
+        dpaudit.account(SETTING_A, flat | {"mechanism.steps": n}) for n in (10**4, 10**7)
+    )
+    assert long.epsilon_upper == pytest.approx(longer.epsilon_upper, rel=0.01)
+    assert longer.epsilon_upper < long.upper_bounds["composition"] / 10
+
+
+@pytest.mark.parametrize(("k", "d"), [(1, 2), (1, 6), (3, 7), (4, 5)])
+def test_the_cells_lie_above_real_projections_for_convex_costs(k, d):
+    span = np.linalg.qr(np.random.default_rng(0).normal(size=(200_000, d, k))).Q[:, :2]
+    plane = span @ span.mT
+    along = 0.6 * np.sqrt(plane[:, 0, 0]) + 0.3 * np.sqrt(np.linalg.eigvalsh(plane)[:, 1])
+    across = np.sqrt(1 - plane[:, 0, 0].clip(max=1))
+    x, y, chances = Coupling(k, d, 0.6, 0.3, 2.0, 10.0).outcomes
+    assert chances.sum() == pytest.approx(1, abs=1e-12)
+    for cost in (lambda x, y: x, lambda x, y: y, np.hypot, lambda x, y: np.exp(4 * x + y)):
+        real = cost(along, across)
+        error = 4 * real.std() / math.sqrt(len(real))
+        assert real.mean() - error <= chances @ cost(x, y) <= 1.15 * real.mean()
 
 
 def exact_mus(rng, event, draws=60):
@@ -71,7 +111,7 @@ def exact_mus(rng, event, draws=60):
 def test_no_bound_falls_below_the_exact_quadratic_case(seed):
     rng = np.random.default_rng(seed)
     dimension, least = int(rng.integers(2, 12)), rng.uniform(0.1, 0.5)
-    k, most = int(rng.integers(1, dimension)), least * rng.uniform(1, 1.8)
+    k, most = int(rng.integers(1, dimension)), least * (rng.uniform(1, 1.8) if seed % 3 else 1)
     mechanism = {
         "directions": k,
         "learning_rate": k / most * rng.uniform(0.2, 1.5),
@@ -91,11 +131,9 @@ def test_no_bound_falls_below_the_exact_quadratic_case(seed):
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ({"task.strong_convexity": 0}, "strongly convex"),
         ({"mechanism.clip": 0.5}, "Lipschitz"),
         ({"mechanism.directional_share": 1}, "isotropic"),
         ({"mechanism.directions": 20}, "fewer"),
-        ({"mechanism.learning_rate": 41}, "contract"),
     ],
 )
 def test_the_hidden_state_bound_names_an_unmet_assumption(settings, reason):
@@ -106,7 +144,7 @@ def test_the_hidden_state_bound_names_an_unmet_assumption(settings, reason):
 def test_only_regularised_logistic_regression_vouches_for_real_data():
     mechanism = {"name": "noisy-zogd", "radius": 2.0, "clip": 9.0, "learning_rate": 1.0}
     recipe = {"mechanism": mechanism, "task.regularization": 0.5}
-    assert "strongly convex" in dpaudit.account(recipe).refusals["hidden_state"]
+    assert "convex, smooth" in dpaudit.account(recipe).refusals["hidden_state"]
     assert "hidden_state" in dpaudit.account(recipe, {"task.model": "linear"}).upper_bounds
 
 
@@ -132,3 +170,12 @@ def test_the_logistic_constants_bound_autograds():
         total = torch.zeros_like(w)
         records.add_gradients(w, rows, Clipping(math.inf), total)
         torch.testing.assert_close(total[0], gradients.sum(0))
+
+
+def test_closing_the_gap_at_once_keeps_its_precision_in_a_large_model():
+    """The reference is from exact moments. Differences of log-beta functions gave 8.504."""
+    event = SimpleNamespace(
+        directions=100, dimension=10**7, learning_rate=1.0, steps=10**8, radius=1.0
+    )
+    (profile,) = _closed_at_once(event, Curvature(1.0, 1.0, 1.0), (1e-3, 1.0, 0.7), 1e-5)
+    assert profile.gaussian.mu == pytest.approx(8.722, abs=1e-3)
