@@ -51,7 +51,15 @@ class Aim:
         bound = np.log(np.maximum(least, 1e-9) / (np.sqrt(fewer + 0.5) + caution) ** 2)
         # Among events that leak alike, the likelier is proved sooner.
         rarity = 2 / np.sqrt(more + 0.5) + 2 / np.sqrt(fewer + 0.5)
-        return bound - (np.minimum(rarity, _FOR_RARITY) if self.is_bold else rarity)
+        most = _FOR_RARITY * np.abs(bound).clip(0, 1) if self.is_bold else np.inf
+        return bound - np.minimum(rarity, most)
+
+
+def fewest_hits(epsilon: float) -> int:
+    """About how often a pilot must see an event, to suspect that it leaks twice `epsilon`."""
+    hits = np.geomspace(1, 1e18, 1000)
+    merits = Aim(0.0).merit(hits, hits * math.exp(-2 * epsilon), 0, np.array(_CAUTION))
+    return int(hits[merits > epsilon].min(initial=hits[-1]))
 
 
 def learn(features: Features, is_first: np.ndarray, aim: Aim) -> Event:

@@ -9,7 +9,7 @@ import numpy as np
 
 from dpaudit.blackbox import game
 from dpaudit.blackbox.game import Game
-from dpaudit.blackbox.searched import witness
+from dpaudit.blackbox.searched import events, witness
 from dpaudit.blackbox.searched.budget import Budget
 from dpaudit.blackbox.searched.calls import Twin
 from dpaudit.blackbox.searched.counting import Attempt
@@ -138,9 +138,16 @@ class _Found:
 
     def effort(self) -> str:
         search = self.search
-        return (
+        words = (
             f"The search tried {len(search.numbers):,} pairs in {search.pilot_runs:,} pilot runs, "
             f"and tested {len(search.attempts)} of their events."
+        )
+        if search.is_decided or not (epsilon := search.game.claimed.epsilon):
+            return words
+        rarest = max(search.largest_pilot // events.fewest_hits(epsilon), 1)
+        return (
+            f"{words} By our estimate it would have missed a leak of twice the claim in an event "
+            f"rarer than 1 in {rarest:,}."
         )
 
     def doubts(self) -> Iterator[str]:

@@ -1,8 +1,6 @@
 """The pairs of neighbouring data sets that the search tries, the likeliest to leak first."""
 
-import itertools
 import math
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,9 +9,7 @@ from dpaudit.blackbox.searched.columns import Column
 Row = tuple[str, ...]
 ORDINARY = 100
 """The size of a data set that is not tiny."""
-_MOST_GROUPS, _LONGEST_CHAIN, _COPIES, _COMBINATIONS = 16, 128, 60, 150
-_MOST_REMOVED = 200
-_ROUND_SIZES = (199, 249, 255, 499, 511, 999, 1023)  # One short of each.
+MOST_GROUPS, _MOST_REMOVED = 16, 200
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Pair:
     """In words that hold no value from the data."""
     is_outside: bool = False
     """Whether it has a value that the user's own data give no reason to expect."""
-    made_of: tuple["_Base", "_Change"] | None = None
+    made_of: tuple["Base", "Change"] | None = None
     marks: tuple[float, ...] = ()
     """Values that only the record which differs has."""
 
@@ -36,30 +32,18 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """Many pairs that get only a glance each, to find the few that deserve a pilot."""
-
-    seen: list[Pair]
-    """The data sets to run on, which need not be neighbours."""
-    meant: list[Pair]
-    """The neighbours that each of those stands for."""
-    by_one_feature: bool
-    """Whether to look for a jump in one feature, and not for the most movement over all."""
-
-
-@dataclass(frozen=True)
-class _Base:
+class Base:
     """The records that both data sets share."""
 
     rows: str
     size: int
     words: str
-    grown: tuple["_Base", int] | None = None
+    grown: tuple["Base", int] | None = None
     """Another base, and the number of records like the differing one that were added to it."""
 
 
 @dataclass(frozen=True)
-class _Change:
+class Change:
     """The record that is added; or that takes the place of `other`."""
 
     record: Row | str
@@ -97,33 +81,6 @@ class Neighbours:
 
     def emptiness(self) -> Pair:
         return self._pair(self._copies([self._row("typical")], 0, ""), self._swap("typical", "low"))
-
-    def sweeps(self) -> Iterator[Sweep]:
-        high, typical = self._swap("highest", "lowest"), self._swap("typical", "high")
-        yield self._growing(False, typical)
-        yield self._growing(True, high)
-        removals = [self._without(row, "one of your records") for row in range(self._removable)]
-        yield Sweep(removals, removals, by_one_feature=True)
-        yield from [self._combinations(), self._small_worlds()] * (len(self.columns) > 1)
-        yield from map(self._values, range(min(len(self.columns), _MOST_GROUPS)))
-        yield self._growing(False, high)
-        yield from (self._growing(True, change) for change in self._all_new())
-
-    def marked(self) -> Sweep:
-        """Many copies of a marked record, which show if the output ever holds a record itself."""
-        change, seen, meant = self._swap("marked", "low"), [], []
-        size = self._shared(min(self.records, ORDINARY))
-        count = min(_COPIES, size // 2)
-        numbers = [float(one.marked) for one in self.columns[:_MOST_GROUPS] if one.is_numeric]
-        marks = tuple(number for number in numbers if number % 1)
-        for base, rest in (
-            (self._opposed(change, self._shared(1)), self._opposed(change, size - count)),
-            (self._own(), self._own(count)),
-        ):
-            meant.append(pair := replace(self._pair(base, change), marks=marks))
-            many = self._pair(self._joined(rest, change, count), change)
-            seen.append(replace(pair, first=many.first))
-        return Sweep(seen * bool(marks), meant * bool(marks), by_one_feature=True)
 
     def variations(self, pair: Pair) -> list[Pair]:
         """The pair with its record at the other extreme of one column, or with more like it."""
@@ -175,7 +132,7 @@ class Neighbours:
             yield self._pair(base, self._swap("high", "typical"))
             yield self._pair(base, self._swap("typical", "high"))
 
-    def _pair(self, base: _Base, change: _Change) -> Pair:
+    def _pair(self, base: Base, change: Change) -> Pair:
         def joined(row: Row | str) -> str:
             parts = [base.rows] * (base.rows != "[]") + [f"[{_written(row)}]"]
             return f"build({' + '.join(parts[::-1] if change.comes_first else parts)})"
@@ -194,15 +151,15 @@ class Neighbours:
     def _row(self, level: str) -> Row:
         return tuple(getattr(column, level) for column in self.columns)
 
-    def _swap(self, level: str, other: str) -> _Change:
+    def _swap(self, level: str, other: str) -> Change:
         words = {"highest": "far above the rest", "lowest": "far below the rest"}.get(level)
         described = f"a record {words}" if words else f"a {level} record"
-        return _Change(self._row(level), self._row(other), described, words is not None)
+        return Change(self._row(level), self._row(other), described, words is not None)
 
     @property
     def _groups(self) -> list[range]:
         """Each column alone, or if they are many, several at once."""
-        count = min(len(self.columns), _MOST_GROUPS)
+        count = min(len(self.columns), MOST_GROUPS)
         return [range(start, len(self.columns), count) for start in range(count)]
 
     def _named(self, group: range) -> str:
@@ -215,7 +172,7 @@ class Neighbours:
             for i, one in enumerate(self.columns)
         )
 
-    def _odd(self) -> Iterator[_Change]:
+    def _odd(self) -> Iterator[Change]:
         typical = self._row("typical")
         for group in self._groups:
             kinds = dict.fromkeys(kind for i in group for kind in self.columns[i].odd)
@@ -224,26 +181,26 @@ class Neighbours:
                 opposite = [k for k in kinds if k != kind and {k, kind} in _OPPOSITES]
                 other = self._with(opposite[0], group) if opposite else typical
                 words = f"a record that has {kind} in {self._named(group)}"
-                yield _Change(self._with(kind, group), other, words, kind != "a missing value")
+                yield Change(self._with(kind, group), other, words, kind != "a missing value")
 
-    def _all_new(self) -> Iterator[_Change]:
+    def _all_new(self) -> Iterator[Change]:
         new = tuple(
             one.odd.get("a new category") or one.odd.get("a new label") or one.typical
             for one in self.columns
         )
         if new != (typical := self._row("typical")):
-            yield _Change(new, typical, "a record of a new class", True)
+            yield Change(new, typical, "a record of a new class", True)
 
-    def _moves(self) -> Iterator[_Change]:
+    def _moves(self) -> Iterator[Change]:
         """An extreme record that moves to another class, and so changes two classes' sums."""
         for level in ("highest", "lowest"):
             record, other = (
                 tuple(getattr(one, side if one.classes else level) for one in self.columns)
                 for side in ("high", "low")
             )
-            yield _Change(record, other, "an extreme record of another class", True)
+            yield Change(record, other, "an extreme record of another class", True)
 
-    def _patterns(self) -> Iterator[_Change]:
+    def _patterns(self) -> Iterator[Change]:
         """Records that are high in some columns and low in the others."""
         count = len(self.columns)
         patterns = {
@@ -260,29 +217,29 @@ class Neighbours:
                         for a, b in ((inside, rest), (rest, inside))
                     )
                     words = f"a record that is {inside} in {where} and {rest} elsewhere"
-                    yield _Change(record, other, words, inside.endswith("est"))
+                    yield Change(record, other, words, inside.endswith("est"))
 
-    def _own(self, room: int = 0) -> _Base:
+    def _own(self, room: int = 0) -> Base:
         """The user's records, of which `room` are left out if the size is fixed."""
         size = self._shared(self.records) - room * self.is_sized
         if (times := math.ceil(size / self.records)) > 1:
-            return _Base(f"rows * {times}", times * self.records, "your records, repeated")
-        return _Base("rows" if size == self.records else f"rows[:{size}]", size, "your records")
+            return Base(f"rows * {times}", times * self.records, "your records, repeated")
+        return Base("rows" if size == self.records else f"rows[:{size}]", size, "your records")
 
     @property
     def _removable(self) -> int:
         return min(self.records, _MOST_REMOVED) if self._shared(0) < self.records else 0
 
     def _without(self, row: int, words: str) -> Pair:
-        base = _Base(f"rows[:{row}] + rows[{row + 1}:]", self.records - 1, "the others")
-        return self._pair(base, _Change(f"rows[{row}]", self._row("typical"), words))
+        base = Base(f"rows[:{row}] + rows[{row + 1}:]", self.records - 1, "the others")
+        return self._pair(base, Change(f"rows[{row}]", self._row("typical"), words))
 
     def _removals(self) -> Iterator[Pair]:
-        lone = {row: one.name for one in self.columns[:_MOST_GROUPS] for row in one.lone}
+        lone = {row: one.name for one in self.columns[:MOST_GROUPS] for row in one.lone}
         for row, name in lone.items() if self._removable else ():
             yield self._without(row, f"your record that stands out in {name}")
 
-    def _with_gaps(self) -> Iterator[_Base]:
+    def _with_gaps(self) -> Iterator[Base]:
         """Missing values that a statistic of a few tied records would fill."""
         gaps = self._with("a missing value", range(len(self.columns)))
         if gaps != self._row("typical"):
@@ -290,14 +247,14 @@ class Neighbours:
             rows = [self._row("low"), self._row("high")] * (size // 4) + [gaps] * size
             yield self._copies(rows, size, "of which half have missing values")
 
-    def _copies(self, rows: Sequence[Row], size: int, what: str) -> _Base:
+    def _copies(self, rows: Sequence[Row], size: int, what: str) -> Base:
         if size == 0:
-            return _Base("[]", 0, "an empty data set")
+            return Base("[]", 0, "an empty data set")
         rows = rows[:size]
         times, more = divmod(size, len(rows))
         written = f"[{', '.join(map(_written, rows))}]" + f" * {times}" * (times > 1)
         written += f" + [{', '.join(map(_written, rows[:more]))}]" * bool(more)
-        return _Base(written, size, f"{size:,} record{'s' * (size > 1)} {what}")
+        return Base(written, size, f"{size:,} record{'s' * (size > 1)} {what}")
 
     def _in_every_class(self, row: Row) -> list[Row]:
         count = max(1, *(len(column.classes) for column in self.columns))
@@ -309,77 +266,28 @@ class Neighbours:
             for i in range(count)
         ]
 
-    def _opposed(self, change: _Change, size: int) -> _Base:
+    def _opposed(self, change: Change, size: int) -> Base:
         return self._copies(
             self._in_every_class(change.other), size, "at the other extreme, in all classes"
         )
 
-    def _balanced(self, size: int) -> _Base:
+    def _balanced(self, size: int) -> Base:
         """Every class ties for the most, and the median could be anywhere."""
         low, high = (self._in_every_class(self._row(level)) for level in ("low", "high"))
         rows = [row for both in zip(low, high, strict=True) for row in both]
         size += 0 if self.is_sized else -size % len(rows)
         return self._copies(rows, size, "that tie between low and high")
 
-    def _growing(self, from_own: bool, change: _Change) -> Sweep:
-        """Copies of a record join one by one, so that some count or sum may pass a threshold."""
-        pairs = []
-        for count in [*range(_LONGEST_CHAIN), *_ROUND_SIZES]:
-            if self.is_sized and count >= self.records:
-                break
-            others = self._copies([change.other], max(self._shared(0) - count, 0), "unlike it")
-            rest = self._own(count) if from_own else others
-            pairs.append(self._pair(self._joined(rest, change, count), change))
-        return Sweep(pairs, pairs, by_one_feature=True)
-
-    def _joined(self, base: _Base, change: _Change, count: int) -> _Base:
+    def _joined(self, base: Base, change: Change, count: int) -> Base:
         if not count:
             return base
         rows = f"{base.rows} + [{_written(change.record)}] * {count}".removeprefix("[] + ")
-        return _Base(
+        return Base(
             rows,
             base.size + count,
             f"{count} like it" + f" and {base.words}" * (base.rows != "[]"),
             (base, count),
         )
-
-    def _values(self, place: int) -> Sweep:
-        column, typical = self.columns[place], self._row("typical")
-        records = [(*typical[:place], value, *typical[place + 1 :]) for value in column.grid]
-        return self._amplified(records, f"a record with a telling value in {column.name}")
-
-    def _mixtures(self) -> Iterator[Row]:
-        """Random mixtures of the columns' values, among which most pairs of values soon meet."""
-        rng, choices = random.Random(0), []
-        for one in self.columns:
-            odd = [*one.odd.values()] * (1 + len(one.classes) // 3)
-            choices.append([*(one.classes or (one.low, one.high)), *odd])
-        while True:
-            yield tuple(map(rng.choice, choices))
-
-    def _combinations(self) -> Sweep:
-        records = dict.fromkeys(itertools.islice(self._mixtures(), _COMBINATIONS))
-        return self._amplified(list(records), "a record with a telling mixture of values")
-
-    def _small_worlds(self) -> Sweep:
-        """Data sets of a few kinds of record, in which a choice with no noise is often tied."""
-        pairs, records = [], self._mixtures()
-        for index in range(_COMBINATIONS):
-            record, other, *kinds = itertools.islice(records, 3 + index % 6)
-            base = self._copies(kinds, self._shared(len(kinds)), "of mixed values")
-            pairs.append(self._pair(base, _Change(record, other, "a record of mixed values", True)))
-        return Sweep(pairs, pairs, by_one_feature=True)
-
-    def _amplified(self, records: Sequence[Row], words: str) -> Sweep:
-        """Each record in so many copies that one run shows how far it moves the output."""
-        count = min(_COPIES, self.records // 2) if self.is_sized else _COPIES
-        seen, meant = [], []
-        for record in records:
-            change = _Change(record, self._row("typical"), words, True)
-            meant.append(pair := self._pair(self._own(), change))
-            many = self._pair(self._joined(self._own(count), change, count), change)
-            seen.append(replace(pair, first=many.first))
-        return Sweep(seen, meant, by_one_feature=False)
 
 
 _OPPOSITES = [{"a low outlier", "a high outlier"}, {"the least", "the most"}]

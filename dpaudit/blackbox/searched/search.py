@@ -16,7 +16,8 @@ from dpaudit.blackbox.searched import events
 from dpaudit.blackbox.searched.budget import Budget
 from dpaudit.blackbox.searched.calls import Glance, Pilot
 from dpaudit.blackbox.searched.counting import Attempt
-from dpaudit.blackbox.searched.neighbours import Neighbours, Pair, Sweep
+from dpaudit.blackbox.searched.neighbours import Pair
+from dpaudit.blackbox.searched.sweeps import Sweep, Sweeps
 from dpaudit.blackbox.searched.trials import Trial
 from dpaudit.execution.executor import Failure
 from dpaudit.execution.resume import Call, Stale
@@ -50,9 +51,11 @@ class Search:
     """Whether the budget left a pair or a sweep untried."""
     saw_seed: bool = False
     pilot_runs: int = 0
+    largest_pilot: int = 0
+    """In couples of runs."""
     _spent_early: float = 0.0
 
-    def run(self, pairs: Sequence[Pair], crafted: Neighbours | None) -> None:
+    def run(self, pairs: Sequence[Pair], crafted: Sweeps | None) -> None:
         trials, copied = self._scan(pairs), []
         if crafted and not self.is_decided:
             copied = self._copied(crafted.marked())
@@ -126,6 +129,7 @@ class Search:
                 self.saw_seed |= bool(found["holds_seed"])
                 self.unread |= dict.fromkeys(filter(None, str(found["unread"]).split(", ")))
         self.pilot_runs += (runs := sum(2 * trial.couples for trial in trials))
+        self.largest_pilot = max([self.largest_pilot, *(trial.couples for trial in trials)])
         self.budget.spend(runs, seconds)
         return trials
 

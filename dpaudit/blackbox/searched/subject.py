@@ -12,8 +12,9 @@ import pandas as pd
 from dpaudit.blackbox.searched import columns, neighbours, witness
 from dpaudit.blackbox.searched.bounds import Bound
 from dpaudit.blackbox.searched.layout import Layout
-from dpaudit.blackbox.searched.neighbours import Neighbours, Pair
+from dpaudit.blackbox.searched.neighbours import Pair
 from dpaudit.blackbox.searched.source import MODULES, literal
+from dpaudit.blackbox.searched.sweeps import Sweeps
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, listed
 from dpaudit.readers import cells, data_sets
@@ -34,7 +35,7 @@ class Subject:
     """The source of `rows`, of `build` which makes data of rows, and of `points` for a model."""
     start: Pair
     """Data on which the function must work."""
-    crafted: Neighbours | None = None
+    crafted: Sweeps | None = None
     read: str | None = None
     has_names: bool = True
     """Whether the columns' names are surely no record."""
@@ -120,7 +121,7 @@ def of_data(
         "points": _POINTS.format(f"[{points or literal(0.5)}]", max(len(numeric), 1)),
     }
     is_sized = replaces and fewest is None
-    crafted = Neighbours(found, layout.length, replaces, fewest or 0, is_sized)
+    crafted = Sweeps(found, layout.length, replaces, fewest or 0, is_sized)
     kinds = [f"{one.name} ({'numbers' if one.is_numeric else 'categories'})" for one in found]
     read = name and f"{layout.length:,} records from {Path(name).name}: {listed(kinds)}."
     start = Pair("build(rows)", "build(rows)", "your records")
