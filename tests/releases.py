@@ -21,6 +21,7 @@ from dpaudit.verdicts.judge import Policy
 VALUES = np.linspace(0.01, 0.99, 40)
 AGES = np.random.default_rng(0).uniform(1, 95, 60)
 WARDS = np.arange(120) % 4
+ORDERS = np.column_stack([VALUES, np.random.default_rng(0).integers(3, size=(40, 3))])
 TABLE = pd.DataFrame({"x": VALUES, "town": ["Ashby", "Brill"] * 19 + ["Ashby", "Crewe"]})
 
 
@@ -113,6 +114,13 @@ class Nearest:
 
 
 MODEL = Nearest()
+
+
+def with_a_fee(orders):
+    is_counted = (orders[:, 1] == 2) & (orders[:, 2] == 1)
+    return (orders[:, 0].clip(0, 1) + 2 * (orders[:, 3] == 1))[is_counted].sum() + noise()
+
+
 BROKEN = {
     "half the noise": (lambda x: np.clip(x, 0, 1).sum() + noise(scale=0.5), VALUES, {}),
     "a count with half the noise": (lambda x: len(x) + noise(scale=0.5), VALUES, {}),
@@ -198,6 +206,7 @@ BROKEN = {
     "a basket of any length": (lambda rows: sum(map(len, rows)) + noise(), [[1], [], [2]], {}),
     "an index's name": (lambda x: pd.Series([total(x)]).rename_axis(str(len(x) % 2)), VALUES, {}),
     "parts": (lambda d: d[0][d[1] == 1].sum() + noise(), (VALUES, np.arange(40) % 2), {}),
+    "a fee on one kind of order": (with_a_fee, ORDERS, {"runs": 100_000}),
     "a list of dicts": (
         lambda rows: sum(r["x"] for r in rows) + noise(),
         TABLE.to_dict("records"),

@@ -54,6 +54,7 @@ class Search:
     largest_pilot: int = 0
     """In couples of runs."""
     _spent_early: float = 0.0
+    _sweeps: int = 0
 
     def run(self, pairs: Sequence[Pair], crafted: Sweeps | None) -> None:
         trials, copied = self._scan(pairs), []
@@ -68,7 +69,10 @@ class Search:
             kept = [one for one in trials if one.pair in copied]
             kept += ranked[: max(2, math.ceil(count / ratio))]
             planned = {one.pair: one for one in kept}
-            varied = crafted.variations(ranked[0].pair) if crafted and stage in (1, 2) else []
+            varied = []
+            if crafted and stage in (1, 2):
+                lead = ranked[0].pair
+                varied = [*self._swept([crafted.around(lead)]), *crafted.variations(lead)]
             planned |= {new: ranked[0] for new in varied if new not in self.numbers}
             trials = self._refined(planned, stage) or kept
             self._attempt_early(trials)
@@ -171,8 +175,9 @@ class Search:
                 chosen.append(sweep)
         calls = [
             Glance(sweep.seen[0], number, tuple(sweep.seen), sweep.by_one_feature)
-            for number, sweep in enumerate(chosen)
+            for number, sweep in enumerate(chosen, self._sweeps)
         ]
+        self._sweeps += len(calls)
         runner, pairs, seconds = self.game.runner, [], []
         results = runner.attempt(calls, "", self._timeout(calls))
         for sweep, found in zip(chosen, results, strict=True):

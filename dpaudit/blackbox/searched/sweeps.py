@@ -60,6 +60,18 @@ class Sweeps(Neighbours):
             seen.append(replace(pair, first=many.first))
         return Sweep(seen * bool(marks), meant * bool(marks), by_one_feature=True)
 
+    def around(self, pair: Pair) -> Sweep:
+        """The pair's record with each other category, which may add to what it already moves."""
+        record = pair.made_of[1].record if pair.made_of else ""
+        records = [
+            (*record[:place], value, *record[place + 1 :])
+            for place, column in enumerate(self.columns[:MOST_GROUPS])
+            for value in (column.classes if isinstance(record, tuple) else ())
+        ]
+        return self._amplified(
+            list(dict.fromkeys(records)), "a record with a telling mixture of values"
+        )
+
     def _growing(self, from_own: bool, change: Change) -> Sweep:
         """Copies of a record join one by one, so that some count or sum may pass a threshold."""
         pairs = []
