@@ -10,7 +10,7 @@ import time
 import numpy as np
 from training import best_times
 
-from dpaudit.accountants import ACCOUNTANTS
+from dpaudit.accountants import ACCOUNTANTS, certified
 from dpaudit.accountants.allocation import monte_carlo, orders
 from dpaudit.core.errors import Refusal
 from dpaudit.core.rounding import up
@@ -57,7 +57,8 @@ def in_loops(gram, bands, top):
 
 def tightness():
     print("| Bins, strategy, bands, epochs, noise | `allocation_pld` | Best of the others ", end="")
-    print("| Monte Carlo | Best over it | Slowest bound (s) |\n|---|---|---|---|---|---|")
+    print("| Certified | Estimate | Certified over it | Seconds: without, certified |")
+    print("|---|---|---|---|---|---|---|")
     for setting in SETTINGS:
         event, found, seconds = event_for(*setting), {}, []
         for name, accountant in ACCOUNTANTS[type(event)].items():
@@ -65,11 +66,14 @@ def tightness():
             with contextlib.suppress(Refusal):
                 found[name] = accountant(event, 1e-5).epsilon(1e-5)
             seconds.append(time.perf_counter() - began)
-        best, ours = found.pop("best_per_direction"), found.pop("allocation_pld")
+        del found["best_per_direction"]
+        ours, began = found.pop("allocation_pld"), time.perf_counter()
+        best = certified.account(event, 1e-5).epsilon(1e-5)
         truth = monte_carlo.estimate(event, 1e-5)[0]
         print(
             f"| {', '.join(map(str, setting))} | {up(ours)} | {up(min(found.values()))} "
-            f"| {truth:.3f} | {best / truth:.2f} | {max(seconds):.1f} |",
+            f"| {up(best)} | {truth:.3f} | {best / truth:.2f} "
+            f"| {sum(seconds):.0f}, {time.perf_counter() - began:.0f} |",
             flush=True,
         )
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GB\n")

@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 
 import dpaudit
 from dpaudit.core.rounding import down
+from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.reports import accountant, canvas, plots
 from dpaudit.reports.display import present
 from dpaudit.results import files
@@ -84,6 +85,51 @@ def black_boxes(folder, cases):
     save(figure, folder / "gap.png")
 
 
+def beside_published(folder, settings, redraw):
+    """dpaudit's bounds at every other noise of each published Monte Carlo curve."""
+    if not redraw:
+        rows = [
+            bounds_at(s, noise) for s in settings for _, noise in s["curves"]["Monte Carlo"][::2]
+        ]
+        (folder / "result.json").write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n")
+    rows = json.loads((folder / "result.json").read_text())
+    *grid, spare = (figure := Figure((9, 6), layout="constrained")).subplots(2, 3).flat
+    ours = {
+        "sampling_free": ("dpaudit: best bound without sampling", canvas.BLUE, "s"),
+        "certified_monte_carlo": ("dpaudit: certified Monte Carlo", canvas.RED, "o"),
+    }
+    for axes, setting in zip(grid, settings, strict=True):
+        colours = "black", canvas.ORANGE, canvas.GREY
+        for (name, curve), colour in zip(setting["curves"].items(), colours, strict=True):
+            epsilons, noises = zip(*curve, strict=True)
+            axes.plot(noises, epsilons, color=colour, label=f"Published: {name}")
+        own = [row for row in rows if row["title"] == setting["title"]]
+        for key, (label, colour, marker) in ours.items():
+            points = [row["noise"] for row in own], [row[key] for row in own]
+            axes.plot(*points, marker, color=colour, fillstyle="none", label=label)
+        axes.set(xscale="log", yscale="log", title=setting["title"])
+        axes.set(xlabel="noise, on the paper's scale", ylabel="epsilon at delta 1e-05")
+        canvas.plain_ticks(axes.xaxis)
+        canvas.plain_ticks(axes.yaxis)
+    spare.axis("off")
+    spare.legend(*grid[0].get_legend_handles_labels(), loc="center", frameon=False)
+    save(figure, folder / "gap.png")
+
+
+def bounds_at(setting, noise):
+    mechanism = setting["mechanism"]
+    steps = mechanism["batches_per_epoch"] * mechanism["epochs"]
+    norm = STRATEGIES[mechanism["strategy"]](4, steps, mechanism["batches_per_epoch"]).norm
+    recipe = {"task.data": "flat", "upper_bounds.certified_monte_carlo": True}
+    found = dpaudit.account(recipe | {"mechanism": mechanism | {"noise_multiplier": noise / norm}})
+    row = {"title": setting["title"], "noise": noise, "noise_multiplier": noise / norm}
+    row["published"] = next(e for e, n in setting["curves"]["Monte Carlo"] if n == noise)
+    row["sampling_free"] = found.upper_bounds["best_per_direction"]
+    row["certified_monte_carlo"] = found.upper_bounds["certified_monte_carlo"]
+    print(row, flush=True)
+    return row | found.heuristics
+
+
 def observers(points):
     """A row for each method, with a bar for each observer. Cases are named METHOD: OBSERVER."""
     found = {tuple(point.swept["case"].split(": ")): point for point in points}
@@ -114,7 +160,9 @@ def save(figure, path):
 def build(folder, redraw):
     began, out = time.monotonic(), Path("dpaudit-out/reports") / folder.name
     if "accountants" in (recipe := tomllib.loads((folder / "recipe.toml").read_text())):
-        return scorecard(folder, recipe["accountants"])
+        return None if redraw else scorecard(folder, recipe["accountants"])
+    if "published" in recipe:
+        return beside_published(folder, recipe["published"], redraw)
     if "check" in recipe:
         return None if redraw else black_boxes(folder, recipe["check"])
     if redraw:

@@ -8,13 +8,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy import optimize
 
 from dpaudit.accountants import (
     allocation,
+    certified,
     federated,
     gaussian,
     hidden_state,
@@ -23,7 +24,7 @@ from dpaudit.accountants import (
     units,
     zeroth_order,
 )
-from dpaudit.accountants.allocation import redrawn
+from dpaudit.accountants.allocation import monte_carlo, redrawn
 from dpaudit.core.curves import Roc, TradeoffCurve
 from dpaudit.core.errors import AuditError, Refusal
 from dpaudit.core.events import (
@@ -32,6 +33,7 @@ from dpaudit.core.events import (
     Event,
     FederatedEvent,
     GaussianEvent,
+    MinSepEvent,
     RedrawnEvent,
     UnitEvent,
     UnknownEvent,
@@ -51,6 +53,7 @@ ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
         "unamplified": allocation.unamplified,
         "best_per_direction": allocation.best_per_direction,
     },
+    MinSepEvent: {"unamplified": certified.unamplified},
     RedrawnEvent: {
         "renyi": redrawn.renyi,
         "allocation_pld": redrawn.allocation_pld,
@@ -103,7 +106,7 @@ class Accounting:
         """Whether the tightest bound counts on sampling, which makes its curve not Gaussian."""
         gaussian_forms = ("gaussian", "unamplified", "hidden_state")
         plain = min(self.epsilons.get(name, math.inf) for name in gaussian_forms)
-        sampled = self.epsilons.keys() & {"pld", "renyi", "allocation_pld"}
+        sampled = self.epsilons.keys() & {"pld", "renyi", "allocation_pld", certified.NAME}
         return bool(sampled) and self.epsilon < 0.999 * plain
 
 
@@ -126,6 +129,42 @@ def account(event: Event, delta: float) -> Accounting:
         profiles["unamplified"] = gaussian.unamplified(event, delta)
         epsilons["unamplified"] = profiles["unamplified"].epsilon(delta)
     return Accounting(profiles, epsilons, refusals)
+
+
+def with_certificate(
+    found: Accounting, event: certified.Sampled, delta: float, effort: float
+) -> Accounting:
+    """`found`, and `certified_monte_carlo` for `event`, which may be a longer run of the same."""
+    try:
+        profile, name = certified.account(event, delta, effort), certified.NAME
+    except Refusal as refusal:
+        return replace(found, refusals=found.refusals | {certified.NAME: str(refusal)})
+    epsilons = found.epsilons | {name: profile.epsilon(delta)}
+    return Accounting(found.profiles | {name: profile}, epsilons, found.refusals)
+
+
+def calibrate_certified(
+    event_at: Callable[[float], Any], epsilon: float, delta: float, effort: float, key: str
+) -> float:
+    """A noise whose bound, with a certificate, is `epsilon` or a few percent under it."""
+    if delta == 0:
+        raise AuditError(NEVER_PURE)
+    if isinstance(probe := event_at(1.0), MinSepEvent):
+        rounds, rate = math.ceil(probe.steps / probe.min_sep), probe.sample_rate * probe.min_sep
+        start = least_noise(min(rate, 1), rounds, epsilon, delta, quick=True)
+    else:
+        plain = gaussian.noise_for(allocation.unamplified(probe, delta).mu, epsilon, delta)
+        estimate = lambda noise: monte_carlo.estimate(event_at(noise), delta)[0]  # noqa: E731
+        start = certified.least_noise(estimate, 0.96 * epsilon, plain) or plain
+
+    def epsilon_at(noise: float) -> float:
+        found = with_certificate(account(event := event_at(noise), delta), event, delta, effort)
+        if why := found.refusals.get(certified.NAME):
+            raise AuditError(f"{key}: {certified.NAME} cannot find the noise, as {why}.")
+        return found.epsilon
+
+    noise = certified.least_noise(epsilon_at, epsilon, start)
+    return noise or calibrate(event_at, epsilon, delta, key)
 
 
 def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, key: str) -> float:

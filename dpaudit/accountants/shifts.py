@@ -50,7 +50,7 @@ class Coupling:
         a, b = self.directions / 2, (self.dimension - self.directions) / 2
         ends = np.arcsin(np.sqrt(special.betaincinv(a, b, [1e-5, 1 - 1e-5])))
         tail = np.geomspace(max(ends.max(), 1e-12), math.pi / 2, 4)[1:-1]
-        angles = np.unique([0, *np.linspace(*ends, _ANGLES), *tail, math.pi / 2]).clip(
+        angles = np.unique([0, *np.linspace(ends[0], ends[1], _ANGLES), *tail, math.pi / 2]).clip(
             0, math.pi / 2
         )
         squares = np.sin(angles) ** 2

@@ -56,6 +56,8 @@ class Strategy:
     """A score above which the attack guesses "member", if it can name one before training."""
     not_gaussian: str | None = None
     """Why mu must not be read as an epsilon, if the scores are known not to be Gaussian."""
+    is_linear: bool = False
+    """Whether the canaries' losses are linear, so that each cancels in another's coupling."""
 
 
 @dataclass(frozen=True)
@@ -171,6 +173,11 @@ class Adversary(Settings):
     @property
     def schedule(self) -> Schedule:
         return Schedule(self.period, self.insertions)
+
+    @property
+    def parameters(self) -> int:
+        """How many it needs. A synthetic task's dimension is raised to this."""
+        return 1
 
     @property
     def sees(self) -> ThreatModel:

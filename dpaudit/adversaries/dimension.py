@@ -51,7 +51,7 @@ class _BiasedDimension(Adversary):
         if count > len(start):
             raise AuditError(f"adversary.canaries: the model has only {len(start)} parameters.")
         if count > 1 and isinstance(setup.mechanism, ZerothOrder):
-            raise AuditError("adversary.canaries: zeroth-order canaries drown each other. Use one.")
+            raise AuditError("adversary.canaries: in zeroth-order training, use 'steep-linear'.")
         memory.require(24 * count * len(start), "adversary.canaries", "their gradients")
         coordinates = self.coordinates(setup, order)
         gradients = start.new_zeros(count, len(start))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -10,8 +10,9 @@ from pydantic import Field
 
 from dpaudit.accountants import ridge
 from dpaudit.adversaries.base import OVERSIZE, Adversary, Setup, Strategy
+from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
-from dpaudit.core.training import Copies, TaskInfo
+from dpaudit.core.training import Attack, Canary, Copies, TaskInfo
 from dpaudit.mechanisms import Mechanism
 from dpaudit.mechanisms.dp_sgd import DpSgd
 from dpaudit.mechanisms.samplers import FixedSampling, PoissonSampling, Sampler, ShuffleSampling
@@ -30,8 +31,21 @@ _LEAST_GAIN = 20  # In deviations of the noise.
 
 class _Crafting(Adversary):
     defaults: ClassVar[dict[str, Any]] = {"task.data": "flat"}
+    parameters_each: ClassVar[int] = 1
 
-    def terms(self, setup: Setup, parameters: int) -> tuple[DpSgd, tuple[Any, float, float]]:
+    canaries: int | None = Field(
+        None, ge=1, le=10**4, description="in each model, each on its own parameters and coin"
+    )
+
+    @property
+    def count(self) -> int:
+        return self.canaries or 1
+
+    @property
+    def parameters(self) -> int:
+        return self.count * self.parameters_each
+
+    def terms(self, setup: Setup) -> tuple[DpSgd, tuple[Any, float, float, int]]:
         """The mechanism, and the first arguments of a `Landscape` for it."""
         mechanism = setup.mechanism
         shared = setup.problem.shared
@@ -44,17 +58,29 @@ class _Crafting(Adversary):
             )
         if not isinstance(shared, Copies):
             raise AuditError(f'task.data: {self.name!r} crafts every loss, so it must be "flat".')
-        if len(setup.start) < parameters:
-            raise AuditError(f"task.dimension: {self.name!r} needs {parameters} parameters.")
+        if self.count > 1 and self.count >= len(shared):
+            raise AuditError(f"adversary.canaries: the task has only {len(shared):,} records.")
         unit = mechanism.learning_rate * mechanism.clip / mechanism.divisor(len(shared))
-        return mechanism, (setup.start, unit, mechanism.clip)
+        return mechanism, (setup.start, unit, mechanism.clip, self.count)
 
-    def upon(self, setup: Setup, landscape: Landscape, words: str, **fields: Any) -> Strategy:
-        """A canary that pushes the first coordinate, among copies of `landscape`."""
-        gradient = setup.start.new_zeros(len(setup.start))
-        gradient[0] = OVERSIZE * setup.mechanism.clip
+    def upon(
+        self, setup: Setup, landscape: Landscape, words: str, attack: Attack, **fields: Any
+    ) -> Strategy:
+        """Canaries that each push one of the first coordinates, among copies of `landscape`."""
+        from dpaudit.canaries.gradient import crafted
+
+        start, count = setup.start, self.count
+        memory.require(24 * count * len(start), "adversary.canaries", "their gradients")
+        gradients = start.new_zeros(count, len(start))
+        gradients[range(count), range(count)] = OVERSIZE * setup.mechanism.clip
+        if count > 1:
+            words += (
+                f" Each model has {count:,} such canaries, each with its own parameters and its "
+                "own fair coin. The bounds allow any dependence within a model."
+            )
+        canary = Canary(crafted(gradients, setup.mechanism.adjacency, start))
         shared = Copies(landscape, len(setup.problem.shared))
-        return dataclasses.replace(setup.pushing(gradient, words), shared=shared, **fields)
+        return Strategy(canary, attack, words, canaries=count, shared=shared, **fields)
 
 
 def _pushes(mechanism: Mechanism) -> tuple[float, float]:
@@ -85,17 +111,18 @@ class Ridge(_Crafting):
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.canaries import landscapes
 
-        mechanism, terms = self.terms(setup, 1)
-        position = self._position(mechanism)
-        landscape = landscapes.Ridge(*terms, position, self.slope)
+        mechanism, terms = self.terms(setup)
+        position, is_alone = self._position(mechanism), self.count == 1
+        declared = ", and the ridge was declared as the threshold before training" * is_alone
+        landscape = landscapes.Ridge(*terms, position, self.slope / math.sqrt(self.count))
         return self.upon(
             setup,
             landscape,
             f"The canary pushes one parameter by 1. Every other record's loss is a ridge at "
             f"{position:g} with a slope of {self.slope:g} clip norms. The score is the final "
-            "position, and the ridge was declared as the threshold before training.",
-            attack=lambda release: landscape.positions(release.parameters)[:, 0],
-            threshold=position,
+            f"position{declared}.",
+            attack=lambda release: landscape.positions(release.parameters)[:, : self.count],
+            threshold=position if is_alone else None,
             not_gaussian=_NOT_GAUSSIAN if self.slope else None,
         )
 
@@ -107,7 +134,7 @@ class Ridge(_Crafting):
         joins = [self.schedule.joins(step) for step in range(mechanism.steps)]
         exact = ridge.epsilon(
             np.outer(joins, _pushes(mechanism)),
-            mechanism.divisor(task.records) * min(self.slope, 1),
+            mechanism.divisor(task.records) * min(self.slope, 1) / math.sqrt(self.count),
             self._position(mechanism),
             mechanism.noise_multiplier,
             delta,
@@ -116,11 +143,12 @@ class Ridge(_Crafting):
 
 
 class _Recording(_Crafting):
-    def recorder_terms(
-        self, setup: Setup, parameters: int, sampler: type[Sampler]
-    ) -> tuple[DpSgd, tuple[Any, ...]]:
+    room: ClassVar[float]
+    """The batch over the gain, for each root of the canaries, so that no push is clipped."""
+
+    def recorder_terms(self, setup: Setup, sampler: type[Sampler]) -> tuple[DpSgd, tuple[Any, ...]]:
         """The mechanism, and the first arguments of a `Recorder` for it."""
-        mechanism, terms = self.terms(setup, parameters)
+        mechanism, terms = self.terms(setup)
         if not isinstance(mechanism.sampler, sampler):
             raise AuditError(f'mechanism.sampling: {self.name!r} attacks "{sampler.name}" only.')
         if not mechanism.is_plain:
@@ -132,13 +160,14 @@ class _Recording(_Crafting):
             raise AuditError(f'task.precision: {self.name!r} needs "float64" to store its ratio.')
         batch = mechanism.divisor(len(setup.problem.shared))
         noise = mechanism.noise_multiplier
-        if batch < (least := _BATCH_PER_GAIN * _LEAST_GAIN * max(noise, 1)):
+        per_gain = max(_BATCH_PER_GAIN, self.room * math.sqrt(self.count))
+        if batch < (least := per_gain * _LEAST_GAIN * max(noise, 1)):
             raise AuditError(
                 f"task.records: {self.name!r} needs batches of {least:,.0f} records or more, so "
                 f"that its pushes escape clipping. `dpaudit init {self.name}` gives a recipe."
             )
         variance = max(noise**2, 0.05)  # Less noise would ask for pushes that get clipped.
-        return mechanism, (*terms, batch, batch / _BATCH_PER_GAIN, variance, _pushes(mechanism))
+        return mechanism, (*terms, batch, batch / per_gain, variance, _pushes(mechanism))
 
 
 class LikelihoodRatio(_Recording):
@@ -153,12 +182,15 @@ class LikelihoodRatio(_Recording):
         "mechanism.noise_multiplier": 1.0,
     }
 
+    parameters_each: ClassVar = 2
+    room: ClassVar = 20
+
     name: str = "likelihood-ratio"
 
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.canaries.landscapes import PoissonRecorder
 
-        mechanism, terms = self.recorder_terms(setup, 2, PoissonSampling)
+        mechanism, terms = self.recorder_terms(setup, PoissonSampling)
         records = len(setup.problem.shared)
         recorder = PoissonRecorder(*terms, rate=mechanism.divisor(records) / records)  # type: ignore[misc]
         return self.upon(
@@ -179,12 +211,15 @@ class Shuffle(_Recording):
         "mechanism.sample_rate": 0.01,
     }
 
+    parameters_each: ClassVar = 4
+    room: ClassVar = 300
+
     name: str = "shuffle"
 
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.canaries.landscapes import ShuffleRecorder
 
-        mechanism, terms = self.recorder_terms(setup, 4, ShuffleSampling)
+        mechanism, terms = self.recorder_terms(setup, ShuffleSampling)
         records = len(setup.problem.shared)
         recorder = ShuffleRecorder(*terms, batches=records // int(mechanism.divisor(records)))  # type: ignore[misc]
         return self.upon(

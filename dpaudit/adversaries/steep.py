@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from dpaudit.adversaries.base import Adversary, Setup, Strategy
+from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Attack, Canary, Clipping, Copies, Records
 from dpaudit.engine import gaussian_noise
@@ -31,10 +32,15 @@ class SteepLinear(Adversary):
     slope: float | None = Field(
         None, gt=0, le=1e12, description="in clip norms; by default 1000 sqrt(parameters)"
     )
+    canaries: int | None = Field(
+        None, ge=1, description="in each model, each on its own coordinate and coin"
+    )
 
     def prepare(self, setup: Setup) -> Strategy:
         from dpaudit.attacks.displacement import Displacement
 
+        if (self.canaries or 1) > 1:
+            return self._several(setup, self.canaries or 1)
         canary, direction, words = self._canary(setup)
         attack = Displacement(setup.start, direction)
         return Strategy(canary, attack, f"{words} The score is the displacement along it.")
@@ -43,9 +49,32 @@ class SteepLinear(Adversary):
         """The slope in clip norms, if the recipe gives none."""
         return 1000 * math.sqrt(len(setup.start))
 
+    def _several(self, setup: Setup, count: int) -> Strategy:
+        from dpaudit.attacks.displacement import Coordinates
+        from dpaudit.canaries.gradient import crafted
+
+        start, mechanism = setup.start, setup.mechanism
+        if count > (most := min(len(start), len(setup.problem.shared) - 1)):
+            raise AuditError(f"adversary.canaries: this task has room for only {most:,}.")
+        memory.require(24 * count * len(start), "adversary.canaries", "their gradients")
+        coordinates, slope = _flattest(setup)[:count], self.slope or self.default_slope(setup)
+        slopes = start.new_zeros(count, len(start))
+        slopes[range(count), coordinates] = slope * mechanism.clip
+        return Strategy(
+            Canary(crafted(slopes, mechanism.adjacency, start)),
+            Coordinates(coordinates[None], dict.fromkeys(setup.stops, start[coordinates][None])),
+            f"Each model has {count} canaries: linear losses along the flattest parameters, with a "
+            f"slope of {slope:.4g} clip norms. Each has its own fair coin, and the bounds allow "
+            "any dependence within a model.",
+            canaries=count,
+            is_linear=True,
+        )
+
     def _canary(self, setup: Setup) -> tuple[Canary, Tensor, str]:
         from dpaudit.canaries.gradient import crafted
 
+        if (self.canaries or 1) > 1:
+            raise AuditError(f"adversary.canaries: {self.name!r} has one. Use 'steep-linear'.")
         start = setup.start
         mechanism = setup.mechanism
         public = setup.problem.public
@@ -57,11 +86,7 @@ class SteepLinear(Adversary):
             direction = direction / direction.norm()
             name = "the first public gradient"
         else:
-            # The same jitter in all coordinates, so that only their curvature tells them apart.
-            jitter = gaussian_noise.normal(setup.rng, (8, len(start)), start).sign() * 0.1
-            flattest = int(
-                gradient_sums(setup.problem.shared, start + jitter, 512).square().sum(0).argmin()
-            )
+            flattest = int(_flattest(setup)[0])
             direction = start.new_zeros(len(start))
             name = setup.problem.layout.describe(flattest)
             direction[flattest] = 1
@@ -69,6 +94,13 @@ class SteepLinear(Adversary):
         records = crafted(slope * mechanism.clip * direction[None], mechanism.adjacency, start)
         words = f"The canary is a linear loss along {name}, with a slope of {slope:.4g} clip norms."
         return Canary(records), direction, words
+
+
+def _flattest(setup: Setup) -> np.ndarray:
+    """The coordinates in order. All get one size of jitter, so only their curvature counts."""
+    jitter = gaussian_noise.normal(setup.rng, (8, len(setup.start)), setup.start).sign() * 0.1
+    sizes = gradient_sums(setup.problem.shared, setup.start + jitter, 512).square().sum(0)
+    return np.argsort(sizes.numpy(), kind="stable")
 
 
 def gradient_sums(records: Records, points: Tensor, most: int) -> Tensor:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import functools
+import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from pydantic import Field
 
+from dpaudit.accountants.certified.pairs import MinSep
 from dpaudit.adversaries.base import Setup, Strategy
 from dpaudit.adversaries.dimension import SimulatedDimension, names
 from dpaudit.core.errors import AuditError
 from dpaudit.mechanisms.dp_sgd import DpSgd
-from dpaudit.mechanisms.samplers import (
-    BallsInBinsSampling,
-    FixedSampling,
-    PoissonSampling,
-    RandomAllocation,
-    ShuffleSampling,
-)
+from dpaudit.mechanisms.noise import Noise
+from dpaudit.mechanisms.samplers import FixedSampling, PoissonSampling, ShuffleSampling
+from dpaudit.mechanisms.separated import BallsInBinsSampling, MinSepSampling, RandomAllocation
 
 if TYPE_CHECKING:
     from dpaudit.attacks.transcript import Ratio
@@ -69,4 +68,15 @@ def _likelihood_ratio(mechanism: DpSgd, setup: Setup) -> Ratio:
             times = mechanism.matrix.times
             means = times(sampler.participation(mechanism.steps))
             return functools.partial(transcript.binned, times, means, variance)
+        case MinSepSampling():
+            noise = replace(mechanism.step_noise, multiplier=math.sqrt(variance))
+            return functools.partial(_min_sep_ratio, sampler, noise, records)
     raise AuditError(f"mechanism.sampling: 'transcript' has no attack on {sampler.name!r}.")
+
+
+def _min_sep_ratio(
+    sampler: MinSepSampling, noise: Noise, records: int, sums: np.ndarray
+) -> np.ndarray:
+    assert noise.matrix is not None
+    pair = MinSep(sampler.event_among(records, noise, len(sums)))
+    return pair.losses(noise.matrix.times(sums) / noise.multiplier)

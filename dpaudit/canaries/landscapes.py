@@ -7,6 +7,7 @@ mechanism clips it like any other.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ class Landscape(ABC):
     unit: float
     """How far one such push moves a parameter: the learning rate times the clip, over the batch."""
     clip: float
+    canaries: int
+    """The first so many coordinates each belong to one canary, and are treated alike."""
 
     @abstractmethod
     def pushes(self, positions: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ class Landscape(ABC):
 
 @dataclass(frozen=True)
 class Ridge(Landscape):
-    """The loss -slope |x - position| in the first coordinate, flat at the starting point.
+    """The loss -slope |x - position| in each canary's coordinate, flat at the starting point.
 
     So the first step is left to the canary and the noise, and later ones drive the model away
     from the ridge, on whichever side it fell.
@@ -63,8 +66,8 @@ class Ridge(Landscape):
 
     def pushes(self, positions: Tensor) -> Tensor:
         pushes = torch.zeros_like(positions)
-        x = positions[:, 0]
-        pushes[:, 0] = self.slope * (x - self.position).sign() * (x != 0)
+        x = positions[:, : self.canaries]
+        pushes[:, : self.canaries] = self.slope * (x - self.position).sign() * (x != 0)
         return pushes
 
 
@@ -72,8 +75,8 @@ class Ridge(Landscape):
 class Recorder(Landscape):
     """A landscape that keeps the log-likelihood ratio of all past steps in the parameters.
 
-    The first coordinate holds the last step's noisy sum. Each step reads it, clears it, and adds
-    its evidence to registers in the next coordinates. These are written at a `gain` so large that
+    A canary's coordinate holds the last step's noisy sum. Each step reads it, clears it, and adds
+    its evidence to that canary's registers. These are written at a `gain` so large that
     later noise is negligible, and a large `batch` shares that push so that none of it is clipped.
     """
 
@@ -84,41 +87,55 @@ class Recorder(Landscape):
     means: tuple[float, float]
     """The canary's push in the members' world, and in the non-members'."""
 
+    registers: ClassVar[int]
+    """How many each canary has."""
+
     @abstractmethod
-    def read(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Where the first coordinate goes next [R], and the registers after this step [R, k]."""
+    def read(self, sums: Tensor, registers: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the `sums` [R, K] go next, and the `registers` [registers, R, K] after them."""
 
     @abstractmethod
     def log_ratio(self, parameters: Tensor) -> Tensor:
-        """[R]: the log-likelihood ratio of all the steps, the last included, plus a constant."""
+        """[R, K]: the log-likelihood ratio of all the steps, the last included, plus a constant."""
+
+    def parts(self, positions: Tensor) -> Tensor:
+        """[1 + registers, R, K]: a view of the canaries' coordinates, and of their registers."""
+        count = 1 + self.registers
+        return positions[:, : count * self.canaries].unflatten(1, (count, -1)).transpose(0, 1)
+
+    def advanced(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        parts = self.parts(positions)
+        return self.read(parts[0], parts[1:] / self.gain)
 
     def pushes(self, positions: Tensor) -> Tensor:
-        first, registers = self.read(positions)
+        sums, registers = self.advanced(positions)
         wanted = positions.clone()
-        wanted[:, 0] = first
-        wanted[:, 1 : 1 + registers.shape[1]] = self.gain * registers
-        return (wanted - positions) / self.batch
+        parts = self.parts(wanted)
+        parts[0], parts[1:] = sums, self.gain * registers
+        return wanted.sub_(positions).div_(self.batch)
 
-    def evidence(self, sums: Tensor, shift: float = 0.0) -> Tensor:
-        """[R, 2]: the log density of each world's mean plus `shift`, over that of the mean 0."""
-        means = sums.new_tensor(self.means) + shift
-        return (sums[:, None] * means - means**2 / 2) / self.variance
+    def evidence(self, sums: Tensor, mean: float) -> Tensor:
+        """The log density of `sums` under this mean, over that under the mean 0."""
+        return (sums - mean / 2).mul_(mean / self.variance)
 
 
 @dataclass(frozen=True)
 class PoissonRecorder(Recorder):
     """The recorder for Poisson sampling. Steps are independent, so one register sums them."""
 
+    registers: ClassVar = 1
+
     rate: float
 
-    def read(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        absent = positions.new_tensor(1 - self.rate).log()
-        logs = torch.logaddexp(absent, math.log(self.rate) + self.evidence(positions[:, 0]))
-        total = positions[:, 1] / self.gain + logs[:, 0] - logs[:, 1]
-        return torch.zeros_like(total), total[:, None]
+    def read(self, sums: Tensor, registers: Tensor) -> tuple[Tensor, Tensor]:
+        for sign, mean in zip((1, -1), self.means, strict=True):
+            if mean:
+                ratios = self.evidence(sums, mean).clamp_(-700, 700).exp_()
+                registers[0].add_(ratios.mul_(self.rate).add_(1 - self.rate).log_(), alpha=sign)
+        return sums.new_zeros(()), registers
 
     def log_ratio(self, parameters: Tensor) -> Tensor:
-        return self.read(self.positions(parameters))[1][:, 0]
+        return self.advanced(self.positions(parameters))[1][0]
 
 
 @dataclass(frozen=True)
@@ -127,32 +144,38 @@ class ShuffleRecorder(Recorder):
 
     A shuffled batch has a fixed size, so the one that holds the canary's slot lacks one of those
     pushes. That marks it in both worlds, and the canary's own push comes on top. The drift of the
-    first coordinate counts the steps. The registers hold the finished epochs' log ratio, and each
-    world's log-likelihood summed over this epoch's batches.
+    canary's coordinate counts the steps. The registers hold the finished epochs' log ratio, and
+    each world's log-likelihood summed over this epoch's batches.
+
+    Several canaries share the one clip norm that opposes them, so each is marked less.
     """
 
-    batches: int
-    against: float = 0.995
-    """Each record's push, which leaves room within the clip norm for writing the registers."""
+    registers: ClassVar = 3
 
-    def read(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        drift = self.batch * self.against
-        done = self._steps(positions)
-        total = positions[:, 1] / self.gain
-        worlds = positions[:, 2:4] / self.gain
-        seen = self.evidence(positions[:, 0] + done * drift, self.against)
-        opens = ((done - 1) % self.batches == 0)[:, None]
-        worlds = torch.where(opens, seen, torch.logaddexp(worlds, seen))
+    batches: int
+
+    @property
+    def against(self) -> float:
+        """Each record's push, which leaves room within the clip norm for writing the registers."""
+        return 0.995 / math.sqrt(self.canaries)
+
+    def read(self, sums: Tensor, registers: Tensor) -> tuple[Tensor, Tensor]:
+        drift, done = self.batch * self.against, self._steps(sums)
+        others = (self.canaries - 1) / self.batches * self.against  # Their marks, on average.
+        sums = sums + done * drift - others
+        seen = torch.stack([self.evidence(sums, mean + self.against) for mean in self.means])
+        opens = (done - 1) % self.batches == 0
+        worlds = torch.where(opens, seen, torch.logaddexp(registers[1:], seen))
         closes = (done > 0) & (done % self.batches == 0)
-        total = total + closes * (worlds[:, 0] - worlds[:, 1])
-        return -(done + 1) * drift, torch.cat([total[:, None], worlds], dim=1)
+        total = registers[0] + closes * (worlds[0] - worlds[1])
+        return -(done + 1) * drift, torch.cat([total[None], worlds])
 
     def log_ratio(self, parameters: Tensor) -> Tensor:
         positions = self.positions(parameters)
-        registers = self.read(positions)[1]
-        left = -self._steps(positions) % self.batches
-        worlds = torch.logaddexp(registers[:, 1:], left.log()[:, None])  # Each has the ratio 1.
-        return registers[:, 0] + (left > 0) * (worlds[:, 0] - worlds[:, 1])
+        registers = self.advanced(positions)[1]
+        left = -self._steps(positions[:, : self.canaries]) % self.batches
+        worlds = torch.logaddexp(registers[1:], left.log())  # Each has the ratio 1.
+        return registers[0] + (left > 0) * (worlds[0] - worlds[1])
 
-    def _steps(self, positions: Tensor) -> Tensor:
-        return (-positions[:, 0] / (self.batch * self.against)).round()
+    def _steps(self, sums: Tensor) -> Tensor:
+        return (-sums / (self.batch * self.against)).round()

@@ -217,3 +217,37 @@ class AllocationEvent(Descent):
     def factor(self) -> np.ndarray:
         """The upper-triangular F with F^T F = `gram`: Cholesky's, but defined at any rank."""
         return np.asarray(np.linalg.qr(self.means, mode="r")) / self.noise_multiplier
+
+
+@dataclass(frozen=True)
+class MinSepEvent(Descent):
+    """A banded matrix mechanism whose record rests for `min_sep` - 1 steps after each of its own.
+
+    When it is free it joins each step with one chance. It starts as if this had always gone on, and
+    so is in every step with the probability `sample_rate`.
+    """
+
+    noise_multiplier: float
+    steps: int
+    sample_rate: float
+    min_sep: int
+    strategy: str
+    digest: str = field(repr=False)
+    """A hash of `diagonals`, so that events can be compared."""
+    diagonals: np.ndarray = field(repr=False, compare=False)
+    """[bands, steps]: the strategy's C[t + j, t], which is 0 past the last step."""
+    adjacency: Adjacency = "add-remove"
+
+    @property
+    def chance(self) -> float:
+        return min_sep_law(self.sample_rate, self.min_sep)[0]
+
+    @property
+    def first_free(self) -> np.ndarray:
+        return min_sep_law(self.sample_rate, self.min_sep)[1]
+
+
+def min_sep_law(sample_rate: float, min_sep: int) -> tuple[float, np.ndarray]:
+    """The chance that a free record joins a step, and that it is first free in each early step."""
+    free = 1 - (min_sep - 1) * sample_rate
+    return min(sample_rate / free, 1.0), np.array([free, *[sample_rate] * (min_sep - 1)])

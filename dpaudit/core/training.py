@@ -125,8 +125,12 @@ class TaskInfo(Protocol):
     @property
     def threat_model(self) -> ThreatModel: ...
 
-    def curvature(self, radius: float) -> Curvature | None:
-        """The losses' constants on the ball of this radius, if the task can vouch for them."""
+    @property
+    def canaries(self) -> int:
+        """The number in each model, as the recipe gives it."""
+
+    def curvature(self, radius: float, left_out: int = 1) -> Curvature | None:
+        """The constants of all losses but `left_out`, on this ball, if the task knows them."""
 
 
 @dataclass(frozen=True)

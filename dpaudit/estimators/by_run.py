@@ -3,6 +3,9 @@
 Each run guesses "in" for its k highest scores and "out" for its k lowest. Summing the inequality of
 differential privacy over its K canaries gives E[right] <= e^epsilon E[wrong] + K delta. That caps
 the mean of a run's accuracy, and runs are independent, so the betting test applies.
+
+A run may also make only its k guesses of "in", which halves both the guesses and K delta. That
+suits sampling at a low rate, where a high score tells far more than a low one.
 """
 
 import functools
@@ -16,6 +19,7 @@ from dpaudit.estimators import betting
 from dpaudit.estimators.search import largest_rejected
 
 _AT_EACH_END = (1, 4, 16, 64, 256)
+_MOST_AT_ONE_END = 16
 
 
 def suits(runs: int, canaries: int) -> bool:
@@ -26,17 +30,19 @@ def suits(runs: int, canaries: int) -> bool:
 @dataclass(frozen=True)
 class ByRun:
     canaries: int
-    accuracies: dict[int, np.ndarray]
-    """For each k, every run's share of right guesses."""
+    accuracies: dict[tuple[int, int], np.ndarray]
+    """Every run's share of right guesses, for each k and each number of ends."""
 
     @classmethod
-    def of(cls, scores: np.ndarray, member: np.ndarray) -> "ByRun":
-        """From `scores` and `member` [runs, canaries]."""
+    def of(cls, scores: np.ndarray, member: np.ndarray, one_ended: bool = True) -> "ByRun":
+        """From `scores` and `member` [runs, canaries]. One end needs coins known to be fair."""
         ascending, found = np.sort(scores, axis=1), {}
         for k in (k for k in _AT_EACH_END if 2 * k <= scores.shape[1]):
             top, bottom = ascending[:, [-k]], ascending[:, [k - 1]]
             right = _right(scores > top, scores == top, member, k)
-            found[k] = (right + _right(scores < bottom, scores == bottom, ~member, k)) / (2 * k)
+            found[k, 2] = (right + _right(scores < bottom, scores == bottom, ~member, k)) / (2 * k)
+            if one_ended and k <= _MOST_AT_ONE_END:
+                found[k, 1] = right / k
         return cls(scores.shape[1], found)
 
     @property
@@ -44,15 +50,15 @@ class ByRun:
         return ByRun(self.canaries, {k: np.ones_like(a) for k, a in self.accuracies.items()})
 
     def epsilon_lower(self, delta: float, significance: float) -> float:
-        """The best k's bound, with a Bonferroni correction."""
+        """The best rule's bound, with a Bonferroni correction."""
         best, each = 0.0, significance / len(self.accuracies)
-        for k in self.accuracies:
-            best = largest_rejected(functools.partial(self._p_value, k, delta), each, best, 30.0)
+        for rule in self.accuracies:
+            best = largest_rejected(functools.partial(self._p_value, rule, delta), each, best, 30.0)
         return best
 
-    def _p_value(self, k: int, delta: float, epsilon: float) -> float:
-        most = 1 - (1 - self.canaries * delta / (2 * k)) * float(special.expit(-epsilon))
-        return betting.p_value(self.accuracies[k], most) if most < 1 else 1.0
+    def _p_value(self, rule: tuple[int, int], delta: float, epsilon: float) -> float:
+        most = 1 - (1 - self.canaries * delta / (2 * rule[0])) * float(special.expit(-epsilon))
+        return betting.p_value(self.accuracies[rule], most) if most < 1 else 1.0
 
     def p_value(self, curve: TradeoffCurve) -> float:
         """The p-value of a whole trade-off curve g.
@@ -60,7 +66,7 @@ class ByRun:
         By its concavity, the shares of canaries guessed rightly and wrongly have right <= g(wrong).
         """
         least = 1.0
-        for k, accuracies in self.accuracies.items():
+        for (k, _), accuracies in self.accuracies.items():
             guessed = 2 * k / self.canaries
             most = 1 - np.interp(guessed, curve.fpr + curve.tpr, curve.fpr) / guessed
             least = min(least, betting.p_value(accuracies, most) if most < 1 else 1.0)

@@ -159,7 +159,7 @@ class ManyCanaries:
     def _by_run(self) -> ByRun | None:
         """Each run's own guesses, if the sizes alone say that they give the better bound."""
         if self.declared is None and by_run.suits(*self.scores.shape):
-            return ByRun.of(self.scores, self.member)
+            return ByRun.of(self.scores, self.member, self.own_coins)
         return None
 
     def epsilon_lower(self, delta: float, significance: float) -> float:

@@ -160,7 +160,7 @@ def _digest(experiment: Experiment, job: Job) -> str:
 
 def _identity(recipe: Recipe) -> dict[str, Any]:
     """The settings that make two audits the same. An anytime audit may grow."""
-    free = ("models", "precision") if recipe.general.anytime else ()
+    free = ["upper_bounds", *["models", "precision"] * recipe.general.anytime]
     values = provenance.identity(recipe.as_dict())
     return {key: value for key, value in values.items() if key not in free}
 

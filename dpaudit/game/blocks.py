@@ -21,6 +21,7 @@ from dpaudit.engine import gaussian_noise, precision
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.seeding import seeded
 from dpaudit.mechanisms import Mechanism
+from dpaudit.mechanisms.noisy_zogd import NoisyZogd
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.tasks.problem import Problem
 
@@ -239,7 +240,9 @@ def _checked(strategy: Strategy, experiment: Experiment) -> Strategy:
         raise AuditError("adversary: give several canaries or several copies of one, not both.")
     if slots > 1 and strategy.threshold is not None:
         raise AuditError("adversary: a declared threshold needs a single canary.")
-    if slots > 1 and (mechanism.rests_on_the_losses or not mechanism.allows_groups):
+    is_accounted = isinstance(mechanism, NoisyZogd) and slots == experiment.canaries
+    needs_one = mechanism.rests_on_the_losses and not (strategy.is_linear and is_accounted)
+    if slots > 1 and (needs_one or not mechanism.allows_groups):
         raise AuditError(f"adversary: this {mechanism.name} is accounted for a single canary only.")
     if strategy.shared is not None:
         if len(strategy.shared) != experiment.records:

@@ -34,7 +34,7 @@ def size(
     if not 0 < noise_ratio < 1:
         raise AuditError(f"noise_ratio: should be between 0 and 1 (got {noise_ratio}).")
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
-    if grid.is_sweep:
+    if grid.cases or grid.sweep:
         raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
     with waiting("Reading the data and accounting for the claim", execution.progress):
         experiment = Experiment.of(grid.recipes[0], supplied).checked()

@@ -9,8 +9,19 @@ from dpaudit.core.events import Event
 from dpaudit.core.training import Block, TaskInfo
 from dpaudit.mechanisms.base import Mechanism
 from dpaudit.mechanisms.noise import Noise
-from dpaudit.mechanisms.samplers import SAMPLERS, Sampler
+from dpaudit.mechanisms.samplers import FixedSampling, PoissonSampling, Sampler, ShuffleSampling
 from dpaudit.mechanisms.sampling import Batch
+from dpaudit.mechanisms.separated import BallsInBinsSampling, MinSepSampling, RandomAllocation
+
+_KINDS: tuple[type[Sampler], ...] = (
+    FixedSampling,
+    PoissonSampling,
+    ShuffleSampling,
+    BallsInBinsSampling,
+    RandomAllocation,
+    MinSepSampling,
+)
+SAMPLERS = {kind.name: kind for kind in _KINDS}
 
 
 class BatchMechanism(Mechanism):
@@ -39,7 +50,7 @@ class BatchMechanism(Mechanism):
         return Noise(self.noise_multiplier, self.adjacency)
 
     def stated(self) -> dict[str, Any]:
-        unused = {"batch_size", "sample_rate"} - set(self.sampler.keys)
+        unused = {"batch_size", "sample_rate"} if getattr(self, "batches_per_epoch", 0) else set()
         return {key: value for key, value in super().stated().items() if key not in unused}
 
     def divisor(self, records: int) -> float:

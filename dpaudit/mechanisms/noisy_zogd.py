@@ -56,6 +56,8 @@ class NoisyZogd(ZerothOrder):
         if task.schedule != Schedule():
             raise AuditError("adversary.period: noisy-zogd uses every record in every step.")
         radius = self.radius or math.inf
+        # The canaries take the places of so many records.
+        known = task.curvature(radius + self.smoothing, task.canaries) if self.radius else None
         return ZerothOrderEvent(
             noise_std=self.noise_std,
             steps=self.steps,
@@ -69,7 +71,7 @@ class NoisyZogd(ZerothOrder):
             smoothing=self.smoothing,
             clip=self.clip,
             adjacency=self.adjacency,
-            curvature=task.curvature(radius + self.smoothing) if self.radius else None,
+            curvature=known,
         )
 
     def noise_variances(self, dimension: int) -> tuple[float, float]:

@@ -4,7 +4,6 @@ A sampler draws the shared records' batches from the block's public stream, so t
 in every run of an audit. Whatever the accountant averages over, it draws for each run.
 """
 
-import hashlib
 import itertools
 import math
 from abc import abstractmethod
@@ -15,9 +14,8 @@ from typing import ClassVar, Protocol
 import numpy as np
 from scipy import special
 
-from dpaudit.core import memory
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import AllocationEvent, Event, RedrawnEvent
+from dpaudit.core.events import Event
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.training import Block, Copies, Schedule, TaskInfo
 from dpaudit.mechanisms.noise import Noise
@@ -74,10 +72,10 @@ class Sampler(Protocol):
 
 
 @dataclass(frozen=True)
-class _SizedSampling(Sampler):
+class SizedSampling(Sampler):
     """A sampler whose batches hold `batch_size` records, or else `sample_rate` of them all."""
 
-    keys: ClassVar = ("batch_size", "sample_rate")
+    keys: ClassVar[tuple[str, ...]] = ("batch_size", "sample_rate")
 
     batch_size: int
     sample_rate: float | None = None
@@ -93,7 +91,7 @@ class _SizedSampling(Sampler):
         return self.batch_size
 
 
-class _EpochSampling(_SizedSampling):
+class _EpochSampling(SizedSampling):
     """A sampler that cuts each pass over the records into batches of one size."""
 
     def expected_batch_size(self, records: int) -> int:
@@ -166,7 +164,7 @@ class ShuffleSampling(_EpochSampling):
         )
 
 
-class PoissonSampling(_SizedSampling):
+class PoissonSampling(SizedSampling):
     """Every record joins every step independently, with one probability."""
 
     name: ClassVar = "poisson"
@@ -217,100 +215,3 @@ class PoissonSampling(_SizedSampling):
             "canary's draws are secret and made anew in each run; the other records' draws are "
             "public and shared by all runs."
         )
-
-
-@dataclass(frozen=True)
-class _BinSampling(Sampler):
-    """A sampler that puts each record into one of `bins`, which are then used in turn."""
-
-    keys: ClassVar = ("batches_per_epoch",)
-
-    bins: int
-
-    def expected_batch_size(self, records: int) -> float:
-        return records / self.bins
-
-    def _epoch(self, block: Block) -> list[Batch]:
-        own, turns = (
-            block.private.integers(self.bins, size=block.weights.shape[:2]),
-            range(self.bins),
-        )
-        if isinstance(block.shared, Copies):
-            counts = block.public.multinomial(len(block.shared), np.full(self.bins, 1 / self.bins))
-            return [Batch.of_copies(counts[i], own == i) for i in turns]
-        drawn = block.public.integers(self.bins, size=len(block.shared))
-        return [Batch(np.flatnonzero(drawn == i), own == i) for i in turns]
-
-
-class BallsInBinsSampling(_BinSampling):
-    """Each record draws one of `bins`, once, and keeps it epoch after epoch."""
-
-    name: ClassVar = "balls-in-bins"
-    allows_correlated_noise: ClassVar = True
-
-    def batches(self, block: Block) -> Iterator[Batch]:
-        return itertools.cycle(self._epoch(block))
-
-    def participation(self, steps: int) -> np.ndarray:
-        """[steps, bins]: 1 where a step uses a bin."""
-        memory.require(24 * steps * self.bins, "mechanism.epochs", "accounting for this many")
-        return (np.arange(steps)[:, None] % self.bins == np.arange(self.bins)).astype(float)
-
-    def event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:
-        self._refuse_schedule(task)
-        assert noise.matrix is not None
-        means = noise.matrix.times(self.participation(steps))
-        digest = hashlib.sha256(means.round(9).tobytes()).hexdigest()
-        return AllocationEvent(
-            noise.multiplier,
-            steps,
-            self.bins,
-            noise.strategy,
-            digest,
-            means,
-            times=noise.matrix.times,
-        )
-
-    def on_linear_loss(self, noise: Noise, steps: int, task: TaskInfo, optimizer: Sgd) -> Mixture:
-        """An even mixture over the canary's bin."""
-        assert noise.matrix is not None
-        weights = optimizer.influence(steps, noise.matrix.steps)
-        means = np.abs(weights @ self.participation(steps)) / noise.matrix.noise_in(weights)
-        return Mixture(means / noise.multiplier, np.full(self.bins, 1 / self.bins))
-
-    def assumption(self, steps: int, task: TaskInfo) -> str:
-        return (
-            f"Each record falls in one of {self.bins} bins, once, and they are used in turn for "
-            f"{math.ceil(steps / self.bins)} epochs. The canary's bin is secret and drawn "
-            "in each run; the other records' bins are public and shared by all runs."
-        )
-
-
-class RandomAllocation(_BinSampling):
-    """Each record draws one of `bins` anew in each epoch."""
-
-    name: ClassVar = "random-allocation"
-
-    def batches(self, block: Block) -> Iterator[Batch]:
-        while True:
-            yield from self._epoch(block)
-
-    def event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:
-        self._refuse_schedule(task)
-        return RedrawnEvent(noise.multiplier, steps, self.bins)
-
-    def assumption(self, steps: int, task: TaskInfo) -> str:
-        return (
-            f"In each epoch, each record falls in one of {self.bins} bins anew. The canary's bins "
-            "are secret and drawn in each run; the other records' bins are public and shared by "
-            "all runs."
-        )
-
-
-SAMPLERS: dict[str, type[Sampler]] = {
-    FixedSampling.name: FixedSampling,
-    PoissonSampling.name: PoissonSampling,
-    ShuffleSampling.name: ShuffleSampling,
-    BallsInBinsSampling.name: BallsInBinsSampling,
-    RandomAllocation.name: RandomAllocation,
-}

@@ -33,6 +33,10 @@ class StrategyMatrix(Protocol):
     def buffers(self) -> int:
         """How many tensors of the parameters' size its filter keeps."""
 
+    @property
+    def bands(self) -> int:
+        """How many of its diagonals, from the main one down, hold all its entries."""
+
     def times(self, x: np.ndarray) -> np.ndarray:
         """C x for x [t, ...], using the first t steps."""
 
@@ -77,6 +81,10 @@ class Toeplitz:
     @property
     def steps(self) -> int:
         return len(self.column)
+
+    @property
+    def bands(self) -> int:
+        return len(np.trim_zeros(self.column, "b"))
 
     @property
     def norm(self) -> float:
@@ -192,6 +200,10 @@ class Matrix:
     def buffers(self) -> int:
         return int((np.arange(self.steps) - (self.entries > 0).argmax(axis=1)).max())
 
+    @property
+    def bands(self) -> int:
+        return self.buffers + 1
+
     def times(self, x: np.ndarray) -> np.ndarray:
         return self.entries[: len(x), : len(x)] @ x
 
@@ -200,5 +212,5 @@ class Matrix:
         return float(np.linalg.norm(np.linalg.solve(corner.T, weights)))
 
     def noise_filter(self) -> NoiseFilter:
-        bands = self.buffers + 1
+        bands = self.bands
         return _substitution(lambda step: self.entries[step, step::-1][:bands], bands)

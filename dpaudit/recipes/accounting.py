@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from dpaudit import accountants
-from dpaudit.accountants import gdp
+from dpaudit.accountants import Accounting, gdp
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Adjacency, Event, GaussianEvent, UnitEvent, UnknownEvent
 from dpaudit.core.settings import Settings, flatten, parse
@@ -51,6 +51,7 @@ def account(
         return _of_parameters(parse(_Parameters, given))
     overrides = dict(flatten({"delta": delta, "mechanism.adjacency": adjacency}))
     grid = loading.load(recipe, {**(settings or {}), **overrides})
+    grid = dataclasses.replace(grid, repeats=1)
     points = list(map(_of_recipe, grid.recipes, grid.swept))
     return points if grid.is_sweep else points[0]
 
@@ -62,21 +63,21 @@ def _of_parameters(given: _Parameters) -> AccountedEvent:
         noise = accountants.calibrate(given.event, given.epsilon, given.delta, "epsilon")
     else:
         raise AuditError("noise_multiplier: give either this or a target epsilon.")
-    event = given.event(noise)
+    accounting = accountants.account(event := given.event(noise), given.delta)
     return AccountedEvent.of(
-        accountants.account(event, given.delta),
+        accounting,
         delta=given.delta,
         adjacency=given.adjacency,
         noise_multiplier=noise,
         unit=event.unit,
         event=event.described(),
-        **_other_forms(event, given.delta),
+        **_other_forms(event, accounting, given.delta),
     )
 
 
-def _other_forms(event: Event, delta: float) -> dict[str, Any]:
+def _other_forms(event: Event, accounting: Accounting, delta: float) -> dict[str, Any]:
     """The same guarantee as a Gaussian-DP mu, and for a record that is replaced."""
-    found = gdp.summary(accountants.account(event, delta)) or ()
+    found = gdp.summary(accounting) or ()
     forms = dict(zip(("mu_upper", "mu_error"), found, strict=False))
     if isinstance(event, GaussianEvent) and event.adjacency == "add-remove":
         replaced = dataclasses.replace(event, adjacency="replace-one")
@@ -100,5 +101,5 @@ def _of_recipe(recipe: Recipe, swept: dict[str, Any]) -> AccountedEvent:
         event=event.described(),
         unit=event.unit,
         swept=swept,
-        **_other_forms(event, recipe.general.delta),
+        **_other_forms(event, experiment.accounting(), recipe.general.delta),
     )

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dpaudit import accountants
+from dpaudit.accountants import certified
 from dpaudit.accountants.allocation import monte_carlo
 from dpaudit.core import plugins
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import AllocationEvent, Curvature, Event, UnknownEvent
+from dpaudit.core.events import AllocationEvent, Curvature, Event, MinSepEvent, UnknownEvent
 from dpaudit.core.training import Schedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 from dpaudit.mechanisms.plugin import Plugin
@@ -23,6 +24,11 @@ from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import Premise
 
 _ASKED_DELTAS = [*np.geomspace(1e-8, 0.01, 13).tolist(), *np.linspace(0.02, 0.98, 49).tolist()]
+_LOOSE = 1.15
+_CERTIFY = (
+    "The Monte Carlo estimate is well under the upper bound. For a bound near it, which takes "
+    "about a minute, set upper_bounds.certified_monte_carlo = true."
+)
 
 
 @dataclass(frozen=True)
@@ -93,8 +99,12 @@ class Experiment:
     def threat_model(self) -> ThreatModel:
         return self.recipe.adversary.sees
 
-    def curvature(self, radius: float) -> Curvature | None:
-        return self.task.curvature(radius)
+    @property
+    def canaries(self) -> int:
+        return getattr(self.recipe.adversary, "canaries", None) or 1
+
+    def curvature(self, radius: float, left_out: int = 1) -> Curvature | None:
+        return self.task.curvature(radius, left_out)
 
     @property
     def stops(self) -> list[int]:
@@ -110,7 +120,7 @@ class Experiment:
         event = mechanism.event(self)
         if isinstance(event, UnknownEvent):
             return Upper()
-        accounting = self._account(event)
+        accounting = self.accounting(steps)
         busiest = mechanism.busiest_event(self)
         most_used = None if busiest is None else self._account(busiest).epsilon
         if self.recipe.adversary.pretraining and (
@@ -132,12 +142,15 @@ class Experiment:
         )
         premise = [STANDARDISED] if self.task.is_standardised else []
         premise += [DECLARED] if isinstance(mechanism, Plugin) else []
+        is_loose = accounting.epsilon > _LOOSE * heuristics.get("monte_carlo", math.inf)
+        premise += [_CERTIFY] if is_loose and not self._effort(event) else []
         return Upper.like(upper, warnings=[*upper.warnings, *premise])
 
     def accounting(self, steps: int | None = None) -> accountants.Accounting:
         """What dpaudit's accountants say of the training as it really runs, or of its start."""
         mechanism = self.recipe.mechanism
-        return self._account((mechanism.stopped_after(steps) if steps else mechanism).event(self))
+        whole = mechanism.event(self)
+        return self._account(mechanism.stopped_after(steps).event(self) if steps else whole, whole)
 
     def epsilon_of(self, mechanism: Mechanism) -> float | None:
         """The epsilon that `mechanism` claims by its user's accountant, or else by its event."""
@@ -209,8 +222,21 @@ class Experiment:
             if said != done
         ]
 
-    def _account(self, event: Event) -> accountants.Accounting:
-        return accountants.account(event, self.recipe.general.delta)
+    def _effort(self, event: Event) -> float:
+        """That of `certified_monte_carlo`, which only b-min-sep has without asking."""
+        asked = self.recipe.upper_bounds.certified_monte_carlo
+        effort = isinstance(event, MinSepEvent) if asked is None else asked
+        return float(effort) if isinstance(event, certified.Sampled) else 0.0
+
+    def _account(self, event: Event, whole: Event | None = None) -> accountants.Accounting:
+        """`event` may be the start of the run `whole`, whose certificate then covers it too."""
+        found = accountants.account(event, delta := self.recipe.general.delta)
+        if isinstance(whole := whole or event, certified.Sampled) and self._effort(whole):
+            return accountants.with_certificate(found, whole, delta, self._effort(whole))
+        if self.recipe.upper_bounds.certified_monte_carlo:
+            why = "it is for balls-in-bins and b-min-sep sampling"
+            return dataclasses.replace(found, refusals=found.refusals | {certified.NAME: why})
+        return found
 
     def _noise_for(self, epsilon: float) -> float:
         mechanism, delta, key = (
@@ -218,10 +244,14 @@ class Experiment:
             self.recipe.general.delta,
             "mechanism.epsilon",
         )
+
+        def event_at(noise: float) -> Event:
+            return mechanism.with_noise(noise).event(self)
+
         if not isinstance(mechanism, Plugin):
-            return accountants.calibrate(
-                lambda noise: mechanism.with_noise(noise).event(self), epsilon, delta, key
-            )
+            if effort := self._effort(event_at(1.0)):
+                return accountants.calibrate_certified(event_at, epsilon, delta, effort, key)
+            return accountants.calibrate(event_at, epsilon, delta, key)
         if self.epsilon_of(mechanism) is None:
             raise AuditError(
                 f"{key}: {mechanism.name} has no accountant and no privacy event to calibrate "

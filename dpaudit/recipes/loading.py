@@ -13,14 +13,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.core.settings import flatten
+from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.mechanisms.factorisations import STRATEGIES
 from dpaudit.readers import files
 from dpaudit.recipes import own_mechanism
 from dpaudit.recipes.recipe import Recipe, assign, mechanism_kind
 from dpaudit.results.provenance import PATH_KEYS
+from dpaudit.results.schema import REPEAT
 from dpaudit.tasks.data import BUILT_IN
 from dpaudit.tasks.settings import SYNTHETIC
 
@@ -34,6 +37,10 @@ _CASE = re.compile(rf"cases\.({_QUOTED}|[^.]+)(?:\.|$)")
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){32}""")
 
 
+class _Repeats(Settings):
+    repeats: int = Field(ge=1, le=_MOST_POINTS)
+
+
 @dataclass(frozen=True)
 class Grid:
     """A recipe with its cases and sweep: one audit for each point."""
@@ -43,15 +50,18 @@ class Grid:
     cases: dict[str, dict[str, Any]]
     """Named sets of dotted overrides, for comparisons that are not a grid."""
     sweep: dict[str, list[Any]]
+    repeats: int = 1
+    """How often each point is run, with seeds that count up from its own."""
 
     @property
     def is_sweep(self) -> bool:
-        return bool(self.cases or self.sweep)
+        return bool(self.cases or self.sweep or self.repeats > 1)
 
     @cached_property
     def swept(self) -> list[dict[str, Any]]:
         """Each point's case and values of the swept keys. Without a sweep there is one point."""
         axes = ({"case": list(self.cases)} if self.cases else {}) | self.sweep
+        axes |= {REPEAT: list(range(1, self.repeats + 1))} if self.repeats > 1 else {}
         if math.prod(map(len, axes.values())) > _MOST_POINTS:
             raise AuditError(f"sweep: the grid has more than {_MOST_POINTS} points.")
         return [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
@@ -62,10 +72,17 @@ class Grid:
 
     def values_at(self, point: Mapping[str, Any]) -> dict[str, Any]:
         values = overridden(self.values, self.cases[point["case"]] if self.cases else {})
-        return overridden(values, {key: point[key] for key in self.sweep})
+        values = overridden(values, {key: point[key] for key in self.sweep})
+        if REPEAT in point and type(seed := values.get("seed", 0)) is int:
+            values["seed"] = seed + point[REPEAT] - 1
+        return values
 
     def as_dict(self) -> dict[str, Any]:
-        tables = {"cases": self.cases, "sweep": self.sweep}
+        tables = {
+            "cases": self.cases,
+            "sweep": self.sweep,
+            "repeats": self.repeats * (self.repeats > 1),
+        }
         return self.values | {name: table for name, table in tables.items() if table}
 
 
@@ -109,7 +126,12 @@ def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: A
                 if layer is not given and f"sweep.{key}" not in layer:
                     sweep.pop(key, None)  # An override of a swept key picks one value.
         values = overridden(values, plain)
-    grid = Grid(values, cases, sweep)
+    repeats = parse(_Repeats, {"repeats": values.pop("repeats", 1)}).repeats
+    if any("repeats" in table for table in (sweep, *cases.values())):
+        raise AuditError("repeats: it is one number for the whole recipe, outside any table.")
+    if repeats > 1 and "seed" in sweep:
+        raise AuditError("repeats: give either this or a sweep of seed, not both.")
+    grid = Grid(values, cases, sweep, repeats)
     if len({recipe.general.false_alarm for recipe in grid.recipes}) > 1:
         raise AuditError("false_alarm: a sweep has one verdict, and so one level.")
     return grid

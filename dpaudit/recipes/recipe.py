@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -17,7 +17,7 @@ from dpaudit.recipes import own_mechanism
 from dpaudit.tasks.settings import FROM_PYTHON, SYNTHETIC, TaskSettings
 from dpaudit.verdicts.claim import Levels
 
-SECTIONS = ("task", "mechanism", "adversary", "claim")
+SECTIONS = ("task", "mechanism", "adversary", "claim", "upper_bounds")
 DEFAULT_MECHANISM, DEFAULT_ADVERSARY = "dp-sgd", "simulated-dimension"
 
 
@@ -45,6 +45,13 @@ class General(Levels, _Size):
         return self
 
 
+class UpperBounds(Settings):
+    """The bounds that are too slow to compute unless they are asked for."""
+
+    certified_monte_carlo: bool | Annotated[float, Field(gt=0, le=1e4)] | None = None
+    """Whether to compute it, or about how many minutes of two cores it may take."""
+
+
 class _PointClaim(Settings):
     epsilon: float = Field(ge=0)
 
@@ -57,6 +64,7 @@ class Recipe:
     adversary: Adversary
     claim: dict[str, Any]
     """Empty, or one `epsilon`, or the mechanism's settings as they are claimed to be."""
+    upper_bounds: UpperBounds
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Recipe":
@@ -67,20 +75,22 @@ class Recipe:
             if key not in SECTIONS and key not in General.model_fields:
                 raise AuditError(f"{key}: unknown key. {_nearest_key(key)}")
         sections = {name: dict(values.get(name, {})) for name in SECTIONS}
-        task, mechanism, adversary, claim = sections.values()
+        task, mechanism, adversary, claim, upper_bounds = sections.values()
         _apply_defaults(chosen := mechanism_kind(mechanism.get("name")), sections)
         _apply_defaults(attacker := adversary_kind(adversary.get("name")), sections)
         _refuse_foreign_keys("mechanism", mechanism, chosen, MECHANISMS)
         _refuse_foreign_keys("adversary", adversary, attacker, ADVERSARIES)
         with plugins.user_code(f"mechanism.name: making {chosen.__name__}"):
             made = parse(chosen, mechanism, "mechanism")
-        recipe = cls(
-            parse(General, {k: v for k, v in values.items() if k not in SECTIONS}),
+        general = parse(General, {k: v for k, v in values.items() if k not in SECTIONS})
+        settings, crafter = (
             parse(TaskSettings, task, "task"),
-            made,
             parse(attacker, adversary, "adversary"),
-            claim,
         )
+        if settings.data in SYNTHETIC and settings.synthetic_shape[1] < crafter.parameters:
+            settings = settings.model_copy(update={"dimension": crafter.parameters})
+        asked = parse(UpperBounds, upper_bounds, "upper_bounds")
+        recipe = cls(general, settings, made, crafter, claim, asked)
         if (seen := recipe.adversary.sees) not in recipe.mechanism.threat_models:
             raise AuditError(
                 f"adversary.name: {recipe.mechanism.name} has no {seen!r} threat model."
@@ -130,7 +140,11 @@ class Recipe:
         values["task"] = self.task.model_dump(exclude_none=True, exclude=unused)
         values["mechanism"] = self.mechanism.stated()
         values["adversary"] = self.adversary.model_dump(exclude_none=True)
-        return values | ({"claim": self.claim} if self.claim else {})
+        tables = {
+            "claim": self.claim,
+            "upper_bounds": self.upper_bounds.model_dump(exclude_none=True),
+        }
+        return values | {name: table for name, table in tables.items() if table}
 
 
 def assign(table: dict[str, Any], key: str, value: Any, pairs: tuple[tuple[str, str], ...]) -> None:
@@ -188,4 +202,4 @@ def _nearest_key(key: str) -> str:
     for section, kind in sections.items():
         if key in kind.model_fields:
             return f"Did you mean '{section}.{key}'" + (" or 'models'?" if key == "model" else "?")
-    return suggestion(key, [*General.model_fields, *SECTIONS, "sweep", "cases"])
+    return suggestion(key, [*General.model_fields, *SECTIONS, "sweep", "cases", "repeats"])

@@ -32,6 +32,7 @@ def starter(name: str) -> str:
     values = recipe.as_dict()
     lines = ["# Run with: dpaudit run THIS_FILE. A commented key is optional.", ""]
     lines += _section(recipe.general, values, "")
+    lines.append(f"{'# repeats =':<32} # run each point with so many seeds, and draw their spread")
     for section, names in (("task", ""), ("mechanism", MECHANISMS), ("adversary", ADVERSARIES)):
         own = {"mechanism": ["file.py:Class"], "adversary": ["file.py:factory"]}.get(section, [])
         choices = " | ".join([*names, *own])

@@ -31,6 +31,9 @@ _GRID: dict[str, Sequence[float]] = {
 _EXTRAS = [
     (1.0, 0.01, 1000, 1e-5),
     (1.0, 0.01, 1000, 1e-8),
+    (0.8, 0.004, 10_000, 1e-5),
+    (0.7, 0.001, 100_000, 1e-6),
+    (2.0, 0.001, 100_000, 1e-8),
     (0.5, 0.001, 10, 1e-5),
     (10.0, 0.01, 1, 0.01),
 ]
@@ -74,6 +77,10 @@ def of_recipe(
     train: Callable[[Experiment], Ranking],
 ) -> list[Case]:
     """The recipe's sweep, or without one the recipe at several levels of noise."""
+    if grid.repeats > 1:
+        raise AuditError(
+            "repeats: the test of an accountant runs each setting once. Remove this key."
+        )
     points = [grid.values_at(point) for point in grid.swept]
     experiments = [Experiment.of(recipe, Supplied()) for recipe in grid.recipes]
     if not grid.is_sweep:

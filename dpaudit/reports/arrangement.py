@@ -1,12 +1,12 @@
 """How a sweep's points are dealt to a figure's panels, and to the places along their axis."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.reports import wording
-from dpaudit.results.schema import Outcome, Stop
+from dpaudit.results.schema import REPEAT, Outcome, Stop
 
 MOST_PANELS = 12
 
@@ -21,20 +21,39 @@ class Panel:
     points: Sequence[Outcome | Stop]
     outcomes: Sequence[Outcome]
     """The audit that each point belongs to."""
+    others: Sequence["Panel"] = ()
+    """The same places in each further repeat."""
 
     @property
     def is_numeric(self) -> bool:
         return all(type(place) in (int, float) for place in self.places)
 
     @classmethod
-    def over_steps(cls, title: str, outcome: Outcome) -> "Panel":
-        stops = outcome.trajectory
-        return cls(title, "training steps", [s.steps for s in stops], stops, [outcome] * len(stops))
+    def over_steps(cls, title: str, outcome: Outcome, *repeats: Outcome) -> "Panel":
+        stops, others = outcome.trajectory, [cls.over_steps(title, one) for one in repeats]
+        places = [stop.steps for stop in stops]
+        return cls(title, "training steps", places, stops, [outcome] * len(stops), others)
 
     @classmethod
     def of_all(cls, outcomes: Sequence[Outcome]) -> "Panel":
         names = [wording.label(outcome.swept) for outcome in outcomes]
         return cls("", "", names, outcomes, outcomes)
+
+
+def over_repeats(
+    outcomes: Sequence[Outcome], deal: Callable[[Sequence[Outcome]], list[Panel]]
+) -> list[Panel]:
+    """The panels that `deal` makes of the first repeat, each with those of the others."""
+    repeats: dict[Any, list[Outcome]] = {}
+    for outcome in outcomes:
+        swept = dict(outcome.swept)
+        repeats.setdefault(swept.pop(REPEAT, 1), []).append(
+            outcome.model_copy(update={"swept": swept})
+        )
+    if len(repeats) == 1 or len(set(map(len, repeats.values()))) > 1:
+        return deal(outcomes)
+    dealt = zip(*map(deal, repeats.values()), strict=True)
+    return [replace(first, others=others) for first, *others in dealt]
 
 
 def arrange(outcomes: Sequence[Outcome], axis: str | None = None) -> list[Panel]:

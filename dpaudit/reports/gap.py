@@ -3,6 +3,7 @@
 import itertools
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dpaudit.reports import canvas, series
-from dpaudit.reports.arrangement import MOST_PANELS, Panel, arrange
+from dpaudit.reports.arrangement import MOST_PANELS, Panel, arrange, over_repeats
 from dpaudit.reports.canvas import Sheet
 from dpaudit.reports.series import Series
-from dpaudit.results.schema import Outcome
+from dpaudit.results.schema import REPEAT, Outcome
 
-_BY_ATTACK = {"color": "#f9dca4", "label": "Gap from the attack or the accountant", "linewidth": 0}
-_BY_SIZE = {"color": "#dcdcdc", "label": "Gap from the audit's size", "linewidth": 0}
+_BY_ATTACK = {"color": "#f9dca4", "label": "Gap from a weaker attack, or a loose upper bound"}
+_BY_SIZE = {
+    "color": "#dcdcdc",
+    "label": "Gap that so few models leave, if the upper bound is exact",
+}
+_SPREAD = {"linestyle": "", "elinewidth": 1, "capsize": 3, "zorder": 5}
 _HEADROOM = 3  # The axis ends by this many times the main series, so that they stay legible.
 _OVERLAID = ("upper", "lower")
 _MOST_CURVES = len(canvas.COLOURS)
@@ -26,11 +31,11 @@ def figure(
     outcomes: Sequence[Outcome], sheet: Sheet, names: Sequence[str] | None, axis: str | None
 ) -> Figure:
     """Names go down the side, each with a bar. Numbers go along the bottom, with curves."""
-    panels = arrange(outcomes, axis)
+    panels = _arranged(outcomes, axis)
     if sheet.is_one_axes and len(panels) > 1:
         if panels[0].is_numeric:
             return _overlaid({"": panels}, sheet, names)
-        panels = [Panel.of_all(outcomes)]
+        panels = over_repeats(outcomes, lambda some: [Panel.of_all(some)])
     shown = series.chosen(names, panels)
     top, (grid, numeric) = _top(shown, panels), _grid(sheet, panels)
     for panel, axes in zip(panels, grid, strict=True):
@@ -39,25 +44,31 @@ def figure(
     return sheet.finished(grid)
 
 
+def _arranged(outcomes: Sequence[Outcome], axis: str | None) -> list[Panel]:
+    if axis == REPEAT:
+        return arrange(outcomes, axis)
+    return over_repeats(outcomes, lambda some: arrange(some, axis))
+
+
 def over_steps(
     outcomes: Sequence[Outcome], sheet: Sheet, names: Sequence[str] | None, axis: str | None
 ) -> Figure:
     """One curve over the training steps for each audit."""
-    if len(outcomes) == 1:
+    panels = over_repeats(outcomes, lambda some: [Panel.of_all(some)])
+    if len(panels[0].places) == 1:
         return figure(outcomes, sheet, names, None)
-    panels = [Panel.of_all(outcomes)] if sheet.is_one_axes else arrange(outcomes, axis)
+    panels = panels if sheet.is_one_axes else _arranged(outcomes, axis)
     groups = {}
     for panel in panels:
         named = [
             f"{panel.axis} = {place}" if panel.is_numeric else str(place) for place in panel.places
         ]
-        curves = list(map(Panel.over_steps, named, panel.outcomes))
+        repeats = zip(*(one.outcomes for one in (panel, *panel.others)), strict=True)
+        curves = [Panel.over_steps(name, *some) for name, some in zip(named, repeats, strict=True)]
         if len(panels) > 1 or sheet.axes is not None or len(curves) <= _MOST_CURVES:
             groups[panel.title] = curves
         else:  # There would be too few colours.
-            groups = {
-                c.title: [Panel.over_steps("", c.outcomes[0])] for c in curves[: 3 * MOST_PANELS]
-            }
+            groups = {c.title: [replace(c, title="")] for c in curves[: 3 * MOST_PANELS]}
     return _overlaid(groups, sheet, names)
 
 
@@ -72,6 +83,7 @@ def _overlaid(groups: dict[str, list[Panel]], sheet: Sheet, names: Sequence[str]
         for case, one in itertools.product(some, shown):
             values, colour = one.values(case), colours[case.title]
             axes.plot(case.places, values, linestyle=one.line, marker=one.marker, color=colour)
+            _spread(axes, case, one, colour, True)
         _label_places(axes, some[0], [place for case in some for place in case.places])
     for one in shown:
         grid[0].plot([], [], color="black", linestyle=one.line, marker=one.marker, label=one.label)
@@ -92,7 +104,7 @@ def _grid(sheet: Sheet, panels: Sequence[Panel]) -> tuple[list[Axes], bool]:
 
 def _top(shown: Sequence[Series], panels: Sequence[Panel]) -> float:
     """The largest epsilon that the axis must hold."""
-    found = [(one.name, one.values(panel)) for one in shown for panel in panels]
+    found = [(one.name, one.repeats(panel).ravel()) for one in shown for panel in panels]
     lesser = ("accountants", "most_used")
     main = [
         values[np.isfinite(values)].max(initial=0) for name, values in found if name not in lesser
@@ -130,8 +142,9 @@ def _curves(axes: Axes, panel: Panel, shown: Sequence[Series], top: float) -> No
             "label": _label(one, values, top),
         }
         axes.plot(panel.places, values, **look)
+        _spread(axes, panel, one, one.colour, True)
     for low, high, look in _parts(panel, shown):
-        axes.fill_between(panel.places, low, high, alpha=0.7, **look)
+        axes.fill_between(panel.places, low, high, alpha=0.7, linewidth=0, **look)
     _label_places(axes, panel, panel.places)
 
 
@@ -147,9 +160,24 @@ def _bars(axes: Axes, panel: Panel, shown: Sequence[Series], top: float) -> None
         else:
             height = 0.4 if one.name == "upper" else 0.3
             axes.vlines(values, rows - height, rows + height, zorder=3, linewidth=1.8, **look)
+        _spread(axes, panel, one, "black" if one.name == "lower" else one.colour, False)
     for low, high, look in parts:
-        axes.barh(rows, high - low, 0.6, low, **look)
+        axes.barh(rows, high - low, 0.6, low, linewidth=0, **look)
     canvas.name_rows(axes, panel.places)
+
+
+def _spread(axes: Axes, panel: Panel, one: Series, colour: str, numeric: bool) -> None:
+    """Whiskers from the least of the repeats to the greatest, around a measured series."""
+    if not panel.others or one.name not in ("lower", "gaussian", "clopper_pearson"):
+        return
+    middle, ends = one.values(panel), one.repeats(panel)[[0, -1]]
+    look: dict[str, Any] = _SPREAD | {"color": colour}
+    if one.name == "lower":
+        look["label"] = f"Least to greatest of {len(panel.others) + 1} seeds, around their median"
+    if numeric:
+        axes.errorbar(panel.places, middle, np.abs(ends - middle), **look)
+    else:
+        axes.errorbar(middle, range(len(middle)), xerr=np.abs(ends - middle), **look)
 
 
 def _label_places(axes: Axes, panel: Panel, places: Sequence[float]) -> None:
@@ -176,15 +204,18 @@ def _label_epsilon(
 
 def accuracy(outcomes: Sequence[Outcome], sheet: Sheet, axis: str | None) -> Figure:
     """The models' accuracy over a sweep, laid out like its gap plot."""
-    is_one = sheet.is_one_axes or len(outcomes) == 1
-    panels = [Panel.of_all(outcomes)] if is_one else arrange(outcomes, axis)
+    panels = over_repeats(outcomes, lambda some: [Panel.of_all(some)])
+    if not sheet.is_one_axes and len(panels[0].places) > 1:
+        panels = _arranged(outcomes, axis)
     grid, numeric = _grid(sheet, panels)
     for panel, axes in zip(panels, grid, strict=True):
-        known = [one.accuracy for one in panel.outcomes]
-        mean, deviation, majority = (
-            np.array([100 * getattr(one, name, np.nan) for one in known])
+        known = [[one.accuracy for one in each.outcomes] for each in (panel, *panel.others)]
+        means, deviations, majorities = (
+            np.array([[100 * getattr(one, name, np.nan) for one in some] for some in known])
             for name in ("mean", "deviation", "majority")
         )
+        mean, majority = means.mean(axis=0), majorities.mean(axis=0)
+        deviation = np.sqrt((deviations**2).mean(axis=0) + means.var(axis=0))
         look: dict[str, Any] = {"color": canvas.BLUE, "marker": "o", "capsize": 3}
         look["label"] = "Mean, with one standard deviation over the models"
         guess: dict[str, Any] = {
@@ -197,8 +228,8 @@ def accuracy(outcomes: Sequence[Outcome], sheet: Sheet, axis: str | None) -> Fig
             _label_places(axes, panel, panel.places)
             axes.set(ylim=(0, 100), ylabel="accuracy (%)")
         else:
-            axes.errorbar(mean, range(len(known)), xerr=deviation, linestyle="", **look)
-            axes.plot(majority, range(len(known)), "|", markersize=12, **guess)
+            axes.errorbar(mean, range(len(mean)), xerr=deviation, linestyle="", **look)
+            axes.plot(majority, range(len(mean)), "|", markersize=12, **guess)
             canvas.name_rows(axes, panel.places)
             axes.set(xlim=(0, 100), xlabel="accuracy (%)")
     return sheet.finished(grid)

@@ -25,9 +25,15 @@ class Series:
     line: str
     marker: str = ""
 
+    def repeats(self, panel: Panel) -> np.ndarray:
+        """[repeats, places]: its values in a panel, ascending, with NaN where it has none."""
+        found = [list(map(self.value, one.points, one.outcomes)) for one in (panel, *panel.others)]
+        return np.sort(np.array(found, float), axis=0)
+
     def values(self, panel: Panel) -> np.ndarray:
-        """Its values in a panel, with NaN where it has none."""
-        return np.array(list(map(self.value, panel.points, panel.outcomes)), float)
+        """The median repeat's. Of two middle ones it is the safer, so that a bound stays one."""
+        is_upper = self.name in ("upper", "accountants", "most_used")
+        return self.repeats(panel)[(len(panel.others) + is_upper) // 2]
 
 
 NAMES = (
@@ -90,7 +96,7 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
     yield Series("claimed", "Claimed", _claimed, "black", "", "X")
     label = "Had the attack never erred (not a target)"
     yield Series("ceiling", label, lambda p, _: p.epsilon_ceiling, canvas.GREY, ":")
-    label = "Best attack on as many models (estimate)"
+    label = "Best attack on as many models, if the upper bound is exact (estimate)"
     yield Series("attainable", label, lambda p, _: p.epsilon_attainable, "#444444", "--")
     label = "Lower bound only if the curve is Gaussian"
     yield Series("gaussian", label, _gaussian, canvas.GREEN, ":", "^")

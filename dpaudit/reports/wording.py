@@ -19,6 +19,7 @@ ACCOUNTANT_NAMES = {
     "mixture": "PLD of a mixture of Gaussians",
     "allocation_pld": "allocation PLD (dpaudit's own reduction)",
     "monte_carlo": "Monte Carlo estimate",
+    "certified_monte_carlo": "certified Monte Carlo",
     "linear_final_model": "linear last-iterate heuristic",
     "exact_landscape": "this landscape's exact epsilon",
     "aggregate": "aggregate observer",
@@ -292,10 +293,11 @@ def gap(result: Outcome) -> str:
         f"prove only about {best:.2f} from {sample}, on average, if the upper bound were exact."
     )
     if lower >= best:
-        return f"{words} This attack did as well, so the size of the audit explains the whole gap."
+        return f"{words} This attack did as well, so the audit's size could explain the whole gap."
     return (
-        f"{words} So about {upper - best:.2f} of the gap comes from the size of the audit. The "
-        f"other {best - lower:.2f} is the attack's weakness, the accountant's looseness, or chance."
+        f"{words} So the audit's size could explain {upper - best:.2f} of the gap. The other "
+        f"{best - lower:.2f} is a weaker attack, chance, or a loose upper bound, which would "
+        "account for part of the first figure too."
     )
 
 

@@ -16,6 +16,8 @@ Method = Literal["attack", "inspections", "paired-runs"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
 UNKNOWN_SHAPE = f"{GAUSSIAN_CONDITION}; this function's is not known to be"
+REPEAT = "repeat"
+"""The key of `swept` that counts a point's repeats, from 1."""
 BLACK_BOX = "black-box"
 """The threat model in which the attack sees whatever a function returns."""
 POWERLESS = "By our estimate it would have missed even a very large shortfall in noise."

@@ -9,12 +9,18 @@ from dpaudit.core.events import Curvature
 _ROUNDING = 1 + 1e-6  # Covers the rounding of single-precision data and of the eigenvalue.
 
 
-def of_quadratic(least: float, most: float, records: int, radius: float) -> Curvature:
+def of_quadratic(
+    least: float, most: float, records: int, radius: float, canaries: int = 1
+) -> Curvature:
     """The constants of the quadratic task, whose curvatures run from `least` to `most`."""
-    return Curvature(least, most, most * records / max(records - 1, 1) * radius if most else 0.0)
+    steepest = most * records / max(records - 1, 1) * radius if most else 0.0
+    share = max(records - canaries, 0) / max(records - 1, 1) if canaries > 1 else 1
+    return Curvature(least * share, most * share, steepest)
 
 
-def of_logistic(inputs: np.ndarray, regularization: float, radius: float) -> Curvature:
+def of_logistic(
+    inputs: np.ndarray, regularization: float, radius: float, canaries: int = 1
+) -> Curvature:
     """Constants of softmax regression with a bias, and regularization |w|^2 / 2 in each loss.
 
     With x an input and a 1 appended, the gradient of the cross-entropy is (p - y) x^T, of norm at
@@ -25,6 +31,6 @@ def of_logistic(inputs: np.ndarray, regularization: float, radius: float) -> Cur
     extended = np.hstack([flat, np.ones((records, 1))])
     spread = float(np.linalg.eigvalsh(extended.T @ extended)[-1]) / records
     longest = math.sqrt(np.einsum("ij,ij->i", extended, extended).max())
-    least = regularization * (records - 1) / records
+    least = regularization * max(records - canaries, 0) / records
     steepest = math.sqrt(2) * longest * _ROUNDING + regularization * radius
     return Curvature(least, least + spread / 2 * _ROUNDING, steepest)

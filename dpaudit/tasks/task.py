@@ -58,15 +58,17 @@ class Task:
         """Whether each record's features depend on the other records, through their statistics."""
         return not self.synthetic and (self._standardizes or self.settings.data == "randhie")
 
-    def curvature(self, radius: float) -> Curvature | None:
-        """The losses' constants on the ball of this radius, if they can be computed."""
+    def curvature(self, radius: float, canaries: int = 1) -> Curvature | None:
+        """The constants, on the ball of this radius, of the losses that `canaries` leave."""
         settings = self.settings
         if self.synthetic:
-            return curvature.of_quadratic(*settings.curvature_range, self.records, radius)
+            return curvature.of_quadratic(*settings.curvature_range, self.records, radius, canaries)
         is_supplied = self.supplied.loss is not None or self.supplied.model is not None
         if settings.model != "linear" or is_supplied:
             return None
-        return curvature.of_logistic(self.split.private.inputs, settings.regularization, radius)
+        return curvature.of_logistic(
+            self.split.private.inputs, settings.regularization, radius, canaries
+        )
 
     @cached_property
     def problem(self) -> Problem:

@@ -110,4 +110,18 @@ def test_tied_guesses_count_as_their_mean_over_every_order():
     scores, member = np.array([2, 1, 1, 1, 0, 0]), np.array([1, 1, 0, 1, 1, 0], bool)
     orders = [np.lexsort((order, scores)) for order in itertools.permutations(range(6))]
     right = [int(member[order[-1]]) + int(not member[order[0]]) for order in orders]
-    assert ByRun.of(scores[None], member[None]).accuracies[1] == pytest.approx(np.mean(right) / 2)
+    assert ByRun.of(scores[None], member[None]).accuracies[1, 2] == pytest.approx(
+        np.mean(right) / 2
+    )
+
+
+def test_guessing_at_one_end_proves_a_leak_that_only_high_scores_show():
+    """A member is flagged 1 time in 20, and a non-member e^3 times less often."""
+    rng = np.random.default_rng(0)
+    member = rng.random((2000, 400)) < 0.5
+    flagged = rng.random(member.shape) < np.where(member, 0.05, 0.05 / np.exp(3))
+    scores = flagged + rng.random(member.shape)
+    both, either = (
+        ByRun.of(scores, member, one).epsilon_lower(1e-5, 1e-3) for one in (False, True)
+    )
+    assert both < 1.1 and 2.6 < either < 3

@@ -38,3 +38,22 @@ def test_shuffling_violates_its_poisson_claim(audit):
     result = audit({"models": 10000, "claim.sampling": "poisson"}, recipe=SHUFFLE)
     assert result.verdict == "violated" and result.claim.epsilon == pytest.approx(0.718, abs=0.01)
     assert result.epsilon_lower < result.epsilon_upper
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "auc"),
+    [
+        (RATIO, {}, 0.795),
+        (
+            RIDGE,
+            {"mechanism.batch_size": 128},
+            0.70,
+        ),  # Each of 64 ridges has an eighth of the slope.
+        (SHUFFLE, {"mechanism.sample_rate": 0.25, "mechanism.steps": 16}, 0.79),
+    ],
+    ids=["likelihood-ratio", "ridge", "shuffle"],
+)
+def test_many_canaries_each_leave_their_own_trace(audit, recipe, settings, auc):
+    result = audit(settings | {"models": 300, "adversary.canaries": 64}, recipe=recipe)
+    assert result.auc == pytest.approx(auc, abs=0.015) and result.verdict != "violated"
+    assert 0.5 < sure(result).epsilon_lower < result.epsilon_upper

@@ -8,6 +8,7 @@ import torch
 from helpers import ROOT, rng
 from scipy import special
 
+from dpaudit import AuditError
 from dpaudit.estimators.auc import separation
 from dpaudit.mechanisms import NoisyZogd
 
@@ -88,3 +89,17 @@ def test_on_a_quadratic_the_known_directions_score_is_a_likelihood_ratio(audit, 
     excess = belief - belief**2
     assert abs(excess.mean()) < 4 * excess.std() / math.sqrt(6000) and belief.mean() > 0.1
     assert result.verdict != "violated"
+
+
+def test_several_steep_canaries_are_accounted_with_the_losses_that_they_leave(audit):
+    recipe, few = ROOT / "attacks/zogd-hidden-state.toml", {"task.records": 40, "models": 1000}
+    few |= {"mechanism.noise_std": 0.2, "mechanism.steps": 30, "mechanism.radius": 1.5}
+    one, many = (audit(few | {"adversary.canaries": count}, recipe) for count in (1, 16))
+    assert many.upper_bounds["hidden_state"] > 1.1 * one.upper_bounds["hidden_state"]
+    assert many.canaries == 16 and many.verdict != "violated" and many.mu_lower > 0.1
+    unaccounted = lambda setup: setup.built_in("steep-linear", canaries=16)  # noqa: E731
+    with pytest.raises(AuditError, match="a single canary only"):
+        audit(few, recipe, adversary=unaccounted)
+    descent = {"adversary": {"name": "steep-linear", "canaries": 4}}
+    with pytest.raises(AuditError, match="a single canary only"):
+        audit(descent, ROOT / "attacks/gd-hidden-state.toml")

@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import itertools
 import re
 import shutil
 import subprocess
@@ -159,3 +160,22 @@ def test_figures_are_matplotlibs_and_draw_on_the_users_axes(sweep):
 def test_a_figure_that_cannot_be_drawn_says_why(sweep, options, message):
     with pytest.raises(AuditError, match=message):
         sweep.plot(**options)
+
+
+def test_repeats_are_audits_with_their_own_seeds_and_are_drawn_as_one_with_its_spread(audit):
+    small = {"task.data": "flat", "seed": 5, "mechanism.noise_multiplier": 1.0}
+    result = audit(small | {"repeats": 4, "sweep": {"mechanism.steps": [4, 8]}})
+    assert [point.recipe["seed"] for point in result.points] == [5, 6, 7, 8] * 2
+    assert result.points[2].epsilon_lower == audit(small | {"seed": 7}).epsilon_lower
+    assert result.points[0].false_alarm == result.false_alarm / 8 and "repeats=4" in result.command
+    lower = np.sort(np.reshape([point.epsilon_lower for point in result.points], (2, 4)))
+    (axes,) = result.plot(series=["lower"]).axes
+    assert list(axes.lines[0].get_ydata()) == list(lower[:, 1])
+    ends = [segment[:, 1] for segment in axes.containers[0].lines[2][0].get_segments()]
+    np.testing.assert_allclose(ends, lower[:, [0, -1]])
+    alone = audit({"repeats": 2})
+    for one, kind in itertools.product((result, alone), ("steps", "gap", "roc")):
+        assert one.plot(kind).axes
+    assert alone.plot("accuracy").axes and result.plot(x="repeat").axes
+    with pytest.raises(dpaudit.AuditError, match="repeats: should be greater"):
+        audit({"repeats": 0})

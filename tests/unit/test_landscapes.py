@@ -51,7 +51,7 @@ def recorded(recipe, settings):
     )
     (release,) = job.mechanism.train(dataclasses.replace(made, threat_model="transcript"))
     sums = torch.stack(release.transcript)[..., 0].numpy() / job.mechanism.clip
-    return job.strategy.attack(release).numpy(), sums
+    return job.strategy.attack(release).numpy()[:, 0], sums
 
 
 @pytest.mark.parametrize(("adjacency", "other"), [("add-remove", 0), ("replace-one", -1)])

@@ -4,6 +4,7 @@ Plain sampling needs over 1 / delta draws. Importance sampling draws from the pa
 with their means stretched and shifted towards the tail, and weights them back.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -101,6 +102,7 @@ class ImportanceSampler:
         )
 
 
+@functools.lru_cache(maxsize=2)
 def estimate(event: AllocationEvent, delta: float, seed: int = 0) -> tuple[float, float, float]:
     """Epsilon, and the ends of an approximate 99% interval for it."""
     rng = randomness.generator(np.random.SeedSequence(seed))
