@@ -1,64 +1,62 @@
-"""The attacks on attacks/zogd-hidden-state.toml: `python benchmarks/zeroth_order.py [MODELS]`.
+"""Time Noisy-ZOGD per model and step on one core: a vectorised one-model loop beside dpaudit.
 
-Two of the canaries depend on the iterate. Each pushes the model further the way it has strayed.
+The loop evaluates all 2K points on all records in one product, and like dpaudit it evaluates the
+quadratic's identical records once.
 """
 
-import sys
-import tempfile
-from dataclasses import dataclass
-from pathlib import Path
+import math
 
 import torch
+from training import best_times, job_for
 
-import dpaudit
-from dpaudit.core.rounding import down, up
-
-RECIPE = Path(__file__).parents[1] / "attacks/zogd-hidden-state.toml"
-
-
-@dataclass
-class Cone:
-    """A steep loss that falls with the norm of the first coordinates, and then its opposite."""
-
-    coordinates: int
-
-    def __len__(self):
-        return 2
-
-    def losses(self, parameters, rows):
-        norms = parameters[:, : self.coordinates].norm(dim=1, keepdim=True)
-        return 1e4 * norms * torch.tensor([-1, 1])[rows]
-
-    def add_gradients(self, parameters, rows, clipping, total):
-        """Zeroth-order training takes none."""
-
-
-def straying(coordinates):
-    def adversary(setup):
-        cone = Cone(coordinates)
-        attack = lambda release: cone.losses(release.parameters, [1])[:, 0]  # noqa: E731
-        return dpaudit.Strategy(dpaudit.Canary(cone), attack, "A cone, scored by the norm.")
-
-    return {"adversary": adversary}
-
-
-ATTACKS = {
-    "`steep-linear`": {},
-    "The same, with 10 `canaries`": {"settings": {"adversary.canaries": 10}},
-    "A canary that pushes one coordinate away from 0": straying(1),
-    "One that pushes the whole model away from 0": straying(20),
-    "`known-directions`": {"settings": {"adversary.name": "known-directions"}},
+STEPS, DIRECTIONS = 50, 5
+CASES = {
+    "quadratic, 20 parameters": {"data": "quadratic"},
+    "logistic, 200 records of randhie": {"data": "randhie", "model": "linear", "records": 200},
 }
 
+
+def one_model(mechanism, clipped_mean, dimension, dtype):
+    w, k, rate = torch.zeros(dimension, dtype=dtype), DIRECTIONS, mechanism.learning_rate
+    along, across = (
+        mechanism.noise_std * math.sqrt(v) for v in mechanism.noise_variances(dimension)
+    )
+    for _ in range(STEPS):
+        basis, triangle = torch.linalg.qr(torch.randn(dimension, k, dtype=dtype))
+        u = (basis * triangle.diagonal().sign()).T
+        offsets = mechanism.smoothing * u
+        slopes = clipped_mean(torch.cat([w + offsets, w - offsets]))
+        moves = along * torch.randn(k, dtype=dtype) - slopes / k
+        w += rate * (moves @ u + across * torch.randn(dimension, dtype=dtype))
+        w /= (w.norm() / mechanism.radius).clamp(min=1)
+
+
+def measure(task):
+    settings = {"name": "noisy-zogd", "steps": STEPS, "directions": DIRECTIONS, "radius": 1.0}
+    job = job_for({"task": task, "mechanism": settings})
+    mechanism, shared, start = job.mechanism, job.problem.shared, job.problem.start
+    if task["data"] != "quadratic":
+        columns = torch.cat([shared.inputs.T, torch.ones(1, len(shared))])
+        targets = shared.targets.expand(2 * DIRECTIONS, 1, -1)
+
+    def clipped_mean(points):
+        if task["data"] == "quadratic":
+            losses = 0.25 * points.square().sum(1, keepdim=True)
+        else:
+            logits = points.view(len(points), 2, -1) @ columns
+            losses = -logits.log_softmax(1).gather(1, targets)[:, 0]
+        slopes = (losses[:DIRECTIONS] - losses[DIRECTIONS:]) / (2 * mechanism.smoothing)
+        return slopes.clamp(-mechanism.clip, mechanism.clip).mean(1)
+
+    peer, ours = best_times(
+        lambda: one_model(mechanism, clipped_mean, len(start), start.dtype), lambda: job(0)
+    )
+    return peer / STEPS, ours / (job.block_size * STEPS)
+
+
 if __name__ == "__main__":
-    print("| Attack | `epsilon_lower` | `epsilon_gaussian` | Upper bound |\n|---|---|---|---|")
-    for name, given in ATTACKS.items():
-        settings = given.get("settings", {}) | (
-            {"models": int(sys.argv[1])} if sys.argv[1:] else {}
-        )
-        with tempfile.TemporaryDirectory() as out:
-            found = dpaudit.run(
-                RECIPE, settings, adversary=given.get("adversary"), out=out, progress=False
-            )
-        bounds = down(found.epsilon_lower, 2), down(found.epsilon_gaussian, 2)
-        print("", name, *bounds, up(found.epsilon_upper, 2), "", sep=" | ", flush=True)
+    torch.set_num_threads(1)
+    print("| Task | One-model loop (µs) | dpaudit (µs) | Ratio |\n|---|---|---|---|")
+    for name, task in CASES.items():
+        peer, ours = measure(task)
+        print(f"| {name} | {peer * 1e6:.0f} | {ours * 1e6:.1f} | {peer / ours:.1f}x |")

@@ -207,6 +207,18 @@ BROKEN = {
     "an index's name": (lambda x: pd.Series([total(x)]).rename_axis(str(len(x) % 2)), VALUES, {}),
     "parts": (lambda d: d[0][d[1] == 1].sum() + noise(), (VALUES, np.arange(40) % 2), {}),
     "a fee on one kind of order": (with_a_fee, ORDERS, {"runs": 100_000}),
+    "windows that overlap": (
+        lambda x: (np.convolve(x > 2, np.ones(3), "valid") > 0).sum() + noise(),
+        VALUES,
+        {"adjacency": "replace-one"},
+    ),
+    "a top-up that few records get": (
+        lambda x: (
+            len(x) + 3 * ((abs(x[:, 0] - 0.31) < 0.02) & (x[:, 1] == ORDERS[12, 1])).sum() + noise()
+        ),
+        ORDERS[:, :2],
+        {},
+    ),
     "a list of dicts": (
         lambda rows: sum(r["x"] for r in rows) + noise(),
         TABLE.to_dict("records"),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from dpaudit.blackbox.searched.columns import Column
 
@@ -50,7 +51,7 @@ class Change:
     other: Row
     words: str
     is_outside: bool = False
-    comes_first: bool = False
+    place: Literal["start", "middle", "end"] = "end"
 
 
 def _written(row: Row | str) -> str:
@@ -120,7 +121,9 @@ class Neighbours:
             for size in (smallest, self._shared(1), ordinary):
                 yield self._pair(self._copies([change.other], size, "at the other extreme"), change)
             yield self._pair(self._balanced(self._shared(20)), change)
-        yield from (self._pair(own, replace(change, comes_first=True)) for change in far)
+        for change in far:
+            yield self._pair(own, replace(change, place="start"))
+            yield self._pair(own, replace(change, place="middle"))
         for change in self._patterns():
             yield self._pair(own, change)
             yield self._pair(self._opposed(change, smallest), change)
@@ -135,11 +138,15 @@ class Neighbours:
     def _pair(self, base: Base, change: Change) -> Pair:
         def joined(row: Row | str) -> str:
             parts = [base.rows] * (base.rows != "[]") + [f"[{_written(row)}]"]
-            return f"build({' + '.join(parts[::-1] if change.comes_first else parts)})"
+            if change.place == "middle":
+                half = base.size // 2
+                parts = [f"({base.rows})[:{half}]", parts[-1], f"({base.rows})[{half}:]"]
+            return f"build({' + '.join(parts[::-1] if change.place == 'start' else parts)})"
 
         second = joined(change.other) if self.replaces else f"build({base.rows})"
         how = "in place of another, among" if self.replaces else "added to"
-        words = f"{change.words}, {how} {'the start of ' * change.comes_first}{base.words}"
+        where = "" if change.place == "end" else f"the {change.place} of "
+        words = f"{change.words}, {how} {where}{base.words}"
         return Pair(joined(change.record), second, words, change.is_outside, (base, change))
 
     def _shared(self, wanted: int) -> int:

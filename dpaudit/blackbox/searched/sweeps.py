@@ -15,6 +15,7 @@ from dpaudit.blackbox.searched.neighbours import (
 )
 
 _LONGEST_CHAIN, _COPIES, _COMBINATIONS = 128, 60, 150
+_AROUND = 8  # About how many values of each numeric column are tried on the leading record.
 _ROUND_SIZES = (199, 249, 255, 499, 511, 999, 1023)  # One short of each.
 
 
@@ -39,6 +40,8 @@ class Sweeps(Neighbours):
         yield self._growing(True, high)
         removals = [self._without(row, "one of your records") for row in range(self._removable)]
         yield Sweep(removals, removals, by_one_feature=True)
+        own = [f"rows[{row}]" for row in range(min(self.records, _COMBINATIONS))]
+        yield from [self._amplified(own, "a copy of one of your records")] * (len(self.columns) > 1)
         yield from [self._combinations(), self._small_worlds()] * (len(self.columns) > 1)
         yield from map(self._values, range(min(len(self.columns), MOST_GROUPS)))
         yield self._growing(False, high)
@@ -61,12 +64,13 @@ class Sweeps(Neighbours):
         return Sweep(seen * bool(marks), meant * bool(marks), by_one_feature=True)
 
     def around(self, pair: Pair) -> Sweep:
-        """The pair's record with each other category, which may add to what it already moves."""
+        """The pair's record with other values in one column, which may add to what it moves."""
         record = pair.made_of[1].record if pair.made_of else ""
         records = [
             (*record[:place], value, *record[place + 1 :])
             for place, column in enumerate(self.columns[:MOST_GROUPS])
-            for value in (column.classes if isinstance(record, tuple) else ())
+            for value in column.classes or column.grid[:: max(len(column.grid) // _AROUND, 1)]
+            if isinstance(record, tuple)
         ]
         return self._amplified(
             list(dict.fromkeys(records)), "a record with a telling mixture of values"
@@ -110,7 +114,7 @@ class Sweeps(Neighbours):
             pairs.append(self._pair(base, Change(record, other, "a record of mixed values", True)))
         return Sweep(pairs, pairs, by_one_feature=True)
 
-    def _amplified(self, records: Sequence[Row], words: str) -> Sweep:
+    def _amplified(self, records: Sequence[Row | str], words: str) -> Sweep:
         """Each record in so many copies that one run shows how far it moves the output."""
         count = min(_COPIES, self.records // 2) if self.is_sized else _COPIES
         seen, meant = [], []
