@@ -29,6 +29,8 @@ lint: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/zeroth_order.py
+	$(BIN)/python benchmarks/language.py
 
 gpu: $(VENV)/.installed
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Error: PyTorch sees no GPU.')"

@@ -1,8 +1,9 @@
-"""DP-SGD in JAX as an expert would write it for many models: the fastest peer that we know.
+"""Private training in JAX, as an expert would write it for many models.
 
-It uses ghost clipping, under `jit`, `scan` over the steps and `vmap` over the models. One backward
-pass gives each layer's errors. A weight's norms come from Gram matrices or from its per-record
-gradients, whichever is cheaper. The architecture is read from dpaudit's graph of the module.
+All of it is under `jit`, `scan` over the steps and `vmap` over the models. DP-SGD on dense and
+convolutional networks uses ghost clipping. One backward pass gives each layer's errors. A weight's
+norms come from Gram matrices or from its per-record gradients, whichever is cheaper. Those networks
+are read from dpaudit's graph of the module.
 """
 
 import math
@@ -116,16 +117,39 @@ def clipped_sum(graph, model, inputs, labels, clip):
     return {start: total.reshape(model[start].shape) for start, total in sums.items()}
 
 
-def trainer(graph, start, inputs, labels, models, steps):
-    """A function that trains `models` models for `steps` steps, each with its own noise."""
+def slope_sums(graph, vector, directions, inputs, labels, smoothing, clip):
+    """[K]: one model's clipped two-point slopes, with `vmap` over the 2K points."""
 
-    def step(model, key, inputs, labels):
-        sums = clipped_sum(graph, model, inputs, labels, 0.5)
-        keys = dict(zip(model, jax.random.split(key, len(model)), strict=True))
-        return {
-            k: w - 0.1 / len(inputs) * (sums[k] + 8.5 * jax.random.normal(keys[k], w.shape))
-            for k, w in model.items()
-        }
+    def losses(point):
+        logits, _ = _forward(graph, unflattened(graph, point), inputs, [0.0] * len(graph))
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1)[:, 0]
+
+    offsets = smoothing * jnp.concatenate([directions, -directions])
+    ahead, behind = jnp.split(jax.vmap(losses)(vector + offsets), 2)
+    return ((ahead - behind) / (2 * smoothing)).clip(-clip, clip).sum(1)
+
+
+def zeroth_order_trainer(graph, start, inputs, labels, models, steps, mechanism):
+    """The same as `trainer`, for Noisy-ZOGD or DPZero."""
+    count, is_zogd = mechanism.directions, mechanism.name == "noisy-zogd"
+
+    def step(vector, key, inputs, labels):
+        keys = jax.random.split(key, 3)
+        directions = jax.random.normal(keys[0], (count, len(vector)))
+        if is_zogd:
+            directions = jnp.linalg.inv(jnp.linalg.cholesky(directions @ directions.T)) @ directions
+        sums = slope_sums(
+            graph, vector, directions, inputs, labels, mechanism.smoothing, mechanism.clip
+        )
+        moves = (sums + jax.random.normal(keys[1], (count,))) / (count * len(inputs))
+        vector -= mechanism.learning_rate * moves @ directions
+        return vector + 1e-4 * jax.random.normal(keys[2], vector.shape) if is_zogd else vector
+
+    return scanned(step, jnp.asarray(start), (inputs, labels), models, steps)
+
+
+def scanned(step, start, batch, models, steps):
+    """A function that trains `models` models for `steps` steps, each with its own noise."""
 
     @jax.jit
     def train(stacked, keys, batches):
@@ -134,7 +158,70 @@ def trainer(graph, start, inputs, labels, models, steps):
 
         return lax.scan(advance, stacked, (keys, *batches))[0]
 
-    stacked = jax.tree.map(lambda w: jnp.stack([w] * models), unflattened(graph, start))
+    stacked = jax.tree.map(lambda w: jnp.stack([w] * models), start)
     keys = jax.random.split(jax.random.key(0), (steps, models))
-    batches = [jnp.stack([jnp.asarray(array)] * steps) for array in (inputs, labels)]
+    batches = [jnp.stack([jnp.asarray(array)] * steps) for array in batch]
     return lambda: jax.block_until_ready(train(stacked, keys, batches))
+
+
+def descended(model, sums, key, size):
+    keys = dict(zip(model, jax.random.split(key, len(model)), strict=True))
+    return {
+        k: w - 0.1 / size * (sums[k] + 8.5 * jax.random.normal(keys[k], w.shape))
+        for k, w in model.items()
+    }
+
+
+def trainer(graph, start, inputs, labels, models, steps):
+    def step(model, key, inputs, labels):
+        return descended(model, clipped_sum(graph, model, inputs, labels, 0.5), key, len(inputs))
+
+    return scanned(step, unflattened(graph, start), (inputs, labels), models, steps)
+
+
+def per_record_step(loss, model, key, inputs, labels):
+    gradients = jax.vmap(jax.grad(loss), (None, 0, 0))(model, inputs, labels)
+    norms = sum((one.reshape(len(inputs), -1) ** 2).sum(1) for one in gradients.values())
+    factors = jnp.minimum(1, 0.5 * lax.rsqrt(norms))
+    sums = {name: jnp.tensordot(factors, one, 1) for name, one in gradients.items()}
+    return descended(model, sums, key, len(inputs))
+
+
+def _normed(w, name, x):
+    return jax.nn.standardize(x, epsilon=1e-5) * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+
+def _linear(w, name, x, is_transposed=False):
+    weight = w[f"{name}.weight"]
+    return x @ (weight if is_transposed else weight.T) + w.get(f"{name}.bias", 0)
+
+
+def _attended(projected, head_width, is_causal):
+    heads = jnp.moveaxis(projected.reshape(len(projected), 3, -1, head_width), 1, 0)
+    return jax.nn.dot_product_attention(*heads, is_causal=is_causal).reshape(len(projected), -1)
+
+
+def transformer_logits(w, tokens, each):
+    """dpaudit's built-in transformer, of two blocks, on one record."""
+    x = w["embedding.weight"][tokens] + w["positions.weight"]
+    for block in ("blocks.0", "blocks.1"):
+        projected = _linear(w, f"{block}.attention", _normed(w, f"{block}.first_norm", x))
+        x += _linear(w, f"{block}.mix", _attended(projected, 16, each))
+        wide = _linear(w, f"{block}.up", _normed(w, f"{block}.second_norm", x))
+        x += _linear(w, f"{block}.down", jax.nn.gelu(wide, approximate=False))
+    x = _normed(w, "norm", x)
+    return _linear(w, "head", x if each else x.mean(0))
+
+
+def gpt2_logits(w, tokens, each):
+    """distilgpt2 with LoRA and a head, on one record. It is spared the dropout."""
+    x = w["body.wte.weight"][tokens] + w["body.wpe.weight"][: len(tokens)]
+    for block in (f"body.h.{number}" for number in range(6)):
+        seen, attention = _normed(w, f"{block}.ln_1", x), f"{block}.attn.c_attn"
+        projected = _linear(w, f"{attention}.base_layer", seen, True)
+        low = _linear(w, f"{attention}.lora_A.default", seen)
+        projected += _linear(w, f"{attention}.lora_B.default", low)
+        x += _linear(w, f"{block}.attn.c_proj", _attended(projected, 64, True), True)
+        wide = _linear(w, f"{block}.mlp.c_fc", _normed(w, f"{block}.ln_2", x), True)
+        x += _linear(w, f"{block}.mlp.c_proj", jax.nn.gelu(wide), True)
+    return _linear(w, "head", _normed(w, "body.ln_f", x)[-1])

@@ -18,6 +18,7 @@ import warnings
 import numpy as np
 import torch
 from opacus import PrivacyEngine
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -78,19 +79,33 @@ def opacus_trainer(module, inputs, targets, mode, steps):
     )
     criterion = rest[0] if mode == "ghost" else torch.nn.CrossEntropyLoss()
 
+    def loss(outputs):
+        if targets.dim() == 1:
+            return criterion(outputs, targets)
+        shape = {"shape": outputs.mT.shape} if mode == "ghost" else {}
+        return criterion(outputs.mT.flatten(0, 1), targets.flatten(), **shape)
+
     def train():
         for _ in range(steps):
             optimizer.zero_grad()
-            criterion(model(inputs), targets).backward()
+            loss(model(inputs)).backward()
             optimizer.step()
         next(model.parameters()).sum().item()  # It waits for a GPU.
 
     return train
 
 
-def products_alone(module, inputs):
-    with FlopCounterMode(display=False) as counter:
-        copy.deepcopy(module)(inputs).sum().backward()
+def operations(module, inputs, learns=True):
+    """The floating-point operations in the products of a forward pass, and maybe a backward one."""
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        total = copy.deepcopy(module)(inputs).sum()
+        if learns:
+            total.backward()
+    return counter.get_total_flops()
+
+
+def products_alone(count):
+    """The seconds for so many operations, at the core's peak rate."""
     code = jit.Code(jit.VECTORS, jit.INT)
     memory, rounds = code.arguments
     sums, factor = [code.variable(memory[i]) for i in range(12)], memory[12]
@@ -101,7 +116,7 @@ def products_alone(module, inputs):
         memory[i] = cell[0]
     zeros = np.zeros(13 * jit.LANES, np.float32)
     (seconds,) = best_times(functools.partial(code.compiled(), zeros, 10**7))
-    return counter.get_total_flops() * seconds / (2 * 12 * jit.LANES * 10**7)
+    return count * seconds / (2 * 12 * jit.LANES * 10**7)
 
 
 def row(name, task, batch, steps, fewer, stacks):
@@ -120,17 +135,17 @@ def row(name, task, batch, steps, fewer, stacks):
     jax = min(1e6 * t / (fewer * models) for t, models in zip(times[3:], stacks, strict=True))
     cells = [name, f"{shown(opacus)} ({mode})", shown(jax), shown(ours)]
     cells += [f"{opacus / ours:.1f}x", f"{jax / ours:.1f}x"]
-    return f"| {' | '.join(cells)} | {shown(1e6 * products_alone(module, inputs))} |"
+    return f"| {' | '.join(cells)} | {shown(1e6 * products_alone(operations(module, inputs)))} |"
 
 
 def shown(microseconds):
     return f"{microseconds:,.{int(microseconds < 100)}f}"
 
 
-def print_rows(row, wanted):
+def print_rows(row, wanted, cases=CASES):
     """Print `row` of each case that starts with one of the words `wanted`, or of all."""
     warnings.simplefilter("ignore")
-    for name, case in CASES.items():
+    for name, case in cases.items():
         if name.startswith(tuple(wanted) or ""):
             try:
                 print(row(name, *case), flush=True)
@@ -138,17 +153,18 @@ def print_rows(row, wanted):
                 print(f"| {name} | skipped: {error} |")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def on_one_core(description):
+    """Keep to one core, and return the words that choose the cases."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", help="only the cases that start with these words")
     torch.set_num_threads(1)
     if hasattr(os, "sched_setaffinity"):  # Elsewhere JAX has all the cores, to its advantage.
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    wanted = parser.parse_args().cases
-    print("| Model, batch | Opacus | JAX | dpaudit | Over Opacus | Over JAX | Products alone |")
-    print("|---" * 7 + "|")
-    print_rows(row, wanted)
+    return parser.parse_args().cases
 
 
 if __name__ == "__main__":
-    main()
+    wanted = on_one_core(__doc__)
+    print("| Model, batch | Opacus | JAX | dpaudit | Over Opacus | Over JAX | Products alone |")
+    print("|---" * 7 + "|")
+    print_rows(row, wanted)

@@ -1,4 +1,4 @@
-"""The attacks on attacks/zogd-hidden-state.toml: `python benchmarks/zeroth_order.py [MODELS]`.
+"""The attacks on attacks/zogd-hidden-state.toml: `python benchmarks/zogd_attacks.py [MODELS]`.
 
 Two of the canaries depend on the iterate. Each pushes the model further the way it has strayed.
 """

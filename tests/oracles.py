@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from dpaudit.core.training import Clipping
 from dpaudit.engine.dispatch import stack
+from dpaudit.engine.network import slopes_of
 
 
 def by_autograd(module, parameters, inputs, targets, clipping, loss=F.cross_entropy):
@@ -55,3 +56,10 @@ def assert_right(network, module, inputs, targets, loss=None, runs=3):
         scale = max(1.0, float(expected.abs().max()))
         torch.testing.assert_close(total.double() - 1, expected, rtol=0, atol=1e-5 * scale)
         torch.testing.assert_close(losses.float(), expected_losses, rtol=1e-5, atol=1e-5)
+    directions = torch.randn(runs, 2, len(start), dtype=start.dtype) / len(start) ** 0.5
+    if (slopes := slopes_of(network, parameters, directions, 0.5, inputs, targets)) is not None:
+        ahead, behind = (
+            network.losses((parameters[:, None] + side * directions).flatten(0, 1), inputs, targets)
+            for side in (0.5, -0.5)
+        )
+        torch.testing.assert_close(slopes.flatten(0, 1), ahead - behind, rtol=1e-4, atol=1e-4)

@@ -24,6 +24,12 @@ class LinearLosses:
     def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         return (parameters - self.origin) @ self.slopes[rows].T
 
+    def two_point_slopes(
+        self, parameters: Tensor, directions: Tensor, smoothing: float, rows: np.ndarray
+    ) -> Tensor:
+        columns, slopes, _ = self._narrowed
+        return (directions if columns is None else directions[..., columns]) @ slopes[rows].T
+
     def add_gradients(
         self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor
     ) -> None:

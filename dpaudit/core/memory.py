@@ -1,7 +1,10 @@
 """Refusing, before it is allocated, what cannot fit in memory."""
 
 import contextlib
+import ctypes
+import functools
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -51,3 +54,12 @@ def require(size: float, key: str, what: str) -> None:
             f"{key}: {what} would need about {size / 2**30:,.1f} GiB of memory, and this machine "
             f"has {capacity() / 2**30:.1f} GiB for this job, of which dpaudit takes at most 80%."
         )
+
+
+@functools.cache
+def keep_freed() -> None:
+    """Have glibc keep up to 256 MB of freed memory, which a step would otherwise fault in again."""
+    if platform.libc_ver()[0] == "glibc":
+        library, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        library.mallopt(trim_threshold, 256 << 20)
+        library.mallopt(mmap_threshold, 32 << 20)

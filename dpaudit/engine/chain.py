@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.training import Clipping
+from dpaudit.engine import products
 from dpaudit.engine.layout import Layout
 
 Activation = Callable[[Tensor], Tensor]
@@ -41,8 +42,43 @@ class Chain:
         return self._logits(parameters, inputs).mT
 
     def losses(self, parameters: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
-        chosen = targets.expand(len(parameters), 1, -1)
-        return self._logits(parameters, inputs).log_softmax(1).gather(1, chosen)[:, 0].neg_()
+        return _cross_entropy(self._logits(parameters, inputs), targets)
+
+    def two_point_slopes(
+        self,
+        parameters: Tensor,
+        directions: Tensor,
+        smoothing: float,
+        inputs: Tensor,
+        targets: Tensor,
+    ) -> Tensor:
+        """[R, K, B]: the losses' central differences along `directions` [R, K, P].
+
+        The first layer is linear in its weights, so K + 1 of its products serve all 2K points.
+        """
+        (runs, count, _), (first, *others) = directions.shape, self.links
+        named, moves = self.layout.views(parameters), self.layout.views(directions.flatten(0, 1))
+        sides = parameters.new_tensor([smoothing, -smoothing])
+
+        def at_points(centre: Tensor, move: Tensor) -> Tensor:
+            shaped = sides.view(2, *[1] * (move.dim() + 1))
+            return centre[:, None].addcmul(shaped, move.unflatten(0, (runs, count))).flatten(0, 2)
+
+        def first_layer(weights: dict[str, Tensor]) -> Tensor:
+            bias = weights[first.bias] if first.bias else None
+            return products.times(
+                inputs.flatten(1)[None, None], weights[first.weight][:, None], bias
+            )
+
+        value = at_points(first_layer(named)[:, 0], first_layer(moves)[:, 0]).mT
+        for before, link in zip(self.links, others, strict=False):
+            value = _activated(before.activation, value)
+            names = filter(None, (link.weight, link.bias))
+            value = _apply(
+                link, {name: at_points(named[name], moves[name]) for name in names}, value
+            )
+        ahead, behind = _cross_entropy(value, targets).unflatten(0, (2, runs, count))
+        return (ahead - behind).div_(2 * smoothing)
 
     def add_gradients(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor
@@ -86,9 +122,18 @@ class Chain:
         named = self.layout.views(parameters)
         value = inputs.flatten(1).T
         for link in self.links:
-            value = _apply(link, named, value)
-            value = link.activation(value) if link.activation else value
+            value = _activated(link.activation, _apply(link, named, value))
         return value
+
+
+def _activated(activation: Activation | None, value: Tensor) -> Tensor:
+    if activation is torch.relu:
+        return value.relu_()
+    return activation(value) if activation else value
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return logits.log_softmax(1).gather(1, targets.expand(len(logits), 1, -1))[:, 0].neg_()
 
 
 def _apply(link: Link, named: dict[str, Tensor], value: Tensor) -> Tensor:

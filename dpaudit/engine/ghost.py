@@ -11,6 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dpaudit.engine import products
+
+_WHOLE = 0.7  # A gradient is multiplied out if it has at most this many times its factors' entries.
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -38,7 +42,7 @@ class Gradients:
         stored = places * columns
         if not all(use.indexed for use in uses):
             stored += places * rows
-        if places > 1 and rows * columns <= 2 * stored:
+        if places > 1 and rows * columns <= _WHOLE * stored:
             self.whole = sum((_product(use, rows) for use in uses[1:]), _product(uses[0], rows))
 
     def squared_norms(self) -> Tensor:
@@ -47,10 +51,10 @@ class Gradients:
             return torch.linalg.vector_norm(self.whole, dim=(3, 4)).square_().sum(1)
         terms, diagonals = [], []
         for a, b in itertools.combinations_with_replacement(self.uses, 2):
-            products = _left_gram(a, b) * _gram(a.right, b.right)
-            terms.append(products.sum((1, 3, 4)) * (1 if a is b else 2))
+            pairs = _left_gram(a, b) * _gram(a.right, b.right)
+            terms.append(pairs.sum((1, 3, 4)) * (1 if a is b else 2))
             if a is b:
-                diagonals.append(products.diagonal(dim1=3, dim2=4).sum((1, 3)))
+                diagonals.append(pairs.diagonal(dim1=3, dim2=4).sum((1, 3)))
         # Where the terms cancel, their rounding must not make a gradient seem short.
         rounding = 8 * torch.finfo(terms[0].dtype).eps * sum(diagonals[1:], diagonals[0])
         return sum(terms[1:], terms[0]).clamp_(min=0) + rounding
@@ -64,7 +68,7 @@ class Gradients:
         terms = []
         for use in self.uses:
             left, right = use.left, use.right
-            if use.indexed or len(left) < len(right):
+            if use.indexed or (len(left), right.shape[4]) < (len(right), left.shape[4]):
                 right = right * scale
             else:
                 left = left * scale
@@ -78,6 +82,10 @@ def _product(use: Factors, rows: int) -> Tensor:
     if use.indexed:
         total = right.new_zeros(*right.shape[:-2], rows, right.shape[-1])
         return total.scatter_add_(-2, left[..., None].expand_as(right), right)
+    if left.dim() == 4 and products.is_large(left.mT, right.mT):  # It copies the first operand.
+        if left.shape[3] <= right.shape[3]:
+            return products.times(left.mT, right.mT)
+        return products.times(right.mT, left.mT).mT
     if len(right) < len(left):  # Broadcasting would copy the shared factor for every run.
         product = left.new_empty(*left.shape[:-2], rows, right.shape[-1])
         for run, out in zip(left, product, strict=True):

@@ -7,11 +7,13 @@ slow one for the rest.
 """
 
 import collections
+import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, func, nn
+from torch.nn import functional as F
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
@@ -19,10 +21,10 @@ from dpaudit.engine import layers
 from dpaudit.engine.ghost import Gradients
 from dpaudit.engine.layout import Layout, substituted
 from dpaudit.engine.reference import Loss
-from dpaudit.engine.routing import Router, Unmapped
+from dpaudit.engine.routing import Router, unmapped
 
 # How many numbers the layers may output at once: what fits the cache, or keeps a GPU busy.
-_CPU_NUMBERS = 1 << 21
+_CPU_NUMBERS = 1 << 22
 _GPU_NUMBERS = 1 << 25
 
 Uses = dict[str, list[layers.Use]]
@@ -92,6 +94,12 @@ class Layered:
                 )
 
     def _losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if self.loss is F.cross_entropy and targets.dim() > 1 and not targets.is_floating_point():
+            logits = outputs.movedim(2, -1)  # As a language model makes them.
+            wanted = targets.expand(len(outputs), *targets.shape)
+            each = F.cross_entropy(logits.flatten(0, -2), wanted.flatten(), reduction="none")
+            return each.view(*outputs.shape[:2], -1).sum(2) / (targets != -100).flatten(1).sum(1)
+
         def one(output: Tensor, target: Tensor) -> Tensor:
             return self.loss(output[None], target[None]).sum()
 
@@ -100,7 +108,7 @@ class Layered:
     def _chunk(self, parameters: Tensor, inputs: Tensor) -> tuple[int, int]:
         """How many runs and records to take at once."""
         room = max(1, (_CPU_NUMBERS if parameters.is_cpu else _GPU_NUMBERS) // max(self.width, 1))
-        records = min(len(inputs), max(room, 8))
+        records = math.ceil(len(inputs) / max(round(len(inputs) / max(room, 16)), 1))
         return max(1, room // records), records
 
     def _add(
@@ -155,16 +163,19 @@ class Layered:
             }
 
         def one(others: dict[str, Tensor], record: Tensor, token: Tensor) -> Tensor:
-            def apply(name: str, layer: layers.Layer, values: Tensor) -> Tensor:
-                def stacked(whole: Tensor) -> Tensor:
-                    output, use = layer(whole, named[name])
-                    if use is not None:
-                        uses[name].append(use)
+            def apply(
+                key: str | Tensor, layer: layers.Layer, values: Tensor, bias: Tensor | None
+            ) -> Tensor:
+                def stacked(*whole: Tensor | None) -> Tensor:
+                    weight = named[key] if isinstance(key, str) else key[None]
+                    output, use = layer(whole[0], weight, *whole[1:])
+                    if use is not None and isinstance(key, str):
+                        uses[key].append(use)
                     if sizes is not None:
                         sizes.append(output.numel())
                     return output
 
-                return Unmapped.apply(stacked, values, token)
+                return unmapped(stacked, token, values, *[bias] * (bias is not None))
 
             router = Router({n: self.module.get_parameter(n) for n in self.factored}, apply)
             with substituted(self.module, others), router:

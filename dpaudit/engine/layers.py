@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from dpaudit.engine.compiled.graph import Window
 from dpaudit.engine.ghost import Factors
 from dpaudit.engine.im2col import Im2Col
+from dpaudit.engine.products import Times
 
 
 @dataclass(frozen=True)
@@ -31,32 +32,31 @@ class Use:
     """From [R, G, rows, columns] to the weight's shape."""
 
 
-Layer = Callable[[Tensor, Tensor], tuple[Tensor, Use | None]]
+Layer = Callable[..., tuple[Tensor, Use | None]]
 
 
 def _use(output: Tensor, *others: Any) -> Use | None:
     return Use(graph.get_gradient_edge(output), *others) if output.requires_grad else None
 
 
-def _times(values: Tensor, weight: Tensor) -> Tensor:
-    """The product [R, G, N, rows] of `values` and `weight`, as a tensor of its own.
-
-    `values` is [R or 1, G, N, columns], and `weight` is [R, G, rows, columns].
-    """
-    return values.expand(len(weight), -1, -1, -1) @ weight.mT
-
-
-def linear(values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
-    """A linear layer without its bias."""
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Use | None]:
+    """A linear layer. Its `bias` [R, B, rows] gets each record's own gradient."""
     places = values.reshape(len(values), 1, values.shape[1], -1, values.shape[-1])
-    output = _times(places.flatten(2, 3), weight[:, None])
+    runs = max(len(values), len(weight))
+    is_common = bias is None or (len(bias) <= runs and (bias.shape[1] == 1 or not bias.stride(1)))
+    output = Times.apply(places.flatten(2, 3), weight[:, None], bias if is_common else None)
     use = _use(output, lambda error: Factors(error.unflatten(2, places.shape[2:4]), places))
-    return output.view(len(weight), *values.shape[1:-1], -1), use
+    output = output.view(runs, *values.shape[1:-1], -1)
+    if bias is not None and not is_common:
+        output = output + bias.view(*bias.shape[:2], *[1] * (values.dim() - 3), -1)
+    return output, use
 
 
-def transposed(values: Tensor, weight: Tensor) -> tuple[Tensor, Use | None]:
+def transposed(
+    values: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> tuple[Tensor, Use | None]:
     """`linear`, for a weight that is stored as [inputs, outputs]."""
-    output, use = linear(values, weight.mT)
+    output, use = linear(values, weight.mT, bias)
     if use is None:
         return output, None
 
@@ -111,7 +111,7 @@ class Convolution:
         columns = weight.shape[2] * math.prod(kernel)
         places = windows.view(len(values), groups, values.shape[1], -1, columns)
         matrix = weight.movedim(2, -1).reshape(runs, groups, -1, columns)
-        output = _times(places.flatten(2, 3), matrix)
+        output = Times.apply(places.flatten(2, 3), matrix, None)
         use = _use(
             output,
             lambda error: Factors(error.unflatten(2, places.shape[2:4]), places),
@@ -135,10 +135,11 @@ def attention(
     """`F.scaled_dot_product_attention` in plain steps, because `vmap` cannot run its dropout."""
     if enable_gqa:
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.mT
     if is_causal:
-        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
-    if attn_mask is None:
+        later = torch.full(scores.shape[-2:], -math.inf, dtype=scores.dtype, device=scores.device)
+        scores = scores + later.triu(1)
+    if is_causal or attn_mask is None:
         return F.dropout(scores.softmax(-1), dropout_p) @ value
     is_boolean = attn_mask.dtype == torch.bool
     scores = scores.masked_fill(~attn_mask, -math.inf) if is_boolean else scores + attn_mask

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from dpaudit.core.training import Clipping
-from dpaudit.engine.compiled import program
+from dpaudit.engine.compiled import program, two_point
 from dpaudit.engine.compiled.graph import Graph
-from dpaudit.engine.network import Network
+from dpaudit.engine.network import Network, slopes_of
 
 
 class Native:
@@ -32,6 +32,21 @@ class Native:
         if not self._suits(parameters, inputs, targets):
             return self.general.losses(parameters, inputs, targets)
         return self._each("losses", parameters, inputs, targets)[:, 0]
+
+    def two_point_slopes(
+        self,
+        parameters: Tensor,
+        directions: Tensor,
+        smoothing: float,
+        inputs: Tensor,
+        targets: Tensor,
+    ) -> Tensor | None:
+        fits = _is_plain(directions) and directions.shape[::2] == parameters.shape
+        if not (fits and two_point.suits(self.graph) and self._suits(parameters, inputs, targets)):
+            return slopes_of(self.general, parameters, directions, smoothing, inputs, targets)
+        step, moves = two_point.compiled(self.graph, self.layout.size), directions.contiguous()
+        arrays = _arrays(parameters, inputs, targets)
+        return torch.from_numpy(step.slopes(*arrays, moves.numpy(), smoothing))
 
     def add_gradients(
         self, parameters: Tensor, inputs: Tensor, targets: Tensor, clipping: Clipping, total: Tensor

@@ -28,6 +28,12 @@ class Network(Protocol):
     ) -> None: ...
 
 
+def slopes_of(network: Network, *given: Tensor | float) -> Tensor | None:
+    """Its `two_point_slopes` [R, K, B], if it has a quicker way than the losses at 2K points."""
+    method = getattr(network, "two_point_slopes", None)
+    return method(*given) if method else None
+
+
 @dataclass(frozen=True)
 class NetworkRecords:
     """Real examples under a network's loss."""
@@ -41,6 +47,11 @@ class NetworkRecords:
 
     def losses(self, parameters: Tensor, rows: np.ndarray) -> Tensor:
         return self.network.losses(parameters, *self._select(rows))
+
+    def two_point_slopes(
+        self, parameters: Tensor, directions: Tensor, smoothing: float, rows: np.ndarray
+    ) -> Tensor | None:
+        return slopes_of(self.network, parameters, directions, smoothing, *self._select(rows))
 
     def add_gradients(
         self, parameters: Tensor, rows: np.ndarray, clipping: Clipping, total: Tensor

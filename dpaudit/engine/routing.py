@@ -11,13 +11,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dpaudit.engine import layers
 from dpaudit.engine.compiled.graph import Window
 
+_LARGE = 1 << 12  # The entries of a frozen weight that is worth taking out of `vmap`.
 _CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d}
 _NORMS = {F.layer_norm, F.group_norm, F.rms_norm, F.instance_norm}
 # Our convolutions put the channels last in memory, which these cannot take.
@@ -31,6 +34,10 @@ _attention = types.FunctionType(
 )
 
 
+Apply = Callable[[str | Tensor, layers.Layer, Tensor, Tensor | None], Tensor]
+"""From a weight's name, or a frozen weight itself, its layer, values and bias, to the output."""
+
+
 class Router(TorchFunctionMode):
     """A torch function mode that hands each product with one of `weights` to `apply`.
 
@@ -40,7 +47,7 @@ class Router(TorchFunctionMode):
     def __init__(
         self,
         weights: dict[str, Tensor],
-        apply: Callable[[str, layers.Layer, Tensor], Tensor] | None = None,
+        apply: Apply | None = None,
     ) -> None:
         super().__init__()
         self.names = {id(weight): name for name, weight in weights.items()}
@@ -61,8 +68,7 @@ class Router(TorchFunctionMode):
             self.unknown.update(self._named(args, tuple(kwargs.values())))
             return layers.attention(*args, **kwargs)
         if func is torch.addmm and not kwargs and args[0].dim() == 1:  # As GPT-2 writes Linear.
-            output = self._product(layers.transposed, lambda: args[1] @ args[2], *args[1:])
-            return self._shifted(output, args[0])
+            return self._affine(layers.transposed, lambda: func(*args), args[1], args[2], args[0])
         if func is F.linear and (found := self._linear(*args, **kwargs)) is not None:
             return found
         if func in _CONVOLUTIONS:
@@ -86,7 +92,25 @@ class Router(TorchFunctionMode):
         if id(weight) not in self.names:
             return plain()
         self.multiplied.add(name := self.names[id(weight)])
-        return plain() if self.apply is None else self.apply(name, layer, values)
+        return plain() if self.apply is None else self.apply(name, layer, values, None)
+
+    def _affine(
+        self,
+        layer: layers.Layer,
+        plain: Callable[[], Tensor],
+        values: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
+        """A linear layer. It adds its own bias, and takes a large frozen weight too."""
+        self.unknown.update(self._named(values))
+        self.elementwise.update(self._named(bias))
+        if (name := self.names.get(id(weight))) is not None:
+            self.multiplied.add(name)
+        is_frozen = isinstance(weight, nn.Parameter) and not weight.requires_grad
+        if self.apply is None or not (name or (is_frozen and weight.numel() >= _LARGE)):
+            return plain()
+        return self.apply(name or weight, layer, values, bias)
 
     def _shifted(self, output: Tensor, bias: Tensor | None, trailing: int = 0) -> Tensor:
         self.elementwise.update(self._named(bias))
@@ -95,8 +119,9 @@ class Router(TorchFunctionMode):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         if weight.dim() != 2 or (bias is not None and bias.dim() != 1):
             return None
-        output = self._product(layers.linear, lambda: F.linear(input, weight), input, weight)
-        return self._shifted(output, bias)
+        return self._affine(
+            layers.linear, lambda: F.linear(input, weight, bias), input, weight, bias
+        )
 
     def _convolve(
         self,
@@ -143,27 +168,27 @@ def _tensors(value: Any) -> Iterator[Tensor]:
             yield from _tensors(item)
 
 
-class Unmapped(torch.autograd.Function):
-    """A way out of both `vmap`s, to the whole tensor behind a mapped one.
+def unmapped(function: Callable[..., Tensor], token: Tensor, *values: Tensor | None) -> Tensor:
+    """`function` of the whole tensors [R, B, ...] behind `values`, from inside both `vmap`s.
 
-    `apply(function, values, token)` calls `function` on the whole [R, B, ...] behind `values`.
-
-    `token` is mapped over by both `vmap`s, so that each of them takes its turn here. Autograd
-    records what `function` does, and so this needs no backward pass.
+    `token` is mapped over by both. R is 1 for a value that the runs share, and may be for the
+    result. Autograd records what `function` does. A rule for `vmap` would do the same through
+    torch's public interface, but costs a millisecond for each layer.
     """
+    level = _functorch.maybe_get_level(token)
+    with temporarily_clear_interpreter_stack():
+        runs, records = _whole(token, level, None).shape
+        result = function(*(None if v is None else _whole(v, level, records) for v in values))
+        by_run = result.squeeze(0) if len(result) < runs else None
+    if by_run is None:
+        by_run = _functorch._add_batch_dim(result, 0, level - 1)
+    return _functorch._add_batch_dim(by_run, 0, level)
 
-    @staticmethod
-    def forward(function: Callable[[Tensor], Tensor], values: Tensor, token: Tensor) -> Tensor:
-        raise NotImplementedError("Only the rule for vmap is used.")
 
-    @staticmethod
-    def setup_context(context: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, axes: Any, function: Any, values: Tensor, token: Tensor) -> Any:
-        values = values[None] if axes[1] is None else values.movedim(axes[1], 0)
-        if token.dim() == 2:  # The outer map, over the runs, comes last.
-            return function(values), 0
-        values = values.expand(info.batch_size, *values.shape[1:])
-        return Unmapped.apply(function, values, token), 0
+def _whole(value: Tensor, level: int, records: int | None) -> Tensor:
+    value, by_record = _functorch._unwrap_batched(value, level)
+    value, by_run = _functorch._unwrap_batched(value, level - 1)
+    value = value[None] if by_run is None else value.movedim(by_run, 0)
+    if by_record is None:
+        return value[:, None].expand(-1, records or 1, *value.shape[1:])
+    return value.movedim(by_record + 1, 1)

@@ -41,6 +41,7 @@ def repeatable(seed: np.random.SeedSequence, device: torch.device | None = None)
     Sums that are split among threads round differently.
     """
     threads = torch.get_num_threads()
+    memory.keep_freed()
     torch.set_num_threads(1)
     try:
         with seeded(seed, device), precision.full(device), torch.no_grad():

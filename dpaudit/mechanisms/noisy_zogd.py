@@ -124,14 +124,13 @@ class NoisyZogd(ZerothOrder):
 
     def _draw(self, rng: np.random.Generator, parameters: Tensor) -> Tensor:
         """[R, K, P]: each run's own uniformly random unit directions."""
-        import torch
+        from dpaudit.engine.directions import orthonormal
 
         runs, dimension = parameters.shape
         drawn = gaussian_noise.normal(rng, (runs, self.directions, dimension), parameters)
         if not self.orthonormal or self.directions == 1:
             return drawn.div_(drawn.norm(dim=2, keepdim=True))
-        basis, triangle = torch.linalg.qr(drawn.mT)
-        return basis.mT * triangle.diagonal(dim1=1, dim2=2).sign()[..., None]
+        return orthonormal(drawn)
 
     @property
     def rests_on_the_losses(self) -> bool:

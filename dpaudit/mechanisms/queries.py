@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -34,15 +35,28 @@ def loss_sums(parts: Iterable[Part], points: Tensor, clip: float) -> Tensor:
 def slope_sums(
     parts: Iterable[Part], parameters: Tensor, directions: Tensor, smoothing: float, clip: float
 ) -> Tensor:
-    """[R, K]: the sum of the records' clipped two-point slopes along `directions` [R, K, P]."""
-    sides = parameters.new_tensor([smoothing, -smoothing]).view(2, 1, 1, 1)
-    points = parameters[:, None].addcmul(sides, directions)
+    """[R, K]: the sum of the records' clipped two-point slopes along `directions` [R, K, P].
+
+    Records may offer `two_point_slopes`, which gives them [R, K, B] without forming the points.
+    """
+    import torch
+
     total = parameters.new_zeros(directions.shape[:2])
+
+    @functools.cache
+    def points() -> Tensor:
+        both = parameters.new_empty(2, *directions.shape)
+        for side, step in zip(both, (smoothing, -smoothing), strict=True):
+            torch.add(parameters[:, None], directions, alpha=step, out=side)
+        return both.flatten(0, 2)
+
     for part in parts:
-        ahead, behind = part.records.losses(points.flatten(0, 2), part.rows).unflatten(
-            0, points.shape[:3]
-        )
-        total += _clipped_sum((ahead - behind).div_(2 * smoothing), part, clip)
+        shortcut = getattr(part.records, "two_point_slopes", None)
+        slopes = shortcut and shortcut(parameters, directions, smoothing, part.rows)
+        if slopes is None:
+            ahead, behind = part.records.losses(points(), part.rows).unflatten(0, (2, *total.shape))
+            slopes = (ahead - behind).div_(2 * smoothing)
+        total += _clipped_sum(slopes, part, clip)
     return total
 
 

@@ -1,8 +1,10 @@
 """The built-in data sets, and the user's own, as arrays. Nothing is downloaded."""
 
+import collections
 import gzip
 import importlib.util
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +17,7 @@ from dpaudit.readers import files
 from dpaudit.readers.examples import Labelled
 
 _FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+_WORDS, _TOKENS = 1000, 32
 _CIFAR_RECORD = 1 + 3 * 32 * 32
 _CIFAR_FILES = (
     "It needs data_batch_1.bin to data_batch_5.bin, unpacked from cifar-10-binary.tar.gz."
@@ -112,11 +115,27 @@ def _cifar_records(path: Path) -> np.ndarray:
     return raw.reshape(-1, _CIFAR_RECORD)
 
 
+def python_docs(folder: str | None) -> Examples:
+    """The language reference that comes with Python, in pieces of 32 words, each with the next.
+
+    The 999 commonest words and marks have their own numbers, and all the others are 0.
+    """
+    from pydoc_data.topics import topics
+
+    words = re.findall(r"[a-z]+|[.,:;]", " ".join(dict.fromkeys(topics.values())).lower())
+    common = collections.Counter(words).most_common(_WORDS - 1)
+    numbers = {word: number for number, (word, _) in enumerate(common, 1)}
+    tokens = np.array([numbers.get(word, 0) for word in words])
+    pieces = tokens[: len(tokens) - len(tokens) % (_TOKENS + 1)].reshape(-1, _TOKENS + 1)
+    return checked(pieces[:, :-1], pieces[:, 1:])
+
+
 BUILT_IN: dict[str, Callable[[str | None], Examples]] = {
     "digits": digits,
     "randhie": randhie,
     "fashion-mnist": fashion_mnist,
     "cifar-10": cifar_10,
+    "python-docs": python_docs,
 }
 
 

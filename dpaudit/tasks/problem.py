@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Sequence
@@ -23,10 +24,11 @@ from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.reference import Reference
 from dpaudit.engine.seeding import seeded
 from dpaudit.execution import devices
-from dpaudit.tasks import models
+from dpaudit.tasks import models, transformer
 from dpaudit.tasks.data import Examples, Split
 from dpaudit.tasks.settings import FROM_PYTHON, Supplied, TaskSettings
 
+_NAMES = (*models.BUILT_IN, "transformer")
 _ACCURACY_RECORDS = 1000
 _COPIES = 12  # Tensors of the parameters' size that one run keeps alive.
 
@@ -89,7 +91,7 @@ def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -
         )
     start_seed = randomness.audit_seed(seed, randomness.Stream.START)
     with seeded(start_seed):
-        module = _module(settings, supplied.model, train.inputs.shape[1:], classes)
+        module = _module(settings, supplied.model, split, classes)
         if settings.precision:
             module.to(getattr(torch, settings.precision))
         dtype = next(module.parameters(), torch.empty(0)).dtype
@@ -140,24 +142,27 @@ def _tensors(examples: Examples, dtype: torch.dtype, embeds: bool) -> tuple[Tens
     return inputs, targets.to(dtype) if targets.is_floating_point() else targets
 
 
-def _module(
-    settings: TaskSettings, made: Any, shape: tuple[int, ...], classes: int | None
-) -> nn.Module:
-    name = settings.model
-    if made is None and name in models.BUILT_IN:
-        if classes is None:
+def _module(settings: TaskSettings, made: Any, split: Split, classes: int | None) -> nn.Module:
+    name, shape = settings.model, split.private.inputs.shape[1:]
+    if made is None and name in _NAMES:
+        if name == "transformer":
+            parts = [one.inputs for one in split], [one.targets for one in split]
+            make = functools.partial(transformer.of, *parts, settings.hidden)
+        elif classes is None:
             raise AuditError(f"task.model: {name!r} is a classifier, and needs class indices.")
+        else:
+            make = functools.partial(models.BUILT_IN[name], shape, classes, settings.hidden)
         with torch.device("meta"):
-            size = Layout.of(models.BUILT_IN[name](shape, classes, settings.hidden)).size
+            size = Layout.of(make()).size
         memory.require(4 * _COPIES * size, "task.hidden", f"a model of {size:,} parameters")
-        return models.BUILT_IN[name](shape, classes, settings.hidden)
+        return make()
     if made is None:
         if name == FROM_PYTHON:
             raise AuditError(
                 "task.model: this audit's model came from Python. Pass `model=` again."
             )
         if not plugins.is_plugin(name):
-            hint = suggestion(name, models.BUILT_IN)
+            hint = suggestion(name, _NAMES)
             raise AuditError(f"task.model: {name!r} is no built-in name or file.py:factory. {hint}")
         made = plugins.load(name, "task.model")
     if not isinstance(made, nn.Module):

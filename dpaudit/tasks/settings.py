@@ -10,7 +10,7 @@ from dpaudit.core.settings import Settings
 QUADRATIC, FLAT = SYNTHETIC = "quadratic", "flat"
 FROM_PYTHON = "<python>"
 """Stands in a stored recipe for an object that was passed to `dpaudit.run`."""
-_WIDTHS = {"convnet": [120, 84], "resnet": [64, 128, 256, 512]}
+_WIDTHS = {"convnet": [120, 84], "resnet": [64, 128, 256, 512], "transformer": [64, 64]}
 
 
 class TaskSettings(Settings):
@@ -18,14 +18,17 @@ class TaskSettings(Settings):
 
     data: str = Field(
         "digits",
-        description="digits | randhie | fashion-mnist | cifar-10 | quadratic | flat | a path",
+        description="digits | randhie | fashion-mnist | cifar-10 | python-docs | quadratic | flat"
+        " | a path",
     )
-    model: str = Field("mlp", description="linear | mlp | cnn | convnet | resnet | file.py:factory")
+    model: str = Field(
+        "mlp", description="linear | mlp | cnn | convnet | resnet | transformer | file.py:factory"
+    )
     loss: str | None = Field(None, description="file.py:function, in place of cross-entropy")
     hidden: list[Annotated[int, Field(ge=1, le=10**9)]] = Field(
         [32],
         max_length=1000,
-        description="the widths of the hidden layers, or of a resnet's stages",
+        description="the widths of the hidden layers, a resnet's stages or a transformer's blocks",
     )
     records: int | None = Field(
         None, ge=1, le=10**15, description="train on only this many records"

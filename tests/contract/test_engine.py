@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -14,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 
 from dpaudit import AuditError
 from dpaudit.core.training import Clipping
-from dpaudit.engine import layered
+from dpaudit.engine import directions, layered, products
 from dpaudit.engine.dispatch import stack
-from dpaudit.tasks import models
+from dpaudit.tasks import models, transformer
 
 LAYERED = "layer by layer"
 
@@ -119,6 +120,72 @@ def test_random_transformers(seed):
         parameter.requires_grad_(rng.random() < 0.85)
     inputs, targets = torch.randint(vocabulary, (6, length)), torch.randint(vocabulary, (6,))
     assert_matches_autograd(module, inputs, targets, LAYERED)
+
+
+@pytest.mark.parametrize("kind", ["words", "each word", "pictures"])
+def test_the_built_in_transformer_with_products_large_enough_for_their_own_kernel(kind):
+    torch.manual_seed(0)
+    inputs = torch.rand(9, 32, 32) if kind == "pictures" else torch.randint(70, (9, 32))
+    targets = torch.randint(70, (9, 32) if kind == "each word" else (9,))
+    module = transformer.of([inputs.numpy()], [targets.numpy()], [64])
+    assert products.is_large(torch.empty(9 * 32, 64), module.blocks[0].mix.weight)
+    assert_matches_autograd(module, inputs, targets, LAYERED, runs=2)
+
+
+def test_a_language_model_sees_no_later_word():
+    tokens = torch.randint(9, (1, 6)).repeat(2, 1)
+    tokens[1, 4] = 9
+    logits = transformer.of([tokens.numpy()], [tokens.numpy()], [16, 16])(tokens)
+    assert (logits[0] != logits[1]).any(0).tolist() == [False] * 4 + [True] * 2
+
+
+@pytest.mark.parametrize("target", ["c_attn", "c_fc"])
+def test_adapters_among_frozen_layers(target):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 99, "n_positions": 16, "n_embd": 96, "n_layer": 2, "n_head": 2}
+    module = LanguageModel(0.0)
+    module.model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    adapters = peft.LoraConfig(r=2, target_modules=[target], fan_in_fan_out=True)
+    for layer in peft.inject_adapter_in_model(adapters, module).modules():
+        if isinstance(layer, nn.Dropout):
+            layer.p = 0.0
+    inputs, targets = torch.randint(99, (8, 16)), torch.randint(99, (8,))
+    assert_matches_autograd(module, inputs, targets, LAYERED, runs=2)
+
+
+class OwnBias(nn.Module):
+    """A frozen layer whose bias is trained, and a trained one whose bias comes from the record."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.head = nn.Linear(70, 70), nn.Linear(70, 3, bias=False)
+        self.frozen.weight.requires_grad_(False)
+
+    def forward(self, x):
+        return F.linear(self.frozen(x).tanh(), self.head.weight, x[0, :3].sin())
+
+
+def test_biases_that_are_not_their_layers_own():
+    torch.manual_seed(0)
+    assert_matches_autograd(OwnBias(), torch.randn(7, 70), torch.randint(3, (7,)), LAYERED)
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "dtype"),
+    [
+        (5, 2410, torch.float32),
+        (2, 65, torch.float32),
+        (3, 96, torch.float32),
+        (20, 700, torch.float32),
+        (5, 200, torch.float64),
+        (6, 6, torch.float32),
+    ],
+)
+def test_every_way_to_orthonormal_directions_gives_the_same_basis(count, size, dtype):
+    drawn = torch.randn(4, count, size, dtype=dtype, generator=torch.Generator().manual_seed(0))
+    basis, triangle = np.linalg.qr(drawn.mT.double().numpy())
+    expected = basis * np.sign(triangle.diagonal(0, 1, 2))[:, None]
+    np.testing.assert_allclose(directions.orthonormal(drawn).mT, expected, atol=2e-5)
 
 
 class LanguageModel(nn.Module):

@@ -83,6 +83,10 @@ VARIANTS = {
     "classifier": {"adversary": {"name": "blank", "score": "classifier", "shadows": 8}},
     "pazo-s": {"mechanism.name": "pazo", "mechanism.variant": "select", "adversary.name": "replay"}
     | {"task.public_share": 0.1, "adversary.iterations": 2},
+    "b-min-sep": {"mechanism": {"sampling": "b-min-sep", "strategy": "bsr"}, "delta": 0.01},
+    "transformer": {"task": {"model": "transformer", "hidden": [16]}},
+    "dpzero on a language model": {"mechanism": {"name": "dpzero", "batch_size": 4}}
+    | {"task": {"data": "python-docs", "model": "transformer", "hidden": [16]}},
     "own mechanism": {"mechanism.name": OWN_MECHANISM},
 }
 
@@ -91,6 +95,12 @@ VARIANTS = {
 @on_device
 def test_other_recipes_give_the_cpus_scores(name):
     assert_as_on_the_cpu(NOISY, VARIANTS[name])
+
+
+@on_device
+def test_noisy_zogd_on_a_network_gives_the_cpus_scores():
+    mechanism = {"name": "noisy-zogd", "directions": 3, "smoothing": 0.01, "learning_rate": 1.0}
+    assert_as_on_the_cpu(SMALL, {"task.records": 64, "mechanism": mechanism})
 
 
 @on_device

@@ -47,10 +47,10 @@ class Plan:
 
 
 class Program:
-    """The compiled step of `graph`, which has `size` parameters."""
+    """The compiled step of a network that has `size` parameters."""
 
-    def __init__(self, graph: Graph, size: int, product: Product) -> None:
-        self.plan, self.size, self.product = Plan(graph, size, product), size, product
+    def __init__(self, plan: Plan, size: int, product: Product) -> None:
+        self.plan, self.size, self.product = plan, size, product
         frame = self.plan.frame
         memory = np.zeros((frame.shared + frame.tiles * frame.size) * LANES + 16, np.float32)
         line = -memory.ctypes.data // 4 % 16  # Vectors must not straddle the cache's lines.
@@ -60,7 +60,7 @@ class Program:
     def each(self, parameters: np.ndarray, inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """[R, width, B]: each record's logits, or its loss, or its gradient's squared norm."""
         width = self.plan.layers[-1].node.channels if self.product == "logits" else 1
-        found = np.empty((len(parameters), width, _padded(len(inputs))), np.float32)
+        found = np.empty((len(parameters), width, padded(len(inputs))), np.float32)
         self._run(parameters, inputs, labels, found, 0.0, found)
         return found[..., : len(inputs)]
 
@@ -75,9 +75,9 @@ class Program:
     ) -> None:
         """Add the clipped gradients to `total` [R, P], each times its entry of `weights` [R, B]."""
         runs = 1 if weights is None else len(parameters)
-        padded = np.zeros((runs, 1, _padded(len(inputs))), np.float32)
-        padded[:, 0, : len(inputs)] = 1 if weights is None else weights
-        self._run(parameters, inputs, labels, padded, clip, total)
+        table = np.zeros((runs, 1, padded(len(inputs))), np.float32)
+        table[:, 0, : len(inputs)] = 1 if weights is None else weights
+        self._run(parameters, inputs, labels, table, clip, total)
 
     def _run(
         self,
@@ -203,8 +203,10 @@ def _backward(layer: Layer, scope: Scope) -> None:
         gradients.measure(scope)
 
 
-def _padded(records: int) -> int:
+def padded(records: int) -> int:
     return records + -records % LANES
 
 
-compiled = functools.lru_cache(maxsize=16)(Program)
+@functools.lru_cache(maxsize=16)
+def compiled(graph: Graph, size: int, product: Product) -> Program:
+    return Program(Plan(graph, size, product), size, product)
