@@ -1,4 +1,4 @@
-"""How the whole `dpaudit run` command grows with its models and shrinks with its workers.
+"""How the whole `dpaudit run` command grows with its job, and shrinks with its workers.
 
 Times include starting up, preparing the adversary and writing the report. Memory is the peak, over
 all the command's processes, of their resident sets.
@@ -12,6 +12,25 @@ import time
 
 import psutil
 
+# Each job's settings, and the sizes that are multiplied by ten in turn.
+JOBS = {
+    "The default audit": ((), {"models": 1000, "task.records": 140, "mechanism.steps": 250}),
+    "Noisy-ZOGD": (
+        ("mechanism.name=noisy-zogd", "mechanism.smoothing=0.01", "mechanism.learning_rate=0.1"),
+        {"models": 128, "task.records": 140, "mechanism.steps": 50},
+    ),
+    "DP-SGD on a transformer": (
+        (
+            "task.data=python-docs",
+            "task.model=transformer",
+            "task.hidden=[16]",
+            "mechanism.batch_size=8",
+            "adversary.name=random-dimension",
+        ),
+        {"models": 20, "task.records": 100, "mechanism.steps": 10},
+    ),
+}
+
 
 def importing_torch():
     began = time.perf_counter()
@@ -19,9 +38,14 @@ def importing_torch():
     return time.perf_counter() - began
 
 
-def measure(models, workers):
+def measure(workers, *settings):
     with tempfile.TemporaryDirectory() as out:
-        words = ["run", "--set", f"models={models}", "--workers", str(workers), "--out", out]
+        words = [
+            "run",
+            *(f"--set={one}" for one in settings),
+            f"--workers={workers}",
+            f"--out={out}",
+        ]
         began, peak = time.perf_counter(), 0
         process = psutil.Popen(
             [sys.executable, "-m", "dpaudit", *words],
@@ -38,14 +62,20 @@ def measure(models, workers):
 
 
 if __name__ == "__main__":
-    pairs = [(importing_torch(), measure(20, 1)[0]) for _ in range(5)]
+    pairs = [(importing_torch(), measure(1, "models=20")[0]) for _ in range(5)]
     torch, fixed = map(min, zip(*pairs, strict=True))
     print(f"20 models take {fixed:.1f} s, or {fixed / torch:.1f} imports of torch.\n")
-    print("| Models | Workers | Seconds | Memory (GB) |\n|---|---|---|---|")
-    times = {}
-    for case in ((2000, 1), (2000, 2), (20000, 1), (20000, 2)):
-        times[case], memory = measure(*case)
-        print(f"| {case[0]:,} | {case[1]} | {times[case]:.1f} | {memory:.2f} |", flush=True)
-    growth = (times[20000, 1] - fixed) / (times[2000, 1] - fixed)
-    print(f"\nTwo workers are {times[20000, 1] / times[20000, 2]:.2f}x one.")
-    print(f"Beyond the time of 20 models, ten times the models take {growth:.1f}x as long.")
+    print("| Job | As it is | 10x the models | 10x the records | 10x the steps |")
+    print("|---" * 5 + "|")
+    for name, (settings, sizes) in JOBS.items():
+        cells = []
+        for grown in (None, *sizes):
+            sized = [f"{key}={size * (10 if key == grown else 1)}" for key, size in sizes.items()]
+            cells.append("{:.0f} s, {:.2f} GB".format(*measure(1, *settings, *sized)))
+        print("", name, *cells, "", sep=" | ", flush=True)
+    for workers in (1, 2):
+        print(
+            "The default audit on {} workers: {:.1f} s, {:.2f} GB.".format(
+                workers, *measure(workers)
+            )
+        )

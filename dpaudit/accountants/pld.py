@@ -10,7 +10,7 @@ import numpy as np
 
 from dpaudit.core.errors import Refusal
 from dpaudit.core.events import GaussianEvent, Schedule, sensitivity
-from dpaudit.core.profiles import bisect
+from dpaudit.core.profiles import GaussianProfile, Profile, bisect
 
 _SMALLEST_DELTA = 1e-12
 _STEP_POINTS = 100_000
@@ -70,11 +70,14 @@ class PldProfile:
         return bisect(lambda epsilon: self.delta(np.array([epsilon]))[0] <= delta)
 
 
-def account(event: GaussianEvent, delta: float, coarse: bool = False) -> PldProfile:
+def account(event: GaussianEvent, delta: float, coarse: bool = False) -> Profile:
     """The profile from composing the steps' privacy loss distributions.
 
-    A `coarse` grid is about ten times as fast, and loosens epsilon by about a thousandth.
+    A `coarse` grid is about ten times as fast, and loosens epsilon by about a thousandth. Without
+    sampling the loss is Gaussian, and needs no grid.
     """
+    if event.sample_rate == 1 and 0 < event.unamplified_mu <= 1e3:
+        return GaussianProfile(event.unamplified_mu)
     return composed((event,), coarse)
 
 

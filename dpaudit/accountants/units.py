@@ -8,7 +8,6 @@ import functools
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from dpaudit.accountants import pld
 from dpaudit.core.errors import Refusal
@@ -30,6 +29,8 @@ def mixture(event: UnitEvent, delta: float) -> pld.PldProfile:
         raise Refusal("it needs sampled steps, and add-remove neighbours")
     if not 0.1 <= each.noise_multiplier <= 1e4:
         raise Refusal("the privacy loss does not fit a grid at this noise")
+    from scipy import stats  # It is slow to import.
+
     law = stats.binom(event.records, each.sample_rate)
     counts = np.arange(min(event.records, _MOST_COMPONENTS) + 1)
     counts = counts[: np.searchsorted(-law.sf(counts), -_NEGLECTED) + 1]

@@ -18,7 +18,9 @@ class Settings(BaseModel):
     Its fields' descriptions are what `dpaudit init` prints.
     """
 
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True
+    )
 
 
 S = TypeVar("S", bound=Settings)

@@ -10,6 +10,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.training import Clipping
 from dpaudit.engine.chain import Chain
 from dpaudit.engine.compiled import program
+from dpaudit.engine.compiled.graph import Graph
 from dpaudit.engine.layered import Layered
 from dpaudit.engine.native import Native
 from dpaudit.engine.network import Network
@@ -47,10 +48,20 @@ def stack(
     return general, warnings
 
 
+def unchecked(module: nn.Module, inputs: Tensor) -> Network | None:
+    """The compiled form of a classifier, if it has one. It is for timing, and never for a bound."""
+    graph, reference = _graph(module, inputs), Reference(module, F.cross_entropy)
+    return Native(graph, inputs.shape[1:], reference) if graph else None
+
+
+def _graph(module: nn.Module, inputs: Tensor) -> Graph | None:
+    graph = record(module, inputs) if inputs.dtype == torch.float32 else None
+    return graph if graph and program.Plan(graph, 0, "sum").frame_bytes <= _LARGEST_FRAME else None
+
+
 def _native(general: Network, reference: Reference, inputs: Tensor, targets: Tensor) -> Network:
     """The compiled form of the module if it has one, and otherwise `general`."""
-    graph = record(reference.module, inputs) if inputs.dtype == torch.float32 else None
-    if graph is None or program.Plan(graph, 0, "sum").frame_bytes > _LARGEST_FRAME:
+    if (graph := _graph(reference.module, inputs)) is None:
         return general
     native = Native(graph, inputs.shape[1:], general)
     return native if _agrees(native, reference, inputs, targets) else general

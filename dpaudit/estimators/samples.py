@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol, TypeVar
 
 import numpy as np
-from scipy import interpolate, special
+from scipy import special
 
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators import auc, betting, by_run, claims, clopper_pearson, one_run, tail
@@ -254,6 +254,8 @@ def _across_groups(outcomes: list[Guesses], curve: TradeoffCurve) -> float:
     p_values = np.minimum(np.array([known[found] for found in outcomes]) / _UNTIED, 1)
     if len(outcomes) == 1:
         return float(p_values[0])
+    from scipy import interpolate
+
     by_product = special.gammaincc(len(outcomes), -np.log(p_values).sum())
     uniform_sum = interpolate.BSpline.basis_element(np.arange(len(outcomes) + 1)).antiderivative()
     return 2 * float(min(by_product, uniform_sum(p_values.sum()) + 1e-15))

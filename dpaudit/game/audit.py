@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dpaudit.core import imports
 from dpaudit.core.errors import AuditError
 from dpaudit.estimators import alpha_spending
 from dpaudit.estimators.ranks import Ranking
@@ -26,6 +27,8 @@ from dpaudit.tasks.settings import Supplied
 from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import nan_lowest
 from dpaudit.verdicts.judge import judge, judge_together
+
+_FOR_FIGURES = "matplotlib.figure", "matplotlib.backends.backend_pdf", "fontTools.subset"
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,9 @@ def _point(
     swept: dict[str, Any],
     label: str,
 ) -> Audit:
-    with waiting("Preparing the model and the adversary", execution.progress):
+    # The user's code could import the same modules, and meet them half made.
+    ahead = imports.meanwhile(*() if experiment.has_own_code else _FOR_FIGURES)
+    with waiting("Preparing the model and the adversary", execution.progress), ahead:
         recipe, claim, job = experiment.recipe, experiment.claim(), Job.of(experiment)
         digest = _digest(experiment, job)
         job, execution = training.placed(job, execution)

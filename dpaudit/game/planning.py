@@ -8,6 +8,7 @@ import loky
 import numpy as np
 from scipy import special
 
+from dpaudit.core import imports
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.mixtures import Mixture
@@ -36,8 +37,9 @@ def size(
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
     if grid.cases or grid.sweep:
         raise AuditError("sweep: plan one point at a time: --set each swept key, and case=NAME.")
-    with waiting("Reading the data and accounting for the claim", execution.progress):
-        experiment = Experiment.of(grid.recipes[0], supplied).checked()
+    ahead = imports.meanwhile(*["torch"] * trial)
+    with waiting("Reading the data and accounting for the claim", execution.progress), ahead:
+        experiment = Experiment.of(grid.recipes[0], supplied, is_trial=True).checked()
     general, mechanism = experiment.recipe.general, experiment.recipe.mechanism
     if (claim := experiment.claim()) is None:
         raise AuditError(f"claim: {mechanism.name} makes no claim, so there is none to plan for.")

@@ -9,6 +9,7 @@ import numpy as np
 
 from dpaudit.adversaries.base import Setup
 from dpaudit.core import randomness
+from dpaudit.core.training import Release
 from dpaudit.execution.progress import waiting
 from dpaudit.game.blocks import Job, numbers_per_run, repeatable, runs_per_block
 from dpaudit.recipes.experiment import Experiment
@@ -29,12 +30,11 @@ def seconds_per_model(experiment: Experiment, progress: bool) -> float:
         problem = experiment.task.problem
     runs, rng = runs_per_block(numbers_per_run(experiment)), randomness.generator(seed)
 
-    def bare(stop: int) -> None:
-        with repeatable(seed):
-            next(Setup(problem, mechanism, experiment.schedule, 0, [stop], rng).shadows(runs))
-
     with waiting("Timing a few steps", progress):
-        each = _seconds_per_step(bare, sorted({min(n, steps) for n in (1, 4, 16)})) / runs
+        stops = sorted({min(n, steps) for n in (1, 3, 7, 23)})
+        with repeatable(seed):
+            bare = Setup(problem, mechanism, experiment.schedule, 0, stops, rng).shadows(runs)
+            each = _between_releases(bare) / runs
         adversary = experiment.recipe.adversary
         calibrates = getattr(adversary, "score", None) in ("lira", "classifier")
         shadows = getattr(adversary, "shadows" if calibrates else "simulations", _SHADOWS)
@@ -43,6 +43,18 @@ def seconds_per_model(experiment: Experiment, progress: bool) -> float:
             whole = functools.partial(_block, Job.of(experiment))
             each = _seconds_per_step(whole, experiment.stops) / runs
     return each * steps
+
+
+def _between_releases(releases: Iterable[Release]) -> float:
+    """The seconds of a step, from the first stretch after the start that is long enough to time."""
+    done, began = 0, time.perf_counter()
+    for release in releases:
+        seconds = time.perf_counter() - began
+        each = seconds / (release.steps - done)
+        if seconds > (_TRIAL_SECONDS / 4 if done else _MOST_SECONDS):
+            break
+        done, began = release.steps, time.perf_counter()
+    return each
 
 
 def _block(job: Job, stop: int) -> None:

@@ -39,14 +39,14 @@ class Experiment:
     task: Task
 
     @classmethod
-    def of(cls, recipe: Recipe, supplied: Supplied) -> "Experiment":
+    def of(cls, recipe: Recipe, supplied: Supplied, is_trial: bool = False) -> "Experiment":
         if (loss := recipe.task.loss) is not None and supplied.loss is None:
             if loss == FROM_PYTHON:
                 raise AuditError("task.loss: it came from Python. Pass `loss=` again.")
             if not plugins.is_plugin(loss):
                 raise AuditError(f"task.loss: should be file.py:function (got {loss!r}).")
             supplied = dataclasses.replace(supplied, loss=plugins.load(loss, "task.loss"))
-        experiment = cls(recipe, Task(recipe.task, recipe.general.seed, supplied))
+        experiment = cls(recipe, Task(recipe.task, recipe.general.seed, supplied, is_trial))
         if (epsilon := recipe.mechanism.epsilon) is not None:
             calibrated = recipe.mechanism.with_noise(experiment._noise_for(epsilon))
             experiment = cls(dataclasses.replace(recipe, mechanism=calibrated), experiment.task)

@@ -38,7 +38,7 @@ class Schema(BaseModel):
     JSON has no infinity, so it is written as the string "inf", which pydantic reads back.
     """
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     def to_json(self) -> str:
         """The fields as JSON, as in `result.json`."""

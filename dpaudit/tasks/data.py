@@ -29,7 +29,7 @@ class Examples:
     """A data set as arrays, with notes on how it was read."""
 
     inputs: np.ndarray
-    """[N, ...]"""
+    """[N, ...]. Pixels stay bytes until rows are chosen, and then run from 0 to 1."""
     targets: np.ndarray
     """[N, ...]: class indices, or whatever a custom loss takes."""
     notes: list[str] = field(default_factory=list)
@@ -39,7 +39,9 @@ class Examples:
         return len(self.inputs)
 
     def __getitem__(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.inputs[rows], self.targets[rows], self.notes, self.read)
+        inputs = self.inputs[rows]
+        inputs = inputs / np.float32(255) if inputs.dtype == np.uint8 else inputs
+        return Examples(inputs, self.targets[rows], self.notes, self.read)
 
 
 class Split(NamedTuple):
@@ -94,12 +96,10 @@ def cifar_10(folder: str | None) -> Examples:
         raise AuditError(f"task.folder: {folder} holds {found}. {_CIFAR_FILES}")
     paths = sorted(place.glob("data_batch_[1-5].bin"))
     records = np.concatenate([_cifar_records(path) for path in paths])
-    images = records[:, 1:].reshape(-1, 3, 32, 32) / np.float32(255)
+    images = records[:, 1:].reshape(-1, 3, 32, 32)
     read = f"{len(records):,} pictures from {', '.join(path.name for path in paths)} in {place}."
     short = [f"{place} holds {len(records):,} training pictures, and CIFAR-10 has 50,000."]
-    return replace(
-        checked(images, records[:, 0]), notes=short * (len(records) < 50_000), read=[read]
-    )
+    return Examples(images, records[:, 0].astype(np.int64), short * (len(records) < 50_000), [read])
 
 
 def _cifar_records(path: Path) -> np.ndarray:

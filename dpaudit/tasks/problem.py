@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.training import Block, Canary, Clipping, Records, Schedule
-from dpaudit.engine.dispatch import stack
+from dpaudit.engine.dispatch import stack, unchecked
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.reference import Reference
@@ -79,8 +79,13 @@ class Problem:
         )
 
 
-def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -> Problem:
-    """The problem of a real data set: its model made, checked and stacked."""
+def build(
+    settings: TaskSettings, supplied: Supplied, split: Split, seed: int, is_trial: bool = False
+) -> Problem:
+    """The problem of a real data set: its model made, checked and stacked.
+
+    A trial is only timed, so a built-in model is then spared the check against autograd.
+    """
     train, held_out, public = split
     classes = None
     if train.targets.ndim == 1 and train.targets.dtype.kind == "i":
@@ -101,7 +106,11 @@ def build(settings: TaskSettings, supplied: Supplied, split: Split, seed: int) -
             width = _width(module, inputs[:1], classes if supplied.loss is None else None)
             loss = devices.on_cpu(supplied.loss)
             penalty = settings.regularization
-            network, slow = stack(module, inputs[:8], targets[:8], loss, penalty)
+            is_plain = settings.model in models.BUILT_IN and loss is None and not penalty
+            quick = unchecked(module, inputs[:8]) if is_trial and is_plain else None
+            network, slow = (
+                (quick, []) if quick else stack(module, inputs[:8], targets[:8], loss, penalty)
+            )
             start = network.layout.flatten(module)
             network.add_gradients(start[None], inputs[:2], targets[:2], Clipping(), 0 * start[None])
     if not start.isfinite().all():

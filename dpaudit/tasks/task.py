@@ -33,6 +33,8 @@ class Task:
     settings: TaskSettings
     seed: int
     supplied: Supplied
+    is_trial: bool = False
+    """Whether its training is only timed."""
 
     @property
     def records(self) -> int:
@@ -76,7 +78,7 @@ class Task:
 
         if self.synthetic:
             return quadratic.build(self.settings)
-        return problem.build(self.settings, self.supplied, self.split, self.seed)
+        return problem.build(self.settings, self.supplied, self.split, self.seed, self.is_trial)
 
     @cached_property
     def split(self) -> Split:
@@ -115,6 +117,6 @@ class Task:
             hint = suggestion(settings.data, [*data.BUILT_IN, *SYNTHETIC])
             raise AuditError(f"task.data: {settings.data!r} is no built-in name or file. {hint}")
         if self._standardizes:
-            scaled = data.standardised(examples.inputs).astype(np.float32)
+            scaled = data.standardised(examples[np.arange(len(examples))].inputs).astype(np.float32)
             return dataclasses.replace(examples, inputs=scaled)
         return examples

@@ -95,10 +95,10 @@ class TwoPoint(Program):
         for start, stop in ((0, weight.start), (weight.start + weight.size, self.size)):
             whole = stop - (stop - start) % LANES
             for i in code.range(whole, start, LANES):
-                out, centre, move = (
+                out, old, moved = (
                     (p + i).vectors() for p in (scope.result, scope.model, direction)
                 )
-                out[0] = move[0].times(step, centre[0])
+                out[0] = moved[0].times(step, old[0])
             for i in code.range(stop, whole):
                 scope.result[i] = direction[i] * step + scope.model[i]
 
