@@ -9,6 +9,7 @@ from pathlib import Path
 import dpaudit
 from dpaudit.core.training import Release
 from dpaudit.reports.display import AccountantResult
+from dpaudit.reports.statement.display import Statement
 
 PAGE = Path(__file__).with_suffix(".md")
 OPENING = """# API reference
@@ -16,8 +17,8 @@ OPENING = """# API reference
 `python docs/reference.py` writes this page from the docstrings. `dpaudit COMMAND --help` lists each
 command's flags, and `dpaudit init NAME` a recipe's keys."""
 FUNCTIONS = (
-    "run plan init report account estimate check read_data private plant strip audit_checkpoint "
-    "audit_membership"
+    "run plan init report statement account estimate check read_data private plant strip "
+    "audit_checkpoint audit_membership"
 )
 SECTIONS = {
     "Functions": {name: getattr(dpaudit, name) for name in [*FUNCTIONS.split(), "test_accountant"]},
@@ -25,6 +26,7 @@ SECTIONS = {
         "Result": (dpaudit.Result, "plot", "to_frame", "to_json"),
         "Sweep": (dpaudit.Sweep,),
         "The result of test_accountant": (AccountantResult, "plot"),
+        "The result of statement": (Statement, "to_html", "to_markdown", "to_junit", "to_opendp"),
         "AuditError": (dpaudit.AuditError,),
     },
     "In a test suite": {

@@ -1,4 +1,4 @@
-"""Test differential privacy claims by attacking final models."""
+"""Test whether a claim of differential privacy is true."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dpaudit.api.read_data import read_data
     from dpaudit.api.report import report
     from dpaudit.api.run import run
+    from dpaudit.api.statement import statement
     from dpaudit.api.test_accountant import test_accountant
     from dpaudit.core.errors import AuditError
     from dpaudit.core.training import Canary
@@ -41,6 +42,7 @@ __all__ = [
     "read_data",
     "report",
     "run",
+    "statement",
     "strip",
     "test_accountant",
 ]
@@ -65,6 +67,7 @@ _HOMES = {
     "read_data": "api.read_data",
     "report": "api.report",
     "run": "api.run",
+    "statement": "api.statement",
     "strip": "api.plant",
     "test_accountant": "api.test_accountant",
 }

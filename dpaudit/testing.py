@@ -11,6 +11,7 @@ from dpaudit.execution.options import Execution
 from dpaudit.game import start
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
+from dpaudit.reports import text
 from dpaudit.reports.display import Result, present
 from dpaudit.results.audit import Audit
 from dpaudit.results.store import Place
@@ -33,7 +34,7 @@ def assert_private(
     options.setdefault("progress", False)
     result = check(train, arguments, **options)
     if result.verdict != "consistent":
-        raise AssertionError(str(result))
+        raise AssertionError(text.briefly(result))
     return result
 
 

@@ -9,6 +9,7 @@ from dpaudit.core.randomness import global_state_kept
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.judge import Policy
 
 
 @global_state_kept()
@@ -27,6 +28,7 @@ def audit_checkpoint(
     delta: float = 1e-5,
     confidence: float = 0.95,
     false_alarm: float = 0.001,
+    require: str | Sequence[str] = (),
     out: Place | None = None,
 ) -> Result:
     """Audit a model that was trained on a data set from `plant`.
@@ -45,6 +47,7 @@ def audit_checkpoint(
         epsilon: The claim, if any. With `sample_rate` and `steps` it asserts one run of Poisson
             DP-SGD, whose `noise_multiplier` may be given in its place.
         out: A folder for the result and its report.
+        require: Premises that must have been checked, or the verdict is `inconclusive`.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -56,4 +59,4 @@ def audit_checkpoint(
         false_alarm=false_alarm,
     )
     trained = Checkpoint(checkpoint, model, reference, clip_share, schedule)
-    return present(conduct(manifest, trained, claimed, out))
+    return present(conduct(manifest, trained, claimed, Policy.of(False, (), require), out))

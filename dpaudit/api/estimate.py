@@ -9,6 +9,7 @@ from dpaudit.results.store import Place
 from dpaudit.scoring import audit
 from dpaudit.scoring.sources import Source
 from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.judge import Policy
 
 
 def estimate(
@@ -38,6 +39,7 @@ def estimate(
     guesses: int | None = None,
     correct: int | None = None,
     canaries: int | None = None,
+    require: str | Sequence[str] = (),
     out: Place | None = None,
 ) -> Result:
     """Lower bounds on epsilon from membership scores, and a verdict if there is a claim.
@@ -65,6 +67,7 @@ def estimate(
         in_column, out_column: The members' and the non-members' scores, in a file that has each
             world as a column.
         out: A folder for the result and its report.
+        require: Premises that must have been checked, or the verdict is `inconclusive`.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -81,4 +84,8 @@ def estimate(
     )
     source = Source(members, non_members, file, memberships, reading)
     one_model = audit.OneRun(one_run, guesses, correct, canaries)
-    return present(audit.conduct(source, counts, claimed, direction, one_model, out))
+    return present(
+        audit.conduct(
+            source, counts, claimed, Policy.of(False, (), require), direction, one_model, out
+        )
+    )

@@ -10,6 +10,7 @@ from dpaudit.readers.columns import Format
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
+from dpaudit.verdicts.judge import Policy
 
 
 @global_state_kept()
@@ -36,6 +37,7 @@ def audit_membership(
     delta: float = 1e-5,
     confidence: float = 0.95,
     false_alarm: float = 0.001,
+    require: str | Sequence[str] = (),
     out: Place | None = None,
 ) -> Result:
     """Attack a classifier or language model that was trained without canaries, on its own records.
@@ -58,6 +60,7 @@ def audit_membership(
         label: A table's column of class indices, if more than one could be meant.
         drop: Columns that the model does not take. The others are matched by name to the members'.
         sheet, header, decimal: For a file that is ambiguous, as for `estimate`.
+        require: Premises that must have been checked, or the verdict is `inconclusive`.
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,
@@ -71,4 +74,7 @@ def audit_membership(
     chosen = Attack(attack, references, trained_on, population)
     trained = Checkpoint(checkpoint, model)
     tables = Tables(label, drop, Format(decimal=decimal, header=header, sheet=sheet))
-    return present(conduct(trained, members, non_members, chosen, claimed, out, tables, fair_coin))
+    policy = Policy.of(False, (), require)
+    return present(
+        conduct(trained, members, non_members, chosen, claimed, policy, out, tables, fair_coin)
+    )

@@ -1,6 +1,6 @@
 """`run`: the audit that a recipe describes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dpaudit.core.randomness import global_state_kept
@@ -10,6 +10,7 @@ from dpaudit.recipes import loading
 from dpaudit.reports.display import Result, Sweep, present
 from dpaudit.results.store import Place
 from dpaudit.tasks.settings import Supplied
+from dpaudit.verdicts.judge import Policy
 
 
 @global_state_kept()
@@ -27,6 +28,7 @@ def run(
     device: str = "cpu",
     scheduler: str | None = None,
     progress: bool = True,
+    require: str | Sequence[str] = (),
 ) -> Result | Sweep:
     """Train models with and without a canary, attack the final ones, and write a report.
 
@@ -46,10 +48,13 @@ def run(
             draws other noise than the CPU, so its scores differ.
         scheduler: The address of a Dask scheduler, whose workers then do the training.
         progress: Whether to show a progress bar on standard error.
+        require: Premises that must have been checked, or the verdict is `inconclusive`.
 
     Raises:
         AuditError: For bad input. The message names the setting.
     """
     supplied = Supplied(model, data, loss, adversary, mechanism)
     execution = Execution(workers, progress, str(device), scheduler)
-    return present(start.play(recipe, settings, supplied, out, execution))
+    return present(
+        start.play(recipe, settings, supplied, out, execution, Policy.of(False, (), require))
+    )

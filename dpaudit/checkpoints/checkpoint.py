@@ -5,25 +5,47 @@ from pathlib import Path
 from dpaudit.checkpoints import kinds
 from dpaudit.checkpoints.manifest import Manifest
 from dpaudit.checkpoints.scoring import Checkpoint, require_share
+from dpaudit.core.errors import AuditError
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.judge import Policy, judge
 
 
 def conduct(
-    path: store.Place, trained: Checkpoint, claimed: ClaimSettings, out: store.Place | None
+    path: store.Place,
+    trained: Checkpoint,
+    claimed: ClaimSettings,
+    policy: Policy,
+    out: store.Place | None,
 ) -> Audit:
     """Read the canaries of the manifest at `path` from the trained model, and judge them."""
     require_share(trained.clip_share)
+    if Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors") or Path(path).is_dir():
+        raise AuditError(
+            f"checkpoint: {path} is no manifest. Name the file that dpaudit.plant wrote, and then "
+            "the weights. If nothing was planted before training, use `dpaudit membership`, or "
+            "`dpaudit check` on the training script."
+        )
     manifest = Manifest.load(Path(path))
     evidence = kinds.named(manifest.settings["kind"]).evidence(manifest, trained, claimed)
-    options = {"model": trained.model, "reference": trained.reference, **claimed.model_dump()}
+    options = {
+        "model": trained.model,
+        "reference": trained.reference,
+        **claimed.model_dump(),
+        **policy.options,
+    }
     options |= {"clip_share": trained.clip_share, "schedule": trained.schedule}
     command = None  # A list of learning rates has no flag.
     if isinstance(trained.schedule, str | None):
         command = provenance.call("checkpoint", [path, trained.weights], options)
     hashes = provenance.hashes(trained.weights, trained.model, trained.reference, path)
-    origin = Provenance("checkpoint", command, provenance.versions("torch"), hashes)
-    return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+    origin = Provenance(
+        "checkpoint",
+        command,
+        provenance.versions("torch"),
+        hashes,
+        weights=provenance.weights(trained.weights),
+    )
+    return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)

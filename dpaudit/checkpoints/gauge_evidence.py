@@ -24,10 +24,9 @@ from dpaudit.gauge.tally import Tally
 from dpaudit.gauge.test import PRUNED, READS_LOW, GaugeTest
 from dpaudit.readers import checkpoints, keras_files, weight_files
 from dpaudit.readers.checkpoints import GAUGE_NAME
-from dpaudit.results.schema import Status
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
-from dpaudit.verdicts.evidence import PREMISES, Evidence
+from dpaudit.verdicts.evidence import Evidence
 
 _NEEDS_PARAMETERS = (
     "The gauge tests one run of Poisson DP-SGD, which an epsilon alone does not assert. If that is "
@@ -93,7 +92,6 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
         )
     can_refute = claimed.claim and test.power(claimed.claim, claimed).by_design > 0
     unexplained = _unexplained(tally, event, trained) if can_refute else None
-    statuses: dict[str, Status] = dict.fromkeys(PREMISES, "not-checked")
     return Evidence(
         [test],
         "transcript" if is_tallied else "final-model",
@@ -106,7 +104,6 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
             *[f"The gauge saw its own {steps_seen or 0:,} steps, and tallied them."] * is_tallied,
         ],
         warnings,
-        statuses=statuses if claimed.claim else {},
         tested=("noise",),
         powerless=_powerless(reading, claimed) or unexplained,
         if_too_small=_SMALL,

@@ -31,7 +31,7 @@ from dpaudit.verdicts.evidence import (
     Evidence,
     nan_lowest,
 )
-from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.judge import Policy, judge
 from dpaudit.verdicts.tests import AttackTest
 
 Margins = tuple[np.ndarray, list[int], list[str], list[str]]
@@ -123,6 +123,7 @@ def conduct(
     non_members: Any,
     attack: Attack,
     claimed: ClaimSettings,
+    policy: Policy,
     out: store.Place | None,
     tables: Tables,
     fair_coin: bool,
@@ -150,15 +151,21 @@ def conduct(
     if fair_coin:
         evidence = _with_bounds(evidence, ManyCanaries(ranked[None], member[None], False), claimed)
     options = {"model": trained.model, "attack": attack.name, "reference": list(attack.references)}
-    options |= tables.options | {"fair_coin": fair_coin or None}
+    options |= tables.options | {"fair_coin": fair_coin or None} | policy.options
     command = provenance.call(
         "membership", [trained.weights, members, non_members], options | claimed.model_dump()
     )
     if attack.trained_on is not None or attack.population is not None:  # They have no flags.
         command = None
     hashes = provenance.hashes(trained.weights, trained.model, *attack.references, *given)
-    origin = Provenance("membership", command, provenance.versions("torch"), hashes)
-    return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+    origin = Provenance(
+        "membership",
+        command,
+        provenance.versions("torch"),
+        hashes,
+        weights=provenance.weights(trained.weights),
+    )
+    return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)
 
 
 def _member(sizes: Sequence[int], fair_coin: bool) -> np.ndarray:

@@ -1,7 +1,8 @@
 """The commands and their flags."""
 
+import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -19,6 +20,10 @@ app = typer.Typer(
 )
 
 
+class Format(enum.StrEnum):
+    html, markdown, junit, opendp = "html", "markdown", "junit", "opendp"
+
+
 def _version(asked: bool) -> None:
     if asked:
         print(f"dpaudit {dpaudit.__version__}")
@@ -31,7 +36,7 @@ def _root(
         bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
-    """Test differential privacy claims by attacking final models.
+    """Test whether a claim of differential privacy is true.
 
     Exit status: 0 consistent or no claim, 1 violated, 2 bad input or failure, 3 inconclusive.
     """
@@ -45,6 +50,7 @@ def run(
     workers: options.Workers = None,
     device: Annotated[str, Option(help="cpu, or an accelerator: cuda, cuda:N, mps, ...")] = "cpu",
     scheduler: options.Scheduler = None,
+    require: options.Require = None,
     as_json: options.Json = False,
 ) -> None:
     """Train, attack, bound and report.
@@ -60,6 +66,7 @@ def run(
         workers=workers,
         device=device,
         scheduler=scheduler,
+        require=require or (),
     )
 
 
@@ -93,11 +100,29 @@ def init(name: Annotated[str, Argument(help="A mechanism or an adversary.")] = "
 @app.command()
 def report(
     audits: Annotated[list[Path], Argument(metavar="DIR...", help="Folders of stored audits.")],
+    form: Annotated[
+        Format | None,
+        Option("--format", help="Of a statement. All but html go to standard output."),
+    ] = None,
+    declare: Annotated[
+        Path | None, Option(metavar="FILE.toml", help="For a statement: what no audit can see.")
+    ] = None,
+    require: options.Require = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
-    """Rebuild one report from stored audits."""
-    finish(dpaudit.report, as_json, *audits, out=out)
+    """Join the audits of one model into a statement, or rebuild a report."""
+    from dpaudit.reports.rebuilding import are_of_one_model
+    from dpaudit.results.folder import DEFAULT_PARENT
+
+    if not (form or declare or require or (are_of_one_model(audits) and not as_json)):
+        finish(dpaudit.report, as_json, *audits, out=out)
+    given: dict[str, Any] = {"declare": declare, "require": require or ()}
+    if form in (None, Format.html):
+        finish(dpaudit.statement, as_json, *audits, out=out or DEFAULT_PARENT / "report", **given)
+    if as_json:
+        raise dpaudit.AuditError("--json: give either this or --format, not both.")
+    finish(dpaudit.statement, f"to_{form}", *audits, out=out, **given)
 
 
 for command in (

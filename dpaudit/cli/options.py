@@ -17,6 +17,9 @@ Workers = Annotated[
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Train on the workers of this Dask scheduler.")
 ]
+Require = Annotated[
+    list[str] | None, Option(metavar="A,B", help="Premises that must have been checked.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
 NoiseMultiplier = Annotated[float | None, Option(help="The noise's deviation, in clip norms.")]
 SampleRate = Annotated[float | None, Option(help="The Poisson sampling rate. 1 is a full batch.")]

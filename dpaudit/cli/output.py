@@ -18,9 +18,12 @@ class Finished(BaseException):
         self.status = status
 
 
-def finish(function: Callable[..., Any], as_json: bool, /, *args: Any, **kwargs: Any) -> NoReturn:
+def finish(
+    function: Callable[..., Any], form: bool | str, /, *args: Any, **kwargs: Any
+) -> NoReturn:
     """Call a public function, print its result, and exit with its verdict's status.
 
+    `form` is whether to print JSON, or else the result's method that gives what is printed.
     All other output goes to standard error until the process ends, even that of C and of `atexit`.
     """
     output, encoding = os.dup(1), sys.stdout.encoding
@@ -33,14 +36,15 @@ def finish(function: Callable[..., Any], as_json: bool, /, *args: Any, **kwargs:
         raise Finished(2) from None
     except SystemExit as stop:
         raise AuditError(f"The audited code exited with {stop.code!r}, before a result.") from None
-    shown, report = result.to_json() if as_json else str(result), getattr(result, "report", None)
+    shown = getattr(result, "to_json" if form is True else form or "__str__")()
+    report = getattr(result, "report", None)
     ending = f"\nReport: {report}\n" if report else ""
     try:
         with open(output, "w", encoding=encoding, errors="replace") as file:
-            file.write(f"{shown}\n{'' if as_json else ending}")
+            file.write(f"{shown}\n{'' if form else ending}")
     except OSError as error:
         raise AuditError(f"Cannot write the result: {error.strerror}.{ending}".strip()) from None
-    if as_json:
+    if form:
         with contextlib.suppress(OSError):
             sys.stderr.write(ending)
     raise Finished(_STATUS[result.verdict])

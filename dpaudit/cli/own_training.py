@@ -92,9 +92,7 @@ def check(
         list[str] | None,
         Option(metavar="NAME", help="A finding to accept: fixed-seed or duplicates."),
     ] = None,
-    require: Annotated[
-        list[str] | None, Option(metavar="A,B", help="Premises that must have been checked.")
-    ] = None,
+    require: options.Require = None,
     out: options.Out = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -166,6 +164,7 @@ def checkpoint(
     delta: options.Delta = 1e-5,
     confidence: options.Confidence = 0.95,
     false_alarm: options.FalseAlarm = 0.001,
+    require: options.Require = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -186,6 +185,7 @@ def checkpoint(
         delta=delta,
         confidence=confidence,
         false_alarm=false_alarm,
+        require=require or (),
         out=out,
     )
 
@@ -214,6 +214,7 @@ def membership(
     delta: options.Delta = 1e-5,
     confidence: options.Confidence = 0.95,
     false_alarm: options.FalseAlarm = 0.001,
+    require: options.Require = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -243,5 +244,6 @@ def membership(
         delta=delta,
         confidence=confidence,
         false_alarm=false_alarm,
+        require=require or (),
         out=out,
     )

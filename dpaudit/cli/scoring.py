@@ -52,6 +52,7 @@ def estimate(
     fn: Annotated[int | None, Option(help="False negatives.")] = None,
     fp: Annotated[int | None, Option(help="False positives.")] = None,
     tn: Annotated[int | None, Option(help="True negatives.")] = None,
+    require: options.Require = None,
     out: options.Out = None,
     as_json: options.Json = False,
 ) -> None:
@@ -90,5 +91,6 @@ def estimate(
         sheet=sheet,
         in_column=in_column,
         out_column=out_column,
+        require=require or (),
         out=out,
     )

@@ -20,6 +20,8 @@ from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import Evidence, nan_lowest
 from dpaudit.verdicts.tests import AttackTest
 
+_PREMISE_OF = {"steps": "steps", "clip": "sensitivity", "adjacency": "sensitivity"}
+_PREMISE_OF |= dict.fromkeys(("sampling", "sample_rate", "batch_size"), "sampling")
 _LITTLE = 0.65  # Of the accountant's separation. A steep canary on flat losses has 0.8.
 _SATURATED = 8.0  # Beyond this separation, no AUC can be told from 1.
 _ASSUMPTIONS = [
@@ -106,7 +108,13 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
         warnings=[*_warnings(job, len(first), recipe.general.models), *why_little],
         read=[] if experiment.task.synthetic else experiment.task.split.private.read,
         findings=_findings(runs),
-        premises=experiment.premises(),
+        premises=(premises := experiment.premises()),
+        statuses={
+            _PREMISE_OF[one.inspection.name]: "unsettled"
+            for one in premises
+            if one.inspection.name in _PREMISE_OF and not one.inspection.holds
+        },
+        tested=("noise",),
         if_too_small=_TOO_SMALL,
         if_too_weak=" ".join(why_little) or _TOO_WEAK,
         upper=Upper.like(trajectory[-1]),

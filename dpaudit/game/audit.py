@@ -26,7 +26,7 @@ from dpaudit.results.store import Place, Store
 from dpaudit.tasks.settings import Supplied
 from dpaudit.verdicts.claim import Claim
 from dpaudit.verdicts.evidence import nan_lowest
-from dpaudit.verdicts.judge import judge, judge_together
+from dpaudit.verdicts.judge import Policy, judge, judge_together
 
 _FOR_FIGURES = "matplotlib.figure", "matplotlib.backends.backend_pdf", "fontTools.subset"
 
@@ -45,7 +45,11 @@ class _Place:
 
 
 def conduct(
-    grid: loading.Grid, supplied: Supplied, out: Place | None, execution: Execution
+    grid: loading.Grid,
+    supplied: Supplied,
+    out: Place | None,
+    execution: Execution,
+    policy: Policy | None,
 ) -> Audit:
     """Run or resume the grid's audits in the folder `out`, or else in their default one."""
     training.require_device(execution)
@@ -53,10 +57,10 @@ def conduct(
     while True:
         try:
             if grid.is_sweep:
-                return _sweep(grid, supplied, place, execution)
+                return _sweep(grid, supplied, place, execution, policy)
             experiment = Experiment.of(grid.recipes[0], supplied).checked()
             command = provenance.command(grid.values)
-            return _point(experiment, place, execution, command, {}, "Training")
+            return _point(experiment, place, execution, policy, command, {}, "Training")
         except folders.Taken:  # A sweep's points know more of the user's code than it does.
             if out or not grid.is_sweep:
                 raise
@@ -69,7 +73,13 @@ def conduct(
         place = _Place(None, place.passed_over + 1)
 
 
-def _sweep(grid: loading.Grid, supplied: Supplied, place: _Place, execution: Execution) -> Audit:
+def _sweep(
+    grid: loading.Grid,
+    supplied: Supplied,
+    place: _Place,
+    execution: Execution,
+    policy: Policy | None,
+) -> Audit:
     # Calibrating every point first refuses a bad one before any training.
     recipes = [Experiment.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
     identity = {"sweep": [_identity(recipe) for recipe in recipes]}
@@ -84,7 +94,7 @@ def _sweep(grid: loading.Grid, supplied: Supplied, place: _Place, execution: Exe
             command = provenance.command(grid.values_at(swept) | corrected)
             label = f"Point {index + 1} of {len(recipes)}: training"
             folder = _Place(store.point_folder(index))
-            points += _point(experiment, folder, execution, command, swept, label).points
+            points += _point(experiment, folder, execution, policy, command, swept, label).points
         command = provenance.command(grid.as_dict())
         return store.save(judge_together(points, false_alarm, "run", command))
 
@@ -93,6 +103,7 @@ def _point(
     experiment: Experiment,
     place: _Place,
     execution: Execution,
+    policy: Policy | None,
     command: str,
     swept: dict[str, Any],
     label: str,
@@ -129,7 +140,7 @@ def _point(
             )
             runs, weight = _train(experiment, job, claim, runner, label)
         evidence = assessment.evidence(experiment, job, runs, weight)
-        return store.save(Audit.of(judge(evidence, claim, recipe.general, origin)))
+        return store.save(Audit.of(judge(evidence, claim, recipe.general, origin, policy)))
 
 
 def _rounded_otherwise(folder: Path, data: str, experiment: Experiment) -> str | None:

@@ -16,6 +16,7 @@ from dpaudit.recipes.experiment import Experiment
 from dpaudit.results.audit import Audit
 from dpaudit.results.store import Place
 from dpaudit.tasks.settings import Supplied
+from dpaudit.verdicts.judge import Policy
 
 _STEPS_EACH = 100_000  # Of all models. At least about a second of training for each process.
 
@@ -26,6 +27,7 @@ def play(
     supplied: Supplied,
     out: Place | None,
     execution: Execution,
+    policy: Policy | None = None,
 ) -> Audit:
     """Run or resume the audits that a recipe describes."""
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
@@ -35,7 +37,7 @@ def play(
         from dpaudit.game import audit
 
         with devices.cpu_by_default():
-            return audit.conduct(grid, supplied, out, replace(execution, standby=standby))
+            return audit.conduct(grid, supplied, out, replace(execution, standby=standby), policy)
 
 
 def _early_workers(grid: loading.Grid, execution: Execution) -> int:

@@ -95,7 +95,14 @@ def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: A
     if source is None or isinstance(source, Mapping):
         given = dict(flatten(source or {}))
     else:
-        given, folder = _read(Path(source)), Path(source).parent
+        path = Path(source)
+        if path.suffix == ".py":
+            raise AuditError(f"{path} is no recipe. To audit a script, say `dpaudit check {path}`.")
+        if path.is_file() and path.stat().st_size < 100 and not path.read_bytes().strip():
+            raise AuditError(
+                f"The recipe {path} is empty. `dpaudit init` prints one to start from."
+            )
+        given, folder = read(path), path.parent
     values: dict[str, Any] = {}
     cases: dict[str, dict[str, Any]] = {}
     sweep: dict[str, list[Any]] = {}
@@ -183,9 +190,8 @@ def overridden(values: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[s
     return result
 
 
-def _read(path: Path) -> dict[str, Any]:
-    if path.is_file() and path.stat().st_size < 100 and not path.read_bytes().strip():
-        raise AuditError(f"The recipe {path} is empty. `dpaudit init` prints one to start from.")
+def read(path: Path) -> dict[str, Any]:
+    """A TOML file's values, by dotted keys."""
     with files.opened(path) as file:
         files.require_at_most(path, len(raw := file.read(_MOST_BYTES + 1)), _MOST_BYTES, "bytes")
         if _DEEP_KEY.search(text := files.decoded(raw, path)):

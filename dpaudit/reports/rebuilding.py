@@ -9,28 +9,68 @@ from dpaudit.core.errors import AuditError
 from dpaudit.core.settings import flatten
 from dpaudit.reports import wording
 from dpaudit.reports.display import present
+from dpaudit.reports.statement import joining
+from dpaudit.reports.statement.declared import Declared
+from dpaudit.reports.statement.display import Statement
+from dpaudit.results import files, store
 from dpaudit.results import folder as folders
-from dpaudit.results import store
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.schema import Outcome, Search
 from dpaudit.results.store import Place, Store
 from dpaudit.verdicts.judge import judge_together
 
+_IDENTITY = {"command": "report"}  # A report holds no work, so another may replace it.
 
-def rebuild(stored: Sequence[Place], out: Place | None) -> Any:
-    """The audits in the folders `stored` as one result, with its report in place or in `out`."""
+
+def _loaded(stored: Sequence[Place]) -> dict[Path, Audit]:
     places = {Path(folder).resolve(): Path(folder) for folder in stored}
     if not places:
         raise AuditError("report: name at least one audit's folder.")
-    audits = {resolved: store.load(given) for resolved, given in places.items()}
+    return {resolved: store.load(given) for resolved, given in places.items()}
+
+
+def are_of_one_model(stored: Sequence[Place]) -> bool:
+    """Whether these are different kinds of audit of the user's own training, and no comparison."""
+    results = [
+        files.read_json(path) for one in stored if (path := Path(one, "result.json")).is_file()
+    ]
+    kinds = {one.get("kind") for one in results}
+    return len(kinds) > 1 and kinds <= {"check", "checkpoint", "membership", "estimate"}
+
+
+def stated(
+    stored: Sequence[Place], declared: Declared, require: Sequence[str], out: Place | None
+) -> Statement:
+    """The statement of the one model whose audits are in the folders `stored`."""
+    audits, outcomes = _loaded(stored), {}
+    for number, (folder, audit) in enumerate(audits.items(), 1):
+        if not isinstance(audit.result, Outcome):
+            raise AuditError(
+                f"{audit.folder} holds a sweep or the test of an accountant, and a statement is "
+                "about one model. Report it alone, with no --format."
+            )
+        is_unique = [one.name for one in audits].count(folder.name) == 1
+        outcomes[folder.name if is_unique else f"{folder.name} {number}"] = audit.result
+    verdict = _joined(audits).result.verdict
+    found = Statement.like(joining.joined(outcomes, verdict, declared, require))
+    if out is None:
+        return found
+    with Store.claimed(out, _IDENTITY):
+        folders.remove_figures(Path(out))
+        files.write(path := Path(out, "report.html"), found.to_html())
+    return Statement.like(found, report=path)
+
+
+def rebuild(stored: Sequence[Place], out: Place | None) -> Any:
+    """The audits in the folders `stored` as one result, with its report in place or in `out`."""
+    audits = _loaded(stored)
     audit, *others = audits.values()
-    if not others and (out is None or Path(out).resolve() in places):
+    if not others and (out is None or Path(out).resolve() in audits):
         return present(audit)
     if others:
         audit = _joined(audits)
-    identity = {"command": "report"}  # A report holds no work, so another may replace it.
     folder = Path(out or folders.DEFAULT_PARENT / "report")
-    with Store.claimed(folder, identity):
+    with Store.claimed(folder, _IDENTITY):
         folders.remove_figures(folder)
         return present(dataclasses.replace(audit, folder=folder))
 

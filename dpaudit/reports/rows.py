@@ -9,8 +9,8 @@ from dpaudit.reports.wording import (
     has_bounds,
     is_assumed,
     is_inspection,
-    label,
     percent,
+    setting,
     shows_gaussian,
     spares_a_record,
 )
@@ -33,11 +33,11 @@ _NO_TARGET = "the limit of this sample's size, whatever the mechanism; not a tar
 
 @dataclass(frozen=True)
 class Comparison:
-    """A quantity as it is claimed and as it was measured."""
+    """A quantity as it is claimed and as the audit found it."""
 
     name: str
     claimed: str
-    measured: str
+    found: str
     note: str = ""
 
 
@@ -120,14 +120,13 @@ def significance(result: Outcome | Collection) -> str:
     """The p-value beside its level, or nothing if no claim was tested."""
     if result.p_value is None:
         return ""
+    if result.verdict == "violated" and result.p_value > result.false_alarm:
+        return "The claim is refuted by a repeated measurement, which needs no statistical test."
     shown = "below 1e-300" if result.p_value < 1e-300 else f"{result.p_value:.2g}"
-    words = (
+    return (
         f"The p-value is {shown}, corrected for every test that was made. A claim is refuted at "
         f"{result.false_alarm:g} or less."
     )
-    if result.verdict == "violated" and result.p_value > result.false_alarm:
-        words += " This one is refuted by a measurement, which needs no test."
-    return words
 
 
 def further(result: Outcome) -> list[Row]:
@@ -255,7 +254,7 @@ def probe_rows(result: Outcome) -> list[tuple[str, ...]]:
 
 
 PREMISE_COLUMNS = ("Premise", "Status", "What the accountant assumes")
-_ASSUMED = {
+ASSUMED = {
     "noise": "Every release has the claimed noise, drawn afresh",
     "sensitivity": "One record moves a sum by at most the clip norm",
     "sampling": "Batches are drawn as accounted",
@@ -267,7 +266,7 @@ _ASSUMED = {
 
 
 def premise_rows(result: Outcome) -> list[tuple[str, ...]]:
-    return [(name, status, _ASSUMED.get(name, "")) for name, status in result.premises.items()]
+    return [(name, status, ASSUMED.get(name, "")) for name, status in result.premises.items()]
 
 
 INSPECTION_COLUMNS = ("Quantity", "Claimed", "Observed", "Holds")
@@ -283,22 +282,25 @@ def inspection_rows(result: Outcome) -> list[tuple[str, ...]]:
     ]
 
 
-POINT_COLUMNS = (
-    "Audit",
-    "Verdict",
-    "Claimed",
-    "Lower",
-    "Upper",
-    "Attainable*",
-    "Gaussian**",
-    "Accuracy",
-)
+POINT_FIGURES = ("Claimed", "Lower", "Upper", "Attainable*", "Gaussian**", "Accuracy")
+
+
+def _swept_keys(result: Collection) -> list[str]:
+    return list(dict.fromkeys(key for point in result.points for key in point.swept))
+
+
+def point_columns(result: Collection) -> tuple[str, ...]:
+    """A column for each swept key, and then the verdict and the figures."""
+    keys = _swept_keys(result)
+    names = [setting(key).capitalize() for key in keys]
+    return *(keys if len(set(names)) < len(keys) else names), "Verdict", *POINT_FIGURES
 
 
 def point_rows(result: Collection) -> list[tuple[str, ...]]:
+    keys = _swept_keys(result)
     return [
         (
-            label(point.swept),
+            *(str(point.swept.get(key, "-")) for key in keys),
             point.verdict or "no claim",
             up(point.claim.epsilon) if point.claim else "-",
             down(point.epsilon_lower) if has_bounds(point) else "-",

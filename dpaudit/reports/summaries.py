@@ -74,12 +74,19 @@ def as_tex(result: Collection) -> str:
     def escaped(words: str) -> str:
         return "".join(_TEX.get(c, c) if c.isprintable() else " " for c in words)
 
+    columns, count = rows.point_columns(result), len(rows.POINT_FIGURES)
     header, *body = (
-        " & ".join(map(escaped, cells)) + r" \\"
-        for cells in (rows.POINT_COLUMNS, *rows.point_rows(result))
+        " & ".join(map(escaped, cells)) + r" \\" for cells in (columns, *rows.point_rows(result))
     )
     notes = " ".join(map(escaped, rows.point_notes(result)))
-    table = [r"\begin{tabular}{llrrrrrr}", r"\hline", header, r"\hline", *body, r"\hline"]
+    table = [
+        rf"\begin{{tabular}}{{{'l' * (len(columns) - count)}{'r' * count}}}",
+        r"\hline",
+        header,
+        r"\hline",
+        *body,
+        r"\hline",
+    ]
     ending = [r"\end{tabular}", "", rf"{{\footnotesize {notes}\par}}"]
     return "\n".join([_TEX_MARK, *table, *ending]) + "\n"
 

@@ -35,14 +35,22 @@ def remarks(warnings: Iterable[str], findings: Iterable[str]) -> list[str]:
 
 
 def compared(comparisons: Iterable[rows.Comparison]) -> str:
-    cells = [(one.name, one.claimed, one.measured, one.note) for one in comparisons]
-    return table([("", "Claimed", "Measured", ""), *cells], right=())
+    cells = [(one.name, one.claimed, one.found, one.note) for one in comparisons]
+    return table([("", "Claimed", "Found", ""), *cells], right=())
 
 
 def _listing(code: str) -> str:
     if len(code) > _LONGEST_LISTING:
         return "    Run witness.py from the result's folder, or result.witness.code."
     return textwrap.indent(code.rstrip(), "    ")
+
+
+def briefly(result: Outcome) -> str:
+    """The verdict and its cause, in a few lines."""
+    lines = [wording.title(result), paragraph(result.cause or wording.explanation(result))]
+    if result.verdict == "violated":
+        lines += [paragraph(f"{k}: {clipped(v, 200)}") for k, v in wording.witness(result)]
+    return "\n".join(lines)
 
 
 def summary(result: Outcome | Collection) -> str:
@@ -62,7 +70,9 @@ def summary(result: Outcome | Collection) -> str:
             parts.append(table([rows.INSPECTION_COLUMNS, *rows.inspection_rows(result)], ()))
         parts += [paragraph(wording.gap(result)), figures(rows.further(result))]
     else:
-        parts.append(table([rows.POINT_COLUMNS, *rows.point_rows(result)], right=range(2, 8)))
+        count = len(columns := rows.point_columns(result))
+        figures_at = range(count - len(rows.POINT_FIGURES), count)
+        parts.append(table([columns, *rows.point_rows(result)], figures_at))
         parts.append("\n".join(map(paragraph, rows.point_notes(result))))
         parts.append(paragraph(rows.significance(result)))
     parts += map(paragraph, wording.what_was_read(result))

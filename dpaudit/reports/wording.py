@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from dpaudit.core.rounding import down, up
 from dpaudit.results.schema import (
@@ -46,7 +47,7 @@ def percent(share: float) -> str:
     return f"{100 * share:g}%"
 
 
-def title(result: Outcome | Collection) -> str:
+def title(result: Any) -> str:
     return {
         "violated": "Violated: the privacy claim is false",
         "consistent": "Consistent: no violation was found",

@@ -10,6 +10,7 @@ import os
 import platform
 import re
 import shlex
+import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -26,6 +27,7 @@ PATH_KEYS = (
     *("adversary.name", "adversary.path", "mechanism.name", "mechanism.strategy"),
 )
 """The keys of a recipe whose value may be a file, or `file.py:name`."""
+_BESIDE_WEIGHTS = (".json", ".md", ".txt", ".yaml", ".jinja", ".model", "training_args.bin")
 _WORD = re.compile(r"(?!(true|false|nan|inf|infinity)$)[a-z][\w./:-]*", re.IGNORECASE)
 
 
@@ -44,11 +46,16 @@ class Provenance:
     recipe: dict[str, Any] | None = None
     swept: dict[str, Any] = field(default_factory=dict)
     date: str = field(default_factory=today)
+    weights: dict[str, str] = field(default_factory=dict)
+    commit: str | None = None
 
 
 def versions(*libraries: str) -> dict[str, str]:
     """The versions of Python, dpaudit, NumPy, SciPy and `libraries`."""
-    found = {name: metadata.version(name) for name in ("dpaudit", "numpy", "scipy", *libraries)}
+    found = {}
+    for name in ("dpaudit", "numpy", "scipy", *libraries):
+        with contextlib.suppress(metadata.PackageNotFoundError):  # The user's own module.
+            found[name] = metadata.version(name)
     return found | {"python": platform.python_version()}
 
 
@@ -73,6 +80,27 @@ def hashes(*audited: Any) -> dict[str, str]:
                 source = inspect.getsource(code).encode()
                 found[f"the source of {code.__qualname__}"] = hashlib.sha256(source).hexdigest()
     return found
+
+
+def weights(checkpoint: Any) -> dict[str, str]:
+    """The `hashes` of a checkpoint's files, less those that two models may have alike."""
+    found = hashes(checkpoint) if isinstance(checkpoint, str | os.PathLike) else {}
+    return {name: one for name, one in found.items() if not name.endswith(_BESIDE_WEIGHTS)}
+
+
+def commit(script: Path) -> str | None:
+    """The git commit that the script's folder is at, if it is in a repository."""
+
+    def git(*words: str) -> str:
+        command = ["git", "--no-optional-locks", "--literal-pathspecs", *words]
+        return subprocess.check_output(
+            command, cwd=script.parent, stderr=subprocess.DEVNULL, text=True, timeout=10
+        ).strip()
+
+    with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+        is_clean = git("ls-files", "--", script.name) and not git("status", "--porcelain", "-uno")
+        return git("rev-parse", "HEAD") + ", with uncommitted changes" * (not is_clean)
+    return None
 
 
 @functools.cache

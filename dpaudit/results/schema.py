@@ -108,6 +108,8 @@ class ClaimSummary(Schema):
     description: str
     noise_multiplier: float | None = None
     """The claimed noise, if the claim is one run of Poisson DP-SGD with a constant noise."""
+    sample_rate: float | None = None
+    steps: int | None = None
 
 
 class Inspection(Schema):
@@ -253,6 +255,12 @@ class Outcome(Upper, Lower, _Headline):
     """The day on which it was judged, in UTC."""
     hashes: dict[str, str] = Field({}, repr=False)
     """The SHA-256 of the code and the files that were audited, by name."""
+    weights: dict[str, str] = Field({}, repr=False)
+    """Those of them that hold the audited model."""
+    commit: str | None = None
+    """The git commit of a script that was checked."""
+    records: int | None = None
+    """The size of the data set that it trained on."""
     versions: dict[str, str] = Field({}, repr=False)
 
 

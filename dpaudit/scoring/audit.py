@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -21,9 +22,10 @@ from dpaudit.scoring.sources import Source
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, UNKNOWN_SPLIT, Evidence
-from dpaudit.verdicts.judge import judge
+from dpaudit.verdicts.judge import Policy, judge
 from dpaudit.verdicts.tests import AttackTest, GuessTest, Test
 
+_OTHER_ROUTES = {".py": "check", ".toml": "run", ".safetensors": "membership"}
 _DIRECTIONS = ("higher", "lower")
 _INDEPENDENT = (
     "The bounds assume that each score comes from its own independent training run. If the scores "
@@ -72,6 +74,7 @@ def conduct(
     source: Source,
     counts: Sequence[int] | None,
     claimed: ClaimSettings,
+    policy: Policy,
     direction: str | None,
     one_run: OneRun,
     out: store.Place | None,
@@ -79,6 +82,9 @@ def conduct(
     """Judge the scores of `source`, or else a confusion matrix or the counts of one run."""
     if direction not in (None, *_DIRECTIONS):
         raise AuditError(f"direction: {suggestion(str(direction), _DIRECTIONS)}")
+    for file in (Path(one) for one in source.files if isinstance(one, str | Path)):
+        if route := _OTHER_ROUTES.get(file.suffix):
+            raise AuditError(f"estimate: {file} holds no scores. Use `dpaudit {route}`.")
     options = source.options | {"direction": direction} | claimed.model_dump() | one_run.options
     has_scores = source.files or source.members is not None or direction
     if counts is not None:
@@ -93,12 +99,12 @@ def conduct(
     else:
         evidence = _of_scores(source, claimed, direction, one_run)
     words = [*source.files, "--one-run"] if one_run.asked else source.files
-    command = provenance.call("estimate", words, options)
+    command = provenance.call("estimate", words, options | policy.options)
     named = [source.options.get(key) for key in ("members", "non_members", "memberships")]
     files = [file for one in named for file in (one if isinstance(one, list) else [one])]
     hashes = provenance.hashes(*source.files, *files)
     origin = Provenance("estimate", command, provenance.versions(), hashes)
-    return store.save_scored(judge(evidence, claimed.claim, claimed, origin), out)
+    return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)
 
 
 def _evidence(

@@ -25,6 +25,20 @@ from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
 
 _SECONDS = 1800.0
+_OTHER_ROUTES = {
+    ".toml": "For a recipe, use `dpaudit run`.",
+    ".ipynb": "Export it first, with `jupyter nbconvert --to script`.",
+    **dict.fromkeys(
+        (".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".h5"),
+        "For weights, use `dpaudit checkpoint` if canaries were planted before training, and "
+        "otherwise `dpaudit membership`.",
+    ),
+    **dict.fromkeys(
+        (".csv", ".tsv", ".parquet", ".xlsx", ".npy", ".npz"),
+        "For an attack's scores, use `dpaudit estimate`. For records, name the code too: "
+        "`dpaudit check FILE.py:FUNCTION --data FILE`.",
+    ),
+}
 
 
 class Options(Settings):
@@ -56,6 +70,8 @@ def conduct(
     if claimed.delta == 0:
         raise AuditError(f"{accountants.NEVER_PURE} {BLACK_BOX}")
     script, data = _file(name, "check"), options.data and _file(options.data, "--data")
+    if remedy := _OTHER_ROUTES.get(script.suffix.lower()):
+        raise AuditError(f"check: {name} is no Python script. {remedy}")
     refusals.require_watchable(script)
     if options.unit and not data:
         raise AuditError(
@@ -68,7 +84,7 @@ def conduct(
     identity = {"check": name, "arguments": shown, **settings}
     if out:
         folders.require_free(Path(out), identity)
-    hashes = provenance.hashes(name, options.data)
+    hashes, commit, weights = provenance.hashes(name, options.data), provenance.commit(script), {}
     if execution.progress:
         kept = "The last is the real one" if options.keep else "None of them changes your files"
         print(
@@ -104,10 +120,16 @@ def conduct(
     if options.keep:
         files = {key: one for key, one in watch.outputs.items() if one.digests or options.release}
         hashes |= {key: one.sha256 for key, one in files.items() if one.sha256}
+        weights = {key: one.sha256 for key, one in files.items() if one.sha256 and one.digests}
     command = provenance.call("check", [name], settings | policy.options) or ""
     command += f" -- {shlex.join(shown)}" * bool(shown)
     origin = Provenance(
-        "check", command, provenance.versions(*watch.libraries, "dp-accounting"), hashes
+        "check",
+        command,
+        provenance.versions(*watch.libraries, "dp-accounting"),
+        hashes,
+        weights=weights,
+        commit=commit,
     )
     point = judge(found, claim, claimed, origin, policy)
     with Store.claimed(out, identity) as store:

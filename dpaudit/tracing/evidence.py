@@ -10,6 +10,7 @@ from dpaudit.accountants import schedules
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import up
 from dpaudit.results.schema import ClaimSummary, Status, Upper
+from dpaudit.tracing.ledger import Ledger
 from dpaudit.tracing.pairs import Pair, Runs
 from dpaudit.tracing.premises import epsilons, noise, parameters, preprocessing, updates
 from dpaudit.tracing.premises.faults import MARK, Fault, at
@@ -65,6 +66,7 @@ def evidence(
         "add-remove",
         [*_ASSUMPTIONS, *_of_units(ran)],
         unit=runs.watch.unit,
+        records=_records(runs.watch),
         warnings=list(_warnings(runs)),
         findings=findings if claim or not cause else [cause, *findings],
         voiding=voiding,
@@ -77,6 +79,13 @@ def evidence(
         upper=Upper.of(ran.whole.upper(claimed.delta)) if is_explained else Upper(),
     )
     return found, claim
+
+
+def _records(watch: Ledger) -> int | None:
+    """The size of the data set, if every step drew on the same one, in one process."""
+    sizes = {watch.tables[t].size for step in watch.steps for t in step.tables if t in watch.tables}
+    tables = {step.tables for step in watch.steps}
+    return sizes.pop() if len(sizes) == len(tables) == watch.processes == 1 else None
 
 
 def _of_units(ran: Mechanism) -> Iterator[str]:
@@ -181,6 +190,8 @@ def _claim(ran: Mechanism) -> Claim | None:
             )
         epsilon = schedules.account(schedule, claimed.delta).epsilon
         summary = ClaimSummary(kind="curve", epsilon=epsilon, description=words)
+        if len(schedule) == 1:
+            summary = ClaimSummary.like(summary, sample_rate=schedule[0].sample_rate, steps=steps)
     least = min((event.noise_multiplier for event in schedule), default=None)
     summary = ClaimSummary.like(summary, noise_multiplier=least)
     return Claim(summary, TradeoffCurve.from_epsilon(summary.epsilon, claimed.delta))

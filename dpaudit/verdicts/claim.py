@@ -70,6 +70,8 @@ class Claim:
             epsilon=accounting.epsilon if epsilon is None else epsilon,
             description=words,
             noise_multiplier=event.noise_multiplier,
+            sample_rate=event.sample_rate,
+            steps=event.steps,
         )
         return cls(summary, accounting.curve, schedule=(event,), accounting=accounting)
 

@@ -76,6 +76,8 @@ class Evidence:
     warnings: Sequence[str] = ()
     unit: str = "record"
     """What the claim protects."""
+    records: int | None = None
+    """The size of the training set, if the audit saw it."""
     read: Sequence[str] = ()
     """What was read from the user's files."""
     findings: Sequence[str] = ()

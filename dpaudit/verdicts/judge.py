@@ -19,6 +19,7 @@ from dpaudit.results.schema import (
     Collection,
     Outcome,
     ProbeSummary,
+    Status,
     Upper,
     Verdict,
 )
@@ -126,7 +127,8 @@ def judge(
         ]
         ruling = _rule(refutations, doubts or list(_lack_of_power(evidence, power)))
     gauges, noise = (test.summary(claim, levels.false_alarm) for test in tests), evidence.noise
-    statuses = dict(evidence.statuses)
+    statuses: dict[str, Status] = dict.fromkeys(PREMISES if claim else (), "not-checked")
+    statuses |= evidence.statuses
     for name in evidence.tested if claim else ():
         statuses[name] = "holds" if ruling.verdict == "consistent" else "unsettled"
     value, interval = (measured.value, measured.interval) if measured else (None, None)
@@ -191,6 +193,9 @@ def judge(
         command=origin.command,
         date=origin.date,
         hashes=origin.hashes,
+        weights=origin.weights,
+        commit=origin.commit,
+        records=evidence.records,
         versions=origin.versions,
     )
     return _with_scores(outcome, shown, curve)

@@ -41,8 +41,8 @@ def test_the_page_leads_with_the_verdict_and_says_what_was_audited():
     claim = {"noise_multiplier": 1.0, "sample_rate": 1.0, "steps": 1}
     result = dpaudit.estimate(file="scores.npz", out="a", **claim)
     digest, page = hashlib.sha256(Path("scores.npz").read_bytes()).hexdigest(), visible(result)
-    parts = ["Consistent", "Claimed Measured", "p-value", "0.001 or less", "Not tested"]
-    parts += [result.date, "numpy", digest, "dpaudit estimate", "the best attack"]
+    parts = ["Consistent", "Claimed Found", "p-value", "0.001 or less", "the best attack"]
+    parts += ["Not tested", result.date, "numpy", digest, "dpaudit estimate"]
     assert [page.index(part) for part in parts] == sorted(page.index(part) for part in parts)
     assert "Clopper-Pearson" not in page and "never erred" not in page
     assert "by no more than chance" in page  # A tight attack crosses the claim's curve somewhere.
@@ -97,12 +97,13 @@ def test_summaries_hold_every_point_and_keep_text_as_text(sweep):
     assert sweep.to_frame(steps=True)["steps"].tolist() == [1, 2, 3, 4] * 4
 
     lines = (sweep.report.parent / "summary.tex").read_text(encoding="utf-8").splitlines()
-    body = [re.split(r"(?<!\\)&", line) for line in lines if "noise multiplier" in line]
-    assert [len(cells) for cells in body] == [8] * 4
+    body = [re.split(r"(?<!\\)&", line) for line in lines if line.endswith("\\\\")]
+    header, *body = body
+    assert header[:2] == ["Case ", " Noise multiplier "] and [len(c) for c in body] == [9] * 4
     rest = re.sub(r"\\text[a-z]+\{\}|\\[#$%&_{}]|\{[][*'-]\}", "", body[0][0])
     assert "input" in rest and not set(rest) & set("\\#$%&_{}^~[]")
     for cells, point in zip(body, sweep.points, strict=True):
-        assert float(cells[3]) <= point.epsilon_lower and float(cells[4]) >= point.epsilon_upper
+        assert float(cells[4]) <= point.epsilon_lower and float(cells[5]) >= point.epsilon_upper
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="no LaTeX")

@@ -29,11 +29,13 @@ _LARGEST_MU, _SMALLEST_DELTA = 12.0, 1e-10
 @functools.cache
 def _package() -> Any:
     """pld-accounting, with Numba's cache off: a failed write to that would end the audit."""
-    from unittest import mock
-
-    njit = importlib.import_module("numba").njit
-    with mock.patch("numba.njit", lambda *given, **keys: njit(*given, **keys | {"cache": False})):
+    numba: Any = importlib.import_module("numba")
+    njit = numba.njit
+    numba.njit = lambda *given, **keys: njit(*given, **keys | {"cache": False})
+    try:
         return importlib.import_module("PLD_accounting")
+    finally:
+        numba.njit = njit
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,8 @@ def duplicates(reference: Ledger) -> tuple[str, bool] | None:
         if counts.max() > 2 or len(counts) < 0.95 * table.size:
             words = (
                 f"The sampled data hold exact duplicates, some {counts.max():,} times. If those "
-                "are copies of one record, as from oversampling, its epsilon is larger."
+                "are copies of one record, as from oversampling, its epsilon is larger. The "
+                "gauge's canaries are alike too, and do no harm."
             )
             return words, table.is_distinctive
     return None

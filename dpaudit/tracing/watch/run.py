@@ -47,7 +47,19 @@ from dpaudit.tracing.watch.scalars import Scalars
 from dpaudit.tracing.watch.state import State, Stop, around, when_imported
 
 _SEED_BYTES = 32
-_OTHER_LIBRARIES = ("numpy", "jax", "jax_privacy", "keras", "flwr")
+_OTHER_LIBRARIES = (
+    "numpy",
+    "jax",
+    "jax_privacy",
+    "keras",
+    "flwr",
+    "optax",
+    "flax",
+    "lightning",
+    "transformers",
+    "peft",
+    "accelerate",
+)
 
 
 def main(plan: Plan) -> None:
