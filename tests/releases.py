@@ -151,7 +151,7 @@ BROKEN = {
     "a record that changes its group": (
         lambda t: np.bincount(t[:, 1] > 0, t[:, 0].clip(0, 1), 2) + noise(2),
         np.stack([VALUES, np.arange(40) % 2], axis=1),
-        {"adjacency": "replace-one"},
+        {"adjacency": "replace-one", "runs": 150_000},
     ),
     "a mixture of two values": (
         lambda t: total(t[:, 0]) + 9 * ((t[:, 0] > 0.9) & (t[:, 1] == 1)).sum(),

@@ -6,8 +6,8 @@ from typing import Any
 from dpaudit.readers.scores import Reading
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
-from dpaudit.scoring import audit
-from dpaudit.scoring.sources import Source
+from dpaudit.scores import audit
+from dpaudit.scores.sources import Source
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy
 

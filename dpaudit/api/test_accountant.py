@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dpaudit.accountant_tests import audit
 from dpaudit.core.randomness import global_state_kept
 from dpaudit.execution.options import Execution
 from dpaudit.game import start
 from dpaudit.recipes import loading
-from dpaudit.refutation import audit
 from dpaudit.reports.display import (
     AccountantResult,
     present,

@@ -79,9 +79,7 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
     tightest = [n for n in names if all(_is_tightest(n, point) for point in points)]
     whose = f": {wording.accountant(tightest[0])}" if tightest else ": the tightest"
     yield Series("upper", upper + whose, lambda p, _: p.epsilon_upper, canvas.RED, "-")
-    colours = itertools.cycle(
-        [canvas.PINK, canvas.BROWN, canvas.PURPLE, canvas.ORANGE, canvas.GREY]
-    )
+    colours = itertools.cycle([canvas.PINK, canvas.BROWN, canvas.PURPLE, canvas.ORANGE, canvas.SKY])
     for name, colour in zip((n for n in names if n not in tightest[:1]), colours, strict=False):
         label = f"{upper}: {wording.accountant(name)}"
         yield Series("accountants", label, _entry("upper_bounds", name), colour, "-.")

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from dpaudit import accountants
+from dpaudit.accountant_tests import lower_bounds
 from dpaudit.accountants.allocation.monte_carlo import Draws
 from dpaudit.core.events import GaussianEvent
-from dpaudit.refutation import lower_bounds
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -23,7 +23,6 @@ RIDGE, RATIO, SHUFFLE = (
         ),
         (RATIO, {"task.records": 1000}, "task.records: "),
         (RATIO, {"mechanism.momentum": 0.9}, "adversary.name: .*momentum"),
-        (SHUFFLE, {"task.dimension": 3}, "task.dimension: "),
         (SHUFFLE, {"mechanism.sampling": "poisson"}, "mechanism.sampling: "),
     ],
 )

@@ -1,5 +1,7 @@
 """Planning an audit, and stopping one early."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 from helpers import BOUNDS
@@ -80,12 +82,15 @@ def test_only_an_anytime_audit_can_grow(audit):
         audit(QUICK | {"models": 400}, out="b")
 
 
-def test_a_slow_model_is_planned_from_one_step_without_its_adversary(monkeypatch, capsys):
+def test_a_slow_model_is_planned_from_one_step_without_its_adversary(monkeypatch):
     monkeypatch.setattr("dpaudit.game.timing._MOST_SECONDS", 0)
-    monkeypatch.setattr("dpaudit.execution.progress._PATIENCE", 1e-4)
     monkeypatch.setattr("dpaudit.game.timing.Job", None)
+    said = []
+    monkeypatch.setattr(
+        "dpaudit.game.timing.waiting", lambda words, _: said.append(words) or nullcontext()
+    )
     plan = dpaudit.plan({"mechanism.steps": 10**6, "mechanism.noise_multiplier": 1000.0})
-    assert plan.seconds > 1000 and "Timing a few steps" in capsys.readouterr().err
+    assert plan.seconds > 1000 and "Timing a few steps" in said
 
 
 def test_the_planned_size_has_the_planned_power():

@@ -17,8 +17,8 @@ from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Estimate
-from dpaudit.scoring import sources
-from dpaudit.scoring.sources import Source
+from dpaudit.scores import sources
+from dpaudit.scores.sources import Source
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, UNKNOWN_SPLIT, Evidence

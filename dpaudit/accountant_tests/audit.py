@@ -8,14 +8,14 @@ from typing import Any
 
 import loky
 
+from dpaudit.accountant_tests import adapters, cases, search
+from dpaudit.accountant_tests.lower_bounds import FromScores
+from dpaudit.accountant_tests.training import CurveTest
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.execution.options import Execution
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
-from dpaudit.refutation import adapters, cases, search
-from dpaudit.refutation.lower_bounds import FromScores
-from dpaudit.refutation.training import CurveTest
 from dpaudit.results import folder as folders
 from dpaudit.results import provenance
 from dpaudit.results.audit import Audit

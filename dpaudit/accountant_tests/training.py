@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dpaudit.accountant_tests.lower_bounds import FromScores
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.estimators import auc, claims
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.refutation.lower_bounds import FromScores
 from dpaudit.results.schema import Answer
 from dpaudit.verdicts.judge import LEAST_POWER
 from dpaudit.verdicts.tests import Power

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dpaudit.accountant_tests.lower_bounds import LowerBound
 from dpaudit.core.events import Event
 from dpaudit.execution.executor import Executor, Failure
 from dpaudit.execution.progress import progress
-from dpaudit.refutation.lower_bounds import LowerBound
 from dpaudit.results.schema import Answer
 
 # Along each of these, with all else fixed, epsilon can only move the way of the sign.

@@ -36,7 +36,7 @@ def test_opacus_gdp_is_refuted():
 
 def test_three_percent_too_low_is_refuted_at_both_deltas_and_replays():
     Path("low.py").write_text(
-        "from dpaudit.refutation.adapters import BUILT_IN\n"
+        "from dpaudit.accountant_tests.adapters import BUILT_IN\n"
         "def epsilon(noise_multiplier, sample_rate, steps, delta):\n"
         "    pld = BUILT_IN['dp-accounting:pld']\n"
         "    return 0.97 * pld(noise_multiplier, sample_rate, steps, delta)\n"

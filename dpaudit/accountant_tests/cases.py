@@ -9,14 +9,14 @@ import shlex
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from dpaudit.accountant_tests import lower_bounds
+from dpaudit.accountant_tests.search import Case
 from dpaudit.accountants import NEVER_PURE
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Descent, Event, GaussianEvent, UnknownEvent, ZerothOrderEvent
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
-from dpaudit.refutation import lower_bounds
-from dpaudit.refutation.search import Case
 from dpaudit.results import provenance
 from dpaudit.tasks.settings import Supplied
 from dpaudit.verdicts.claim import ClaimSettings
