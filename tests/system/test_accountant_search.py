@@ -94,6 +94,9 @@ def test_balls_in_bins_against_the_sampled_floor():
 
 
 def test_a_hidden_state_accountant_is_tested_by_training():
+    def every_step(event, delta):
+        return accountants.account(event, delta).epsilons["composition"]
+
     def last_step_only(event, delta):
         return accountants.account(GaussianEvent(10.0, 1), delta).epsilon
 
@@ -102,7 +105,8 @@ def test_a_hidden_state_accountant_is_tested_by_training():
         {"sweep.mechanism.steps": [40], "models": 4000},
     )
     options = {"threat_model": "final-model", "workers": 1, "progress": False}
-    loose = dpaudit.test_accountant("dpaudit", recipe, one, **options)
+    assert dpaudit.test_accountant("dpaudit", recipe, one, **options).verdict == "consistent"
+    loose = dpaudit.test_accountant(every_step, recipe, one, **options)
     assert loose.verdict == "inconclusive" and "half" in loose.cause
     assert dpaudit.test_accountant(last_step_only, recipe, one, **options).verdict == "violated"
     with pytest.raises(AuditError, match="--threat-model"):

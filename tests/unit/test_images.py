@@ -24,7 +24,7 @@ def test_cifar_10_is_read_in_order_and_says_so(folder):
     found = data.cifar_10(folder)
     np.testing.assert_array_equal(found.targets, records[:, 0])
     green = records[:, 1 + 1024 + 32 * 5 + 7]
-    np.testing.assert_allclose(found.inputs[:, 1, 5, 7], green / 255, rtol=1e-6)
+    np.testing.assert_allclose(found[np.arange(20)].inputs[:, 1, 5, 7], green / 255, rtol=1e-6)
     assert "20 pictures from data_batch_1.bin" in found.read[0] and "50,000" in found.notes[0]
 
 
