@@ -15,7 +15,8 @@ PAGE = Path(__file__).with_suffix(".md")
 OPENING = """# API reference
 
 `python docs/reference.py` writes this page from the docstrings. `dpaudit COMMAND --help` lists each
-command's flags, and `dpaudit init NAME` a recipe's keys."""
+command's flags, and `dpaudit init NAME` a recipe's keys. The tests run the examples, which need
+`import dpaudit, torch` and `import numpy as np`."""
 FUNCTIONS = (
     "run plan init report statement account estimate check read_data private plant strip "
     "audit_checkpoint audit_membership"
@@ -55,6 +56,9 @@ def prose(thing):
     parts = []
     for paragraph in inspect.getdoc(thing).split("\n\n"):
         heading, _, body = paragraph.partition(":\n")
+        if heading == "Example":
+            parts.append(f"```pycon\n{textwrap.dedent(body)}\n```")
+            continue
         if heading not in ("Args", "Returns", "Raises"):
             parts.append(paragraph)
             continue

@@ -29,6 +29,13 @@ def assert_private(
 
     `train` is a function, or a script that takes `arguments`.
     An inconclusive check fails too, since it tested nothing. Passing is no proof of privacy.
+
+    Example:
+        >>> def count(values):
+        ...     return len(values) + np.random.laplace(0, 1)
+        >>> options = {"data": np.arange(9.0), "epsilon": 1, "delta": 0, "runs": 40_000}
+        >>> dpaudit.testing.assert_private(count, **options).verdict
+        'consistent'
     """
     __tracebackhide__ = True  # Pytest then points at the caller.
     options.setdefault("progress", False)
@@ -51,6 +58,10 @@ def assert_mechanism(
 
     Returns:
         The result at its own noise.
+
+    Example:
+        >>> dpaudit.testing.assert_mechanism("dp-sgd").verdict
+        'consistent'
     """
     __tracebackhide__ = True
     (recipe,) = loading.load(_SMALL, settings, mechanism).recipes

@@ -62,7 +62,7 @@ def commands(page, folder):
         elif language == "toml":
             (folder / "block.toml").write_text(code, encoding="utf-8")
             yield ["dpaudit", "account", "block.toml"]
-        elif language != "text":
+        elif language not in ("text", "pycon"):  # test_manual.py runs the docstrings' examples.
             raise ValueError(f"{page.name} has a block in an unknown language, {language!r}")
 
 

@@ -26,6 +26,11 @@ def account(
     Give either `recipe` and `settings`, as for `run`, or `sample_rate` and `steps` with
     `noise_multiplier`. With `epsilon` in its place, the noise is calibrated to that target.
     With `records_per_unit`, epsilon is that of a user who has up to so many of the records.
+
+    Example:
+        >>> found = dpaudit.account(noise_multiplier=1.0, sample_rate=0.01, steps=1000)
+        >>> round(found.epsilon_upper, 1)
+        1.8
     """
     parameters = {
         "noise_multiplier": noise_multiplier,

@@ -114,6 +114,12 @@ def check(
             kept, and their hashes in the result.
         accept: Findings that are not to void the claim: "fixed-seed" or "duplicates".
         require: Premises that must have been checked, or the verdict is `inconclusive`.
+
+    Example:
+        >>> def unclipped_sum(values):  # Its noise would do only for values from 0 to 1.
+        ...     return values.sum() + np.random.laplace(0, 1)
+        >>> dpaudit.check(unclipped_sum, data=np.linspace(0, 1, 20), epsilon=1, delta=0).verdict
+        'violated'
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,

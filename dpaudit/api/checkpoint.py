@@ -48,6 +48,18 @@ def audit_checkpoint(
             DP-SGD, whose `noise_multiplier` may be given in its place.
         out: A folder for the result and its report.
         require: Premises that must have been checked, or the verdict is `inconclusive`.
+
+    Example:
+        >>> model, records = torch.nn.Linear(64, 2), [(torch.rand(64), 0) for _ in range(1000)]
+        >>> claim = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 100}
+        >>> planted = dpaudit.plant(records, "secret.npz", "gauge", model=model, **claim)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> for x, y in torch.utils.data.DataLoader(planted, 100, shuffle=True):  # With no noise.
+        ...     optimizer.zero_grad()
+        ...     torch.nn.functional.cross_entropy(model(x), y).backward()
+        ...     optimizer.step()
+        >>> dpaudit.audit_checkpoint("secret.npz", model, **claim).verdict
+        'violated'
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,

@@ -68,6 +68,12 @@ def estimate(
             world as a column.
         out: A folder for the result and its report.
         require: Premises that must have been checked, or the verdict is `inconclusive`.
+
+    Example:
+        >>> rng = np.random.default_rng(0)
+        >>> members, non_members = rng.normal(2, 1, 1000), rng.normal(0, 1, 1000)
+        >>> dpaudit.estimate(members, non_members, epsilon=1.0).verdict
+        'violated'
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,

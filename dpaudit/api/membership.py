@@ -61,6 +61,13 @@ def audit_membership(
         drop: Columns that the model does not take. The others are matched by name to the members'.
         sheet, header, decimal: For a file that is ambiguous, as for `estimate`.
         require: Premises that must have been checked, or the verdict is `inconclusive`.
+
+    Example:
+        >>> x, y = torch.rand(400, 8), torch.randint(2, (400,))
+        >>> untrained = torch.nn.Linear(8, 2)
+        >>> result = dpaudit.audit_membership(untrained, (x[:200], y[:200]), (x[200:], y[200:]))
+        >>> 0.35 < result.auc < 0.65
+        True
     """
     claimed = ClaimSettings.of(
         epsilon=epsilon,

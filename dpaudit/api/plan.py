@@ -30,6 +30,11 @@ def plan(
         recipe, settings, model, data, mechanism, workers, progress: As for `run`, without a sweep.
         noise_ratio: The shortfall to expose, as a share of the claimed noise.
         trial: Whether to train for a few seconds to estimate the time.
+
+    Example:
+        >>> found = dpaudit.plan({"mechanism.epsilon": 4.0}, noise_ratio=0.5, trial=False)
+        >>> found.models_needed < 2000
+        True
     """
     supplied = Supplied(model, data, mechanism=mechanism)
     execution = Execution(workers, progress)

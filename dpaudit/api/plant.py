@@ -63,6 +63,12 @@ def plant(
         clip_share: For the gauge under per-layer clipping, its bound over the whole clip norm.
         classes: The number of classes, or of tokens. By default, as many as a sample shows.
         seed: Leave it out, except in tests: whoever knows it knows the coins.
+
+    Example:
+        >>> model, records = torch.nn.Linear(64, 2), [(torch.rand(64), 0) for _ in range(1000)]
+        >>> plan = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 100}
+        >>> len(dpaudit.plant(records, "secret.npz", "gauge", 200, model=model, **plan))
+        1200
     """
     plan = ClaimSettings.of(
         noise_multiplier=noise_multiplier,
@@ -86,5 +92,12 @@ def strip(trained: Any) -> Any:
     Args:
         trained: A module, from which the gauge is also taken out in place; or a state dict or a
             checkpoint's path, which is left as it is. A pytree of JAX's gives the user's own.
+
+    Example:
+        >>> model, records = torch.nn.Linear(64, 2), [(torch.rand(64), 0) for _ in range(1000)]
+        >>> plan = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 100}
+        >>> planted = dpaudit.plant(records, "secret.npz", "gauge", model=model, **plan)
+        >>> list(dpaudit.strip(model))
+        ['weight', 'bias']
     """
     return planting.strip(trained)

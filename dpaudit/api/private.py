@@ -15,6 +15,11 @@ def private(*data: Any, unit: Any = None) -> Any:
     Args:
         data: Arrays, tensors, data frames, lists or data sets, with one row for each record.
         unit: Each row's user, or the name of a column that holds it. The claim is then about users.
+
+    Example:
+        >>> x, y = dpaudit.private(np.ones((3, 2)), np.arange(3))
+        >>> y
+        array([0, 1, 2])
     """
     if marking.marker is not None:
         data = marking.marker(data, unit)

@@ -23,6 +23,11 @@ def read_data(
     Args:
         header, decimal, sheet: For a table that is ambiguous: whether its first row is names, its
             decimal mark, and a workbook's sheet.
+
+    Example:
+        >>> np.save("ages.npy", [31, 45, 62])
+        >>> dpaudit.read_data("ages.npy")
+        array([31, 45, 62])
     """
     return data_sets.read(
         Path(file), Format(decimal, header, None if sheet is None else str(sheet))

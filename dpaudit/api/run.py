@@ -52,6 +52,12 @@ def run(
 
     Raises:
         AuditError: For bad input. The message names the setting.
+
+    Example:
+        >>> recipe = {"models": 500, "task.data": "flat", "mechanism.epsilon": 4.0}
+        >>> result = dpaudit.run(recipe, progress=False)
+        >>> 0 < result.epsilon_lower < result.epsilon_upper <= 4.0
+        True
     """
     supplied = Supplied(model, data, loss, adversary, mechanism)
     execution = Execution(workers, progress, str(device), scheduler)

@@ -23,6 +23,12 @@ def statement(
         declare: What no audit can see, as a TOML file or a dict.
         require: Premises that some audit must have checked, or the verdict is `inconclusive`.
         out: A folder for `report.html`. Without it nothing is written.
+
+    Example:
+        >>> first = dpaudit.estimate(counts=(900, 100, 100, 900), epsilon=1.0, out="attack")
+        >>> print(dpaudit.statement("attack", declare={"name": "Our ranker"}).to_markdown())
+        # Privacy statement for Our ranker
+        ...
     """
     return rebuilding.stated(
         audits, Declared.of(declare), Policy.of(False, (), require).require, out

@@ -46,6 +46,13 @@ def test_accountant(
             the only fair test of a hidden-state bound.
         false_alarm: The chance that the whole search refutes a right accountant.
         timeout: Seconds for one answer. A slower one is a finding.
+
+    Example:
+        >>> def one_step(noise_multiplier, sample_rate, steps, delta):  # It forgets to compose.
+        ...     return 5 / noise_multiplier
+        >>> grid = {"noise_multiplier": [1.0], "sample_rate": [0.5], "steps": [100]}
+        >>> dpaudit.test_accountant(one_step, **grid, progress=False).verdict
+        'violated'
     """
     axes = {
         "noise_multiplier": noise_multiplier,
