@@ -116,14 +116,13 @@ def row(name, *case):
         1e3 * ours / (job.block_size * steps),
         np.array(times) * 1e3 / fewer,
     )
-    opacus, mode = min(zip(by_mode, modes, strict=True))
-    cells = [name, shown(plain), f"{shown(opacus)} ({mode})", shown(jax), shown(ours)]
-    cells += [f"{opacus / ours:.1f}x", f"{jax / ours:.1f}x"]
+    cells = [name, shown(plain), ", ".join(map(shown, by_mode)), shown(jax), shown(ours)]
+    cells += [", ".join(f"{opacus / ours:.1f}x" for opacus in by_mode), f"{jax / ours:.1f}x"]
     return f"| {' | '.join(cells)} | {shown(1e3 * products_alone(operations(*given[:2])))} |"
 
 
 if __name__ == "__main__":
     wanted = on_one_core(__doc__)
-    print("| Model, batch | No privacy | Opacus | JAX | dpaudit | Over Opacus | Over JAX ", end="")
-    print("| Products alone |\n" + "|---" * 8 + "|")
+    print("| Model, batch | No privacy | Opacus: hooks, ghost | JAX | dpaudit ", end="")
+    print("| Over Opacus | Over JAX | Products alone |\n" + "|---" * 8 + "|")
     print_rows(row, wanted, CASES)

@@ -23,6 +23,7 @@ BLUE, SKY, GREEN, ORANGE, RED, PINK, GREY = (
 BROWN, PURPLE = "#7a3b00", "#5b2a86"
 COLOURS = BLUE, ORANGE, GREEN, RED, PINK, SKY, BROWN, PURPLE
 
+OFF_SCALE = " (off the scale)"
 _UNNAMED = re.compile(r"|_(child\d+|container\d+|nolegend_)")
 
 _STYLE: Any = {
@@ -107,6 +108,8 @@ class Sheet:
             artists: list[Any] = [*axes.lines, *axes.collections, *axes.containers, *axes.patches]
             labelled = ((str(artist.get_label() or ""), artist) for artist in artists)
             entries |= {name: artist for name, artist in labelled if not _UNNAMED.fullmatch(name)}
+        for name in list(entries):  # One panel may draw what another has no room for.
+            entries.pop(name + OFF_SCALE, None)
         handles, labels = list(entries.values()), list(entries)
         figure: Any = grid[0].figure
         if self.axes is not None:
@@ -121,7 +124,8 @@ class Sheet:
                 and len({a.get_xlabel() for a in grid[index:]}) == 1
             ):
                 axes.set_xlabel("")
-        width = 0.058 * max(map(len, labels), default=0) + 0.5  # About that of an entry, in inches.
+        longest = sorted(map(len, labels))[-2:] or [0]
+        width = 0.058 * sum(longest) / len(longest) + 0.5  # About that of an entry, in inches.
         columns = max(1, min(int(figure.get_figwidth() / width), 4))
         if self.size is None:
             figure.set_figheight(figure.get_figheight() + 0.19 * (len(labels) / columns - 3))

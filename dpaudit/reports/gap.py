@@ -116,7 +116,7 @@ def _top(shown: Sequence[Series], panels: Sequence[Panel]) -> float:
 def _label(one: Series, values: np.ndarray, top: float) -> str:
     if np.isinf(values).all():
         return f"{one.label} (infinite)"
-    return f"{one.label} (off the scale)" if (values > top).all() else one.label
+    return one.label + canvas.OFF_SCALE if (values > top).all() else one.label
 
 
 def _parts(panel: Panel, shown: Sequence[Series]) -> list[tuple[np.ndarray, np.ndarray, Any]]:
