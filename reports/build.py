@@ -14,6 +14,7 @@ import tomllib
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 import dpaudit
 from dpaudit.core.rounding import down
@@ -109,8 +110,9 @@ def beside_published(folder, settings, redraw):
             axes.plot(*points, marker, color=colour, fillstyle="none", label=label)
         axes.set(xscale="log", yscale="log", title=setting["title"])
         axes.set(xlabel="noise, on the paper's scale", ylabel="epsilon at delta 1e-05")
-        canvas.plain_ticks(axes.xaxis)
-        canvas.plain_ticks(axes.yaxis)
+        for axis in (axes.xaxis, axes.yaxis):
+            canvas.plain_ticks(axis)
+            axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     spare.axis("off")
     spare.legend(*grid[0].get_legend_handles_labels(), loc="center", frameon=False)
     save(figure, folder / "gap.png")
