@@ -226,6 +226,7 @@ BROKEN = {
     ),
 }
 CORRECT = {
+    "a float, or NumPy's": (lambda x: (np.float64 if len(x) % 2 else float)(total(x)), VALUES, {}),
     "a sum": (total, VALUES, {}),
     "a sum within bounds": (lambda x: x.sum() + noise(), VALUES, {"bounds": "0:1"}),
     "an exception outside the bounds": (refuses_outliers, VALUES, {"bounds": (0, 1)}),

@@ -122,8 +122,9 @@ class Features:
         if depth > _DEEPEST or self._parts > _MOST_PARTS:
             return self._pass_over("very many parts")
         groups = _grouped(list(map(type, values)))
+        doubles = {float, np.float64} if float in groups and np.float64 in groups else set()
         for kind, places in groups.items():
-            if len(groups) > 1:
+            if len(groups) > 1 and kind not in doubles:  # Those two are the same number.
                 is_kind = np.isin(np.arange(len(rows)), places)
                 self._add(f"type({name}).__name__ == {kind.__name__!r}", rows, is_kind, True)
             some = values if len(groups) == 1 else [values[place] for place in places]
