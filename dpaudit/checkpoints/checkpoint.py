@@ -8,7 +8,6 @@ from dpaudit.checkpoints.scoring import Checkpoint, require_share
 from dpaudit.core.errors import AuditError
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
-from dpaudit.results.provenance import Provenance
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
 
@@ -22,13 +21,16 @@ def conduct(
 ) -> Audit:
     """Read the canaries of the manifest at `path` from the trained model, and judge them."""
     require_share(trained.clip_share)
-    if Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors") or Path(path).is_dir():
-        raise AuditError(
-            f"checkpoint: {path} is no manifest. Name the file that dpaudit.plant wrote, and then "
-            "the weights. If nothing was planted before training, use `dpaudit membership`, or "
-            "`dpaudit check` on the training script."
-        )
-    manifest = Manifest.load(Path(path))
+    try:
+        manifest = Manifest.load(Path(path))
+    except AuditError:
+        if Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors") or Path(path).is_dir():
+            raise AuditError(
+                f"checkpoint: {path} is no manifest. Name the file that dpaudit.plant wrote, and "
+                "then the weights. If nothing was planted before training, use `dpaudit "
+                "membership`, or `dpaudit check` on the training script."
+            ) from None
+        raise
     evidence = kinds.named(manifest.settings["kind"]).evidence(manifest, trained, claimed)
     options = {
         "model": trained.model,
@@ -40,12 +42,6 @@ def conduct(
     command = None  # A list of learning rates has no flag.
     if isinstance(trained.schedule, str | None):
         command = provenance.call("checkpoint", [path, trained.weights], options)
-    hashes = provenance.hashes(trained.weights, trained.model, trained.reference, path)
-    origin = Provenance(
-        "checkpoint",
-        command,
-        provenance.versions("torch"),
-        hashes,
-        weights=provenance.weights(trained.weights),
-    )
+    others = trained.model, trained.reference, path
+    origin = provenance.of_model("checkpoint", command, trained.weights, *others)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)

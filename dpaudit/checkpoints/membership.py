@@ -20,7 +20,6 @@ from dpaudit.readers.examples import read_together
 from dpaudit.readers.texts import read_texts
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
-from dpaudit.results.provenance import Provenance
 from dpaudit.tasks import data
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
@@ -157,14 +156,8 @@ def conduct(
     )
     if attack.trained_on is not None or attack.population is not None:  # They have no flags.
         command = None
-    hashes = provenance.hashes(trained.weights, trained.model, *attack.references, *given)
-    origin = Provenance(
-        "membership",
-        command,
-        provenance.versions("torch"),
-        hashes,
-        weights=provenance.weights(trained.weights),
-    )
+    others = trained.model, *attack.references, *given
+    origin = provenance.of_model("membership", command, trained.weights, *others)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)
 
 

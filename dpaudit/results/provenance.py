@@ -82,10 +82,12 @@ def hashes(*audited: Any) -> dict[str, str]:
     return found
 
 
-def weights(checkpoint: Any) -> dict[str, str]:
-    """The `hashes` of a checkpoint's files, less those that two models may have alike."""
-    found = hashes(checkpoint) if isinstance(checkpoint, str | os.PathLike) else {}
-    return {name: one for name, one in found.items() if not name.endswith(_BESIDE_WEIGHTS)}
+def of_model(kind: str, command: str | None, checkpoint: Any, *others: Any) -> Provenance:
+    """That of a trained model's audit. Its weights leave out files that two models may share."""
+    own = hashes(checkpoint)
+    files = own if isinstance(checkpoint, str | os.PathLike) else {}
+    weights = {name: one for name, one in files.items() if not name.endswith(_BESIDE_WEIGHTS)}
+    return Provenance(kind, command, versions("torch"), own | hashes(*others), weights=weights)
 
 
 def commit(script: Path) -> str | None:

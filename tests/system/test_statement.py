@@ -155,3 +155,17 @@ def test_the_wrong_route_names_the_right_one(call, file, route):
     Path(file).write_text("x = 1")
     with pytest.raises(AuditError, match=route):
         call(file)
+
+
+def test_a_manifest_may_be_named_like_weights_and_a_folder_is_none():
+    import torch
+
+    model, records = torch.nn.Linear(64, 2), [(torch.ones(64), 0)] * 1000
+    claim = {"noise_multiplier": 1.0, "sample_rate": 0.1, "steps": 100}
+    dpaudit.plant(records, "secret.pt", "gauge", model=model, **claim)
+    torch.save(model.state_dict(), "model.pt")
+    result = dpaudit.audit_checkpoint("secret.pt", "model.pt", **claim)
+    assert list(result.weights) == ["model.pt"] and "secret.pt" in result.hashes
+    for wrong in ("model.pt", "."):
+        with pytest.raises(AuditError, match="dpaudit membership"):
+            dpaudit.audit_checkpoint(wrong, "model.pt", **claim)
