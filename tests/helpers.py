@@ -15,7 +15,7 @@ import dpaudit
 from dpaudit import AuditError
 from dpaudit.canaries.gradient import LinearLosses
 from dpaudit.core import randomness
-from dpaudit.core.training import Block, Canary, Schedule
+from dpaudit.core.training import Block, Canary, InsertionSchedule
 from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.samples import sample_of
 from dpaudit.execution.executor import Executor, Failure
@@ -176,7 +176,7 @@ def block(start, shared, steps, canary=None, weights=None, runs=1, seed=0, **oth
         weights=np.zeros((runs, 1, 1)) if weights is None else np.asarray(weights, dtype=float),
         public=rng(1000),
         private=rng(seed),
-        **{"schedule": Schedule(), "stops": [steps]} | others,
+        **{"schedule": InsertionSchedule(), "stops": [steps]} | others,
     )
 
 

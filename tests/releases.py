@@ -33,7 +33,7 @@ def checked(function, data=None, neighbours=None, bounds=None, levels=None, **op
     here = dataclasses.replace(found, executor=LocalPool(pickle.loads(found.executor.payload)))
     entropy = os.urandom
     try:
-        return audit.conduct(function, here, claimed, Policy(), None, False).result
+        return audit.run(function, here, claimed, Policy(), None, False).result
     finally:
         os.urandom = random._urandom = entropy
 

@@ -89,7 +89,7 @@ def check_function(train, paired=False, **options):
     runs = mock.patch("dpaudit.tracing.launcher.server", _forking)
     if not paired:
         runs = mock.patch("dpaudit.tracing.functions.paired", lambda *_: "the test says so")
-    with mock.patch("dpaudit.execution.options.Sandbox", InProcess), runs:
+    with mock.patch("dpaudit.execution.options.IsolatedPool", InProcess), runs:
         return dpaudit.check(train, **{"progress": False} | options)
 
 
@@ -108,7 +108,7 @@ def _forking(script, scratch):
         importlib.import_module(name)
     children = []
     try:
-        yield lambda plan: children.append(server.fork(plan)) or children[-1]
+        yield lambda spec: children.append(server.fork(spec)) or children[-1]
     finally:
         for child in children:
             os.waitpid(child, 0)

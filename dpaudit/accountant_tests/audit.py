@@ -19,7 +19,7 @@ from dpaudit.recipes.experiment import Experiment
 from dpaudit.results import folder as folders
 from dpaudit.results import provenance
 from dpaudit.results.audit import Audit
-from dpaudit.results.schema import Answer, Search
+from dpaudit.results.schema import AccountantTest, Answer
 from dpaudit.results.store import Place, Store
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
@@ -28,9 +28,9 @@ from dpaudit.verdicts.judge import decide
 _THREAT_MODELS = ("transcript", "final-model")
 
 
-def conduct(
+def run(
     accountant: str | Callable[..., float],
-    recipe: loading.Source,
+    recipe: loading.RecipeSource,
     settings: Mapping[str, Any] | None,
     *,
     threat_model: str | None,
@@ -79,7 +79,7 @@ def conduct(
     options: dict[str, Any] = {key: [*values] for key, values in axes.items() if values}
     options |= {"set": provenance.overrides(settings or {}), "threat_model": threat_model}
     options |= {"false_alarm": false_alarm, "timeout": timeout}
-    result = Search(
+    result = AccountantTest(
         kind="test-accountant",
         verdict=ruling.verdict,
         cause=ruling.cause,

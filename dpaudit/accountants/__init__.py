@@ -132,7 +132,7 @@ def account(event: Event, delta: float) -> Accounting:
 
 
 def with_certificate(
-    found: Accounting, event: certified.Sampled, delta: float, effort: float
+    found: Accounting, event: certified.Certifiable, delta: float, effort: float
 ) -> Accounting:
     """`found`, and `certified_monte_carlo` for `event`, which may be a longer run of the same."""
     try:

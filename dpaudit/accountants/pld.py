@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.core.errors import Refusal
-from dpaudit.core.events import GaussianEvent, Schedule, sensitivity
+from dpaudit.core.events import GaussianEvent, NoiseSchedule, sensitivity
 from dpaudit.core.profiles import GaussianProfile, Profile, bisect
 
 _SMALLEST_DELTA = 1e-12
@@ -81,7 +81,7 @@ def account(event: GaussianEvent, delta: float, coarse: bool = False) -> Profile
     return composed((event,), coarse)
 
 
-def composed(schedule: Schedule, coarse: bool = False) -> PldProfile:
+def composed(schedule: NoiseSchedule, coarse: bool = False) -> PldProfile:
     """The profile of stretches of steps that differ in noise or rate."""
     events = [
         event if event.sample_rate < 1 else GaussianEvent(1 / event.unamplified_mu, 1)

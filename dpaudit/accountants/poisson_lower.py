@@ -14,7 +14,7 @@ import numpy as np
 from scipy import fft, signal, special
 
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import GaussianEvent, Schedule
+from dpaudit.core.events import GaussianEvent, NoiseSchedule
 
 LEAST_NOISE = 0.05
 _CELLS, _LONGEST = 1 << 14, 1 << 21
@@ -37,7 +37,7 @@ class Tails:
         return float(np.max(np.log(excess[excess > 0]) - self.log_q[excess > 0], initial=0.0))
 
 
-def tails(schedule: Schedule, delta: float) -> list[Tails]:
+def tails(schedule: NoiseSchedule, delta: float) -> list[Tails]:
     """Both directions, each sharpest near `delta`."""
     if all(event.sample_rate == 1 or event.steps == 0 for event in schedule):
         mu = math.hypot(*(event.unamplified_mu for event in schedule))

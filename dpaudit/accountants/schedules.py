@@ -11,13 +11,13 @@ import numpy as np
 from dpaudit import accountants
 from dpaudit.accountants import Accounting, pld, poisson_lower
 from dpaudit.core.errors import Refusal
-from dpaudit.core.events import GaussianEvent, Schedule
+from dpaudit.core.events import GaussianEvent, NoiseSchedule
 from dpaudit.core.profiles import GaussianProfile, Profile
 
 _MOST_STRETCHES, _MOST_FINE_STRETCHES = 24, 300
 
 
-def merged(stretches: Iterable[tuple[float, float, int]]) -> Schedule:
+def merged(stretches: Iterable[tuple[float, float, int]]) -> NoiseSchedule:
     """The schedule of (noise multiplier, rate, steps). Their order does not matter to privacy."""
     steps: dict[tuple[float, float], int] = collections.defaultdict(int)
     for noise, rate, count in stretches:
@@ -25,7 +25,9 @@ def merged(stretches: Iterable[tuple[float, float, int]]) -> Schedule:
     return tuple(GaussianEvent(s, n, q) for (q, s), n in sorted(steps.items()) if n and q)
 
 
-def coarsened(schedule: Schedule, more_private: bool, most: int = _MOST_STRETCHES) -> Schedule:
+def coarsened(
+    schedule: NoiseSchedule, more_private: bool, most: int = _MOST_STRETCHES
+) -> NoiseSchedule:
     """Few stretches, each like the most or the least private of those that it replaces."""
     pick_noise, pick_rate = (max, min) if more_private else (min, max)
     groups = np.array_split(np.array(schedule), min(len(schedule), most))
@@ -40,7 +42,7 @@ def coarsened(schedule: Schedule, more_private: bool, most: int = _MOST_STRETCHE
 
 
 @functools.lru_cache(maxsize=16)
-def account(schedule: Schedule, delta: float) -> Accounting:
+def account(schedule: NoiseSchedule, delta: float) -> Accounting:
     """The upper bounds."""
     if len(schedule) == 1:
         return accountants.account(schedule[0], delta)
@@ -50,7 +52,7 @@ def account(schedule: Schedule, delta: float) -> Accounting:
     return unamplified(math.hypot(*(event.unamplified_mu for event in schedule)), delta)
 
 
-def fine_epsilon(schedule: Schedule, delta: float) -> float:
+def fine_epsilon(schedule: NoiseSchedule, delta: float) -> float:
     """An upper bound that takes longer than `account`'s, and is tighter for a long schedule."""
     if len(schedule) > _MOST_STRETCHES:
         with contextlib.suppress(Refusal):
@@ -68,7 +70,7 @@ def _of(name: str, profile: Profile, delta: float) -> Accounting:
 
 
 @functools.lru_cache(maxsize=64)
-def lower_bound(schedule: Schedule, delta: float) -> float:
+def lower_bound(schedule: NoiseSchedule, delta: float) -> float:
     """A lower bound on epsilon, for an observer of every step and the worst data."""
     if not schedule:
         return 0.0

@@ -18,9 +18,9 @@ from dpaudit.core.training import (
     Attack,
     Block,
     Canary,
+    InsertionSchedule,
     Records,
     Release,
-    Schedule,
     TaskInfo,
     ThreatModel,
 )
@@ -66,7 +66,7 @@ class Setup:
 
     problem: Problem
     mechanism: Mechanism
-    schedule: Schedule
+    schedule: InsertionSchedule
     seed: int
     stops: Sequence[int]
     """The numbers of steps after which the attack will be asked for scores."""
@@ -171,8 +171,8 @@ class Adversary(Settings):
     )
 
     @property
-    def schedule(self) -> Schedule:
-        return Schedule(self.period, self.insertions)
+    def schedule(self) -> InsertionSchedule:
+        return InsertionSchedule(self.period, self.insertions)
 
     @property
     def parameters(self) -> int:

@@ -10,7 +10,7 @@ from dpaudit.reports.display import Account, Accounts, present_accounts
 
 @global_state_kept()
 def account(
-    recipe: loading.Source = None,
+    recipe: loading.RecipeSource = None,
     settings: Mapping[str, Any] | None = None,
     *,
     noise_multiplier: float | None = None,

@@ -157,7 +157,7 @@ def check(
         code = train if callable(train) else str(train)
         others = for_search | shared | {"show_data": show_data}
         target = searched.of(code, data, neighbours, bounds, form, claimed, execution, **others)
-        return present(audit.conduct(train, target, claimed, policy, out, progress))
+        return present(audit.run(train, target, claimed, policy, out, progress))
     searching = (neighbours, bounds or None, show_data or None, *for_search.values())
     if any(one is not None for one in searching) or form != Format():
         raise AuditError(
@@ -168,15 +168,15 @@ def check(
     if train is None or is_function:
         if data is not None:
             raise AuditError("check: --data needs a script, or FILE.py:FUNCTION.")
-        options = crafted.Options.of(**for_function, mechanism=mechanism, **shared)
+        options = crafted.ProbeOptions.of(**for_function, mechanism=mechanism, **shared)
         if not (train is None or callable(train) or arrays):
             refusals.require_watchable(Path(str(train).rpartition(":")[0]))
         target = crafted.of(train, claimed, options, execution, functions.paired)
-        return present(audit.conduct(train, target, claimed, policy, out, progress))
+        return present(audit.run(train, target, claimed, policy, out, progress))
     if any(for_function.values()) or mechanism != "dp-sgd":
         raise AuditError(
             "check: --records, --arrays, --command, --schedule and --mechanism are for a function, "
             "as in FILE.py:train."
         )
-    asked = parse(script.Options, dict(flatten(for_script | shared | {"data": data})))
-    return present(script.conduct(str(train), arguments, claimed, asked, policy, out, execution))
+    asked = parse(script.ScriptOptions, dict(flatten(for_script | shared | {"data": data})))
+    return present(script.run(str(train), arguments, claimed, asked, policy, out, execution))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dpaudit.checkpoints.checkpoint import conduct
+from dpaudit.checkpoints.checkpoint import audit
 from dpaudit.checkpoints.scoring import Checkpoint
 from dpaudit.core.randomness import global_state_kept
 from dpaudit.reports.display import Result, present
@@ -71,4 +71,4 @@ def audit_checkpoint(
         false_alarm=false_alarm,
     )
     trained = Checkpoint(checkpoint, model, reference, clip_share, schedule)
-    return present(conduct(manifest, trained, claimed, Policy.of(False, (), require), out))
+    return present(audit(manifest, trained, claimed, Policy.of(False, (), require), out))

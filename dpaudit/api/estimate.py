@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dpaudit.readers.scores import Reading
+from dpaudit.readers.scores import ScoreOptions
 from dpaudit.reports.display import Result, present
 from dpaudit.results.store import Place
 from dpaudit.scores import audit
-from dpaudit.scores.sources import Source
+from dpaudit.scores.sources import ScoreInputs
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy
 
@@ -85,13 +85,11 @@ def estimate(
         false_alarm=false_alarm,
     )
     sheet = None if sheet is None else str(sheet)
-    reading = Reading(
+    reading = ScoreOptions(
         score_column, member_column, member_label, decimal, header, sheet, in_column, out_column
     )
-    source = Source(members, non_members, file, memberships, reading)
+    source = ScoreInputs(members, non_members, file, memberships, reading)
     one_model = audit.OneRun(one_run, guesses, correct, canaries)
     return present(
-        audit.conduct(
-            source, counts, claimed, Policy.of(False, (), require), direction, one_model, out
-        )
+        audit.run(source, counts, claimed, Policy.of(False, (), require), direction, one_model, out)
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dpaudit.checkpoints.membership import Attack, Tables, conduct
+from dpaudit.checkpoints.membership import MembershipAttack, Tables, audit
 from dpaudit.checkpoints.scoring import Checkpoint
 from dpaudit.core.randomness import global_state_kept
 from dpaudit.readers.columns import Format
@@ -78,10 +78,10 @@ def audit_membership(
         confidence=confidence,
         false_alarm=false_alarm,
     )
-    chosen = Attack(attack, references, trained_on, population)
+    chosen = MembershipAttack(attack, references, trained_on, population)
     trained = Checkpoint(checkpoint, model)
     tables = Tables(label, drop, Format(decimal=decimal, header=header, sheet=sheet))
     policy = Policy.of(False, (), require)
     return present(
-        conduct(trained, members, non_members, chosen, claimed, policy, out, tables, fair_coin)
+        audit(trained, members, non_members, chosen, claimed, policy, out, tables, fair_coin)
     )

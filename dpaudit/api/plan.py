@@ -13,7 +13,7 @@ from dpaudit.tasks.settings import Supplied
 
 @global_state_kept()
 def plan(
-    recipe: loading.Source = None,
+    recipe: loading.RecipeSource = None,
     settings: Mapping[str, Any] | None = None,
     *,
     noise_ratio: float = 0.75,

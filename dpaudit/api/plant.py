@@ -8,7 +8,7 @@ from torch import nn
 from dpaudit.checkpoints import planting
 from dpaudit.checkpoints.base import Request
 from dpaudit.core.randomness import global_state_kept
-from dpaudit.gauge.sizing import Budget
+from dpaudit.gauge.sizing import SizeLimits
 from dpaudit.results.store import Place
 from dpaudit.verdicts.claim import ClaimSettings
 
@@ -78,7 +78,7 @@ def plant(
         delta=delta,
     )
     request = Request(
-        dataset, Budget(count, budget, max_weights), model, classes, plan, head, clip_share
+        dataset, SizeLimits(count, budget, max_weights), model, classes, plan, head, clip_share
     )
     return planting.plant(request, Path(manifest), kind, seed)
 

@@ -15,7 +15,7 @@ from dpaudit.verdicts.judge import Policy
 
 @global_state_kept()
 def run(
-    recipe: loading.Source = None,
+    recipe: loading.RecipeSource = None,
     settings: Mapping[str, Any] | None = None,
     *,
     model: Any = None,

@@ -18,7 +18,7 @@ from dpaudit.results.store import Place
 @global_state_kept()
 def test_accountant(
     accountant: str | Callable[..., float],
-    recipe: loading.Source = None,
+    recipe: loading.RecipeSource = None,
     settings: Mapping[str, Any] | None = None,
     *,
     threat_model: str | None = None,
@@ -60,7 +60,7 @@ def test_accountant(
         "steps": steps,
         "delta": delta,
     }
-    found = audit.conduct(
+    found = audit.run(
         accountant,
         recipe,
         settings,

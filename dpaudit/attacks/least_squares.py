@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dpaudit.core.training import Release, Schedule
+from dpaudit.core.training import InsertionSchedule, Release
 from dpaudit.engine.precision import double
 
 
@@ -19,7 +19,7 @@ class LeastSquares:
 
     start: Tensor
     direction: Tensor
-    schedule: Schedule
+    schedule: InsertionSchedule
     along: float
     """a, the noise's variance along each direction."""
     across: float

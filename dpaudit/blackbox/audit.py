@@ -23,7 +23,7 @@ from dpaudit.verdicts.judge import Policy, judge
 _IF_THEY_REPEAT = "Stored runs are reused only if the code still gives the same results."
 
 
-def conduct(
+def run(
     code: Place | Callable[..., Any] | None,
     target: Target,
     claimed: ClaimSettings,

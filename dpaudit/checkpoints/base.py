@@ -9,7 +9,7 @@ from torch import nn
 
 from dpaudit.checkpoints.manifest import Manifest
 from dpaudit.checkpoints.scoring import Checkpoint
-from dpaudit.gauge.sizing import Budget
+from dpaudit.gauge.sizing import SizeLimits
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 
@@ -22,7 +22,7 @@ class Request:
     """The arguments of `plant`."""
 
     dataset: Any
-    budget: Budget
+    budget: SizeLimits
     model: Any
     classes: int | None
     plan: ClaimSettings

@@ -12,7 +12,7 @@ from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
 
 
-def conduct(
+def audit(
     path: store.Place,
     trained: Checkpoint,
     claimed: ClaimSettings,

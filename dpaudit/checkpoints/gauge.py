@@ -66,7 +66,7 @@ class GaugeKind(Kind):
         embeds = inputs[chosen].dtype != np.uint8
         if _stack(model) == "torch":
             embeds = any(isinstance(one, nn.Embedding | nn.EmbeddingBag) for one in model.modules())
-        mark, canary = marks.draw(inputs[chosen], inputs, rows.Arrays(dataset), embeds, rng)
+        mark, canary = marks.draw(inputs[chosen], inputs, rows.RecordArrays(dataset), embeds, rng)
         share, alarm = request.clip_share or 1.0, request.plan.false_alarm
         size = sizing.for_plan(plan, len(dataset), _trainable(model), request.budget, share, alarm)
         settings = self.settings(request) | {

@@ -45,7 +45,7 @@ _SPLIT = (
 
 
 @dataclass(frozen=True)
-class Attack:
+class MembershipAttack:
     """An attack by name, with the reference models and records that calibrate it."""
 
     name: str
@@ -116,11 +116,11 @@ class Tables:
         return found | {"decimal": form.decimal} | header
 
 
-def conduct(
+def audit(
     trained: Checkpoint,
     members: Any,
     non_members: Any,
-    attack: Attack,
+    attack: MembershipAttack,
     claimed: ClaimSettings,
     policy: Policy,
     out: store.Place | None,
@@ -169,7 +169,11 @@ def _member(sizes: Sequence[int], fair_coin: bool) -> np.ndarray:
 
 
 def _of_examples(
-    trained: Checkpoint, attack: Attack, tables: Tables, parts: Sequence[Any], fair_coin: bool
+    trained: Checkpoint,
+    attack: MembershipAttack,
+    tables: Tables,
+    parts: Sequence[Any],
+    fair_coin: bool,
 ) -> Margins:
     sets = tables.read(parts)
     _member(sizes := [*map(len, sets)], fair_coin)
@@ -187,7 +191,11 @@ def _of_examples(
 
 
 def _of_texts(
-    trained: Checkpoint, attack: Attack, tables: Tables, parts: Sequence[Any], fair_coin: bool
+    trained: Checkpoint,
+    attack: MembershipAttack,
+    tables: Tables,
+    parts: Sequence[Any],
+    fair_coin: bool,
 ) -> Margins:
     files = [Path(one) for one in parts if isinstance(one, str | os.PathLike)]
     read = {path: read_texts(path, tables.drop) for path in files}

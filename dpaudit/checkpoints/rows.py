@@ -146,7 +146,7 @@ def arrays_of(row: Any) -> list[np.ndarray]:
     return [as_array(value) for value in _fields(row).values() if _is_numbers(value)]
 
 
-class Arrays(Sequence[list[np.ndarray]]):
+class RecordArrays(Sequence[list[np.ndarray]]):
     """The arrays of each record of a data set, read on demand."""
 
     def __init__(self, dataset: Any) -> None:

@@ -12,7 +12,7 @@ from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.readers import checkpoints
 
-Score = Callable[[nn.Module], np.ndarray]
+Scorer = Callable[[nn.Module], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Checkpoint:
     schedule: str | Sequence[float] | None = None
     """The declared learning rates, by name or step by step."""
 
-    def gain(self, score: Score) -> np.ndarray:
+    def gain(self, score: Scorer) -> np.ndarray:
         """[records]: the scores under the trained weights, less those under the reference."""
         if self.reference is None:
             return scores_under(self.model, [self.weights], score)[0]
@@ -40,7 +40,7 @@ def require_share(clip_share: float | None) -> None:
         raise AuditError(f"clip_share: should be above 0 and at most 1 (got {clip_share}).")
 
 
-def scores_under(model: Any, sources: Sequence[Any], score: Score) -> np.ndarray:
+def scores_under(model: Any, sources: Sequence[Any], score: Scorer) -> np.ndarray:
     """[sources, records]: the scores under each module or checkpoint, loaded into `model`."""
     if isinstance(model, str):
         model = plugins.load(model, "model")

@@ -10,7 +10,7 @@ from dpaudit.cli.output import finish
 
 
 def account(
-    recipe: options.Recipe = None,
+    recipe: options.RecipeArgument = None,
     overrides: options.Overrides = None,
     noise_multiplier: options.NoiseMultiplier = None,
     sample_rate: options.SampleRate = None,

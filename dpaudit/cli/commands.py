@@ -20,7 +20,7 @@ app = typer.Typer(
 )
 
 
-class Format(enum.StrEnum):
+class StatementFormat(enum.StrEnum):
     html, markdown, junit, opendp = "html", "markdown", "junit", "opendp"
 
 
@@ -44,7 +44,7 @@ def _root(
 
 @app.command()
 def run(
-    recipe: options.Recipe = None,
+    recipe: options.RecipeArgument = None,
     overrides: options.Overrides = None,
     out: options.Out = None,
     workers: options.Workers = None,
@@ -72,7 +72,7 @@ def run(
 
 @app.command()
 def plan(
-    recipe: options.Recipe = None,
+    recipe: options.RecipeArgument = None,
     overrides: options.Overrides = None,
     noise_ratio: Annotated[float, Option(help="The share of the claimed noise to expose.")] = 0.75,
     trial: Annotated[bool, Option(help="Train for a few seconds to estimate the time.")] = True,
@@ -101,7 +101,7 @@ def init(name: Annotated[str, Argument(help="A mechanism or an adversary.")] = "
 def report(
     audits: Annotated[list[Path], Argument(metavar="DIR...", help="Folders of stored audits.")],
     form: Annotated[
-        Format | None,
+        StatementFormat | None,
         Option("--format", help="Of a statement. All but html go to standard output."),
     ] = None,
     declare: Annotated[
@@ -118,7 +118,7 @@ def report(
     if not (form or declare or require or (are_of_one_model(audits) and not as_json)):
         finish(dpaudit.report, as_json, *audits, out=out)
     given: dict[str, Any] = {"declare": declare, "require": require or ()}
-    if form in (None, Format.html):
+    if form in (None, StatementFormat.html):
         finish(dpaudit.statement, as_json, *audits, out=out or DEFAULT_PARENT / "report", **given)
     if as_json:
         raise dpaudit.AuditError("--json: give either this or --format, not both.")

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-Recipe = Annotated[Path | None, Argument(help="A TOML recipe. Without one, the built-in default.")]
+RecipeArgument = Annotated[
+    Path | None, Argument(help="A TOML recipe. Without one, the built-in default.")
+]
 Overrides = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Override a key, such as mechanism.steps=100."),
@@ -41,8 +43,8 @@ FalseAlarm = Annotated[float, Option(help="The chance of calling a true claim vi
 Model = Annotated[str | None, Option(metavar="FILE.py:FACTORY", help="Makes the architecture.")]
 Decimal = Annotated[str | None, Option(help="The decimal mark, '.' or ','.")]
 Header = Annotated[bool | None, Option(help="Whether the first row is names.")]
-Sheet = Annotated[str | None, Option(help="A workbook's sheet: its name or number.")]
-Schedule = Annotated[
+SheetOption = Annotated[str | None, Option(help="A workbook's sheet: its name or number.")]
+ScheduleOption = Annotated[
     str | None,
     Option(help="The learning rate's, if the steps are unseen: constant, linear or cosine."),
 ]

@@ -72,12 +72,12 @@ def check(
     ] = False,
     header: options.Header = None,
     decimal: options.Decimal = None,
-    sheet: options.Sheet = None,
+    sheet: options.SheetOption = None,
     unit: Annotated[
         str | None,
         Option(metavar="COLUMN", help="Each row's user in --data. The claim is then about users."),
     ] = None,
-    schedule: options.Schedule = None,
+    schedule: options.ScheduleOption = None,
     processes: Annotated[
         int | None, Option(help="Start a script in this many processes, as torchrun would.")
     ] = None,
@@ -156,7 +156,7 @@ def checkpoint(
     clip_share: Annotated[
         float | None, Option(help="With per-layer clipping: the gauge's bound over the clip norm.")
     ] = None,
-    schedule: options.Schedule = None,
+    schedule: options.ScheduleOption = None,
     epsilon: options.ClaimedEpsilon = None,
     noise_multiplier: options.NoiseMultiplier = None,
     sample_rate: options.SampleRate = None,
@@ -200,7 +200,7 @@ def membership(
     ] = False,
     label: Annotated[str | None, Option(help="A table's column of class indices.")] = None,
     drop: Annotated[list[str] | None, Option(help="A column to leave out. Repeat it.")] = None,
-    sheet: options.Sheet = None,
+    sheet: options.SheetOption = None,
     header: options.Header = None,
     decimal: options.Decimal = None,
     attack: Annotated[str, Option(help="loss, lira or rmia.")] = "loss",

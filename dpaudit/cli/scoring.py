@@ -43,7 +43,7 @@ def estimate(
     member_label: Annotated[str | None, Option(help="The value in it that means a member.")] = None,
     decimal: options.Decimal = None,
     header: options.Header = None,
-    sheet: options.Sheet = None,
+    sheet: options.SheetOption = None,
     in_column: Annotated[
         str | None, Option(help="The members' scores, if each world is a column.")
     ] = None,

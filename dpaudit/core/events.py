@@ -88,7 +88,7 @@ class UnitEvent(Event):
         return self.each.described() | {"records_per_unit": self.records}
 
 
-Schedule = tuple[GaussianEvent, ...]
+NoiseSchedule = tuple[GaussianEvent, ...]
 """One run of Poisson DP-SGD, as stretches of steps that each have one noise and one rate."""
 
 

@@ -88,7 +88,7 @@ class Copies:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class InsertionSchedule:
     """The canary's steps under fixed batches: every `period`-th, at most `limit` times."""
 
     period: int = 1
@@ -120,7 +120,7 @@ class TaskInfo(Protocol):
         """P, the number of parameters."""
 
     @property
-    def schedule(self) -> Schedule: ...
+    def schedule(self) -> InsertionSchedule: ...
 
     @property
     def threat_model(self) -> ThreatModel: ...
@@ -161,7 +161,7 @@ class Block:
     weights: np.ndarray
     """[R, slots, versions]: the weight of each of the canary's records in each run. Each slot is
     sampled as one record of the data set, and its versions are what the worlds put there."""
-    schedule: Schedule
+    schedule: InsertionSchedule
     stops: Sequence[int]
     """The numbers of steps after which to release the models, ascending."""
     public: np.random.Generator

@@ -56,7 +56,11 @@ def unchecked(module: nn.Module, inputs: Tensor) -> Network | None:
 
 def _graph(module: nn.Module, inputs: Tensor) -> Graph | None:
     graph = record(module, inputs) if inputs.dtype == torch.float32 else None
-    return graph if graph and program.Plan(graph, 0, "sum").frame_bytes <= _LARGEST_FRAME else None
+    return (
+        graph
+        if graph and program.FrameLayout(graph, 0, "sum").frame_bytes <= _LARGEST_FRAME
+        else None
+    )
 
 
 def _native(general: Network, reference: Reference, inputs: Tensor, targets: Tensor) -> Network:

@@ -164,7 +164,7 @@ class Layered:
 
         def one(others: dict[str, Tensor], record: Tensor, token: Tensor) -> Tensor:
             def apply(
-                key: str | Tensor, layer: layers.Layer, values: Tensor, bias: Tensor | None
+                key: str | Tensor, layer: layers.LayerRule, values: Tensor, bias: Tensor | None
             ) -> Tensor:
                 def stacked(*whole: Tensor | None) -> Tensor:
                     weight = named[key] if isinstance(key, str) else key[None]

@@ -32,7 +32,7 @@ class Use:
     """From [R, G, rows, columns] to the weight's shape."""
 
 
-Layer = Callable[..., tuple[Tensor, Use | None]]
+LayerRule = Callable[..., tuple[Tensor, Use | None]]
 
 
 def _use(output: Tensor, *others: Any) -> Use | None:

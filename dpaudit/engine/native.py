@@ -64,10 +64,10 @@ class Native:
         arrays = _arrays(parameters, inputs, targets)
         step.add(*arrays, clipping.weights, clipping.norm, total.numpy())
 
-    def _each(self, product: program.Product, *tensors: Tensor) -> Tensor:
+    def _each(self, product: program.ProgramOutput, *tensors: Tensor) -> Tensor:
         return torch.from_numpy(self._program(product).each(*_arrays(*tensors)))
 
-    def _program(self, product: program.Product) -> program.Program:
+    def _program(self, product: program.ProgramOutput) -> program.Program:
         return program.compiled(self.graph, self.layout.size, product)
 
     def _suits(self, parameters: Tensor, inputs: Tensor, targets: Tensor | None = None) -> bool:

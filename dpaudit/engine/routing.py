@@ -34,7 +34,7 @@ _attention = types.FunctionType(
 )
 
 
-Apply = Callable[[str | Tensor, layers.Layer, Tensor, Tensor | None], Tensor]
+Apply = Callable[[str | Tensor, layers.LayerRule, Tensor, Tensor | None], Tensor]
 """From a weight's name, or a frozen weight itself, its layer, values and bias, to the output."""
 
 
@@ -86,7 +86,7 @@ class Router(TorchFunctionMode):
         return (self.names[id(tensor)] for tensor in _tensors(values) if id(tensor) in self.names)
 
     def _product(
-        self, layer: layers.Layer, plain: Callable[[], Tensor], values: Tensor, weight: Tensor
+        self, layer: layers.LayerRule, plain: Callable[[], Tensor], values: Tensor, weight: Tensor
     ) -> Tensor:
         self.unknown.update(self._named(values))
         if id(weight) not in self.names:
@@ -96,7 +96,7 @@ class Router(TorchFunctionMode):
 
     def _affine(
         self,
-        layer: layers.Layer,
+        layer: layers.LayerRule,
         plain: Callable[[], Tensor],
         values: Tensor,
         weight: Tensor,

@@ -26,7 +26,7 @@ import cloudpickle
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution.executor import Executor, Failure, Prepare
-from dpaudit.execution.processes import Sandbox
+from dpaudit.execution.processes import IsolatedPool
 from dpaudit.execution.worker import ONE_THREAD, pickled
 
 try:
@@ -150,8 +150,8 @@ class _Plugin(distributed.WorkerPlugin):
         self.payload, self.folder, self.version = payload, folder, version
 
     def setup(self, worker: Any) -> None:
-        self.idle: queue.SimpleQueue[tuple[Sandbox, int]] = queue.SimpleQueue()
-        self.sandboxes: list[Sandbox] = []
+        self.idle: queue.SimpleQueue[tuple[IsolatedPool, int]] = queue.SimpleQueue()
+        self.sandboxes: list[IsolatedPool] = []
         self.timer: threading.Timer | None = None
         multiprocessing.current_process().daemon = False  # Or it may not start processes.
 
@@ -166,7 +166,7 @@ class _Plugin(distributed.WorkerPlugin):
             sandbox, last = self.idle.get_nowait()
         except queue.Empty:
             prepare = functools.partial(_prepared, self.payload, self.folder)
-            sandbox, last = Sandbox(prepare, 1, timeout, ONE_THREAD), generation
+            sandbox, last = IsolatedPool(prepare, 1, timeout, ONE_THREAD), generation
             self.sandboxes.append(sandbox)
         try:
             if last != generation:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution.executor import Executor, Prepare
-from dpaudit.execution.processes import LocalPool, Sandbox, Standby, fitting
+from dpaudit.execution.processes import IsolatedPool, LocalPool, WarmWorkers, fitting
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Execution:
     progress: bool = True
     device: str = "cpu"
     scheduler: str | None = None
-    standby: Standby | None = None
+    warm: WarmWorkers | None = None
     """The local workers, if they are to serve several executors."""
 
     def __post_init__(self) -> None:
@@ -28,13 +28,13 @@ class Execution:
         if self.scheduler is not None:
             return _cluster(self.scheduler, prepare, math.inf)
         size = self.workers if self.device == "cpu" else 1
-        return LocalPool(prepare, size, bytes_each, self.standby)
+        return LocalPool(prepare, size, bytes_each, self.warm)
 
     def for_user_code(self, prepare: Prepare, default_workers: int, timeout: float) -> Executor:
         """An executor that survives a call which crashes, or takes over `timeout` seconds."""
         if self.scheduler is not None:
             return _cluster(self.scheduler, prepare, timeout)
-        return Sandbox(prepare, self.workers or fitting(default_workers), timeout)
+        return IsolatedPool(prepare, self.workers or fitting(default_workers), timeout)
 
 
 def _cluster(address: str, prepare: Prepare, timeout: float) -> Executor:

@@ -18,7 +18,7 @@ _WORKER_BYTES = 400 << 20  # An interpreter with torch loaded.
 _WORTH_WORKERS = 4.0  # Seconds of work below which starting processes gains nothing.
 _START_SECONDS = 300  # Importing torch and the user's file is not part of a call's time.
 # Loky replaces a worker that grows after its first task, and these get torch and data after theirs.
-_ON_STANDBY = ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
+_KEPT_WARM = ONE_THREAD | {"LOKY_MAX_MEMORY_LEAK_SIZE": "4e9"}
 _WORKER_DIED = (
     "A worker process died, perhaps for lack of memory. Finished work is kept: run the same "
     "command again, with fewer --workers."
@@ -30,7 +30,7 @@ def fitting(wanted: int, bytes_each: int = 0) -> int:
     return max(1, min(wanted, memory.available() // (_WORKER_BYTES + bytes_each)))
 
 
-class Standby:
+class WarmWorkers:
     """Workers that outlast the pools that use them. Each starts once, and can start early."""
 
     def __init__(self) -> None:
@@ -42,7 +42,7 @@ class Standby:
             worker.preload(module)
 
     def first(self, count: int) -> list[Worker]:
-        self.workers += [Worker(b"", _ON_STANDBY) for _ in range(count - len(self.workers))]
+        self.workers += [Worker(b"", _KEPT_WARM) for _ in range(count - len(self.workers))]
         return self.workers[:count]
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class LocalPool(Executor):
     """This process and `size - 1` workers, for trusted code. Calls have no time limit.
 
     With no `size`, it times the first call and starts as many workers as pay off, given that each
-    call needs `bytes_each` of memory. Workers from `standby` go on running after the pool's end.
+    call needs `bytes_each` of memory. Workers from `warm` go on running after the pool's end.
     """
 
     def __init__(
@@ -62,10 +62,10 @@ class LocalPool(Executor):
         prepare: Prepare,
         size: int | None = 1,
         bytes_each: int = 0,
-        standby: Standby | None = None,
+        warm: WarmWorkers | None = None,
     ) -> None:
         self.prepare, self.size, self.bytes_each = prepare, size, bytes_each
-        self.standby, self.borrows = standby or Standby(), standby is not None
+        self.warm, self.borrows = warm or WarmWorkers(), warm is not None
         self.workers: list[Worker] = []
 
     @functools.cached_property
@@ -74,14 +74,14 @@ class LocalPool(Executor):
 
     def restart(self) -> None:
         self.workers.clear()
-        self.standby.close()
+        self.warm.close()
 
     def __exit__(self, *error: object) -> None:
         if not self.borrows or any(error):
             self.restart()
 
     def map(self, calls: Iterable[Any], timeout: float | None = None) -> Iterator[tuple[Any, Any]]:
-        waiting, started = collections.deque(calls), 1 + len(self.standby.workers)
+        waiting, started = collections.deque(calls), 1 + len(self.warm.workers)
         if self.size is None and waiting and started < loky.cpu_count():
             began, first = time.monotonic(), waiting.popleft()
             yield first, self.serve(first)
@@ -91,7 +91,7 @@ class LocalPool(Executor):
         try:
             if wanted > len(self.workers):
                 payload = pickled(self.prepare)
-                for worker in self.standby.first(wanted)[len(self.workers) :]:
+                for worker in self.warm.first(wanted)[len(self.workers) :]:
                     worker.assign(payload)
                     self.workers.append(worker)
             yield from self._share(waiting)
@@ -122,7 +122,7 @@ class LocalPool(Executor):
                 yield running.pop(future)[1], future.result()
 
 
-class Sandbox(Executor):
+class IsolatedPool(Executor):
     """`size` workers in which the user's code can hang or crash without harm.
 
     `environment` holds further variables for them.

@@ -8,7 +8,7 @@ from dpaudit.estimators import auc
 from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.samples import sample_of
 from dpaudit.execution.resume import Arrays
-from dpaudit.game import obscurity
+from dpaudit.game import weak_attacks
 from dpaudit.game.blocks import Job
 from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.mechanisms.zeroth_order import ZerothOrder
@@ -98,14 +98,14 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
     ]
     if recipe.general.anytime:
         assumptions.append(_ANYTIME.format(models=len(first), weight=weight))
-    why_little = _obscurity(experiment, job, tests[-1])
+    why_weak = _why_weak(experiment, job, tests[-1])
     return Evidence(
         tests[-1:],
         experiment.threat_model,
         recipe.mechanism.adjacency,
         assumptions,
         unit=recipe.mechanism.event(experiment).unit,
-        warnings=[*_warnings(job, len(first), recipe.general.models), *why_little],
+        warnings=[*_warnings(job, len(first), recipe.general.models), *why_weak],
         read=[] if experiment.task.synthetic else experiment.task.split.private.read,
         findings=_findings(runs),
         premises=(premises := experiment.premises()),
@@ -116,7 +116,7 @@ def evidence(experiment: Experiment, job: Job, runs: Arrays, weight: float) -> E
         },
         tested=("noise",),
         if_too_small=_TOO_SMALL,
-        if_too_weak=" ".join(why_little) or _TOO_WEAK,
+        if_too_weak=" ".join(why_weak) or _TOO_WEAK,
         upper=Upper.like(trajectory[-1]),
         accounting=experiment.accounting(),
         gaussian_condition=NOT_GAUSSIAN if job.strategy.not_gaussian else GAUSSIAN_CONDITION,
@@ -132,7 +132,7 @@ def _stop(experiment: Experiment, steps: int, test: AttackTest) -> Stop:
     return Stop(steps=steps, **dict(lower), **dict(upper), epsilon_attainable=attainable)
 
 
-def _obscurity(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:
+def _why_weak(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:
     """The reason why an attack on zeroth-order training found little, if it did."""
     if not isinstance(job.mechanism, ZerothOrder):
         return []
@@ -141,7 +141,7 @@ def _obscurity(experiment: Experiment, job: Job, test: AttackTest) -> list[str]:
     if measured >= _LITTLE * allowed:
         return []
     name = experiment.recipe.adversary.name
-    return [obscurity.explanation(job, job.mechanism, measured / allowed, name)]
+    return [weak_attacks.explanation(job, job.mechanism, measured / allowed, name)]
 
 
 def _warnings(job: Job, models: int, allowed: int) -> list[str]:

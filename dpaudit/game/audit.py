@@ -44,7 +44,7 @@ class _Place:
         return self.out or folders.default_for(name, {**identity, **variant})
 
 
-def conduct(
+def run(
     grid: loading.Grid,
     supplied: Supplied,
     out: Place | None,

@@ -16,7 +16,7 @@ from dpaudit.adversaries.steep import gradient_sums
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import sensitivity
-from dpaudit.core.training import Release, Schedule, ThreatModel
+from dpaudit.core.training import InsertionSchedule, Release, ThreatModel
 from dpaudit.engine import gaussian_noise, precision
 from dpaudit.engine.network import NetworkRecords
 from dpaudit.engine.seeding import seeded
@@ -57,7 +57,7 @@ class Job:
     seed: int
     models: int
     mechanism: Mechanism
-    schedule: Schedule
+    schedule: InsertionSchedule
     threat_model: ThreatModel
     stops: list[int]
     problem: Problem

@@ -35,7 +35,7 @@ def moved(job: Job, device: str) -> Job:
     return replace(job, problem=move(job.problem), mechanism=move(job.mechanism), strategy=strategy)
 
 
-class Trainer:
+class BlockTrainer:
     """Trains a job's blocks on `device`, each in as few parts as its memory allows.
 
     A stored block always has the job's `block_size`. So whatever the memory, now or when the audit

@@ -24,7 +24,7 @@ from dpaudit.tasks.settings import Supplied
 
 
 def size(
-    recipe: loading.Source,
+    recipe: loading.RecipeSource,
     settings: Mapping[str, Any] | None,
     supplied: Supplied,
     noise_ratio: float,

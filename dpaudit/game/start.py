@@ -10,7 +10,7 @@ import loky
 
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.execution.options import Execution
-from dpaudit.execution.processes import Standby, fitting
+from dpaudit.execution.processes import WarmWorkers, fitting
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
 from dpaudit.results.audit import Audit
@@ -22,7 +22,7 @@ _STEPS_EACH = 100_000  # Of all models. At least about a second of training for 
 
 
 def play(
-    recipe: loading.Source,
+    recipe: loading.RecipeSource,
     settings: Mapping[str, Any] | None,
     supplied: Supplied,
     out: Place | None,
@@ -31,13 +31,13 @@ def play(
 ) -> Audit:
     """Run or resume the audits that a recipe describes."""
     grid = loading.load(recipe, {**(settings or {}), **supplied.markers}, supplied.mechanism)
-    with contextlib.closing(Standby()) as standby:
-        standby.preload(_early_workers(grid, execution), "dpaudit.game.training")
+    with contextlib.closing(WarmWorkers()) as warm:
+        warm.preload(_early_workers(grid, execution), "dpaudit.game.training")
         from dpaudit.execution import devices
         from dpaudit.game import audit
 
         with devices.cpu_by_default():
-            return audit.conduct(grid, supplied, out, replace(execution, standby=standby), policy)
+            return audit.run(grid, supplied, out, replace(execution, warm=warm), policy)
 
 
 def _early_workers(grid: loading.Grid, execution: Execution) -> int:

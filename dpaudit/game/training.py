@@ -116,7 +116,7 @@ def block_size(job: Job, execution: Execution) -> int:
 
 
 def _server(job: Job, device: str) -> Callable[[BlockCall], Arrays]:
-    trainer, sample = placement.Trainer(job, device), functools.cache(job.sample)
+    trainer, sample = placement.BlockTrainer(job, device), functools.cache(job.sample)
 
     def serve(call: BlockCall) -> Arrays:
         if call.again:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import optimize, special
 
-from dpaudit.core.events import Schedule
+from dpaudit.core.events import NoiseSchedule
 from dpaudit.estimators import sums
 from dpaudit.estimators.claims import MARGIN
 from dpaudit.estimators.sums import Law
@@ -34,19 +34,19 @@ class Gauge:
     def total(self) -> int:
         return self.runs * self.weights
 
-    def shift(self, schedule: Schedule) -> float:
+    def shift(self, schedule: NoiseSchedule) -> float:
         """How far equal steps move each weight, in deviations of its noise."""
         pushes = self.records * sum(event.sample_rate * event.steps for event in schedule)
         variance = sum(event.noise_multiplier**2 * event.steps for event in schedule)
         return self.share * pushes / math.sqrt(self.weights * variance) if variance else math.inf
 
-    def sampling_error(self, schedule: Schedule) -> float:
+    def sampling_error(self, schedule: NoiseSchedule) -> float:
         """The relative standard deviation of the number of times that its records are used."""
         mean = sum(event.sample_rate * event.steps for event in schedule)
         variance = sum(e.sample_rate * (1 - e.sample_rate) * e.steps for e in schedule)
         return math.sqrt(variance / (self.runs * self.records)) / mean
 
-    def p_value(self, winnings: float, schedule: Schedule) -> float:
+    def p_value(self, winnings: float, schedule: NoiseSchedule) -> float:
         """The p-value of the claim `schedule`, if fair bets on the signs won this many nats."""
         if winnings <= 0 or not all(event.noise_multiplier > 0 for event in schedule):
             return 1.0
@@ -54,18 +54,18 @@ class Gauge:
         chances = special.ndtr(self.share * np.sqrt(law.values) + special.ndtri_exp(-winnings))
         return min(1.0, float(law.masses @ chances) + law.lost)
 
-    def allowed(self, schedule: Schedule, significance: float) -> float:
+    def allowed(self, schedule: NoiseSchedule, significance: float) -> float:
         """The winnings that refute `schedule`."""
         most = self.total * math.log(2)
         if self.p_value(most, schedule) > significance:
             return math.inf
         return optimize.brentq(lambda won: self.p_value(won, schedule) - significance, 0, most)
 
-    def detectable_shift(self, schedule: Schedule, significance: float) -> float:
+    def detectable_shift(self, schedule: NoiseSchedule, significance: float) -> float:
         """Estimate the least shift that would refute `schedule` with 80% power."""
         return self._shift_to_win(self.allowed(schedule, significance), schedule)
 
-    def rough_noise_ratio(self, schedule: Schedule, significance: float) -> float:
+    def rough_noise_ratio(self, schedule: NoiseSchedule, significance: float) -> float:
         """The share of the noise that it would catch, by a quick normal approximation."""
         mean = variance = 0.0
         for event in schedule:
@@ -76,7 +76,7 @@ class Gauge:
         reach = math.sqrt(mean) - special.ndtri(significance) * math.sqrt(1 + variance / mean / 4)
         return self.shift(schedule) / self._shift_to_win(-special.log_ndtr(-reach), schedule)
 
-    def _shift_to_win(self, winnings: float, schedule: Schedule) -> float:
+    def _shift_to_win(self, winnings: float, schedule: NoiseSchedule) -> float:
         """The bets are learnt as they are placed, which costs a few nats."""
         shifts, means, errors = _winnings()
         each = (winnings + 1.5 * math.log(self.total)) / self.total
@@ -110,7 +110,7 @@ def _binomial(trials: int, chance: float) -> Law:
 
 
 @functools.lru_cache(maxsize=8)
-def _law(records: int, runs: int, schedule: Schedule) -> Law:
+def _law(records: int, runs: int, schedule: NoiseSchedule) -> Law:
     """The law of S, summed over the runs, and rounded up."""
     steps = []
     for event in schedule:

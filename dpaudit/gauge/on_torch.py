@@ -51,7 +51,7 @@ class GaugeModule(nn.Module):
         self.add_module(tag, layer)
         self.direction = torch.tensor(signs / math.sqrt(len(signs)), dtype=dtype)
         self.tag, self.mark, self.input_shape = tag, mark, input_shape
-        self.tally, self.sampler = Tally(signs), opacus.Sampler()
+        self.tally, self.sampler = Tally(signs), opacus.GradSampler()
         self.has_trained = False
         """Whether it was ever called in training mode. From then on, no other call is a step's."""
         self.marked: Tensor | None = None

@@ -22,7 +22,7 @@ def is_hooked(model: nn.Module) -> bool:
     return any(hasattr(module, "autograd_grad_sample_hooks") for module in model.modules())
 
 
-class Sampler:
+class GradSampler:
     """Gives a weight its `grad_sample`, as the hooks would if its layer were called."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.core.events import GaussianEvent, Schedule
+from dpaudit.core.events import GaussianEvent, NoiseSchedule
 from dpaudit.estimators.apparent_noise import ApparentNoise
 from dpaudit.gauge.design import Gauge
 
@@ -52,7 +52,7 @@ class Reading:
         """Whether noise alone could have given this shift."""
         return self.shift * math.sqrt(self.gauge.total) < 4.5
 
-    def expected(self, schedule: Schedule) -> float:
+    def expected(self, schedule: NoiseSchedule) -> float:
         """The shift that `schedule` implies."""
         return self.evenness * self.gauge.shift(schedule)
 
@@ -62,7 +62,7 @@ class Reading:
         shift = 0.0 if self.at_chance or self.is_pruned else self.shift
         return ApparentNoise(unit, shift, functools.partial(self._limits, (event,)))
 
-    def _limits(self, schedule: Schedule, significance: float) -> tuple[float, float]:
+    def _limits(self, schedule: NoiseSchedule, significance: float) -> tuple[float, float]:
         """Normal limits on the shift, combined with the error of the sampling."""
         shift, deviations = self.shift, -float(special.ndtri(significance))
         if math.isinf(shift):

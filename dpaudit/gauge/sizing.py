@@ -20,7 +20,7 @@ _LEAST_SHIFT = 0.2  # Below it, more weights gain under 1%.
 
 
 @dataclass(frozen=True)
-class Budget:
+class SizeLimits:
     """The user's limits, if any."""
 
     count: int | None = None
@@ -57,7 +57,12 @@ def _of(plan: GaussianEvent, count: int, most: int, runs: int, share: float) -> 
 
 
 def for_plan(
-    plan: GaussianEvent, records: int, trainable: int, budget: Budget, share: float, alarm: float
+    plan: GaussianEvent,
+    records: int,
+    trainable: int,
+    budget: SizeLimits,
+    share: float,
+    alarm: float,
 ) -> Gauge:
     """The smallest gauge that meets its aim at the level `alarm`, or the best within the budget.
 

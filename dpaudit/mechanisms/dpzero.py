@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Step:
+class EstimatorInputs:
     """One step's state, as a rule for estimating the gradient sees it."""
 
     block: Block
@@ -71,7 +71,9 @@ class DpZero(Sgd, ZerothOrder, BatchMechanism):
                 entry = self.entry_size(len(block.start))
                 oracle.check_smoothing(self.smoothing, entry, parameters, self.clip)
             parts = list(sampling.members(block, batch, index))
-            step = Step(block, parameters, parts, divisor, self.rate_at(index, self.steps), oracle)
+            step = EstimatorInputs(
+                block, parameters, parts, divisor, self.rate_at(index, self.steps), oracle
+            )
             descend(index, self.estimate(step), 1.0)
             if index + 1 in block.stops:
                 yield oracle.release(parameters, index + 1)
@@ -80,11 +82,11 @@ class DpZero(Sgd, ZerothOrder, BatchMechanism):
         """The size of a typical coordinate of a direction."""
         return 1.0
 
-    def estimate(self, step: Step) -> Tensor:
+    def estimate(self, step: EstimatorInputs) -> Tensor:
         """[R, P]: the private estimate of the gradient."""
         return self.along(step, step.draw(self.directions, len(step.block.start)))
 
-    def along(self, step: Step, directions: Tensor) -> Tensor:
+    def along(self, step: EstimatorInputs, directions: Tensor) -> Tensor:
         """The mean of each of `directions` [R, K, P] times its private slope."""
         deviation = self.deviation(self.directions)
         query = SlopeQuery(

@@ -16,7 +16,15 @@ from pydantic import Field
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event, FederatedEvent
-from dpaudit.core.training import Block, Clipping, Copies, Records, Release, Schedule, TaskInfo
+from dpaudit.core.training import (
+    Block,
+    Clipping,
+    Copies,
+    InsertionSchedule,
+    Records,
+    Release,
+    TaskInfo,
+)
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms.base import Mechanism
 
@@ -64,7 +72,7 @@ class ErrorFeedback(Mechanism):
         return estimate
 
     def event(self, task: TaskInfo) -> Event:
-        if task.schedule != Schedule():
+        if task.schedule != InsertionSchedule():
             raise AuditError(f"adversary.period: under {self.name} every client joins every round.")
         if task.records < self.clients - 1 and not task.identical:
             raise AuditError(f"mechanism.clients: {task.records} records cannot fill that many.")

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Adjacency, Event, ZerothOrderEvent
-from dpaudit.core.training import Block, Release, Schedule, TaskInfo
+from dpaudit.core.training import Block, InsertionSchedule, Release, TaskInfo
 from dpaudit.engine import gaussian_noise
 from dpaudit.mechanisms import sampling
 from dpaudit.mechanisms.base import HIDDEN_STATE
@@ -53,7 +53,7 @@ class NoisyZogd(ZerothOrder):
                 f"mechanism.directions: {self.directions} is more than the model's "
                 f"{task.dimension} parameters."
             )
-        if task.schedule != Schedule():
+        if task.schedule != InsertionSchedule():
             raise AuditError("adversary.period: noisy-zogd uses every record in every step.")
         radius = self.radius or math.inf
         # The canaries take the places of so many records.

@@ -10,7 +10,7 @@ from pydantic import Field
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event
 from dpaudit.core.training import Clipping, TaskInfo
-from dpaudit.mechanisms.dpzero import DpZero, Step
+from dpaudit.mechanisms.dpzero import DpZero, EstimatorInputs
 from dpaudit.mechanisms.oracle import ChoiceQuery
 from dpaudit.mechanisms.samplers import PoissonSampling
 
@@ -79,7 +79,7 @@ class Pazo(DpZero):
             each += width * self.batch_rows(task)
         return super().footprint(task, width) + self._wanted * each
 
-    def estimate(self, step: Step) -> Tensor:
+    def estimate(self, step: EstimatorInputs) -> Tensor:
         import torch
 
         public = self._public_gradients(step)
@@ -107,7 +107,7 @@ class Pazo(DpZero):
             basis = torch.linalg.qr(public.mT).Q.mT
         return self.along(step, step.draw(self.directions, self._wanted) @ basis)
 
-    def _public_gradients(self, step: Step) -> Tensor:
+    def _public_gradients(self, step: EstimatorInputs) -> Tensor:
         """[R, k, P]: the mean gradient of a batch from each of k equal parts of the public data."""
         records = step.block.public_records
         if records is None or len(records) < self._wanted:
@@ -123,7 +123,7 @@ class Pazo(DpZero):
             total /= len(rows)
         return gradients.transpose(0, 1)
 
-    def _select(self, step: Step, query: ChoiceQuery) -> Tensor:
+    def _select(self, step: EstimatorInputs, query: ChoiceQuery) -> Tensor:
         """The public gradient, or a perturbation of the best one, with the lowest private loss."""
 
         def scores(gradients: Tensor) -> Tensor:

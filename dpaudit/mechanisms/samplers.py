@@ -17,7 +17,7 @@ from scipy import special
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import Event
 from dpaudit.core.mixtures import Mixture
-from dpaudit.core.training import Block, Copies, Schedule, TaskInfo
+from dpaudit.core.training import Block, Copies, InsertionSchedule, TaskInfo
 from dpaudit.mechanisms.noise import Noise
 from dpaudit.mechanisms.optimizer import Sgd
 from dpaudit.mechanisms.sampling import Batch, shuffled
@@ -64,7 +64,7 @@ class Sampler(Protocol):
         """What the report says about how the batches are drawn and accounted."""
 
     def _refuse_schedule(self, task: TaskInfo) -> None:
-        if task.schedule != Schedule():
+        if task.schedule != InsertionSchedule():
             raise AuditError(
                 f"adversary.period: with {self.name!r} sampling the sampler decides when the "
                 'canary is used. A schedule needs mechanism.sampling = "fixed".'
@@ -130,7 +130,8 @@ class FixedSampling(_EpochSampling):
 
     def is_full_batch(self, task: TaskInfo) -> bool:
         return (
-            self.expected_batch_size(task.records) == task.records and task.schedule == Schedule()
+            self.expected_batch_size(task.records) == task.records
+            and task.schedule == InsertionSchedule()
         )
 
     def busiest_event(self, noise: Noise, steps: int, task: TaskInfo) -> Event:

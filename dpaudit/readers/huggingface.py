@@ -13,7 +13,7 @@ from torch import nn
 
 from dpaudit.core.errors import AuditError
 from dpaudit.readers import state_dicts
-from dpaudit.readers.state_dicts import State
+from dpaudit.readers.state_dicts import StateDict
 
 # GPT-2's old mask, and the parts of BERT's pre-training that later tasks leave out.
 _UNUSED = re.compile(r"\.masked_bias$|(^|\.)(pooler|cls\.seq_relationship)\.")
@@ -37,7 +37,7 @@ def _holder(model: nn.Module, library: str, name: str) -> Any:
     )
 
 
-def converted(model: Any, state: State) -> State:
+def converted(model: Any, state: StateDict) -> StateDict:
     """`state` as `from_pretrained` would rename and convert it, with no weight initialised anew."""
     own, prefix = state_dicts.unwrapped(model.state_dict()), f"{model.base_model_prefix}."
     for key in state:
@@ -74,7 +74,7 @@ def converted(model: Any, state: State) -> State:
     return result
 
 
-def _from_pretrained(model: Any, state: State) -> tuple[Any, dict[str, Any]]:
+def _from_pretrained(model: Any, state: StateDict) -> tuple[Any, dict[str, Any]]:
     import transformers
 
     config = copy.deepcopy(model.config)
@@ -107,14 +107,14 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def without_adapter(model: Any, state: State) -> nn.Module:
+def without_adapter(model: Any, state: StateDict) -> nn.Module:
     """A PeftModel's base model if `state` is a merged or pre-trained model's, or else `model`."""
     if _holder(model, "peft", "PeftModel") is not model or any("base_model." in k for k in state):
         return model
     return model.get_base_model() if model.active_peft_config.is_prompt_learning else model.unload()
 
 
-def with_adapter(model: nn.Module, state: State, folder: Path) -> nn.Module:
+def with_adapter(model: nn.Module, state: StateDict, folder: Path) -> nn.Module:
     """`model` with the adapter whose weights are `state`, wrapped as a PeftModel if it is none."""
     try:
         import peft
@@ -153,7 +153,7 @@ def _require_same_settings(saved: dict[str, Any], own: dict[str, Any]) -> None:
             )
 
 
-def _load_adapter(model: Any, state: State) -> None:
+def _load_adapter(model: Any, state: StateDict) -> None:
     import peft
 
     # An adapter may also carry some of the base model's weights, such as resized embeddings.

@@ -18,7 +18,7 @@ from dpaudit.readers.files import LONGEST_LINE, MOST_CELLS, require_at_most
 _MOST_VALUES, _MOST_COLUMNS = 4_000_000, 100_000
 _SUBJECTS = ("name", "metric", "score", "signal", "statistic")
 
-Keys = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 def read(content: str, path: Path) -> Table:
@@ -44,7 +44,7 @@ def read(content: str, path: Path) -> Table:
     return replace(Table.of(path, columns), subject=subject)
 
 
-def _tables(path: Path, value: Any, keys: Keys) -> Iterator[tuple[Keys, Table]]:
+def _tables(path: Path, value: Any, keys: KeyPath) -> Iterator[tuple[KeyPath, Table]]:
     """Each list, and each of pandas' forms, with the keys that lead to it."""
     if _is_wrapper(value):
         yield from _tables(path, value[0], keys)
@@ -80,7 +80,7 @@ def _is_keyed(value: dict[str, Any]) -> bool:
     )
 
 
-def _under(keys: Keys, table: Table, column: Column) -> Column:
+def _under(keys: KeyPath, table: Table, column: Column) -> Column:
     if not keys:
         return column
     if table.named:
@@ -89,7 +89,7 @@ def _under(keys: Keys, table: Table, column: Column) -> Column:
     return replace(column, name=".".join(keys + place), leaf=".".join(keys[-1:] + place))
 
 
-def _leaves(row: dict[str, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+def _leaves(row: dict[str, Any], keys: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     for key, value in row.items():
         if isinstance(value, dict):
             yield from _leaves(value, (*keys, key))
@@ -100,7 +100,7 @@ def _leaves(row: dict[str, Any], keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
 def _of_lines(content: bytes, path: Path) -> Table:
     lines = ((n, line) for n, line in enumerate(io.BytesIO(content), 1) if line.strip())
     parts: list[Table] = []
-    keys: list[Keys] = []
+    keys: list[KeyPath] = []
     while batch := list(itertools.islice(lines, 200_000)):
         rows = []
         for number, line in batch:
@@ -112,7 +112,7 @@ def _of_lines(content: bytes, path: Path) -> Table:
     return Table.joined(parts)
 
 
-def _of_rows(path: Path, rows: list[Any], keys: list[Keys] | None = None) -> Table:
+def _of_rows(path: Path, rows: list[Any], keys: list[KeyPath] | None = None) -> Table:
     """From objects, lists or single values. `keys`, if empty, is filled in for further rows."""
     if keys is None and not any(isinstance(row, dict | list) for row in rows):
         return Table.of(path, [Column.of_cells("1", rows)], named=False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.readers import pickles, weight_archives
-from dpaudit.readers.pickles import Name, Object, Reference
+from dpaudit.readers.pickles import GlobalName, Object, PersistentId
 from dpaudit.readers.weight_archives import Storage
 
 ATTRIBUTES = "__attributes__"
@@ -35,7 +35,7 @@ class Unread:
 
 def value_of(node: Any) -> Any:
     """The tensor, array or module's dict that `node` describes, or else `node`."""
-    if isinstance(node, Reference) and isinstance(node.label, Storage):
+    if isinstance(node, PersistentId) and isinstance(node.label, Storage):
         return _numbers(node.label, node.label.dtype)
     if not isinstance(node, Object):
         return node
@@ -73,7 +73,7 @@ def _tensor(kind: str, arguments: Any) -> Any:
             return value_of(data)
         case "tensor" | "tensor_v2", (source, offset, shape, strides, *rest):
             return _view(source, None, offset, shape, strides, rest[2:])
-        case "tensor_v3", (source, offset, shape, strides, _, _, Name(dtype), *rest):
+        case "tensor_v3", (source, offset, shape, strides, _, _, GlobalName(dtype), *rest):
             if dtype in _DTYPES and not dtype.startswith("torch.q"):
                 return _view(source, _DTYPES[dtype], offset, shape, strides, rest)
     return Unread(_KINDS.get(kind, "tensor of a special kind"))
@@ -84,7 +84,7 @@ def _view(
 ) -> Tensor | Unread:
     if isinstance(source, Object):
         source = value_of(source)
-    if not isinstance(source, Reference) or not isinstance(source.label, Storage):
+    if not isinstance(source, PersistentId) or not isinstance(source.label, Storage):
         return Unread("tensor whose numbers are stored elsewhere")
     numbers = _numbers(source.label, dtype or source.label.dtype)
     if not all(type(n) is int and 0 <= n < 2**62 for n in (offset, *shape, *strides)):

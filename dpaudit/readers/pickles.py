@@ -17,14 +17,14 @@ _LITERALS = {
 
 
 @dataclass(frozen=True)
-class Name:
+class GlobalName:
     """A class or a function, as `module.name`."""
 
     text: str
 
 
 @dataclass(eq=False)
-class Reference:
+class PersistentId:
     """Something that is stored outside the pickle, as a tensor's bytes are."""
 
     label: Any
@@ -42,13 +42,13 @@ class Object:
 
     @property
     def name(self) -> str:
-        return self.maker.text if isinstance(self.maker, Name) else ""
+        return self.maker.text if isinstance(self.maker, GlobalName) else ""
 
     def get(self, key: str) -> Any:
         return next((v for k, v in self.items if isinstance(k, str) and k == key), None)
 
 
-def parse(file: Any) -> tuple[Any, list[Reference]]:
+def parse(file: Any) -> tuple[Any, list[PersistentId]]:
     """The next pickle in `file`, and its references. Dicts, lists and sets become `Object`s."""
     machine = _Machine()
     for code, argument, _ in pickletools.genops(file):
@@ -72,7 +72,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.references: list[Reference] = []
+        self.references: list[PersistentId] = []
 
     def step(self, code: str, argument: Any) -> None:
         match code:
@@ -121,18 +121,18 @@ class _Machine:
             case "DICT":
                 return Object(None, items=_pairs(self._marked()))
             case "GLOBAL" | "EXT1" | "EXT2" | "EXT4":
-                return Name(str(argument).replace(" ", "."))
+                return GlobalName(str(argument).replace(" ", "."))
             case "STACK_GLOBAL":
-                return Name(".".join(self._last(2)))
+                return GlobalName(".".join(self._last(2)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 return Object(*self._last(3 if code == "NEWOBJ_EX" else 2)[:2])
             case "INST":
-                return Object(Name(argument.replace(" ", ".")), tuple(self._marked()))
+                return Object(GlobalName(argument.replace(" ", ".")), tuple(self._marked()))
             case "OBJ":
                 maker, *arguments = self._marked()
                 return Object(maker, tuple(arguments))
             case "PERSID" | "BINPERSID":
-                self.references.append(Reference(argument or self.stack.pop()))
+                self.references.append(PersistentId(argument or self.stack.pop()))
                 return self.references[-1]
         raise ValueError(f"its pickle has the unknown instruction {code}")
 

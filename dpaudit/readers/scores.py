@@ -19,7 +19,7 @@ _World = list[tuple[Table, Column]]
 
 
 @dataclass(frozen=True)
-class Reading:
+class ScoreOptions:
     """What the user says of a file, where it cannot be told."""
 
     score_column: str | None = None
@@ -59,7 +59,7 @@ class Scores:
     terms: Terms = field(default_factory=Terms)
 
 
-def read_one(path: Path, reading: Reading) -> Scores:
+def read_one(path: Path, reading: ScoreOptions) -> Scores:
     """Scores with their memberships, or the two worlds as two columns or arrays."""
     table = _table(path, reading, one_column=False)
     if reading.in_column and reading.out_column:
@@ -95,7 +95,9 @@ def read_one(path: Path, reading: Reading) -> Scores:
     )
 
 
-def read_worlds(members: Sequence[Path], non_members: Sequence[Path], reading: Reading) -> Scores:
+def read_worlds(
+    members: Sequence[Path], non_members: Sequence[Path], reading: ScoreOptions
+) -> Scores:
     """Each world's scores, joined from its files."""
     paths, parts = [*members, *non_members], []
     if len({path.resolve() for path in paths}) < len(paths):
@@ -107,7 +109,7 @@ def read_worlds(members: Sequence[Path], non_members: Sequence[Path], reading: R
     return _of_worlds(parts[: len(members)], parts[len(members) :], reading)
 
 
-def read_apart(scores: Path, memberships: Path, reading: Reading) -> Scores:
+def read_apart(scores: Path, memberships: Path, reading: ScoreOptions) -> Scores:
     """The scores from one file, and their memberships from another."""
     table, labels = (_table(path, reading, one_column=True) for path in (scores, memberships))
     score, label = _score(table, table.columns, reading), _label(labels, reading, alone=True)
@@ -123,7 +125,7 @@ def read_apart(scores: Path, memberships: Path, reading: Reading) -> Scores:
     return Scores(values, member, _sounds_lower(table, score), origin, notes)
 
 
-def read_two(first: Path, second: Path, reading: Reading, by_name: bool) -> Scores:
+def read_two(first: Path, second: Path, reading: ScoreOptions, by_name: bool) -> Scores:
     """Two files, whose contents tell which is which. The members come first, but for `by_name`."""
     columns = [_table(path, reading, one_column=True).columns for path in (first, second)]
     columns = [[column for column in some if not column.is_index] for some in columns]
@@ -140,7 +142,7 @@ def read_two(first: Path, second: Path, reading: Reading, by_name: bool) -> Scor
     return read_worlds([first], [second], reading)
 
 
-def _table(path: Path, reading: Reading, one_column: bool) -> Table:
+def _table(path: Path, reading: ScoreOptions, one_column: bool) -> Table:
     """A lone matrix is a table. Any other has a row of augmentations for each record."""
     if (arrays := read_arrays(path, 3 * MOST_SCORES)) is None:
         from dpaudit.readers.tables import read_table  # Pandas is slow to import.
@@ -166,7 +168,7 @@ def _table(path: Path, reading: Reading, one_column: bool) -> Table:
     return replace(Table.of(path, columns), notes=notes).vouched(columns)
 
 
-def _label(table: Table, reading: Reading, alone: bool = False) -> Column:
+def _label(table: Table, reading: ScoreOptions, alone: bool = False) -> Column:
     if reading.member_column:
         return table.column(reading.member_column, "--member-column")
     if len(table.columns) == 1:
@@ -175,7 +177,7 @@ def _label(table: Table, reading: Reading, alone: bool = False) -> Column:
     return roles.membership_column(table, [c for c in table.columns if c is not score])
 
 
-def _score(table: Table, columns: list[Column], reading: Reading) -> Column:
+def _score(table: Table, columns: list[Column], reading: ScoreOptions) -> Column:
     if reading.score_column:
         return table.column(reading.score_column, "--score-column")
     if len(columns) == len(table.columns) == 1:
@@ -187,7 +189,7 @@ def _sounds_lower(table: Table, column: Column) -> bool:
     return roles.sounds_lower(column.name) or roles.is_loss(table.subject)
 
 
-def _of_worlds(members: _World, non_members: _World, reading: Reading) -> Scores:
+def _of_worlds(members: _World, non_members: _World, reading: ScoreOptions) -> Scores:
     parts = [*members, *non_members]
     lower = {_sounds_lower(*part) for part in parts}
     if len(lower) > 1 and not reading.in_column:
@@ -205,7 +207,9 @@ def _of_worlds(members: _World, non_members: _World, reading: Reading) -> Scores
     return Scores(np.concatenate(values), member, any(lower), origin, notes)
 
 
-def _numbers(table: Table, column: Column, reading: Reading, is_padded: bool = False) -> np.ndarray:
+def _numbers(
+    table: Table, column: Column, reading: ScoreOptions, is_padded: bool = False
+) -> np.ndarray:
     values = column.numbers
     if (column.codes >= 0).any() and (found := quantities.read(table, column, reading.form())):
         values = found[0] if found[1] == "amounts" else values
@@ -214,7 +218,7 @@ def _numbers(table: Table, column: Column, reading: Reading, is_padded: bool = F
     return values
 
 
-def _members(table: Table, column: Column, reading: Reading) -> np.ndarray:
+def _members(table: Table, column: Column, reading: ScoreOptions) -> np.ndarray:
     if reading.member_label is None:
         labels, expected = roles.memberships(column), "1/0, true/false or in/out"
         remedy = "Name the value that means a member with --member-label, or see --member-column."

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from dpaudit.core.errors import AuditError
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 _WRAPPERS = ("_module", "_orig_mod")  # Opacus and torch.compile.
 
@@ -38,13 +38,13 @@ def unwrapped_keys(keys: Iterable[str]) -> dict[str, str]:
     return names
 
 
-def unwrapped(state: Mapping[str, Tensor]) -> State:
+def unwrapped(state: Mapping[str, Tensor]) -> StateDict:
     """The tensors of `state`, under their unwrapped names."""
     keys = unwrapped_keys(key for key, value in state.items() if isinstance(value, Tensor))
     return {name: state[key] for name, key in keys.items()}
 
 
-def aligned(state: State, own: State) -> State:
+def aligned(state: StateDict, own: StateDict) -> StateDict:
     """`state` under the names in `own`, where one network is nested in the other's.
 
     Only a prefix that every key has is removed or added, so that no weight is left out.
@@ -61,7 +61,7 @@ def _prefixes(keys: Collection[str]) -> list[str]:
     return [prefix for prefix in prefixes if all(key.startswith(prefix) for key in keys)]
 
 
-def mismatch(state: State, own: State) -> str | None:
+def mismatch(state: StateDict, own: StateDict) -> str | None:
     """Why `state` does not fit the model's tensors `own`, if it does not.
 
     Every tensor must be there, except one that is tied to another.
@@ -102,7 +102,7 @@ def _memory(tensor: Tensor) -> tuple[torch.device, int, int] | None:
     return tensor.device, tensor.data_ptr(), tensor.numel()
 
 
-def load(model: nn.Module, state: State) -> None:
+def load(model: nn.Module, state: StateDict) -> None:
     """Copy `state`, which has unwrapped names, into `model`. It must fit exactly."""
     own = unwrapped(model.state_dict())
     if problem := mismatch(state, own):
@@ -112,7 +112,7 @@ def load(model: nn.Module, state: State) -> None:
     require_ties(state, own)
 
 
-def require_ties(state: State, own: State) -> None:
+def require_ties(state: StateDict, own: StateDict) -> None:
     """Refuse `state`, once loaded into `own`, if one of its tensors has overwritten another."""
     sharing = defaultdict(list)
     for key, tensor in own.items():

@@ -15,7 +15,7 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from dpaudit.readers import files, pickles, weight_formats
-from dpaudit.readers.pickles import Name, Reference
+from dpaudit.readers.pickles import GlobalName, PersistentId
 
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
 _MOST_INFLATION = 100
@@ -110,12 +110,12 @@ def from_npy(raw: bytes) -> Any:
     return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
 
 
-def _storages(references: list[Reference]) -> dict[str, tuple[torch.dtype, list[Reference]]]:
+def _storages(references: list[PersistentId]) -> dict[str, tuple[torch.dtype, list[PersistentId]]]:
     """Each storage's type and the references to it, by its key."""
-    found: dict[str, tuple[torch.dtype, list[Reference]]] = {}
+    found: dict[str, tuple[torch.dtype, list[PersistentId]]] = {}
     for reference in references:
         match reference.label:
-            case ("storage", Name(text), key, *_):
+            case ("storage", GlobalName(text), key, *_):
                 dtype = _STORAGES[text.rpartition(".")[2].removesuffix("Storage")]
                 found.setdefault(_key(key), (dtype, []))[1].append(reference)
     return found
@@ -127,7 +127,7 @@ def _key(key: Any) -> str:
     return key
 
 
-def _attach(references: list[Reference], storage: Storage) -> None:
+def _attach(references: list[PersistentId], storage: Storage) -> None:
     for reference in references:
         if all(view is None for view in reference.label[5:]):  # Torch 0.3 had views of storages.
             reference.label = storage

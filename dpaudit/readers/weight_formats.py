@@ -7,10 +7,10 @@ from typing import Literal
 
 from dpaudit.core.errors import AuditError
 
-Format = Literal["safetensors", "zip", "npy", "pickle"]
+WeightFormat = Literal["safetensors", "zip", "npy", "pickle"]
 
 _SAVE = "Save `model.state_dict()` with torch.save, as safetensors or as NPZ."
-_READ: dict[Format, bytes] = {
+_READ: dict[WeightFormat, bytes] = {
     "safetensors": rb"....\0\0\0\0\{",
     "zip": rb"PK\x03\x04|PK\x05\x06",
     "npy": rb"\x93NUMPY",
@@ -41,7 +41,7 @@ _ARCHIVES = {
 _HEAD_BYTES = 1 << 16
 
 
-def of(path: Path) -> Format:
+def of(path: Path) -> WeightFormat:
     """The file's format, if it is one that can be read."""
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)

@@ -35,7 +35,7 @@ class _Parameters(Settings):
 
 
 def account(
-    recipe: loading.Source,
+    recipe: loading.RecipeSource,
     settings: Mapping[str, Any] | None,
     parameters: Mapping[str, float | None],
     delta: float | None,

@@ -13,7 +13,7 @@ from dpaudit.core import plugins
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import AllocationEvent, Curvature, Event, MinSepEvent, UnknownEvent
-from dpaudit.core.training import Schedule, ThreatModel
+from dpaudit.core.training import InsertionSchedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.recipes.recipe import Recipe
@@ -92,7 +92,7 @@ class Experiment:
         return self.task.dimension
 
     @property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> InsertionSchedule:
         return self.recipe.adversary.schedule
 
     @property
@@ -226,12 +226,12 @@ class Experiment:
         """That of `certified_monte_carlo`, which only b-min-sep has without asking."""
         asked = self.recipe.upper_bounds.certified_monte_carlo
         effort = isinstance(event, MinSepEvent) if asked is None else asked
-        return float(effort) if isinstance(event, certified.Sampled) else 0.0
+        return float(effort) if isinstance(event, certified.Certifiable) else 0.0
 
     def _account(self, event: Event, whole: Event | None = None) -> accountants.Accounting:
         """`event` may be the start of the run `whole`, whose certificate then covers it too."""
         found = accountants.account(event, delta := self.recipe.general.delta)
-        if isinstance(whole := whole or event, certified.Sampled) and self._effort(whole):
+        if isinstance(whole := whole or event, certified.Certifiable) and self._effort(whole):
             return accountants.with_certificate(found, whole, delta, self._effort(whole))
         if self.recipe.upper_bounds.certified_monte_carlo:
             why = "it is for balls-in-bins and b-min-sep sampling"

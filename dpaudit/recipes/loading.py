@@ -27,7 +27,7 @@ from dpaudit.results.schema import REPEAT
 from dpaudit.tasks.data import BUILT_IN
 from dpaudit.tasks.settings import SYNTHETIC
 
-Source = str | os.PathLike[str] | Mapping[str, Any] | None
+RecipeSource = str | os.PathLike[str] | Mapping[str, Any] | None
 
 _NAMES = (*BUILT_IN, *SYNTHETIC, *STRATEGIES)
 _MOST_POINTS = 1000
@@ -86,7 +86,9 @@ class Grid:
         return self.values | {name: table for name, table in tables.items() if table}
 
 
-def load(source: Source, settings: Mapping[str, Any] | None = None, mechanism: Any = None) -> Grid:
+def load(
+    source: RecipeSource, settings: Mapping[str, Any] | None = None, mechanism: Any = None
+) -> Grid:
     """Read and validate a recipe. `settings` are dotted keys that override those of `source`.
 
     A `mechanism` from Python, with its own settings, comes between the two.

@@ -12,14 +12,14 @@ from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.tasks.settings import FROM_PYTHON
 
 
-class Name(str):
+class ClassName(str):
     """A value of `mechanism.name` that carries the class which was passed for it."""
 
     kind: type[Plugin]
 
 
 def kind_of(name: str) -> type[Plugin]:
-    if isinstance(name, Name):
+    if isinstance(name, ClassName):
         return name.kind
     if name == FROM_PYTHON:
         raise AuditError("mechanism.name: it came from Python. Pass `mechanism=` again.")
@@ -32,7 +32,7 @@ def settings_of(mechanism: Any) -> dict[str, Any]:
         return dict(flatten({"mechanism.name": mechanism}))
     is_class = isinstance(mechanism, type)
     kind = _checked(mechanism if is_class else type(mechanism), repr(mechanism))
-    name = Name(_reference(kind) or FROM_PYTHON)
+    name = ClassName(_reference(kind) or FROM_PYTHON)
     name.kind = kind
     given = {} if is_class else mechanism.model_dump(exclude_unset=True)
     for key, value in given.items():

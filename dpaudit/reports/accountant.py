@@ -7,10 +7,10 @@ from dpaudit.core.events import Descent
 from dpaudit.core.rounding import down
 from dpaudit.reports import text, wording
 from dpaudit.reports.rows import Comparison
-from dpaudit.results.schema import Answer, Search
+from dpaudit.results.schema import AccountantTest, Answer
 
 
-def title(search: Search) -> str:
+def title(search: AccountantTest) -> str:
     return {
         "violated": "Violated: the accountant reports too low an epsilon",
         "consistent": "Consistent: no counterexample was found",
@@ -28,11 +28,11 @@ def _label(answer: Answer, *hidden: str) -> str:
     return ", ".join(f"{key} {value}" for key, value in answer.setting.items() if key not in hidden)
 
 
-def _measured(search: Search) -> list[Answer]:
+def _measured(search: AccountantTest) -> list[Answer]:
     return [a for a in search.answers if a.looseness is not None and math.isfinite(a.looseness)]
 
 
-def explanation(search: Search) -> str:
+def explanation(search: AccountantTest) -> str:
     count, refuted = len(search.answers), sum(answer.refuted for answer in search.answers)
     observer = (
         "an observer of every step"
@@ -65,7 +65,7 @@ def explanation(search: Search) -> str:
     )
 
 
-def _power(search: Search) -> str:
+def _power(search: AccountantTest) -> str:
     if search.detectable_noise_ratio is None:
         return ""
     needed = f"about {search.models_needed:,}" if search.models_needed else "no number of"
@@ -81,7 +81,7 @@ def _power(search: Search) -> str:
     )
 
 
-def table(search: Search) -> list[tuple[str, ...]]:
+def table(search: AccountantTest) -> list[tuple[str, ...]]:
     """A header, and a row for each answer."""
     answers = search.answers
     keys = [k for k in answers[0].setting if len({repr(a.setting.get(k)) for a in answers}) > 1]
@@ -104,7 +104,7 @@ def table(search: Search) -> list[tuple[str, ...]]:
     return rows
 
 
-def summary(search: Search) -> str:
+def summary(search: AccountantTest) -> str:
     rows = table(search)
     parts = [
         text.table(rows, range(len(rows[0]) - 1)),
@@ -116,7 +116,7 @@ def summary(search: Search) -> str:
     return "\n\n".join(parts + text.remarks(search.warnings, search.findings))
 
 
-def comparisons(search: Search) -> list[Comparison]:
+def comparisons(search: AccountantTest) -> list[Comparison]:
     """The counterexample's figures, or else those of the answer that came closest to being one."""
     closest = min(_measured(search), key=lambda answer: answer.looseness or 0, default=None)
     answer = search.counterexample or closest
@@ -132,7 +132,7 @@ def comparisons(search: Search) -> list[Comparison]:
     return found
 
 
-def significance(search: Search) -> str:
+def significance(search: AccountantTest) -> str:
     return (
         "There is no single p-value. Each answer meets a lower bound, and all of those hold "
         f"together except with probability {search.false_alarm:g}."

@@ -18,11 +18,11 @@ from dpaudit.reports import accountant, rows, summaries, text, wording
 from dpaudit.results.audit import Audit, Point
 from dpaudit.results.schema import (
     FORMAT,
+    AccountantTest,
     AccountedEvent,
     Collection,
     Outcome,
     Schema,
-    Search,
     Sizing,
 )
 
@@ -118,7 +118,7 @@ class Sweep(_Audited, Collection):
     report: Path | None = Field(None, exclude=True)
 
 
-class AccountantResult(_AsText, Search):
+class AccountantResult(_AsText, AccountantTest):
     """The test of an accountant: a counterexample if there is one, and every answer."""
 
     report: Path | None = Field(None, exclude=True)
@@ -139,13 +139,13 @@ def present(audit: Audit) -> Any:
     if folder is not None:
         from dpaudit.reports import page
 
-        if isinstance(result, Search):
+        if isinstance(result, AccountantTest):
             report = page.write_accountant(result, folder)
         else:
             report = page.write(result, audit.points, folder)
         if isinstance(result, Collection):
             summaries.write(result, folder)
-    if isinstance(result, Search):
+    if isinstance(result, AccountantTest):
         return AccountantResult.like(result, report=report)
     points = [Result.showing(point, report) for point in audit.points]
     if isinstance(result, Outcome):

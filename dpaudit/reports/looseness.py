@@ -6,10 +6,10 @@ from matplotlib.figure import Figure
 
 from dpaudit.reports import canvas
 from dpaudit.reports.canvas import Sheet
-from dpaudit.results.schema import Search
+from dpaudit.results.schema import AccountantTest
 
 
-def figure(searches: Sequence[Search], sheet: Sheet) -> Figure:
+def figure(searches: Sequence[AccountantTest], sheet: Sheet) -> Figure:
     """Each answer's ratio to the truth, against the true epsilon."""
     grid = sheet.panels([search.accountant for search in searches], (False, True))
     for search, axes in zip(searches, grid, strict=True):

@@ -13,7 +13,7 @@ import tomli_w
 from dpaudit.reports import accountant, rows, scope, wording
 from dpaudit.results import files
 from dpaudit.results.audit import Point
-from dpaudit.results.schema import Collection, Outcome, Search
+from dpaudit.results.schema import AccountantTest, Collection, Outcome
 
 
 @functools.cache
@@ -58,7 +58,7 @@ def write(result: Outcome | Collection, points: Sequence[Point], folder: Path) -
     return folder / "report.html"
 
 
-def write_accountant(search: Search, folder: Path) -> Path:
+def write_accountant(search: AccountantTest, folder: Path) -> Path:
     from dpaudit.reports import plots
 
     images = _saved({"gap": plots.of_accountants([search])}, folder)

@@ -11,7 +11,7 @@ from dpaudit.reports import canvas, gap, looseness, noise, scores, wording
 from dpaudit.reports.arrangement import MOST_PANELS
 from dpaudit.reports.canvas import Sheet
 from dpaudit.results.audit import Point
-from dpaudit.results.schema import Outcome, Search
+from dpaudit.results.schema import AccountantTest, Outcome
 
 _NEEDS = {
     "noise": lambda point: point.outcome.apparent_noise_interval,
@@ -67,7 +67,7 @@ def draw(
         }[kind]()
 
 
-def of_accountants(searches: Sequence[Search], sheet: Sheet | None = None) -> Figure:
+def of_accountants(searches: Sequence[AccountantTest], sheet: Sheet | None = None) -> Figure:
     with canvas.style():
         return looseness.figure(searches, sheet or Sheet())
 

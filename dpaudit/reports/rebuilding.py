@@ -15,7 +15,7 @@ from dpaudit.reports.statement.display import Statement
 from dpaudit.results import files, store
 from dpaudit.results import folder as folders
 from dpaudit.results.audit import Audit, Point
-from dpaudit.results.schema import Outcome, Search
+from dpaudit.results.schema import AccountantTest, Outcome
 from dpaudit.results.store import Place, Store
 from dpaudit.verdicts.judge import judge_together
 
@@ -79,7 +79,7 @@ def _joined(audits: dict[Path, Audit]) -> Audit:
     """All the audits' points under one verdict, at the strictest of their false-alarm levels."""
     points, names = [], []
     for folder, audit in audits.items():
-        if isinstance(audit.result, Search):
+        if isinstance(audit.result, AccountantTest):
             raise AuditError(f"{audit.folder} holds the test of an accountant. Report it alone.")
         points += audit.points
         names += [f"{folder.name} {wording.label(p.outcome.swept)}".strip() for p in audit.points]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dpaudit.reports import wording
-from dpaudit.results.schema import BLACK_BOX, Collection, Outcome, Search
+from dpaudit.results.schema import BLACK_BOX, AccountantTest, Collection, Outcome
 
 _OBSERVERS = {
     "final-model": "sees only the final weights",
@@ -21,8 +21,8 @@ class Scope:
     untested: list[str]
 
 
-def of(result: Outcome | Collection | Search) -> Scope:
-    if isinstance(result, Search):
+def of(result: Outcome | Collection | AccountantTest) -> Scope:
+    if isinstance(result, AccountantTest):
         return _of_accountant(result)
     if isinstance(result, Outcome):
         return _of_outcome(result)
@@ -112,7 +112,7 @@ def _of_outcome(result: Outcome) -> Scope:
     )
 
 
-def _of_accountant(search: Search) -> Scope:
+def _of_accountant(search: AccountantTest) -> Scope:
     answered = sum(answer.epsilon_claimed not in (None, math.inf) for answer in search.answers)
     against = "a lower bound for an observer of every step"
     if search.threat_model != "transcript":

@@ -8,7 +8,7 @@ import numpy as np
 from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.terms import Terms
 from dpaudit.estimators.ranks import Ranking
-from dpaudit.results.schema import Collection, Outcome, Search
+from dpaudit.results.schema import AccountantTest, Collection, Outcome
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Point:
 class Audit:
     """What any command found: `result` is the content of `result.json`."""
 
-    result: Outcome | Collection | Search
+    result: Outcome | Collection | AccountantTest
     points: list[Point] = field(default_factory=list)
     folder: Path | None = None
     """Where its report belongs, if anywhere."""

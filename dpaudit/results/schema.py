@@ -294,7 +294,7 @@ class Answer(Schema):
     replay: str | None = None
 
 
-class Search(_Headline):
+class AccountantTest(_Headline):
     """The test of an accountant."""
 
     accountant: str

@@ -20,7 +20,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.results import files, provenance, redaction
 from dpaudit.results import folder as folders
 from dpaudit.results.audit import Audit, Point
-from dpaudit.results.schema import Collection, Outcome, Search
+from dpaudit.results.schema import AccountantTest, Collection, Outcome
 
 Place = str | os.PathLike[str]
 
@@ -139,7 +139,7 @@ def load(folder: Path) -> Audit:
     stored = files.read_json(path)
     try:
         if "accountant" in stored:
-            return Audit(Search.model_validate(stored), folder=folder)
+            return Audit(AccountantTest.model_validate(stored), folder=folder)
         if "points" not in stored:
             outcome = Outcome.model_validate(stored)
             return Audit(outcome, [_load_point(outcome, folder)], folder)

@@ -18,7 +18,7 @@ from dpaudit.results.audit import Audit
 from dpaudit.results.provenance import Provenance
 from dpaudit.results.schema import GAUSSIAN_CONDITION, NOT_GAUSSIAN, Estimate
 from dpaudit.scores import sources
-from dpaudit.scores.sources import Source
+from dpaudit.scores.sources import ScoreInputs
 from dpaudit.verdicts import metrics
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, UNKNOWN_SPLIT, Evidence
@@ -70,8 +70,8 @@ class OneRun:
                 raise AuditError(f"{key}: should be a whole number (got {value!r}).")
 
 
-def conduct(
-    source: Source,
+def run(
+    source: ScoreInputs,
     counts: Sequence[int] | None,
     claimed: ClaimSettings,
     policy: Policy,
@@ -141,7 +141,7 @@ def _of_counts(values: Sequence[int], claimed: ClaimSettings) -> Evidence:
 
 
 def _of_scores(
-    source: Source, claimed: ClaimSettings, direction: str | None, one_run: OneRun
+    source: ScoreInputs, claimed: ClaimSettings, direction: str | None, one_run: OneRun
 ) -> Evidence:
     read = source.read()
     member, warnings, terms = read.member, list(read.notes), read.terms

@@ -18,14 +18,14 @@ from dpaudit.results.store import Place
 
 
 @dataclass(frozen=True)
-class Source:
+class ScoreInputs:
     """The arguments of `estimate` that say where the scores are."""
 
     members: Any
     non_members: Any
     file: Place | Sequence[Place] | None
     memberships: Place | None
-    reading: reader.Reading
+    reading: reader.ScoreOptions
 
     @property
     def files(self) -> list[Path]:

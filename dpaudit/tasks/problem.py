@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from dpaudit.core import memory, plugins, randomness
 from dpaudit.core.errors import AuditError, suggestion
-from dpaudit.core.training import Block, Canary, Clipping, Records, Schedule
+from dpaudit.core.training import Block, Canary, Clipping, InsertionSchedule, Records
 from dpaudit.engine.dispatch import stack, unchecked
 from dpaudit.engine.layout import Layout
 from dpaudit.engine.network import NetworkRecords
@@ -58,7 +58,7 @@ class Problem:
         self,
         canary: Canary,
         weights: np.ndarray,
-        schedule: Schedule,
+        schedule: InsertionSchedule,
         stops: Sequence[int],
         seed: int,
         private: np.random.Generator,

@@ -19,7 +19,7 @@ from dpaudit.results.store import Place, Store
 from dpaudit.tracing import evidence, refusals
 from dpaudit.tracing.experiments import Experiments
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import MOST_PROCESSES, Plan
+from dpaudit.tracing.ledger import MOST_PROCESSES, RunSpec
 from dpaudit.tracing.premises.faults import BLACK_BOX
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
@@ -41,7 +41,7 @@ _OTHER_ROUTES = {
 }
 
 
-class Options(Settings):
+class ScriptOptions(Settings):
     """The arguments of `check` for a script, beside its claim."""
 
     data: str | None = None
@@ -55,11 +55,11 @@ class Options(Settings):
     timeout: float | None = Field(None, gt=0)
 
 
-def conduct(
+def run(
     name: str,
     arguments: Sequence[str],
     claimed: ClaimSettings,
-    options: Options,
+    options: ScriptOptions,
     policy: Policy,
     out: Place | None,
     execution: Execution,
@@ -93,7 +93,7 @@ def conduct(
             flush=True,
         )
     with Launcher.of(script, options.timeout or _SECONDS, execution.progress) as launcher:
-        plan = Plan(
+        spec = RunSpec(
             script,
             tuple(map(str, arguments)),
             launcher.scratch,
@@ -106,7 +106,7 @@ def conduct(
             seed=options.seed,
         )
         experiments = Experiments(
-            launcher, plan, options.runs or 1, execution.workers, claimed.delta
+            launcher, spec, options.runs or 1, execution.workers, claimed.delta
         )
         runs = experiments.run()
         found, claim = evidence.evidence(runs, claimed, experiments.confirms)

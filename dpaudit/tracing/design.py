@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import stats
 
-from dpaudit.tracing.ledger import Key, Ledger, Role, Source, Step
-from dpaudit.tracing.pairs import Pair
+from dpaudit.tracing.ledger import Dependency, Key, Ledger, NoisedStep, Role
+from dpaudit.tracing.pairs import PairedRun
 
 GAINS = (100.0, 10_000.0)
 _SHRUNK, _SMALL_FEATURES = 1e-3, 0.01
@@ -52,7 +52,7 @@ def roles(
     return found
 
 
-def _unusual_size(watch: Ledger, step: Step, delta: float, is_large: bool) -> int:
+def _unusual_size(watch: Ledger, step: NoisedStep, delta: float, is_large: bool) -> int:
     """The extreme size that some batch of the training reaches with ten times delta's chance."""
     if not step.is_sampled or len(step.tables) != 1:
         return 0
@@ -61,7 +61,7 @@ def _unusual_size(watch: Ledger, step: Step, delta: float, is_large: bool) -> in
     return max(2, int(law.isf(chance) if is_large else law.ppf(chance)))
 
 
-def _spread(steps: Sequence[Step], unusual: set[Key]) -> list[Step]:
+def _spread(steps: Sequence[NoisedStep], unusual: set[Key]) -> list[NoisedStep]:
     """As many steps as there is room for, in windows from the start to the end of training."""
     size = max((4 * step.entries for step in steps), default=0)
     windows = max(2, min(_MOST_STEPS, _SUM_BYTES // max(size, 1)) // _WINDOW)
@@ -93,16 +93,18 @@ def private_tables(watch: Ledger) -> frozenset[object]:
     }
 
 
-def is_private(source: Source, private: frozenset[object], other_data: Pair | None) -> bool:
+def is_private(
+    source: Dependency, private: frozenset[object], other_data: PairedRun | None
+) -> bool:
     """Whether a source is marked or sampled, or changed along with the marked data."""
     if source.kind == "marked" or (source.kind == "rows" and source.name in private):
         return True
-    if other_data is None or other_data.plan.change is None:
+    if other_data is None or other_data.spec.change is None:
         return False
     return other_data.reference.inputs.get(source.name) != other_data.other.inputs.get(source.name)
 
 
-def same_records(pair: Pair) -> dict[Key, np.ndarray]:
+def same_records(pair: PairedRun) -> dict[Key, np.ndarray]:
     """The reference's batches by the other run's row numbers, if its records have moved."""
     places, found = {}, {}
     for name, ours in pair.reference.tables.items():

@@ -11,10 +11,10 @@ from dpaudit.core.curves import TradeoffCurve
 from dpaudit.core.rounding import up
 from dpaudit.results.schema import ClaimSummary, Status, Upper
 from dpaudit.tracing.ledger import Ledger
-from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.premises import epsilons, noise, parameters, preprocessing, updates
 from dpaudit.tracing.premises.faults import MARK, Fault, at
-from dpaudit.tracing.premises.mechanism import Mechanism
+from dpaudit.tracing.premises.mechanism import MeasuredMechanism
 from dpaudit.tracing.premises.shifts import Shifts
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import PREMISES, Evidence, Measurement, Premise
@@ -38,10 +38,10 @@ _UNHELD = (
 
 
 def evidence(
-    runs: Runs, claimed: ClaimSettings, confirms: Callable[[Pair, bool], bool]
+    runs: Runs, claimed: ClaimSettings, confirms: Callable[[PairedRun, bool], bool]
 ) -> tuple[Evidence, Claim | None]:
     """`confirms(pair, repeat)` makes a control run, and says whether the pair stands."""
-    ran = Mechanism(runs, Shifts(runs.left_out, runs.swapped), claimed)
+    ran = MeasuredMechanism(runs, Shifts(runs.left_out, runs.swapped), claimed)
     is_measured = bool(runs.watch.steps) and any(shift.size for shift in ran.shifts.finite)
     unexplained = list(_unexplained(ran))
     faults, figures = list(unexplained), []
@@ -88,12 +88,12 @@ def _records(watch: Ledger) -> int | None:
     return sizes.pop() if len(sizes) == len(tables) == watch.processes == 1 else None
 
 
-def _of_units(ran: Mechanism) -> Iterator[str]:
+def _of_units(ran: MeasuredMechanism) -> Iterator[str]:
     if ran.runs.watch.units and ran.runs.watch.steps and (most := ran.whole.records[1]) > 1:
         yield f"No user has more than {most:,} rows, which is the most in these data."
 
 
-def _unexplained(ran: Mechanism) -> Iterator[Fault]:
+def _unexplained(ran: MeasuredMechanism) -> Iterator[Fault]:
     """What keeps the weights from being explained by noised sums. A cause precedes its effects."""
     runs, watch = ran.runs, ran.runs.watch
     yield from noise.faults(watch)
@@ -122,7 +122,7 @@ def _unexplained(ran: Mechanism) -> Iterator[Fault]:
     yield from noise.of_small_batches(runs)
 
 
-def _confirmed(faults: list[Fault], confirms: Callable[[Pair, bool], bool]) -> list[Fault]:
+def _confirmed(faults: list[Fault], confirms: Callable[[PairedRun, bool], bool]) -> list[Fault]:
     """The fault that is reported must repeat beside a control. No other counts as proved."""
     chosen = next((fault for fault in faults if fault.is_proved), next(iter(faults), None))
     if chosen and chosen.pair and not confirms(chosen.pair, chosen.is_proved):
@@ -147,7 +147,9 @@ def _statuses(
     return found
 
 
-def _findings(runs: Runs, ran: Mechanism, is_measured: bool) -> tuple[list[str], dict[str, str]]:
+def _findings(
+    runs: Runs, ran: MeasuredMechanism, is_measured: bool
+) -> tuple[list[str], dict[str, str]]:
     """Every finding, and by name those that void the claim until they are accepted."""
     watch, voiding, others = runs.watch, {}, []
     if seeded := noise.fixed_seed(runs):
@@ -173,7 +175,7 @@ def _findings(runs: Runs, ran: Mechanism, is_measured: bool) -> tuple[list[str],
     return [*voiding.values(), *others, *updates.other_outputs(runs, watch)], voiding
 
 
-def _claim(ran: Mechanism) -> Claim | None:
+def _claim(ran: MeasuredMechanism) -> Claim | None:
     """The user's claim, or else that of the accounted steps. No attack is tested against it."""
     claimed, schedule = ran.claimed, ran.stated_schedule
     if not ran.is_claimed:
@@ -197,7 +199,7 @@ def _claim(ran: Mechanism) -> Claim | None:
     return Claim(summary, TradeoffCurve.from_epsilon(summary.epsilon, claimed.delta))
 
 
-def _measurement(ran: Mechanism, is_measured: bool, fault: Fault | None) -> Measurement:
+def _measurement(ran: MeasuredMechanism, is_measured: bool, fault: Fault | None) -> Measurement:
     """The noise of the least noisy step. Without a bound, that is what real records showed."""
     shifts, runs = ran.shifts, ran.runs.count
     if not is_measured:

@@ -10,8 +10,8 @@ from dpaudit.core import memory
 from dpaudit.core.errors import UserCodeError
 from dpaudit.tracing import design
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import ALL, Ledger, Plan, Role, Source
-from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.ledger import ALL, Dependency, Ledger, Role, RunSpec
+from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
 _SPARE_STEPS = 20
@@ -21,44 +21,44 @@ _EMPTIED = _LONE = 3
 @dataclass
 class Experiments:
     launcher: Launcher
-    plan: Plan
+    spec: RunSpec
     """That of the watched run. Its seed is the paired runs'."""
     turns: int
     workers: int | None
     delta: float
     names: set[str] = field(default_factory=set)
-    controls: dict[str | None, Plan] = field(default_factory=dict)
-    """For each reference, the plan of a run that would repeat it."""
+    controls: dict[str | None, RunSpec] = field(default_factory=dict)
+    """For each reference, the spec of a run that would repeat it."""
 
     runs: Runs = field(init=False)
 
     def run(self) -> Runs:
         """Every run. A real one comes last, so that the others do not find its files."""
         first = replace(
-            self.plan, seed=None, real=False, name="trial" if self.plan.real else self.plan.name
+            self.spec, seed=None, real=False, name="trial" if self.spec.real else self.spec.name
         )
         watch = self._required(first)
         if is_plain := not watch.steps and bool(watch.noised_statistic) and not watch.has_backward:
-            self.plan = replace(self.plan, sums_everything=True)
+            self.spec = replace(self.spec, sums_everything=True)
         directions = frozenset(watch.presumed & watch.exposed)
         if is_perturbed := bool(directions and watch.noise_draws.keys() - directions):
-            self.plan = replace(self.plan, directions=directions)
+            self.spec = replace(self.spec, directions=directions)
         if (
             is_plain or is_perturbed or watch.coins
         ):  # What it has learnt lets a second watch see more.
-            self.plan = replace(self.plan, coins=watch.coins)
-            watch = self._required(replace(self.plan, seed=None, real=False, name="second-watch"))
+            self.spec = replace(self.spec, coins=watch.coins)
+            watch = self._required(replace(self.spec, seed=None, real=False, name="second-watch"))
         runs = self.runs = Runs(watch)
         runs.private = design.private_tables(watch)
         if watch.steps or runs.private or watch.marked:
             self._paired(runs)
-        if self.plan.real:
-            runs.watch = self._required(replace(self.plan, seed=None, stop_after=None))
+        if self.spec.real:
+            runs.watch = self._required(replace(self.spec, seed=None, stop_after=None))
         runs.count = self.launcher.count
         return runs
 
-    def _required(self, plan: Plan) -> Ledger:
-        (ledger,) = self.launcher.run([plan])
+    def _required(self, spec: RunSpec) -> Ledger:
+        (ledger,) = self.launcher.run([spec])
         if ledger.failure:
             raise UserCodeError(ledger.failure)
         return ledger
@@ -71,10 +71,10 @@ class Experiments:
             self.launcher.workers = 1
         sites = {key[0] for step in watch.steps for key in step.batches}
         base = replace(
-            self.plan,
+            self.spec,
             real=False,
             threads=max(1, cores // self.launcher.workers),
-            stop_after=self.plan.stop_after or 2 * len(watch.steps) + _SPARE_STEPS,
+            stop_after=self.spec.stop_after or 2 * len(watch.steps) + _SPARE_STEPS,
             samplers=frozenset(sites or watch.poisson),
             release_places=frozenset(watch.release_places),
             private=runs.private,
@@ -127,18 +127,20 @@ class Experiments:
                 gains = [gain * 1e4 for gain in design.GAINS]
                 runs.left_out.append(self._left_out(base, watch, turns, gains))
 
-    def _reference(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> tuple[Plan, Ledger]:
-        """A reference run, and the plan of a run that would repeat it."""
+    def _reference(
+        self, base: RunSpec, watch: Ledger, turn: int, *gains: Any
+    ) -> tuple[RunSpec, Ledger]:
+        """A reference run, and the spec of a run that would repeat it."""
         assert base.seed is not None
         roles, name = (
             design.roles(watch, self.delta, turn, base.gain_on != "losses", *gains),
             self._named("reference"),
         )
-        plan = replace(base, name=name, seed=base.seed + 2**32 * turn, turn=turn, roles=roles)
-        self.controls[name] = replace(plan, reference=name)
-        return self.controls[name], self.launcher.run([plan])[0]
+        spec = replace(base, name=name, seed=base.seed + 2**32 * turn, turn=turn, roles=roles)
+        self.controls[name] = replace(spec, reference=name)
+        return self.controls[name], self.launcher.run([spec])[0]
 
-    def _left_out(self, base: Plan, watch: Ledger, turn: int, *gains: Any) -> Pair:
+    def _left_out(self, base: RunSpec, watch: Ledger, turn: int, *gains: Any) -> PairedRun:
         return self._one(*self._reference(base, watch, turn, *gains), "leave-out", leave_out=True)
 
     def _named(self, name: str) -> str:
@@ -147,21 +149,21 @@ class Experiments:
         return found
 
     def _follow(
-        self, plan: Plan, reference: Ledger, wanted: dict[str, dict[str, Any]]
-    ) -> dict[str, Pair]:
-        plans = [replace(replace(plan, **how), name=self._named(k)) for k, how in wanted.items()]
-        ledgers = [reference] * len(plans) if reference.failure else self.launcher.run(plans)
-        pairs = (Pair(reference, *both) for both in zip(ledgers, plans, strict=True))
+        self, spec: RunSpec, reference: Ledger, wanted: dict[str, dict[str, Any]]
+    ) -> dict[str, PairedRun]:
+        specs = [replace(replace(spec, **how), name=self._named(k)) for k, how in wanted.items()]
+        ledgers = [reference] * len(specs) if reference.failure else self.launcher.run(specs)
+        pairs = (PairedRun(reference, *both) for both in zip(ledgers, specs, strict=True))
         found = dict(zip(wanted, pairs, strict=True))
         for name, pair in found.items():
-            if pair.other.failure and pair.plan.is_unusual and not reference.failure:
-                found[name] = self._one(pair.plan, reference, name, is_unusual=False)
+            if pair.other.failure and pair.spec.is_unusual and not reference.failure:
+                found[name] = self._one(pair.spec, reference, name, is_unusual=False)
         return found
 
-    def _one(self, plan: Plan, reference: Ledger, name: str, **how: Any) -> Pair:
-        return self._follow(plan, reference, {name: how})[name]
+    def _one(self, spec: RunSpec, reference: Ledger, name: str, **how: Any) -> PairedRun:
+        return self._follow(spec, reference, {name: how})[name]
 
-    def _explain(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
+    def _explain(self, runs: Runs, spec: RunSpec, reference: Ledger) -> None:
         """If other data gave other weights, find out which data did."""
         if (pair := runs.other_data) is None or pair.is_same:
             return
@@ -174,19 +176,19 @@ class Experiments:
             for digests in reference.marked.values() if cells else ():
                 if 0 < (trained := np.isin(digests, np.concatenate(cells))).sum() < len(trained):
                     how = {"change": "trained", "trained": trained}
-                    runs.trained_only = self._one(plan, reference, "other-training-data", **how)
+                    runs.trained_only = self._one(spec, reference, "other-training-data", **how)
             return
         elif preprocessing.reshaped(pair):
             return
         # A filter may keep another number of records, which is taken as public.
-        runs.other_data = self._one(plan, reference, "other-batches", other_batches=True)
+        runs.other_data = self._one(spec, reference, "other-batches", other_batches=True)
 
-    def _replace(self, runs: Runs, pair: Pair) -> None:
+    def _replace(self, runs: Runs, pair: PairedRun) -> None:
         """Couple the batches by their records. If new labels fail, try the records' own."""
         for change in ("records", "same-labels"):
-            if pair.plan.change != change:
+            if pair.spec.change != change:
                 pair = self._one(
-                    pair.plan,
+                    pair.spec,
                     pair.reference,
                     "one-record",
                     change=change,
@@ -194,22 +196,22 @@ class Experiments:
                     is_unusual=False,
                 )
             if pair.reference.processes == 1 and (rows := design.same_records(pair)):
-                pair = self._one(pair.plan, pair.reference, "one-record", rows=rows)
+                pair = self._one(pair.spec, pair.reference, "one-record", rows=rows)
             runs.replaced.append(pair)
             if not (pair.other.failure or preprocessing.may_be_a_random_split(pair)):
                 return
 
-    def _untaken_paths(self, runs: Runs, plan: Plan, reference: Ledger) -> None:
+    def _untaken_paths(self, runs: Runs, spec: RunSpec, reference: Ledger) -> None:
         """Take the other side of each branch on data, and draw batches that are unlike any."""
         wanted: dict[str, dict[str, Any]] = {}
 
-        def counts(source: Source) -> bool:
+        def counts(source: Dependency) -> bool:
             is_private = design.is_private(source, runs.private, runs.other_data)
             return is_private or (source.kind in ("rows", "input") and not runs.is_marked)
 
         branches = {**runs.watch.branches, **reference.branches}
         flips = frozenset(line for line, sources in branches.items() if any(map(counts, sources)))
-        flips |= self._plain_branches(runs, plan, reference)
+        flips |= self._plain_branches(runs, spec, reference)
         distorted = frozenset(filter(counts, reference.read_out))
         if flips or distorted:
             wanted["other-branches"] = {"flips": flips, "distorted": distorted}
@@ -228,29 +230,29 @@ class Experiments:
             roles = dict.fromkeys(rows, Role()) | {runs.watch.steps[last].key: Role(gain=0.0)}
             wanted["outlier"] = {"has_outlier": True, "stop_after": 1}
             wanted["lone-records"] = {"rows": rows, "roles": roles, "stop_after": last + 2}
-        pairs = self._follow(plan, reference, wanted)
+        pairs = self._follow(spec, reference, wanted)
         runs.outlier = pairs.get("outlier")
         runs.lone, runs.emptied = pairs.get("lone-records"), pairs.get("empty-batches")
         tried = [pairs[name] for name in ("other-branches", "blank-arrays") if name in pairs]
         # A metric may refuse distorted numbers.
         runs.flipped = [one for one in tried if not (one.other.failure and distorted)]
         if flips and distorted and tried[0].other.failure:
-            runs.flipped.append(self._one(plan, reference, "other-branches", flips=flips))
+            runs.flipped.append(self._one(spec, reference, "other-branches", flips=flips))
 
-    def _plain_branches(self, runs: Runs, plan: Plan, reference: Ledger) -> frozenset[str]:
+    def _plain_branches(self, runs: Runs, spec: RunSpec, reference: Ledger) -> frozenset[str]:
         """The lines that test floats which change with the data, and not with the time alone."""
 
-        def differing(pair: Pair | None) -> frozenset[str]:
+        def differing(pair: PairedRun | None) -> frozenset[str]:
             theirs = pair.other.tests if pair else {}
             return frozenset(k for k, v in reference.tests.items() if theirs.get(k, v) != v)
 
         lines = differing(runs.other_data)
-        return lines and lines - differing(self._one(plan, reference, "control"))
+        return lines and lines - differing(self._one(spec, reference, "control"))
 
-    def confirms(self, pair: Pair, repeat: bool) -> bool:
+    def confirms(self, pair: PairedRun, repeat: bool) -> bool:
         """Whether a run that changes nothing equals the reference, and `pair` happens again."""
-        wanted = {"control": vars(self.controls[pair.plan.reference])}
-        pairs = self._follow(pair.plan, pair.reference, wanted | ({"repeat": {}} if repeat else {}))
+        wanted = {"control": vars(self.controls[pair.spec.reference])}
+        pairs = self._follow(pair.spec, pair.reference, wanted | ({"repeat": {}} if repeat else {}))
         self.runs.count = self.launcher.count
         control, size = pairs["control"], np.nan_to_num(pair.largest_shift)
         if not control.is_same or control.largest_shift > shifts.UNMOVED * size:

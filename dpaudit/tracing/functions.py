@@ -15,7 +15,7 @@ from dpaudit.core.errors import UserCodeError
 from dpaudit.tracing import evidence
 from dpaudit.tracing.experiments import Experiments
 from dpaudit.tracing.launcher import Launcher
-from dpaudit.tracing.ledger import RETURNED, Plan
+from dpaudit.tracing.ledger import RETURNED, RunSpec
 from dpaudit.tracing.premises.faults import BLACK_BOX
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
@@ -44,10 +44,12 @@ def paired(
     with Launcher.of(imports, timeout, is_shown=False) as launcher:
         script, job = launcher.scratch / "function.py", launcher.scratch / "function.pickle"
         script.write_text(_SCRIPT.format(path=sys.path, job=str(job)), "utf-8")
-        plan = Plan(script, (), launcher.scratch, "function", released=(Path(RETURNED),), seed=seed)
+        spec = RunSpec(
+            script, (), launcher.scratch, "function", released=(Path(RETURNED),), seed=seed
+        )
         for model in ("sequences", form) if form == "dp-sgd" else (form,):
             job.write_bytes(cloudpickle.dumps((code, model, _records(form, records))))
-            experiments = Experiments(launcher, plan, 1, None, claimed.delta)
+            experiments = Experiments(launcher, spec, 1, None, claimed.delta)
             with contextlib.suppress(UserCodeError):  # It is shown if the probes meet it too.
                 runs = experiments.run()
                 break

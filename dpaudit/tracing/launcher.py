@@ -16,24 +16,24 @@ import psutil
 
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
-from dpaudit.tracing.ledger import Ledger, Plan, Progress
+from dpaudit.tracing.ledger import Ledger, Progress, RunSpec
 
 _SECONDS_BETWEEN_LINES = 10.0
-Start = Callable[[Plan], int]
+StartRun = Callable[[RunSpec], int]
 """Starts a run, and returns its process id."""
 
 
 @contextlib.contextmanager
-def server(script: Path, scratch: Path) -> Iterator[Start]:
+def server(script: Path, scratch: Path) -> Iterator[StartRun]:
     words = [sys.executable, "-m", "dpaudit.tracing.watch.server", str(script), str(scratch)]
     environment = os.environ | {"PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"}
     environment["PYTHONSAFEPATH"] = "1"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(words, env=environment, text=True, **pipes) as process:  # type: ignore[call-overload]
 
-        def start(plan: Plan) -> int:
-            plan.file("plan").write_bytes(pickle.dumps(plan))
-            print(plan.file("plan"), file=process.stdin, flush=True)
+        def start(spec: RunSpec) -> int:
+            spec.file("spec").write_bytes(pickle.dumps(spec))
+            print(spec.file("spec"), file=process.stdin, flush=True)
             if not (answer := process.stdout.readline()):
                 raise AuditError("The script's libraries could not be imported. See above.")
             return int(answer)
@@ -43,7 +43,7 @@ def server(script: Path, scratch: Path) -> Iterator[Start]:
 
 @dataclass
 class _Running:
-    plan: Plan
+    spec: RunSpec
     process: psutil.Process
     progress: bytes = b""
     moved: float = field(default_factory=time.monotonic)
@@ -76,7 +76,7 @@ class _Running:
 @dataclass
 class Launcher:
     scratch: Path
-    start: Start
+    start: StartRun
     timeout: float
     """The seconds for which a run may show no progress."""
     is_shown: bool
@@ -94,32 +94,32 @@ class Launcher:
         finally:
             isolation.remove(scratch)
 
-    def run(self, plans: Sequence[Plan]) -> list[Ledger]:
+    def run(self, specs: Sequence[RunSpec]) -> list[Ledger]:
         """The ledgers of these runs. That of a run that failed says why."""
-        waiting, running, done = list(plans), list[_Running](), dict[str, Ledger]()
+        waiting, running, done = list(specs), list[_Running](), dict[str, Ledger]()
         try:
             while waiting or running:
                 while waiting and len(running) < self.workers:
                     self.count += 1
                     running.append(
-                        _Running(plan := waiting.pop(0), psutil.Process(self.start(plan)))
+                        _Running(spec := waiting.pop(0), psutil.Process(self.start(spec)))
                     )
                 time.sleep(0.01)
                 for one in running[:]:
                     if ledger := self._ledger(one):
-                        done[one.plan.name] = ledger
+                        done[one.spec.name] = ledger
                         running.remove(one)
                 self._show(running)
         finally:
             for one in running:
                 one.kill()
-        return [done[plan.name] for plan in plans]
+        return [done[spec.name] for spec in specs]
 
     def _ledger(self, run: _Running) -> Ledger | None:
-        plan = run.plan
+        spec = run.spec
         if not run.is_over():
             with contextlib.suppress(OSError):
-                if (progress := plan.file("progress").read_bytes()) != run.progress:
+                if (progress := spec.file("progress").read_bytes()) != run.progress:
                     run.progress, run.moved = progress, time.monotonic()
             if time.monotonic() - run.moved < self.timeout:
                 return None
@@ -128,16 +128,16 @@ class Launcher:
                 failure=f"The script made no progress for {self.timeout:g} s, and timed out."
                 f"{run.hanging} --timeout sets that limit."
             )
-        isolation.remove(plan.file("sandbox"))
-        if not plan.file("ledger").exists():
+        isolation.remove(spec.file("sandbox"))
+        if not spec.file("ledger").exists():
             return Ledger(failure="The script ended its process: it crashed or ran out of memory.")
-        ledger: Ledger = pickle.loads(plan.file("ledger").read_bytes())
-        if plan.file("out").exists():
-            ledger.printed = hashlib.sha256(plan.file("out").read_bytes()).digest()
+        ledger: Ledger = pickle.loads(spec.file("ledger").read_bytes())
+        if spec.file("out").exists():
+            ledger.printed = hashlib.sha256(spec.file("out").read_bytes()).digest()
         return ledger
 
     def _show(self, running: Sequence[_Running]) -> None:
         if self.is_shown and running and time.monotonic() > self.shown_at + _SECONDS_BETWEEN_LINES:
             self.shown_at = time.monotonic()
-            runs = (f"{one.plan.name.replace('-', ' ')}, at step {one.steps:,}" for one in running)
+            runs = (f"{one.spec.name.replace('-', ' ')}, at step {one.steps:,}" for one in running)
             print(f"Run {self.count}: {'; '.join(runs)}", file=sys.stderr, flush=True)

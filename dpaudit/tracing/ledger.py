@@ -18,7 +18,7 @@ RETURNED = "returned.pt"
 """The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-Change = Literal["all", "copies", "trained", "records", "same-labels", "unit"]
+DataChange = Literal["all", "copies", "trained", "records", "same-labels", "unit"]
 """Which marked records are replaced: all, all by one, the sampled, a few, or one user's."""
 
 
@@ -27,7 +27,7 @@ def is_guessable(seed: int) -> bool:
     return 0 <= seed < 1 << 17 or any(abs(seed / 1000**k - time.time()) < 1e5 for k in range(4))
 
 
-class Source(NamedTuple):
+class Dependency(NamedTuple):
     """Something other than a release that a value depends on."""
 
     kind: Literal["marked", "rows", "input", "statistic", "weights", "draw", "reused", "tangled"]
@@ -94,7 +94,7 @@ class Role(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunSpec:
     """One run. The defaults are those of the watched run, which changes nothing."""
 
     script: Path
@@ -146,7 +146,7 @@ class Plan:
     leave_out: bool = False
     other_batches: bool = False
     other_inputs: bool = False
-    change: Change | None = None
+    change: DataChange | None = None
     is_unusual: bool = False
     """Whether the new marked records may lie outside the script's domain: with other medians and a
     new word if all change, with a gap among copies, and with two outliers among a few."""
@@ -158,7 +158,7 @@ class Plan:
     """Which marked rows are sampled."""
     flips: frozenset[str] = frozenset()
     """The lines whose branches take their other side."""
-    distorted: frozenset[Source] = frozenset()
+    distorted: frozenset[Dependency] = frozenset()
     """The data whose numbers are far from what they were, once they leave their tensors."""
     blanks: bool = False
     """Whether their arrays are all zero, or all NaN."""
@@ -168,7 +168,7 @@ class Plan:
 
 
 @dataclass
-class Step:
+class NoisedStep:
     """The releases of one batch."""
 
     key: Key
@@ -205,7 +205,7 @@ class Step:
     """Whether its sums are, if they are compared."""
     unnoised: str = ""
     """Where weights that it was computed with learned from data without noise."""
-    sources: frozenset[Source] = frozenset()
+    sources: frozenset[Dependency] = frozenset()
     pooled: frozenset[Key] = frozenset()
     """The other steps whose shares of noise were added to its own before anything read them."""
     draws: int = 0
@@ -234,7 +234,7 @@ class Step:
 
 
 @dataclass
-class Table:
+class SampledTable:
     """Records from which batches were taken."""
 
     size: int
@@ -261,7 +261,7 @@ class Table:
 
 
 @dataclass
-class Weights:
+class Output:
     """A file that the run wrote, or a model that it held."""
 
     digests: dict[str, bytes] = field(default_factory=dict)
@@ -269,7 +269,7 @@ class Weights:
     others: dict[str, bytes] = field(default_factory=dict)
     """Of its other entries, or under "" of the whole file."""
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    sources: dict[str, frozenset[Source]] = field(default_factory=dict)
+    sources: dict[str, frozenset[Dependency]] = field(default_factory=dict)
     lines: dict[str, str] = field(default_factory=dict)
     """Where data first reached a tensor without noise."""
     has_seed: bool = False
@@ -298,9 +298,9 @@ class Engine:
 class Ledger:
     """All that a run recorded. It holds digests and distances, and no sum or record."""
 
-    steps: list[Step] = field(default_factory=list)
-    tables: dict[object, Table] = field(default_factory=dict)
-    outputs: dict[str, Weights] = field(default_factory=dict)
+    steps: list[NoisedStep] = field(default_factory=list)
+    tables: dict[object, SampledTable] = field(default_factory=dict)
+    outputs: dict[str, Output] = field(default_factory=dict)
     engines: list[Engine] = field(default_factory=list)
     poisson: dict[str, int] = field(default_factory=dict)
     """The number of Poisson draws at each place in the code."""
@@ -333,7 +333,7 @@ class Ledger:
     per_record: set[object] = field(default_factory=set)
     seeds: set[int] = field(default_factory=set)
     """Those of the generators behind the noise and the batches."""
-    branches: dict[str, frozenset[Source]] = field(default_factory=dict)
+    branches: dict[str, frozenset[Dependency]] = field(default_factory=dict)
     tests: dict[str, int] = field(default_factory=dict)
     """A hash of the plain floats that each line of the user's code branched on."""
     inputs: dict[object, bytes] = field(default_factory=dict)
@@ -354,7 +354,7 @@ class Ledger:
     unchanged: int = 0
     """Those, and the ones that stay for their label or for a missing value."""
     loaded: list[str] = field(default_factory=list)
-    read_out: dict[Source, str] = field(default_factory=dict)
+    read_out: dict[Dependency, str] = field(default_factory=dict)
     """The data from which a number left its tensor, as to be printed, with the line."""
     exports_arrays: bool = False
     """Whether whole arrays of such numbers did."""

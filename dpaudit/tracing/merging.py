@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.tracing.ledger import ALL, Ledger, Step, Table, Weights
+from dpaudit.tracing.ledger import ALL, Ledger, NoisedStep, Output, SampledTable
 
 _NATURAL = 0.05
 """The share of equal rows that may be different people's."""
@@ -68,7 +68,7 @@ def _joined(values: list[Any]) -> Any:
     return next((one for one in values if isinstance(one, np.ndarray) or one), first)
 
 
-def _outputs(launcher: Ledger, ranks: Sequence[Ledger]) -> dict[str, Weights]:
+def _outputs(launcher: Ledger, ranks: Sequence[Ledger]) -> dict[str, Output]:
     """A rank knows what its files' weights depend on, unless they were written again."""
     known = {one.sha256: one for rank in ranks for one in rank.outputs.values() if one.is_file}
     found = {k: known.get(one.sha256, one) for k, one in launcher.outputs.items() if one.is_file}
@@ -79,13 +79,13 @@ def _outputs(launcher: Ledger, ranks: Sequence[Ledger]) -> dict[str, Weights]:
     return found
 
 
-def _is_same(first: Table, second: Table) -> bool:
+def _is_same(first: SampledTable, second: SampledTable) -> bool:
     if first.digests is None or second.digests is None:
         return first.size == second.size
     return np.array_equal(first.digests, second.digests)
 
 
-def _table(parts: dict[int, Table]) -> tuple[Table, dict[int, int]]:
+def _table(parts: dict[int, SampledTable]) -> tuple[SampledTable, dict[int, int]]:
     """The table that the ranks share, or their parts end to end; and where each rank's begins."""
     first, *others = tables = [*parts.values()]
     if all(_is_same(first, other) for other in others):
@@ -117,7 +117,7 @@ def _tell_samplers_apart(whole: Ledger, ranks: Sequence[Ledger], offsets: dict[A
                 whole.tied_draw = ":".join(site.split(":")[:2])
 
 
-def _step(parts: list[Step | None], whole: Ledger, offsets: dict[Any, Any]) -> Step:
+def _step(parts: list[NoisedStep | None], whole: Ledger, offsets: dict[Any, Any]) -> NoisedStep:
     own = {rank: one for rank, one in enumerate(parts) if one is not None}
     step, steps = dataclasses.replace(own[0]), [*own.values()]
     for name in ("sources", "unnoised", "claim", "rounds", "uneven", "norms", "population"):
@@ -152,7 +152,7 @@ def _count_uses(whole: Ledger) -> None:
                 table.uses[rows] += times.astype(np.int32)
 
 
-def _copies(parts: list[Table], whole: Ledger) -> tuple[int, int]:
+def _copies(parts: list[SampledTable], whole: Ledger) -> tuple[int, int]:
     """The least and the most ranks whose own Poisson draws can pick one record."""
     if any(one.digests is None for one in parts):
         return 1, len(parts)

@@ -6,29 +6,29 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.tracing.ledger import Ledger, Plan, Step, Weights
+from dpaudit.tracing.ledger import Ledger, NoisedStep, Output, RunSpec
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
-    """A run whose releases were pinned to those of `reference`, and the plan that set it apart."""
+class PairedRun:
+    """A run whose releases were pinned to those of `reference`, and the spec that set it apart."""
 
     reference: Ledger
     other: Ledger
-    plan: Plan
+    spec: RunSpec
 
     @cached_property
-    def steps(self) -> list[tuple[Step, Step]]:
+    def steps(self) -> list[tuple[NoisedStep, NoisedStep]]:
         """The steps that both took."""
         theirs = {step.key: step for step in self.other.steps}
         return [(one, theirs[one.key]) for one in self.reference.steps if one.key in theirs]
 
     @property
-    def compared(self) -> list[tuple[Step, Step]]:
+    def compared(self) -> list[tuple[NoisedStep, NoisedStep]]:
         """Those whose sums were compared."""
-        return [pair for pair in self.steps if pair[0].key in self.plan.roles]
+        return [pair for pair in self.steps if pair[0].key in self.spec.roles]
 
-    def outputs(self, of_weights: bool = True) -> Iterator[tuple[str, Weights, Weights]]:
+    def outputs(self, of_weights: bool = True) -> Iterator[tuple[str, Output, Output]]:
         """Each file or model in both runs. Names with a date in them are matched by their order."""
         ours, theirs = (
             {name: one for name, one in ledger.outputs.items() if bool(one.digests) == of_weights}
@@ -36,18 +36,18 @@ class Pair:
         )
         spare = iter([one for name, one in theirs.items() if name not in ours])
         for name, one in ours.items():
-            yield name, one, theirs[name] if name in theirs else next(spare, Weights())
-        yield from (("a further file", Weights(is_noised=one.is_noised), one) for one in spare)
+            yield name, one, theirs[name] if name in theirs else next(spare, Output())
+        yield from (("a further file", Output(is_noised=one.is_noised), one) for one in spare)
 
     @cached_property
-    def differing(self) -> list[tuple[str, Weights, list[str]]]:
+    def differing(self) -> list[tuple[str, Output, list[str]]]:
         """The files or models whose weights differ, with the tensors that do."""
         found = []
         for name, ours, theirs in self.outputs():
             keys = {**ours.digests, **theirs.digests}
             if tensors := [k for k in keys if ours.digests.get(k) != theirs.digests.get(k)]:
                 found.append((name, ours, tensors))
-        if self.plan.released:
+        if self.spec.released:
             others = self.outputs(of_weights=False)
             found += [(name, a, []) for name, a, b in others if a.others != b.others]
         return found
@@ -57,7 +57,7 @@ class Pair:
         return len(self.reference.steps) == len(self.other.steps) == len(self.steps)
 
     @property
-    def rescaled(self) -> Step | None:
+    def rescaled(self) -> NoisedStep | None:
         """The first step whose noise has another deviation."""
         for ours, theirs in self.steps:
             if len(ours.deviations) != len(theirs.deviations):
@@ -75,7 +75,7 @@ class Pair:
     @property
     def is_comparable(self) -> bool:
         """Whether each compared step began from the reference's weights."""
-        return self.is_same or (self.plan.pins_weights and self.has_same_steps)
+        return self.is_same or (self.spec.pins_weights and self.has_same_steps)
 
     @property
     def keeps_sizes(self) -> bool:
@@ -101,25 +101,25 @@ class Runs:
     """Of all the runs that were made."""
     private: frozenset[object] = frozenset()
     """The tables that hold private records."""
-    left_out: list[Pair] = field(default_factory=list)
-    other_data: Pair | None = None
+    left_out: list[PairedRun] = field(default_factory=list)
+    other_data: PairedRun | None = None
     """Every private record is another."""
-    other_inputs: Pair | None = None
+    other_inputs: PairedRun | None = None
     """So is every other input of a model, where the data are not marked."""
-    trained_only: Pair | None = None
+    trained_only: PairedRun | None = None
     """Only the marked rows that are sampled are others."""
-    replaced: list[Pair] = field(default_factory=list)
+    replaced: list[PairedRun] = field(default_factory=list)
     """A few marked records are others: with other labels, and then if need be with their own."""
-    copied: Pair | None = None
+    copied: PairedRun | None = None
     """Nearly all marked records are one and the same. It ends at the first step."""
-    swapped: Pair | None = None
+    swapped: PairedRun | None = None
     """Where every user is in every step: the largest has other records."""
-    halves: list[Pair] = field(default_factory=list)
+    halves: list[PairedRun] = field(default_factory=list)
     """Where every record is in every step: that again, and then each half of its change."""
-    flipped: list[Pair] = field(default_factory=list)
-    emptied: Pair | None = None
-    outlier: Pair | None = None
-    lone: Pair | None = None
+    flipped: list[PairedRun] = field(default_factory=list)
+    emptied: PairedRun | None = None
+    outlier: PairedRun | None = None
+    lone: PairedRun | None = None
     """The first batches have one record each, and the last of those has no gradient."""
 
     @property

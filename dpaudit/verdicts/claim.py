@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from dpaudit import accountants
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.core.events import GaussianEvent, Schedule
+from dpaudit.core.events import GaussianEvent, NoiseSchedule
 from dpaudit.core.profiles import GaussianProfile
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.estimators import auc
@@ -35,7 +35,7 @@ class Claim:
     """The noise that trained the models over the noise claimed, where both are known."""
     gaussian_mu: float | None = None
     """For one epsilon: the mu of the Gaussian mechanism that just meets it, if any does."""
-    schedule: Schedule = ()
+    schedule: NoiseSchedule = ()
     """The run of Poisson DP-SGD that it asserts, if it asserts one."""
     accounting: accountants.Accounting | None = None
     """What dpaudit's accountants say of the claimed training, if the curve is theirs."""

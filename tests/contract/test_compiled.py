@@ -125,7 +125,7 @@ def test_built_in_models_under_every_rule_of_clipping(make, hidden, ways):
     inputs, targets = torch.rand(19, 3, 17, 19), torch.randint(10, (19,))
     inputs[:, :, 8:] = 0.5  # A plain background makes ties in the pooling.
     network, plain = compiled(module, inputs, targets), Reference(module, F.cross_entropy)
-    plan = program.Plan(network.graph, network.layout.size, "sum")
+    plan = program.FrameLayout(network.graph, network.layout.size, "sum")
     assert {type(one).__name__ for one in plan.gradients} == {"Kept", *ways}
     parameters = network.layout.flatten(module)[None]
     for rule in clipping.RULES.values():

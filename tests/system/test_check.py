@@ -184,7 +184,7 @@ def test_code_that_learns_nothing_is_inconclusive(claim):
 
 @pytest.mark.parametrize(
     "probe",
-    [gradients.Noise(), gradients.Spread(), gradients.Tensors(), gradients.Biases()],
+    [gradients.NoiseProbe(), gradients.SpreadProbe(), gradients.Tensors(), gradients.Biases()],
     ids=lambda probe: probe.name,
 )
 def test_members_have_their_own_weights_and_other_records_no_gradient(probe):

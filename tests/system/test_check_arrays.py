@@ -51,7 +51,9 @@ def check(monkeypatch):
     return lambda train=by_numpy, **more: check_function(train, **options | more)
 
 
-@pytest.mark.parametrize("probe", [gradients.Spread(), gradients.Tensors(), gradients.Biases()])
+@pytest.mark.parametrize(
+    "probe", [gradients.SpreadProbe(), gradients.Tensors(), gradients.Biases()]
+)
 def test_the_arrays_are_the_gradients_of_the_torch_model(probe):
     def summed(parameters, records):
         return {name: -values.sum(0) for name, values in records.items()}

@@ -13,13 +13,17 @@ import psutil
 import pytest
 
 from dpaudit import AuditError
-from dpaudit.execution.processes import LocalPool, Sandbox, Standby
+from dpaudit.execution.processes import IsolatedPool, LocalPool, WarmWorkers
 from dpaudit.execution.resume import Call, Runner
 from dpaudit.results.store import Store
 
 
 @pytest.fixture(
-    params=[LocalPool, functools.partial(LocalPool, size=3), lambda p: Sandbox(p, 2, timeout=60)],
+    params=[
+        LocalPool,
+        functools.partial(LocalPool, size=3),
+        lambda p: IsolatedPool(p, 2, timeout=60),
+    ],
     ids=["here", "pool", "sandbox"],
 )
 def make(request):
@@ -64,22 +68,22 @@ def test_a_worker_that_is_replaced_for_its_growth_is_prepared_again():
 
         return serve
 
-    with Sandbox(prepare, 1, timeout=60) as executor:
+    with IsolatedPool(prepare, 1, timeout=60) as executor:
         assert len({pid for _, pid in executor.require(range(3))}) == 2
 
 
-def test_workers_on_standby_start_once_and_serve_each_pool_its_own_code(tmp_path, monkeypatch):
+def test_workers_kept_warm_start_once_and_serve_each_pool_its_own_code(tmp_path, monkeypatch):
     def served(function):
         def serve(call):
             return os.getpid(), function(call), "colorsys" in sys.modules
 
-        with LocalPool(lambda: serve, 2, standby=standby) as pool:
+        with LocalPool(lambda: serve, 2, warm=warm) as pool:
             results = dict(pool.require(range(6)))
         theirs = {(pid, loaded) for pid, _, loaded in results.values() if pid != os.getpid()}
         return [results[call][1] for call in range(6)], theirs
 
-    with contextlib.closing(Standby()) as standby:
-        standby.preload(1, "colorsys")
+    with contextlib.closing(WarmWorkers()) as warm:
+        warm.preload(1, "colorsys")
         doubles, ((worker, is_loaded),) = served(lambda call: 2 * call)
         (tmp_path / "late_module.py").write_text("def negated(call):\n    return -call\n")
         monkeypatch.syspath_prepend(tmp_path)

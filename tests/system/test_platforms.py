@@ -7,7 +7,7 @@ import pytest
 
 from dpaudit import AuditError
 from dpaudit.blackbox.crafted.trainers import command, loading
-from dpaudit.execution.processes import Sandbox
+from dpaudit.execution.processes import IsolatedPool
 
 LOADER = """
 import collections, multiprocessing, threading
@@ -45,7 +45,7 @@ def in_the_sandbox(target, method):
         train = loading.function(target, "train(method, _)")
         return lambda method: train(method, None)
 
-    with Sandbox(prepare, 1, 120) as sandbox:
+    with IsolatedPool(prepare, 1, 120) as sandbox:
         return next(sandbox.map([method]))[1]
 
 

@@ -11,7 +11,7 @@ from opacus.optimizers import DPOptimizer, DPPerLayerOptimizer
 from torch import nn
 
 from dpaudit.canaries.gradient import crafted
-from dpaudit.core.training import Schedule
+from dpaudit.core.training import InsertionSchedule
 from dpaudit.engine import gaussian_noise
 from dpaudit.engine.dispatch import stack
 from dpaudit.engine.network import NetworkRecords
@@ -110,7 +110,8 @@ def test_every_path_clips_as_a_loop_over_the_records_does(model, rule):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "count"), [(Schedule(), 10), (Schedule(3), 3), (Schedule(2, 1), 1)]
+    ("schedule", "count"),
+    [(InsertionSchedule(), 10), (InsertionSchedule(3), 3), (InsertionSchedule(2, 1), 1)],
 )
 def test_the_canary_is_clipped_and_follows_its_schedule(schedule, count):
     mechanism = DpSgd(steps=10, batch_size=2, noise_multiplier=0.0, adjacency="replace-one")

@@ -69,7 +69,7 @@ def test_reference_sizes_and_power(noise, rate, steps, weights, records, ratio):
 @pytest.mark.parametrize("signs", itertools.product([0.7, 1.3], repeat=3))
 def test_a_plan_that_is_off_by_30_percent_still_has_power(signs):
     plan = GaussianEvent(0.8, 705, 1 / 235)
-    gauge = sizing.for_plan(plan, 60_000, 26_000, sizing.Budget(), 1.0, 0.001)
+    gauge = sizing.for_plan(plan, 60_000, 26_000, sizing.SizeLimits(), 1.0, 0.001)
     real = (GaussianEvent(0.8 * signs[0], round(705 * signs[1]), signs[2] / 235),)
     assert gauge.records <= 1800 and gauge.shift(real) / gauge.detectable_shift(real, 0.001) > 0.6
 
@@ -77,7 +77,9 @@ def test_a_plan_that_is_off_by_30_percent_still_has_power(signs):
 def test_a_budget_is_kept_and_a_larger_one_detects_more():
     plan, ratios = GaussianEvent(0.8, 705, 1 / 235), []
     for share, weights in ((0.005, 10**6), (0.01, 10**6), (0.05, 10**5), (0.05, 10**6)):
-        gauge = sizing.for_plan(plan, 60_000, 1, sizing.Budget(None, share, weights), 1.0, 0.001)
+        gauge = sizing.for_plan(
+            plan, 60_000, 1, sizing.SizeLimits(None, share, weights), 1.0, 0.001
+        )
         assert gauge.records <= 60_000 * share and gauge.weights <= weights
         ratios.append(gauge.rough_noise_ratio((plan,), 0.001))
     assert ratios == sorted(ratios)

@@ -153,7 +153,7 @@ def test_whatever_pandas_or_numpy_writes_reads_back_or_is_refused():
         frame = frame.set_axis(range(2), axis=1) if rng.random() < 0.2 else frame
         path, rounds = written(rng, frame.set_axis(rng.permutation(size)) if size > 8 else frame)
         try:
-            found = scores.read_one(path, scores.Reading())
+            found = scores.read_one(path, scores.ScoreOptions())
         except AuditError as error:
             assert "--" in str(error), path.read_bytes()[:200]  # It names the flag that settles it.
             refused += 1

@@ -24,7 +24,7 @@ from dpaudit.core.profiles import GaussianProfile, bisect
 NAME = "certified_monte_carlo"
 TRIES = 8
 """The noises that a calibration may try. The chance of failure covers these, and one more."""
-Sampled = AllocationEvent | MinSepEvent
+Certifiable = AllocationEvent | MinSepEvent
 
 _WORK = 1.2e10  # Gaussian numbers, at an effort of 1.
 _NUMBERS_AT_ONCE = 1 << 19
@@ -62,13 +62,13 @@ def unamplified(event: MinSepEvent, delta: float) -> GaussianProfile:
 
 
 @functools.lru_cache(maxsize=16)
-def account(event: Sampled, delta: float, effort: float = 1.0) -> Certificate:
+def account(event: Certifiable, delta: float, effort: float = 1.0) -> Certificate:
     """An `effort` of 1 allows about a minute of two cores."""
     columns = event.means if isinstance(event, AllocationEvent) else event.diagonals
     longest = np.linalg.norm(columns, axis=0).max()
     if not longest / _LARGEST_MU < event.noise_multiplier < 1e6:
         raise Refusal("it is unreliable at so extreme a noise multiplier")
-    pair: pairs.Pair
+    pair: pairs.DominatingPair
     if isinstance(event, AllocationEvent):
         epsilon = monte_carlo.estimate(event, delta)[0]
         pair = pairs.Bins(event, epsilon)
@@ -99,7 +99,7 @@ def account(event: Sampled, delta: float, effort: float = 1.0) -> Certificate:
 def _drawn(
     draw: Callable[[np.random.Generator, int], np.ndarray],
     count: int,
-    pair: pairs.Pair,
+    pair: pairs.DominatingPair,
     seed: np.random.SeedSequence,
 ) -> list[np.ndarray]:
     """The results of `count` draws, in parts that do not depend on the number of cores."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from dpaudit.accountants.certified.pairs import Pair, log_largest_term
+from dpaudit.accountants.certified.pairs import DominatingPair, log_largest_term
 from dpaudit.core.profiles import gaussian_delta
 
 _EPSILONS = np.append(0, np.geomspace(1e-3, 100, 280))
@@ -38,7 +38,7 @@ class Remove:
     deltas: np.ndarray
 
     @classmethod
-    def of(cls, pair: Pair, tallies: np.ndarray, draws: int, failure: float) -> "Remove":
+    def of(cls, pair: DominatingPair, tallies: np.ndarray, draws: int, failure: float) -> "Remove":
         w, w_over, square, square_over, both = tallies[:, ::-1].cumsum(axis=1)[:, ::-1]
         slope = np.exp(_EPSILONS)
         terms = (w - slope * w_over).clip(0)

@@ -17,7 +17,7 @@ _HIGHEST_POWER = 64
 _PRODUCTS_PER_NUMBER = 400  # A dense matrix's multiplications, in the time of one Gaussian draw.
 
 
-class Pair(Protocol):
+class DominatingPair(Protocol):
     """Its draws for "remove" have the weights w, with delta = E[w (1 - exp(epsilon - L))+]."""
 
     power: int

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.special import ndtr
 
 from dpaudit.adversaries.base import OVERSIZE, Setup
-from dpaudit.adversaries.replay.paths import STRIDE, Replayer, Ridge, Walker
+from dpaudit.adversaries.replay.paths import STRIDE, Replayer, RidgeRegression, Walker
 from dpaudit.adversaries.steep import gradient_sums
 from dpaudit.canaries.waves import SquareWaves
 from dpaudit.core.events import sensitivity
@@ -114,7 +114,7 @@ class ChoiceReplay:
         weights = expected.expand(*draws.shape[:2], -1)
         for _ in range(math.ceil(self.iterations / 3)):
             path = walk(weights, False)
-            ridge = Ridge.of(path.rows, -self.walker.gains(release))
+            ridge = RidgeRegression.of(path.rows, -self.walker.gains(release))
             miss = release.parameters - path.end
             target = miss + ridge.combined(weights - expected)
             fitted = expected + ridge.fit(target, miss.square().mean(1) / _VARIANCE).view_as(

@@ -93,7 +93,7 @@ class Walker:
 
 
 @dataclass(frozen=True)
-class Ridge:
+class RidgeRegression:
     """Ridge regression of a displacement on each run's own `rows` [R, N, P]."""
 
     rows: Tensor
@@ -101,7 +101,7 @@ class Ridge:
     """That of the rows or of the columns, whichever is smaller."""
 
     @classmethod
-    def of(cls, steps: list[Tensor], gains: Tensor) -> "Ridge":
+    def of(cls, steps: list[Tensor], gains: Tensor) -> "RidgeRegression":
         """From each step's directions [R, K, P], and the steps' `gains` [R or 1, steps]."""
         rows = torch.stack(steps, 1).mul_(gains[..., None, None]).flatten(1, 2)
         gram = rows @ rows.mT if rows.shape[1] <= rows.shape[2] else rows.mT @ rows

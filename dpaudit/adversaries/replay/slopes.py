@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from dpaudit.adversaries.replay.paths import STRIDE, Replayer, Ridge, Walker
+from dpaudit.adversaries.replay.paths import STRIDE, Replayer, RidgeRegression, Walker
 from dpaudit.core.training import Release
 from dpaudit.engine.precision import double
 from dpaudit.mechanisms.oracle import SlopeQuery
@@ -119,7 +119,7 @@ class SlopeReplay:
         If it is `damped`, the path's own error counts as further isotropic noise.
         """
         surviving, miss = path.surviving, release.parameters - path.end
-        ridge = Ridge.of(path.rows, -self.walker.gains(release) * surviving)
+        ridge = RidgeRegression.of(path.rows, -self.walker.gains(release) * surviving)
         target = miss + ridge.combined(path.taken - expected)
         if path.drift is not None:
             target += (surviving * path.drift.shares).sum(1, keepdim=True) * path.drift.total

@@ -102,8 +102,8 @@ class _Check:
         dense = suite.setting.dense
         started, blank, contrast = prober.attempt(
             [
-                (pilots.Start(), 1 if dense else 0),
-                (pilots.Blank(), 1),
+                (pilots.StartProbe(), 1 if dense else 0),
+                (pilots.EmptyProbe(), 1),
                 (outlier, 2),
             ]
         )

@@ -29,7 +29,7 @@ def of_divisor(executor: Executor, setting: Setting, rate: float, seconds: float
     """Compare the noise with data sets of two sizes."""
     for unit in dict.fromkeys((1, min(math.ceil(1 / rate), 5000))):
         settings = {n: dataclasses.replace(setting, records=n * unit) for n in (2, 3)}
-        calls = [ProbeCall(pilots.Pilot(), index, small) for index, small in settings.items()]
+        calls = [ProbeCall(pilots.PilotProbe(), index, small) for index, small in settings.items()]
         two, three = executor.attempt(calls, seconds)
         if two and three and (spreads := [two["noise"].std(), three["noise"].std()])[1] > 0:
             error = 1 / math.sqrt(len(two["noise"]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from dpaudit.blackbox import game
 from dpaudit.blackbox.crafted.probes import pilots
-from dpaudit.blackbox.crafted.probes.base import Probe, ProbeCall, Setting, Sizes
+from dpaudit.blackbox.crafted.probes.base import CanaryNorms, Probe, ProbeCall, Setting
 from dpaudit.execution.resume import Arrays, Runner
 
 SEEDED = (
@@ -15,8 +15,8 @@ SEEDED = (
     "then not independent, so only one of each probe was counted, and whoever knows the seed can "
     "subtract the noise. Seed outside the function, or not at all."
 )
-_SCALED_DOWN = Sizes(1e7, 1e9, 1e13)
-_HALF_PRECISION = Sizes(30, 200, 200)  # Their squares still fit.
+_SCALED_DOWN = CanaryNorms(1e7, 1e9, 1e13)
+_HALF_PRECISION = CanaryNorms(30, 200, 200)  # Their squares still fit.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Piloted:
 
 
 def of_zeroth_order(runner: Runner, setting: Setting) -> Piloted:
-    twins = _twins(runner, pilots.Blank(), setting, 0)
+    twins = _twins(runner, pilots.EmptyProbe(), setting, 0)
     for run in runner.run([] if setting.dense else [ProbeCall(pilots.Scale(), 0, setting)]):
         if 1e-6 < run["scale"] < 1:
             setting = dataclasses.replace(setting, input_scale=float(run["scale"]))
@@ -41,7 +41,7 @@ def of_zeroth_order(runner: Runner, setting: Setting) -> Piloted:
 
 def of_first_order(runner: Runner, setting: Setting) -> Piloted:
     """Keep the first sizes at which small and large canaries are both seen to be clipped."""
-    first, twin = _twins(runner, pilots.Pilot(), setting, 0)
+    first, twin = _twins(runner, pilots.PilotProbe(), setting, 0)
     tried = {setting: first}
     # In half precision the large ones overflow, and leave either NaN or nothing.
     overflows = not (_is_finite(first) and first["moved"][1] > 4 * first["noise"].std())
@@ -49,12 +49,12 @@ def of_first_order(runner: Runner, setting: Setting) -> Piloted:
         if any(map(_are_clipped, tried.values())):
             break
         other = dataclasses.replace(setting, sizes=sizes)
-        (tried[other],) = runner.run([ProbeCall(pilots.Pilot(), index, other)])
+        (tried[other],) = runner.run([ProbeCall(pilots.PilotProbe(), index, other)])
     finite = [one for one, run in tried.items() if _is_finite(run)]
     chosen = next((one for one in finite if _are_clipped(tried[one])), next(iter(finite), setting))
     if chosen != setting and not _is_finite(first):
         runner.executor.restart()
-        first, twin = _twins(runner, pilots.Pilot(), chosen, 20)
+        first, twin = _twins(runner, pilots.PilotProbe(), chosen, 20)
     unclipped = bool(finite) and all(_size_matters(tried[one]) for one in finite)
     return dataclasses.replace(_summary(chosen, first, twin), unclipped=unclipped)
 

@@ -21,7 +21,7 @@ from dpaudit.verdicts.claim import ClaimSettings
 
 _MOST_DEFAULT_RUNS = 8000
 
-Plan = list[tuple[MembershipProbe, int]]
+ProbeRuns = list[tuple[MembershipProbe, int]]
 """Probes with their numbers of runs, in the order that they are shown."""
 
 
@@ -45,7 +45,7 @@ class Suite(ABC):
         return []
 
     @abstractmethod
-    def plan(self, seeded: bool, brief: bool) -> Plan:
+    def plan(self, seeded: bool, brief: bool) -> ProbeRuns:
         """The probes with coins. `brief` says that the gauge has measured the noise well."""
 
     @property
@@ -53,7 +53,7 @@ class Suite(ABC):
     def buffer_runs(self) -> int:
         """The most runs for a model to which the code adds tensors."""
 
-    def follow_up(self) -> Plan:
+    def follow_up(self) -> ProbeRuns:
         """The second round, with the most runs, for code that passed but seems not to clip."""
         return []
 
@@ -115,16 +115,16 @@ class FirstOrder(Suite):
         plain, spread = (1, 1) if seeded else (max(2, self._few), math.ceil(self._few / 4))
         return [
             replace(kind.sized(event, self.setting, runs), most_runs=0 if seeded else 3 * runs)
-            for kind, runs in ((GaugeProbe, plain), (gauge.Spread, spread))
+            for kind, runs in ((GaugeProbe, plain), (gauge.SpreadGaugeProbe, spread))
         ]
 
-    def plan(self, seeded: bool, brief: bool) -> Plan:
+    def plan(self, seeded: bool, brief: bool) -> ProbeRuns:
         first, few = (1, 1) if seeded else (self.runs, self._few)
         if brief and not self.asked_runs:
             first = math.ceil(first / 8)
-        plan: Plan = [(gradients.Noise(0.45), first), (gradients.Spread(), few)]
+        plan: ProbeRuns = [(gradients.NoiseProbe(0.45), first), (gradients.SpreadProbe(), few)]
         if self.claimed.event:  # The gauges take their place.
-            plan = [(gradients.Noise(0.45 - GaugeProbe.weight), first)]
+            plan = [(gradients.NoiseProbe(0.45 - GaugeProbe.weight), first)]
         rows = math.ceil(few / 8) if self.claimed.event else few
         return [
             *plan,
@@ -137,7 +137,7 @@ class FirstOrder(Suite):
     def buffer_runs(self) -> int:
         return self.runs * (4 if self.claimed.event else 8)
 
-    def follow_up(self) -> Plan:
+    def follow_up(self) -> ProbeRuns:
         return [(single.Opposed(), 28 * self.runs)]
 
     def seems_unclipped(self, scores: np.ndarray, member: np.ndarray) -> bool:
@@ -162,7 +162,7 @@ class FirstOrder(Suite):
         return [IndependentCoordinates.ASSUMPTION] if self.claimed.event else []
 
 
-class ZerothOrder(Suite):
+class ZerothOrderSuite(Suite):
     """For code that clips loss differences. Its noise is too irregular to compare in one run."""
 
     def pilot(self, runner: Runner) -> piloting.Piloted:
@@ -193,7 +193,7 @@ class ZerothOrder(Suite):
         significance = single.SteepLoss.views[0].weight * self.claimed.false_alarm
         return claims.models_needed(design / 0.6, claim.curve.for_group(self.copies), significance)
 
-    def plan(self, seeded: bool, brief: bool) -> Plan:
+    def plan(self, seeded: bool, brief: bool) -> ProbeRuns:
         scale, runs = self.setting.input_scale, self.buffer_runs
         if not self.asked_runs and self._needed and self._needed <= _MOST_DEFAULT_RUNS:
             runs = max(runs, self._needed)
@@ -221,4 +221,4 @@ class ZerothOrder(Suite):
         ]
 
 
-SUITES: dict[str, type[Suite]] = {"dp-sgd": FirstOrder, "zeroth-order": ZerothOrder}
+SUITES: dict[str, type[Suite]] = {"dp-sgd": FirstOrder, "zeroth-order": ZerothOrderSuite}

@@ -39,7 +39,7 @@ PairedRuns = Callable[..., Evidence | str]
 """Makes a function's paired runs, given its code, form, records, claim, seed and time limit."""
 
 
-class Options(Settings):
+class ProbeOptions(Settings):
     """The arguments of `check` that are not part of the claim."""
 
     command: str | None = None
@@ -52,14 +52,14 @@ class Options(Settings):
     timeout: float | None = Field(None, gt=0)
 
     @classmethod
-    def of(cls, **values: Any) -> "Options":
+    def of(cls, **values: Any) -> "ProbeOptions":
         return parse(cls, dict(flatten(values)))
 
 
 def of(
     train: Place | Callable[..., Any] | None,
     claimed: ClaimSettings,
-    options: Options,
+    options: ProbeOptions,
     execution: Execution,
     paired: PairedRuns,
 ) -> Target:
@@ -91,7 +91,7 @@ def _probed(
     prepare: Prepare,
     timeout: float,
     claimed: ClaimSettings,
-    options: Options,
+    options: ProbeOptions,
     execution: Execution,
     paired: evidence.Paired,
 ) -> tuple[Executor, Callable[[Runner], Evidence]]:

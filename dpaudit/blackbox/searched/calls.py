@@ -17,7 +17,7 @@ import pandas as pd
 from dpaudit.blackbox.searched import events, source
 from dpaudit.blackbox.searched.features import Features
 from dpaudit.blackbox.searched.neighbours import Pair
-from dpaudit.blackbox.searched.player import Player, Setup, kept, quiet
+from dpaudit.blackbox.searched.player import Player, PlayerInputs, kept, quiet
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.execution.resume import Arrays, Call
@@ -27,7 +27,7 @@ _STANDS_OUT = 4  # Times the usual difference between two runs on the same data.
 _TIMES = ("seconds", "each", "each_counted")
 
 
-def server(setup: Setup) -> Callable[["_Job"], Arrays]:
+def server(setup: PlayerInputs) -> Callable[["_Job"], Arrays]:
     player = Player(setup)
     try:
         inspect.signature(player.function).bind(None)

@@ -15,7 +15,7 @@ import pandas as pd
 
 from dpaudit.blackbox.searched import bounds
 from dpaudit.blackbox.searched.bounds import Bound
-from dpaudit.blackbox.searched.layout import Layout
+from dpaudit.blackbox.searched.layout import DataLayout
 from dpaudit.blackbox.searched.source import literal
 from dpaudit.core.errors import AuditError
 
@@ -25,7 +25,7 @@ _NEW_TEXT, _NEW_DATE = "a new value", "2200-01-01"
 
 
 @dataclass(frozen=True)
-class Column:
+class ColumnValues:
     """Each value is source."""
 
     name: str
@@ -51,8 +51,8 @@ class Column:
 
 
 def of(
-    layout: Layout, rows: list[list[Any]], given: Mapping[str, Bound], labels: list[str]
-) -> list[Column]:
+    layout: DataLayout, rows: list[list[Any]], given: Mapping[str, Bound], labels: list[str]
+) -> list[ColumnValues]:
     numeric = [getattr(kind, "kind", "O") in "iuf" for kind in layout.dtypes]
     found = []
     for place, bound in enumerate(bounds.of_columns(given, layout.names, numeric)):
@@ -82,7 +82,7 @@ def of(
 
 def _of_numbers(
     name: str, values: pd.Series, kind: Any, bound: Bound, odd: dict[str, str]
-) -> Column:
+) -> ColumnValues:
     kind = getattr(kind, "numpy_dtype", kind)
     limits = np.finfo(kind) if kind.kind == "f" else np.iinfo(kind)
     floor, ceiling = max(bound.low, float(limits.min)), min(bound.high, float(limits.max))
@@ -127,7 +127,7 @@ def _of_numbers(
     grid = list(classes or dict.fromkeys(map(value, bound.values or _round_numbers(start, end))))
     levels = typical, low, high, lowest, highest, value(0)
     marked = low if classes else value(float(low) + 0.0731457 * (float(high) - float(low)))
-    return Column(name, *levels, marked, classes, odd, grid[:_GRID], lone, True)
+    return ColumnValues(name, *levels, marked, classes, odd, grid[:_GRID], lone, True)
 
 
 def _round_numbers(start: float, end: float) -> list[float]:
@@ -140,7 +140,7 @@ def _round_numbers(start: float, end: float) -> list[float]:
 
 def _of_classes(
     name: str, place: int, values: pd.Series, kind: Any, bound: Bound, odd: dict[str, str]
-) -> Column:
+) -> ColumnValues:
     texts = values.map(repr)
     first = {text: row for row, text in reversed(list(texts.items()))}
     rows = [first[text] for text, _ in Counter(texts).most_common()]
@@ -169,6 +169,6 @@ def _of_classes(
     if unseen and (new := literal(unseen[0])):
         odd = {"a new category": new} | odd
     usual, rare = classes[0], classes[-1]
-    return Column(
+    return ColumnValues(
         name, usual, usual, rare, usual, rare, usual, usual, classes, odd, grid, rows[-1:], False
     )

@@ -25,7 +25,7 @@ _LARGEST = 1e308
 
 
 @dataclass(frozen=True)
-class Event:
+class OutputEvent:
     source: str
     """A condition on `output`. It is false wherever it cannot be evaluated."""
     hits: tuple[int, int]
@@ -62,7 +62,7 @@ def fewest_hits(epsilon: float) -> int:
     return int(hits[merits > epsilon].min(initial=hits[-1]))
 
 
-def learn(features: Features, is_first: np.ndarray, aim: Aim) -> Event:
+def learn(features: Features, is_first: np.ndarray, aim: Aim) -> OutputEvent:
     """`is_first` says which outputs are the first data set's. It is true once in each couple."""
     varying = {name: one for name, one in features.columns.items() if _varies(one)}
     best = _screened(varying, is_first, _MOST_FEATURES)
@@ -86,20 +86,20 @@ def learn(features: Features, is_first: np.ndarray, aim: Aim) -> Event:
         if name in other.source and other.merit > found.merit + _FOR_A_SCORE * abs(found.merit):
             scale = len(is_first) / len(is_first[judged])
             hits = round(other.hits[0] * scale), round(other.hits[1] * scale)
-            found = Event(other.source, hits, other.merit)
+            found = OutputEvent(other.source, hits, other.merit)
     return found
 
 
 def of_a_mark(
     features: Features, is_first: np.ndarray, marks: Sequence[float], delta: float
-) -> Event | None:
+) -> OutputEvent | None:
     """That the output holds a marked record's own value, if it did so on the first data set."""
     for name, values in features.columns.items():
         for mark in marks:
             low, high = sorted((mark * (1 - 1e-6), mark * (1 + 1e-6)))
             shown = is_first[(low < values) & (values <= high)]
             if shown.all() and len(shown) > 1 + delta * len(is_first):
-                return Event(f"{low!r} < {name} <= {high!r}", (len(shown), 0), COPIED)
+                return OutputEvent(f"{low!r} < {name} <= {high!r}", (len(shown), 0), COPIED)
     return None
 
 
@@ -180,7 +180,9 @@ class _Bins:
         return f"{name} <= {high!r}" if low is None else f"{low!r} < {name} <= {high!r}"
 
 
-def _grown(columns: dict[str, _Bins], features: Features, is_first: np.ndarray, aim: Aim) -> Event:
+def _grown(
+    columns: dict[str, _Bins], features: Features, is_first: np.ndarray, aim: Aim
+) -> OutputEvent:
     """The best event that starts from the best single condition for either data set."""
     runs, found = len(is_first) // 2, []
     for is_favoured in (is_first, ~is_first):
@@ -199,7 +201,9 @@ def _grown(columns: dict[str, _Bins], features: Features, is_first: np.ndarray, 
             rows, merit = rows[inside], gain
             conditions.append(columns[name].condition(name, start, end, name in features.truths))
         first = int(is_first[rows].sum())
-        found.append(Event(" and ".join(conditions) or "True", (first, len(rows) - first), merit))
+        found.append(
+            OutputEvent(" and ".join(conditions) or "True", (first, len(rows) - first), merit)
+        )
     return max(found, key=lambda event: (event.merit, not event.source.startswith("not")))
 
 

@@ -14,8 +14,8 @@ from dpaudit.blackbox.searched.budget import Budget
 from dpaudit.blackbox.searched.calls import Twin
 from dpaudit.blackbox.searched.counting import Attempt
 from dpaudit.blackbox.searched.neighbours import ORDINARY
-from dpaudit.blackbox.searched.options import Options
-from dpaudit.blackbox.searched.search import FEWEST_COUPLES, Search
+from dpaudit.blackbox.searched.options import SearchOptions
+from dpaudit.blackbox.searched.search import FEWEST_COUPLES, WitnessSearch
 from dpaudit.blackbox.searched.subject import Subject
 from dpaudit.core.errors import AuditError, UserCodeError, listed
 from dpaudit.execution.resume import Arrays, Runner
@@ -58,7 +58,11 @@ _TOO_WEAK = (
 
 
 def evidence(
-    runner: Runner, subject: Subject, code: str | None, claimed: ClaimSettings, options: Options
+    runner: Runner,
+    subject: Subject,
+    code: str | None,
+    claimed: ClaimSettings,
+    options: SearchOptions,
 ) -> Evidence:
     """`code` is the function's `file.py:name`, if it has one."""
     calls = [Twin(subject.start, index) for index in (0, 1)]
@@ -72,7 +76,11 @@ def evidence(
             f"seconds: one run takes {each:.2g} s, so the smallest check takes {needed:,} s, and a "
             "useful one ten times that. Give more --seconds, more --workers, or less data."
         )
-    search, crafted, doubts = Search(Game(runner, claimed), budget, each), subject.crafted, []
+    search, crafted, doubts = (
+        WitnessSearch(Game(runner, claimed), budget, each),
+        subject.crafted,
+        [],
+    )
     if crafted and options.adjacency is None and options.min_records is None:
         trials = search.pilot([(crafted.emptiness(), 2 * FEWEST_COUPLES)])
         if not trials or trials[0].found["second_fails"]:
@@ -131,10 +139,10 @@ def _repeat(twins: list[Arrays], key: str) -> bool:
 
 @dataclass(frozen=True)
 class _Found:
-    search: Search
+    search: WitnessSearch
     attempt: Attempt
     subject: Subject
-    options: Options
+    options: SearchOptions
 
     def effort(self) -> str:
         search = self.search

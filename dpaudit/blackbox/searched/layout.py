@@ -18,7 +18,7 @@ _FORMS = "a data frame, a series, an array, a list, or a tuple or dict of those 
 
 
 @dataclass(frozen=True)
-class Layout:
+class DataLayout:
     names: list[str]
     dtypes: list[Any]
     length: int
@@ -28,7 +28,7 @@ class Layout:
     """The source of such data, from `rows`."""
 
     @classmethod
-    def of(cls, data: Any) -> "Layout":
+    def of(cls, data: Any) -> "DataLayout":
         found = _of(data, "data", "rows")
         if not found.length or not found.names:
             raise AuditError("data: it is empty, and the search needs some records to start from.")
@@ -40,7 +40,7 @@ class Layout:
         return found
 
 
-def _of(data: Any, name: str, rows: str) -> Layout:
+def _of(data: Any, name: str, rows: str) -> DataLayout:
     """`name` is the source of `data`, and `rows` that of the rows to build from."""
     if isinstance(data, pd.DataFrame):
         return _of_frame(data, name, rows)
@@ -48,19 +48,19 @@ def _of(data: Any, name: str, rows: str) -> Layout:
         values = f"[row[0] for row in {rows}]"
         build = f"pd.Series({values}, dtype={name}.dtype, name={name}.name)"
         to_rows = f"[[value] for value in {name}]"
-        return Layout([str(data.name or 0)], [data.dtype], len(data), to_rows, build)
+        return DataLayout([str(data.name or 0)], [data.dtype], len(data), to_rows, build)
     if isinstance(data, np.ndarray) and data.ndim and not data.dtype.names:
         width, kind = math.prod(data.shape[1:]), data.dtype
         # A text's type has no width, so that a longer one fits.
         build = f"np.array({rows}, {kind.kind if kind.kind in 'US' else kind.name!r})"
         build += f".reshape({', '.join(map(str, (-1, *data.shape[1:])))})"
         to_rows = f"{name}.reshape(-1, {width}).tolist()"
-        return Layout(list(map(str, range(width))), [kind] * width, len(data), to_rows, build)
+        return DataLayout(list(map(str, range(width))), [kind] * width, len(data), to_rows, build)
     if isinstance(data, np.ndarray) and data.ndim == 1:  # Its records have named fields.
         fields = list(data.dtype.names or ())
         build = f"np.array([tuple(row) for row in {rows}], {name}.dtype)"
         to_rows = f"[list(row) for row in {name}.tolist()]"
-        return Layout(fields, [data.dtype[one] for one in fields], len(data), to_rows, build)
+        return DataLayout(fields, [data.dtype[one] for one in fields], len(data), to_rows, build)
     if isinstance(data, list):
         return _of_list(data, name, rows)
     if isinstance(data, tuple | Mapping) and data:
@@ -71,7 +71,7 @@ def _of(data: Any, name: str, rows: str) -> Layout:
     )
 
 
-def _of_frame(frame: pd.DataFrame, name: str, rows: str) -> Layout:
+def _of_frame(frame: pd.DataFrame, name: str, rows: str) -> DataLayout:
     if not frame.columns.is_unique:
         raise AuditError("data: two of its columns have the same name.")
     columns = literal(list(frame.columns)) or f"{name}.columns"
@@ -80,10 +80,10 @@ def _of_frame(frame: pd.DataFrame, name: str, rows: str) -> Layout:
     build = f"pd.DataFrame({rows}, columns={columns}, dtype=object)"
     build += f".astype({types!r})" if is_plain else f".astype({name}.dtypes)"
     to_rows = f"{name}.astype(object).to_numpy().tolist()"
-    return Layout(list(map(str, frame.columns)), list(frame.dtypes), len(frame), to_rows, build)
+    return DataLayout(list(map(str, frame.columns)), list(frame.dtypes), len(frame), to_rows, build)
 
 
-def _of_list(data: list[Any], name: str, rows: str) -> Layout:
+def _of_list(data: list[Any], name: str, rows: str) -> DataLayout:
     first, is_sequence = next(iter(data), None), all(isinstance(row, _ROWS) for row in data)
     is_ragged = is_sequence and len(set(map(len, data))) > 1
     is_table = isinstance(first, dict) or (is_sequence and not is_ragged)
@@ -98,10 +98,10 @@ def _of_list(data: list[Any], name: str, rows: str) -> Layout:
         to_rows, build = f"[list(row) for row in {name}]", f"[{kind}(row) for row in {rows}]"
     else:
         to_rows, build = f"[[value] for value in {name}]", f"[row[0] for row in {rows}]"
-    return Layout(list(map(str, frame.columns)), list(frame.dtypes), len(data), to_rows, build)
+    return DataLayout(list(map(str, frame.columns)), list(frame.dtypes), len(data), to_rows, build)
 
 
-def _of_parts(data: tuple[Any, ...] | Mapping[Any, Any], name: str, rows: str) -> Layout:
+def _of_parts(data: tuple[Any, ...] | Mapping[Any, Any], name: str, rows: str) -> DataLayout:
     """Such as `(X, y)`: each record has a row in every part."""
     keys = list(data) if isinstance(data, Mapping) else list(range(len(data)))
     names: list[str] = []
@@ -120,4 +120,4 @@ def _of_parts(data: tuple[Any, ...] | Mapping[Any, Any], name: str, rows: str) -
     else:
         build = f"({', '.join(builds)},)"
     to_rows = f"[sum(each, []) for each in zip({', '.join(part.to_rows for part in parts)})]"
-    return Layout(names, [k for p in parts for k in p.dtypes], parts[0].length, to_rows, build)
+    return DataLayout(names, [k for p in parts for k in p.dtypes], parts[0].length, to_rows, build)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from dpaudit.blackbox.searched.columns import Column
+from dpaudit.blackbox.searched.columns import ColumnValues
 
-Row = tuple[str, ...]
+Record = tuple[str, ...]
 ORDINARY = 100
 """The size of a data set that is not tiny."""
 MOST_GROUPS, _MOST_REMOVED = 16, 200
@@ -47,14 +47,14 @@ class Base:
 class Change:
     """The record that is added; or that takes the place of `other`."""
 
-    record: Row | str
-    other: Row
+    record: Record | str
+    other: Record
     words: str
     is_outside: bool = False
     place: Literal["start", "middle", "end"] = "end"
 
 
-def _written(row: Row | str) -> str:
+def _written(row: Record | str) -> str:
     return row if isinstance(row, str) else f"[{', '.join(row)}]"
 
 
@@ -67,7 +67,7 @@ def given(count: int) -> list[Pair]:
 
 @dataclass(frozen=True)
 class Neighbours:
-    columns: Sequence[Column]
+    columns: Sequence[ColumnValues]
     records: int
     """The number in the user's own data."""
     replaces: bool
@@ -136,7 +136,7 @@ class Neighbours:
             yield self._pair(base, self._swap("typical", "high"))
 
     def _pair(self, base: Base, change: Change) -> Pair:
-        def joined(row: Row | str) -> str:
+        def joined(row: Record | str) -> str:
             parts = [base.rows] * (base.rows != "[]") + [f"[{_written(row)}]"]
             if change.place == "middle":
                 half = base.size // 2
@@ -155,7 +155,7 @@ class Neighbours:
             return self.records - 1
         return max(wanted, self.fewest - self.replaces)
 
-    def _row(self, level: str) -> Row:
+    def _row(self, level: str) -> Record:
         return tuple(getattr(column, level) for column in self.columns)
 
     def _swap(self, level: str, other: str) -> Change:
@@ -173,7 +173,7 @@ class Neighbours:
         others = f" and {len(group) - 1} other columns" * (len(group) > 1)
         return self.columns[group[0]].name + others
 
-    def _with(self, kind: str, group: Sequence[int]) -> Row:
+    def _with(self, kind: str, group: Sequence[int]) -> Record:
         return tuple(
             one.odd.get(kind, one.typical) if i in group else one.typical
             for i, one in enumerate(self.columns)
@@ -254,7 +254,7 @@ class Neighbours:
             rows = [self._row("low"), self._row("high")] * (size // 4) + [gaps] * size
             yield self._copies(rows, size, "of which half have missing values")
 
-    def _copies(self, rows: Sequence[Row], size: int, what: str) -> Base:
+    def _copies(self, rows: Sequence[Record], size: int, what: str) -> Base:
         if size == 0:
             return Base("[]", 0, "an empty data set")
         rows = rows[:size]
@@ -263,7 +263,7 @@ class Neighbours:
         written += f" + [{', '.join(map(_written, rows[:more]))}]" * bool(more)
         return Base(written, size, f"{size:,} record{'s' * (size > 1)} {what}")
 
-    def _in_every_class(self, row: Row) -> list[Row]:
+    def _in_every_class(self, row: Record) -> list[Record]:
         count = max(1, *(len(column.classes) for column in self.columns))
         return [
             tuple(

@@ -11,7 +11,7 @@ SECONDS = 45.0
 """With the start and the report, a check then takes about a minute at most."""
 
 
-class Options(Settings):
+class SearchOptions(Settings):
     adjacency: Adjacency | None = None
     min_records: int | None = Field(None, ge=0, le=10**6)
     bounds: list[str] = []

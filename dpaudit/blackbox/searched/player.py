@@ -37,7 +37,7 @@ _LIBRARIES = (
 
 
 @dataclass(frozen=True)
-class Setup:
+class PlayerInputs:
     """What every worker is sent."""
 
     code: str | bytes
@@ -57,7 +57,7 @@ class Setup:
 
 
 class Player:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: PlayerInputs) -> None:
         self.setup, self.names, self.is_warm = setup, setup.names(), False
         self.function, self.is_lazy = self._loaded(), False
         entropy = os.urandom

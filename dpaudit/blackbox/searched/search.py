@@ -1,6 +1,6 @@
 """The search: pilots narrow the pairs down, and fresh runs test the most promising event.
 
-A scan gives every pair a few runs, which show any gross leak, and sweeps propose further pairs.
+A scan gives every pair a few runs, which show any gross leak, and screenings propose further pairs.
 Successive halving then gives more and more runs to fewer and fewer pairs. An event that looks like
 a violation is tested at once.
 """
@@ -17,14 +17,14 @@ from dpaudit.blackbox.searched.budget import Budget
 from dpaudit.blackbox.searched.calls import Glance, Pilot
 from dpaudit.blackbox.searched.counting import Attempt
 from dpaudit.blackbox.searched.neighbours import Pair
-from dpaudit.blackbox.searched.sweeps import Sweep, Sweeps
+from dpaudit.blackbox.searched.screenings import Screening, Screenings
 from dpaudit.blackbox.searched.trials import Trial
 from dpaudit.execution.executor import Failure
 from dpaudit.execution.resume import Call, Stale
 
 FEWEST_COUPLES, _SURE_COUPLES = 6, 16
 _SCAN_SHARE, _SWEEP_SHARE, _STAGE_SHARE, _EARLY_SHARE = 0.6, 0.2, 0.19, 0.2
-_SECONDS_TO_BUILD = 2e-4  # A data set of a sweep, for each of its runs.
+_SECONDS_TO_BUILD = 2e-4  # A data set of a screening, for each of its runs.
 _STAGES = (1, 4, 16, math.inf)  # Each keeps one pair in so many.
 _FIRST_COUPLES, _MOST_COUPLES = 4096, 1 << 18  # Of a pilot: more would not help at an epsilon of 1.
 _MOST_COUNTED = 1_000_000  # Couples, within a time budget: `scores.csv` has a row for each run.
@@ -37,7 +37,7 @@ def _needed(epsilon: float) -> int:
 
 
 @dataclass
-class Search:
+class WitnessSearch:
     game: Game
     budget: Budget
     each: float
@@ -48,7 +48,7 @@ class Search:
     failures: dict[Pair, str] = field(default_factory=dict)
     unread: dict[str, None] = field(default_factory=dict)
     is_cut_short: bool = False
-    """Whether the budget left a pair or a sweep untried."""
+    """Whether the budget left a pair or a screening untried."""
     saw_seed: bool = False
     pilot_runs: int = 0
     largest_pilot: int = 0
@@ -56,11 +56,11 @@ class Search:
     _spent_early: float = 0.0
     _sweeps: int = 0
 
-    def run(self, pairs: Sequence[Pair], crafted: Sweeps | None) -> None:
+    def run(self, pairs: Sequence[Pair], crafted: Screenings | None) -> None:
         trials, copied = self._scan(pairs), []
         if crafted and not self.is_decided:
             copied = self._copied(crafted.marked())
-            trials += self._scan([*copied, *self._swept(crafted.sweeps())])
+            trials += self._scan([*copied, *self._swept(crafted.screenings())])
         count = len(trials)
         for stage, ratio in enumerate(_STAGES):
             if self.is_decided or not trials:
@@ -158,35 +158,35 @@ class Search:
             trials += found
         return trials
 
-    def _copied(self, sweep: Sweep) -> list[Pair]:
+    def _copied(self, screening: Screening) -> list[Pair]:
         """A pair whose record can turn up in the output. It stays in, as that may be rare."""
-        meant = dict(zip(sweep.seen, sweep.meant, strict=True))
+        meant = dict(zip(screening.seen, screening.meant, strict=True))
         trials = self.pilot([(pair, 4 * _SURE_COUPLES) for pair in meant])
         return [meant[trial.pair] for trial in trials if trial.merit == events.COPIED][:1]
 
-    def _swept(self, sweeps: Iterable[Sweep]) -> list[Pair]:
-        """The pairs that stand out in as many sweeps as the budget allows."""
+    def _swept(self, screenings: Iterable[Screening]) -> list[Pair]:
+        """The pairs that stand out in as many screenings as the budget allows."""
         budget, chosen = self.budget, []
         left = budget.couples(_SWEEP_SHARE * budget.total, self.each + _SECONDS_TO_BUILD)
-        for sweep in sweeps:
-            if (left := left - 2 * len(sweep.seen)) < 0:
+        for screening in screenings:
+            if (left := left - 2 * len(screening.seen)) < 0:
                 self.is_cut_short = True
-            elif sweep.seen:
-                chosen.append(sweep)
+            elif screening.seen:
+                chosen.append(screening)
         calls = [
-            Glance(sweep.seen[0], number, tuple(sweep.seen), sweep.by_one_feature)
-            for number, sweep in enumerate(chosen, self._sweeps)
+            Glance(screening.seen[0], number, tuple(screening.seen), screening.by_one_feature)
+            for number, screening in enumerate(chosen, self._sweeps)
         ]
         self._sweeps += len(calls)
         runner, pairs, seconds = self.game.runner, [], []
         results = runner.attempt(calls, "", self._timeout(calls))
-        for sweep, found in zip(chosen, results, strict=True):
+        for screening, found in zip(chosen, results, strict=True):
             if isinstance(found, Failure):
-                self.failures[sweep.meant[0]] = found.message
+                self.failures[screening.meant[0]] = found.message
                 continue
             seconds.append(float(found["seconds"]))
             places = np.argsort(-found["sizes"], kind="stable")[:3]
-            pairs += [sweep.meant[place] for place in places if found["sizes"][place]]
+            pairs += [screening.meant[place] for place in places if found["sizes"][place]]
         self.pilot_runs += (runs := sum(call.trainings for call in calls))
         budget.spend(runs, seconds)
         return [pair for pair in dict.fromkeys(pairs) if pair not in self.numbers]

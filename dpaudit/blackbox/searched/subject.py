@@ -11,10 +11,10 @@ import pandas as pd
 
 from dpaudit.blackbox.searched import columns, neighbours, witness
 from dpaudit.blackbox.searched.bounds import Bound
-from dpaudit.blackbox.searched.layout import Layout
+from dpaudit.blackbox.searched.layout import DataLayout
 from dpaudit.blackbox.searched.neighbours import Pair
+from dpaudit.blackbox.searched.screenings import Screenings
 from dpaudit.blackbox.searched.source import MODULES, literal
-from dpaudit.blackbox.searched.sweeps import Sweeps
 from dpaudit.core import plugins
 from dpaudit.core.errors import AuditError, listed
 from dpaudit.readers import cells, data_sets
@@ -35,7 +35,7 @@ class Subject:
     """The source of `rows`, of `build` which makes data of rows, and of `points` for a model."""
     start: Pair
     """Data on which the function must work."""
-    crafted: Sweeps | None = None
+    crafted: Screenings | None = None
     read: str | None = None
     has_names: bool = True
     """Whether the columns' names are surely no record."""
@@ -108,7 +108,7 @@ def of_data(
             )
     elif form != Format():
         raise AuditError("data: header, decimal and sheet are for a file.")
-    layout = Layout.of(data)
+    layout = DataLayout.of(data)
     labels = [repr(one) if has_names else f"column {i}" for i, one in enumerate(layout.names, 1)]
     if isinstance(data, np.ndarray) and not data.dtype.names:
         labels = [f"column {one}" for one in layout.names]
@@ -121,7 +121,7 @@ def of_data(
         "points": _POINTS.format(f"[{points or literal(0.5)}]", max(len(numeric), 1)),
     }
     is_sized = replaces and fewest is None
-    crafted = Sweeps(found, layout.length, replaces, fewest or 0, is_sized)
+    crafted = Screenings(found, layout.length, replaces, fewest or 0, is_sized)
     kinds = [f"{one.name} ({'numbers' if one.is_numeric else 'categories'})" for one in found]
     read = name and f"{layout.length:,} records from {Path(name).name}: {listed(kinds)}."
     start = Pair("build(rows)", "build(rows)", "your records")

@@ -12,8 +12,8 @@ import loky
 from dpaudit.blackbox import identity
 from dpaudit.blackbox.game import TIMEOUT, Target
 from dpaudit.blackbox.searched import bounds, calls, evidence, subject
-from dpaudit.blackbox.searched.options import Options
-from dpaudit.blackbox.searched.player import Setup
+from dpaudit.blackbox.searched.options import SearchOptions
+from dpaudit.blackbox.searched.player import PlayerInputs
 from dpaudit.core.errors import AuditError
 from dpaudit.execution.isolation import Isolated
 from dpaudit.execution.options import Execution
@@ -34,10 +34,10 @@ def of(
     execution: Execution,
     **others: Any,
 ) -> Target:
-    """`others` are the remaining `Options`."""
+    """`others` are the remaining `SearchOptions`."""
     known = bounds.parse(domain)
     written = [f"{name}={bound}".removeprefix("=") for name, bound in known.items()]
-    options = Options.of(bounds=written, **others)
+    options = SearchOptions.of(bounds=written, **others)
     _require_fit(options, claimed, data, neighbours)
     name, digest = identity.of(code)
     if neighbours is None:
@@ -46,7 +46,7 @@ def of(
     else:
         found = subject.of_pairs(neighbours)
     reference = code if isinstance(code, str) else None
-    setup = Setup(
+    setup = PlayerInputs(
         reference or pickled(code), found.given, found.definitions, options.seed, claimed.delta
     )
     executor = execution.for_user_code(
@@ -73,7 +73,9 @@ def of(
     )
 
 
-def _require_fit(options: Options, claimed: ClaimSettings, data: Any, neighbours: Any) -> None:
+def _require_fit(
+    options: SearchOptions, claimed: ClaimSettings, data: Any, neighbours: Any
+) -> None:
     if claimed.event is not None:
         raise AuditError(
             "check: for a function of data, the claim is --epsilon and --delta alone. To test the "

@@ -91,7 +91,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Scope:
+class Operands:
     """What one of a step's functions works on: one run, and `tiles` tiles of records."""
 
     frame: Frame

@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from dpaudit.engine.compiled.elementary import add_lane_sums, zero_where
-from dpaudit.engine.compiled.frame import Frame, Image, Scope
+from dpaudit.engine.compiled.frame import Frame, Image, Operands
 from dpaudit.engine.compiled.graph import OUTSIDE
 from dpaudit.engine.compiled.jit import LANES, Code, Pointer, Value
 from dpaudit.engine.compiled.products import HELD, SUMS, Lists, Sums, squares
@@ -23,16 +23,16 @@ _Span = tuple[Value, int]
 """The first of some items, and their number."""
 
 
-class Gradients(Protocol):
+class GradientLoops(Protocol):
     """The loops for one tensor, in the order in which a step runs them."""
 
-    def prepare(self, scope: Scope) -> None:
+    def prepare(self, scope: Operands) -> None:
         """Do what is the same for all runs."""
 
-    def measure(self, scope: Scope) -> None:
+    def measure(self, scope: Operands) -> None:
         """Add each record's squared norm to the tensor's slot."""
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: Operands) -> None:
         """Add the gradients to the run's sum, each times the factor that is now in the slot."""
 
 
@@ -43,14 +43,14 @@ class Kept:
         self.start, self.size, self.slot = start, size, frame.slot(start)
         self.place = frame.take(size) if place is None else place
 
-    def prepare(self, scope: Scope) -> None:
+    def prepare(self, scope: Operands) -> None:
         pass
 
-    def measure(self, scope: Scope) -> None:
+    def measure(self, scope: Operands) -> None:
         for tile in scope.each_tile():
             tile[self.slot] += squares(scope.code, tile + self.place, self.size)
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: Operands) -> None:
         for first, size in scope.code.blocks(self.size, min(LANES, SUMS)):
             sums = Sums(scope.code, size, 1)
             for tile in scope.each_tile():
@@ -82,7 +82,7 @@ class Weight:
         """Where each vector of a row starts, with the last one overlapping the one before."""
         return np.minimum(np.arange(0, self.columns, LANES), self.columns - LANES)
 
-    def gradients(self, frame: Frame, is_first: bool) -> Gradients:
+    def gradients(self, frame: Frame, is_first: bool) -> GradientLoops:
         """The cheapest way to its gradients. If it `is_first`, all runs have the same inputs."""
         if self.errors.positions == 1:
             is_wide = is_first and self.inputs.positions == self.sources.size == 1
@@ -145,7 +145,7 @@ class _Formed(Kept):
         super().__init__(frame, weight.start, weight.size)
         self.weight = weight
 
-    def measure(self, scope: Scope) -> None:
+    def measure(self, scope: Operands) -> None:
         for tile in scope.each_tile():
             for block, terms, group in _blocks(scope.code, self.weight):
                 block.add(tile, terms.rows(group))
@@ -162,10 +162,10 @@ class _Ghost:
     def __init__(self, frame: Frame, weight: Weight) -> None:
         self.weight, self.slot = weight, frame.slot(weight.start)
 
-    def prepare(self, scope: Scope) -> None:
+    def prepare(self, scope: Operands) -> None:
         pass
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: Operands) -> None:
         self._scale(scope)
         code, step = scope.code, max(1, _TERMS_AT_ONCE // self.weight.errors.positions)
         for first in code.range(scope.tiles, step=step):
@@ -177,7 +177,7 @@ class _Ghost:
                 target = scope.result + block.start + self.weight.start
                 add_lane_sums(sums, target, list(block.cells))
 
-    def _scale(self, scope: Scope) -> None:
+    def _scale(self, scope: Operands) -> None:
         errors = self.weight.errors
         for tile in scope.each_tile():
             factor = tile[self.slot]
@@ -188,7 +188,7 @@ class _Ghost:
 class _Outer(_Ghost):
     """A weight with one position. A record's gradient is an outer product, and so is its norm."""
 
-    def measure(self, scope: Scope) -> None:
+    def measure(self, scope: Operands) -> None:
         errors = self.weight.errors
         for tile in scope.each_tile():
             norm = squares(scope.code, errors.row(tile, 0), errors.channels)
@@ -215,7 +215,7 @@ class _First(_Outer):
         self.starts, self.vectors = weight.vector_starts, len(weight.vector_starts)
         self.norm, self.rows = frame.take(1), frame.take(self.vectors * LANES)
 
-    def prepare(self, scope: Scope) -> None:
+    def prepare(self, scope: Operands) -> None:
         code, starts = scope.code, scope.code.table(self.starts)
         for tile in scope.each_tile():
             tile[self.norm] = super()._input_norm(code, tile)
@@ -229,7 +229,7 @@ class _First(_Outer):
     def _input_norm(self, code: Code, tile: Pointer) -> Value:
         return tile[self.norm]
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: Operands) -> None:
         self._scale(scope)
         code, weight, starts = scope.code, self.weight, scope.code.table(self.starts)
         for unit, size in code.blocks(weight.errors.channels, SUMS // HELD):
@@ -264,7 +264,7 @@ class _Gram(_Ghost):
         super().__init__(frame, weight)
         self.errors, self.inputs = _Pairs(frame, weight.errors), _Pairs(frame, weight.inputs)
 
-    def measure(self, scope: Scope) -> None:
+    def measure(self, scope: Operands) -> None:
         code, sources = scope.code, self.weight.sources
         first, second = np.triu_indices(len(sources))
         windows = self.inputs.offsets(sources[first], sources[second])

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from dpaudit.engine.compiled.elementary import larger, tanh, zero_where
-from dpaudit.engine.compiled.frame import Frame, Scope
-from dpaudit.engine.compiled.gradients import Gradients, Kept, Weight
+from dpaudit.engine.compiled.frame import Frame, Operands
+from dpaudit.engine.compiled.gradients import GradientLoops, Kept, Weight
 from dpaudit.engine.compiled.graph import OUTSIDE, Node
 from dpaudit.engine.compiled.jit import Code, Index, Pointer, Value
 from dpaudit.engine.compiled.products import Product, readers_of
@@ -31,7 +31,7 @@ class Layer:
         has_parameters = node.weight is not None or node.bias is not None
         self.has_errors: bool = learns and (has_parameters or any(i.has_errors for i in inputs))
         self.errors = frame.image(node.positions, node.channels) if self.has_errors else self.values
-        self.gradients: list[Gradients] = []
+        self.gradients: list[GradientLoops] = []
         self._bias: Kept | None = None
         self._is_reached = False
         if node.bias is not None and learns:  # With one position, its gradient is the error.
@@ -39,16 +39,16 @@ class Layer:
             self._bias = Kept(frame, node.bias, node.channels, place)
             self.gradients.append(self._bias)
 
-    def load(self, scope: Scope) -> None:
+    def load(self, scope: Operands) -> None:
         """Do what its forward pass needs that is the same for all runs."""
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: Operands) -> None:
         """Set its values."""
 
-    def backward(self, scope: Scope) -> None:
+    def backward(self, scope: Operands) -> None:
         """Hand its errors, once they are settled, on to its inputs."""
 
-    def settle(self, scope: Scope) -> None:
+    def settle(self, scope: Operands) -> None:
         """Take its errors back through its activation, and sum them for its bias."""
         code, node = scope.code, self.node
         if node.activation is None and (self._bias is None or node.positions == 1):
@@ -75,7 +75,7 @@ class Layer:
 
         return store
 
-    def clear(self, scope: Scope) -> None:
+    def clear(self, scope: Operands) -> None:
         """Make its errors ready to be added to."""
         if not self._is_reached:
             self._is_reached = True
@@ -83,7 +83,7 @@ class Layer:
                 for place in self.errors.each(scope.code):
                     (tile + self.errors.start)[place] = scope.code.vector(0)
 
-    def _shifted(self, scope: Scope, channel: Index, value: Value) -> Value:
+    def _shifted(self, scope: Operands, channel: Index, value: Value) -> Value:
         return value if self.node.bias is None else value + (scope.model + channel)[self.node.bias]
 
     @property
@@ -102,7 +102,7 @@ class Convolution(Layer):
         if learns:  # It follows the bias, because it may scale the errors.
             self.gradients.append(self.weight.gradients(frame, inputs[0].node.kind == "input"))
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: Operands) -> None:
         def store(place: Pointer, channel: Index, value: Value) -> None:
             place[0] = self.activate(self._shifted(scope, channel, value))
 
@@ -112,7 +112,7 @@ class Convolution(Layer):
             scope, store
         )
 
-    def backward(self, scope: Scope) -> None:
+    def backward(self, scope: Operands) -> None:
         weight, before = self.weight, self.inputs[0]
         if before.has_errors:
             store, strides = before.receiver(), (weight.sources.shape[1], weight.columns)
@@ -124,13 +124,13 @@ class Convolution(Layer):
 class Sum(Layer):
     """The sum of its inputs, as in a residual connection. With one, it is only an activation."""
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: Operands) -> None:
         for tile in scope.each_tile():
             for place in self.values.each(scope.code):
                 terms = [(tile + layer.values.start)[place] for layer in self.inputs]
                 (tile + self.values.start)[place] = self.activate(sum(terms[1:], terms[0]))
 
-    def backward(self, scope: Scope) -> None:
+    def backward(self, scope: Operands) -> None:
         stores = [(layer.errors, layer.receiver()) for layer in self.inputs if layer.has_errors]
         for tile in scope.each_tile():
             for place in self.errors.each(scope.code):
@@ -142,7 +142,7 @@ class Sum(Layer):
 class Pooling(Layer):
     """The largest value in each window, or their mean."""
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: Operands) -> None:
         code, before = scope.code, self.inputs[0]
         for tile in scope.each_tile():
             for position in code.range(self.node.positions):
@@ -154,7 +154,7 @@ class Pooling(Layer):
                     else:
                         out[channel] = sum(terms[1:], terms[0]) * (1 / len(terms))
 
-    def backward(self, scope: Scope) -> None:
+    def backward(self, scope: Operands) -> None:
         code, before = scope.code, self.inputs[0]
         before.clear(scope)
         for tile in scope.each_tile():
@@ -196,16 +196,16 @@ class GroupNorm(Layer):
             self.stretch = Kept(frame, node.weight, node.channels)
             self.gradients.append(self.stretch)
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: Operands) -> None:
         for tile in scope.each_tile():
             self._forward(scope, tile)
 
-    def backward(self, scope: Scope) -> None:
+    def backward(self, scope: Operands) -> None:
         store = self.inputs[0].receiver()
         for tile in scope.each_tile():
             self._backward(scope, tile, store)
 
-    def _forward(self, scope: Scope, tile: Pointer) -> None:
+    def _forward(self, scope: Operands, tile: Pointer) -> None:
         code, before = scope.code, self.inputs[0].values
         self._sum(code, tile, self.means, lambda channel, p: before.row(channel, p)[0])
         self._pool(code, tile, self.means)
@@ -219,7 +219,7 @@ class GroupNorm(Layer):
                 self.values.row(channel, position)[0] = self.activate(shifted)
 
     def _backward(
-        self, scope: Scope, tile: Pointer, store: Callable[[Pointer, Value], None]
+        self, scope: Operands, tile: Pointer, store: Callable[[Pointer, Value], None]
     ) -> None:
         code, before, stretch = scope.code, self.inputs[0], self.stretch.place
         assert self._bias is not None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dpaudit.engine.compiled.frame import Image, Scope
+from dpaudit.engine.compiled.frame import Image, Operands
 from dpaudit.engine.compiled.graph import OUTSIDE
 from dpaudit.engine.compiled.jit import REGISTERS, Code, Index, Pointer, Value
 
@@ -81,7 +81,7 @@ class Product:
     weight: int
     strides: tuple[int, int]
 
-    def write(self, scope: Scope, store: Callable[[Pointer, Index, Value], None]) -> None:
+    def write(self, scope: Operands, store: Callable[[Pointer, Index, Value], None]) -> None:
         """Write its loops. `store(place, channel, value)` disposes of each result."""
         code, (across, along) = scope.code, self.strides
         by_tiles = self.out.positions <= (_FEW_POSITIONS if scope.frame.tiles >= HELD else 1)

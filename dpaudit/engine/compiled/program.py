@@ -11,12 +11,12 @@ import numpy as np
 
 from dpaudit.engine.compiled import sparse
 from dpaudit.engine.compiled.elementary import exp, larger, log
-from dpaudit.engine.compiled.frame import MOST_RECORDS, Frame, Scope
+from dpaudit.engine.compiled.frame import MOST_RECORDS, Frame, Operands
 from dpaudit.engine.compiled.graph import Graph
 from dpaudit.engine.compiled.jit import FLOAT, FLOATS, INT, LANES, VECTORS, Code, Pointer, Value
 from dpaudit.engine.compiled.layers import LAYERS, Layer
 
-Product = Literal["logits", "losses", "norms", "sum", "sum by tensor"]
+ProgramOutput = Literal["logits", "losses", "norms", "sum", "sum by tensor"]
 """What a program gives: for each record, or as a clipped sum with one norm or one per tensor."""
 
 _VECTOR_BYTES = 4 * LANES
@@ -24,10 +24,10 @@ _CACHE_BYTES = 1 << 20
 _MOST_BYTES = 1 << 27
 
 
-class Plan:
+class FrameLayout:
     """The layers of a program, each with its place in the frames."""
 
-    def __init__(self, graph: Graph, size: int, product: Product) -> None:
+    def __init__(self, graph: Graph, size: int, product: ProgramOutput) -> None:
         self.frame = frame = Frame(max(node.channels for node in graph))
         frame.by_tensor = product == "sum by tensor"
         self.learns = product not in ("logits", "losses")
@@ -49,7 +49,7 @@ class Plan:
 class Program:
     """The compiled step of a network that has `size` parameters."""
 
-    def __init__(self, plan: Plan, size: int, product: Product) -> None:
+    def __init__(self, plan: FrameLayout, size: int, product: ProgramOutput) -> None:
         self.plan, self.size, self.product = plan, size, product
         frame = self.plan.frame
         memory = np.zeros((frame.shared + frame.tiles * frame.size) * LANES + 16, np.float32)
@@ -104,7 +104,7 @@ class Program:
 
         def call(write: Callable[..., None], run: Value, *others: Value | Pointer) -> None:
             def function(inner: Code, *given: Any) -> None:
-                write(Scope(plan.frame, inner, *given[:4]), *given[4:])
+                write(Operands(plan.frame, inner, *given[:4]), *given[4:])
 
             place = run * self.size
             code.call(function, frames, tiles, parameters + place, total + place, *others)
@@ -127,7 +127,7 @@ class Program:
                 call(gradients.add, run)
         return code
 
-    def _load(self, scope: Scope, inputs: Pointer, labels: Pointer, count: Value) -> None:
+    def _load(self, scope: Operands, inputs: Pointer, labels: Pointer, count: Value) -> None:
         """Deal the records to the lanes. The last one also fills those that are left over."""
         code, image = scope.code, self.plan.layers[0].values
         for slot in code.range(scope.tiles * LANES):
@@ -143,13 +143,13 @@ class Program:
         for gradients in self.plan.gradients:
             gradients.prepare(scope)
 
-    def _logits(self, scope: Scope, out: Pointer, stride: Value) -> None:
+    def _logits(self, scope: Operands, out: Pointer, stride: Value) -> None:
         image = self.plan.layers[-1].values
         for index in scope.code.range(scope.tiles):
             for unit in scope.code.range(image.channels):
                 (out + unit * stride).vectors()[index] = image.row(scope.tile(index), 0)[unit]
 
-    def _loss(self, scope: Scope, out: Pointer) -> None:
+    def _loss(self, scope: Operands, out: Pointer) -> None:
         """Give the losses, or else set the logits' errors and start the norms from zero."""
         code, last = scope.code, self.plan.layers[-1]
         numbers = code.table(
@@ -182,7 +182,7 @@ class Program:
             for slot in scope.frame.slots:
                 tile[slot] = code.vector(0)
 
-    def _clip(self, scope: Scope, row: Pointer, clip: Value) -> None:
+    def _clip(self, scope: Operands, row: Pointer, clip: Value) -> None:
         """Give the squared norms, or else replace them by their factors times `row`."""
         slots = scope.code.table(scope.frame.slots)
         for index in scope.code.range(scope.tiles):
@@ -196,7 +196,7 @@ class Program:
                     norm[0] = factor * row.vectors()[index]
 
 
-def _backward(layer: Layer, scope: Scope) -> None:
+def _backward(layer: Layer, scope: Operands) -> None:
     layer.settle(scope)
     layer.backward(scope)
     for gradients in layer.gradients:
@@ -208,5 +208,5 @@ def padded(records: int) -> int:
 
 
 @functools.lru_cache(maxsize=16)
-def compiled(graph: Graph, size: int, product: Product) -> Program:
-    return Program(Plan(graph, size, product), size, product)
+def compiled(graph: Graph, size: int, product: ProgramOutput) -> Program:
+    return Program(FrameLayout(graph, size, product), size, product)

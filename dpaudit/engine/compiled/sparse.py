@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from dpaudit.engine.compiled.elementary import transposed
-from dpaudit.engine.compiled.frame import MOST_RECORDS, Frame, Scope
+from dpaudit.engine.compiled.frame import MOST_RECORDS, Frame, Operands
 from dpaudit.engine.compiled.gradients import Weight
 from dpaudit.engine.compiled.graph import Node
 from dpaudit.engine.compiled.jit import LANES, REGISTERS, Index, Pointer, Value
@@ -49,7 +49,7 @@ class _Matrix:
         self.factor, self.product = frame.share(self.block * width), frame.share(rows * width)
 
     def fill(
-        self, scope: Scope, rows: Value, columns: Value, entry: Callable[[Value, Value], Value]
+        self, scope: Operands, rows: Value, columns: Value, entry: Callable[[Value, Value], Value]
     ) -> None:
         """List the nonzero values of `entry(row, column)`, padding each list to whole steps."""
         code, (edges, places, values) = scope.code, self._tables(scope)
@@ -68,7 +68,9 @@ class _Matrix:
                 count[0] = (count[0] + (stride - 1)) // stride * stride
                 edges[(block * rows + row) // _BAND + 1] = count[0]
 
-    def multiply(self, scope: Scope, rows: Value, columns: Value) -> Iterator[tuple[Value, Value]]:
+    def multiply(
+        self, scope: Operands, rows: Value, columns: Value
+    ) -> Iterator[tuple[Value, Value]]:
         """Set `product`. It first yields each block's columns, whose rows go into `factor`."""
         code, (edges, places, values) = scope.code, self._tables(scope)
         factor = (scope.frames + self.factor).floats()
@@ -86,11 +88,11 @@ class _Matrix:
                     out = scope.frames + (row + j) * self.width + i + self.product
                     out[0] = sum((sums[j, i] for sums in turns), (block > 0).select(out[0], 0))
 
-    def _blocks(self, scope: Scope, columns: Value) -> Iterator[tuple[Value, Value, Value]]:
+    def _blocks(self, scope: Operands, columns: Value) -> Iterator[tuple[Value, Value, Value]]:
         for first in scope.code.range(columns, step=self.block):
             yield first // self.block, first, (first + self.block).at_most(columns)
 
-    def _tables(self, scope: Scope) -> tuple[Pointer, Pointer, Pointer]:
+    def _tables(self, scope: Operands) -> tuple[Pointer, Pointer, Pointer]:
         entries = scope.frames + self._entries
         return (scope.frames + self._edges).integers(), entries.integers(), entries.floats() + 1
 
@@ -115,16 +117,16 @@ class SparseLinear(Layer):
             self.norm, self.slot = frame.take(1), frame.slot(node.weight)
             self.gradients.append(self)
 
-    def load(self, scope: Scope) -> None:
+    def load(self, scope: Operands) -> None:
         self.by_record.fill(scope, *self._sizes(scope), self._reader(scope))
 
-    def prepare(self, scope: Scope) -> None:
+    def prepare(self, scope: Operands) -> None:
         read, inputs = self._reader(scope), self.weight.inputs
         self.by_feature.fill(scope, *self._sizes(scope)[::-1], lambda f, r: read(r, f))
         for tile in scope.each_tile():
             tile[self.norm] = squares(scope.code, inputs.row(tile, 0), inputs.channels)
 
-    def forward(self, scope: Scope) -> None:
+    def forward(self, scope: Operands) -> None:
         code, matrix, starts = scope.code, self.by_record, scope.code.table(self.starts)
         for unit in code.range(self.node.channels, step=self.units):
             for first, last in matrix.multiply(scope, *self._sizes(scope)):
@@ -144,12 +146,12 @@ class SparseLinear(Layer):
                     for j, vector in enumerate(transposed(column)):
                         out[j] = self.activate(self._shifted(scope, first + j, vector))
 
-    def measure(self, scope: Scope) -> None:
+    def measure(self, scope: Operands) -> None:
         for tile in scope.each_tile():
             norm = squares(scope.code, self.errors.row(tile, 0), self.node.channels)
             tile[self.slot] = norm.times(tile[self.norm], tile[self.slot])
 
-    def add(self, scope: Scope) -> None:
+    def add(self, scope: Operands) -> None:
         code, matrix, starts = scope.code, self.by_feature, scope.code.table(self.starts)
         for unit in code.range(self.node.channels, step=self.units):
             for first, last in matrix.multiply(scope, *self._sizes(scope)[::-1]):
@@ -168,11 +170,11 @@ class SparseLinear(Layer):
                         (row + 2).prefetch()
                         row[0] += vector
 
-    def _sizes(self, scope: Scope) -> tuple[Value, Value]:
+    def _sizes(self, scope: Operands) -> tuple[Value, Value]:
         """The numbers of records and of features."""
         return scope.tiles * LANES, scope.tiles.constant(len(self.features))
 
-    def _reader(self, scope: Scope) -> Callable[[Value, Value], Value]:
+    def _reader(self, scope: Operands) -> Callable[[Value, Value], Value]:
         """The function from a record and a feature to the input's value."""
         features = scope.code.table(self.features)
         return lambda r, f: (scope.tile(r // LANES) + features[f]).floats()[r % LANES]
@@ -182,7 +184,7 @@ class SparseLinear(Layer):
         corner = parameters + unit * self.weight.columns + feature + self.weight.start
         return [(corner + j * self.weight.columns).vectors() for j in range(LANES)]
 
-    def _column(self, scope: Scope, start: int, row: Index, i: Value) -> list[Pointer]:
+    def _column(self, scope: Operands, start: int, row: Index, i: Value) -> list[Pointer]:
         """The i-th vector of each of LANES rows, in a dense matrix with a row of units."""
         width = self.units // LANES
         corner = scope.frames + row * width + i + start

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.engine.compiled.frame import Image, Scope
+from dpaudit.engine.compiled.frame import Image, Operands
 from dpaudit.engine.compiled.graph import Graph
 from dpaudit.engine.compiled.jit import FLOAT, FLOATS, INT, LANES, VECTORS, Code, Pointer, Value
 from dpaudit.engine.compiled.layers import ACTIVATIONS
-from dpaudit.engine.compiled.program import Plan, Program, padded
+from dpaudit.engine.compiled.program import FrameLayout, Program, padded
 
 _WIDE = 256  # With fewer inputs, and no backward pass, skipping their zeros does not pay.
 
@@ -28,7 +28,7 @@ class TwoPoint(Program):
     def __init__(self, graph: Graph, size: int) -> None:
         if graph[0].channels < _WIDE:
             graph = dataclasses.replace(graph[0], is_sparse=False), *graph[1:]
-        plan, first = Plan(graph, size, "losses"), graph[1]
+        plan, first = FrameLayout(graph, size, "losses"), graph[1]
         self._centre, self._move = (plan.frame.image(first.positions, first.channels) for _ in "ab")
         self._point = np.zeros(size, np.float32)
         super().__init__(plan, size, "losses")
@@ -63,7 +63,7 @@ class TwoPoint(Program):
 
         def call(write: Callable[..., None], model: Pointer, *others: Value | Pointer) -> None:
             def function(inner: Code, *given: Any) -> None:
-                write(Scope(self.plan.frame, inner, *given[:4]), *given[4:])
+                write(Operands(self.plan.frame, inner, *given[:4]), *given[4:])
 
             code.call(function, frames, tiles, model, point, *others)
 
@@ -79,12 +79,12 @@ class TwoPoint(Program):
                     call(self._loss, point, table + (index * 2 + side) * stride)
         return code
 
-    def _first_product(self, into: Image) -> Callable[[Scope], None]:
+    def _first_product(self, into: Image) -> Callable[[Operands], None]:
         layer = copy.copy(self.plan.layers[1])
         layer.values, layer.activate = into, ACTIVATIONS[None][0]
         return layer.forward
 
-    def _step(self, scope: Scope, direction: Pointer, step: Value) -> None:
+    def _step(self, scope: Operands, direction: Pointer, step: Value) -> None:
         """Set the first layer's values at one point, and its other parameters in `scope.result`."""
         code, first = scope.code, self.plan.layers[1]
         for tile in scope.each_tile():

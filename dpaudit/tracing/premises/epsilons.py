@@ -11,7 +11,7 @@ from dpaudit.core.rounding import down, up
 from dpaudit.estimators import batch_sizes
 from dpaudit.results.schema import Inspection
 from dpaudit.tracing.premises.faults import OWN_PART, POISSON, Fault, at
-from dpaudit.tracing.premises.mechanism import Mechanism
+from dpaudit.tracing.premises.mechanism import MeasuredMechanism
 from dpaudit.tracing.premises.spending import Measured, Spending
 
 
@@ -48,7 +48,7 @@ class Figure:
         )
 
 
-def figures(ran: Mechanism) -> list[Figure]:
+def figures(ran: MeasuredMechanism) -> list[Figure]:
     claimed, found = ran.claimed, []
     if claimed.claim:
         name = "The claimed epsilon" if claimed.epsilon is None else "--epsilon"
@@ -69,7 +69,7 @@ def _engine(one: Measured) -> int:
     return one.step.claim[0] if one.step.claim else -1
 
 
-def _of_engine(ran: Mechanism, index: int) -> Iterator[Figure]:
+def _of_engine(ran: MeasuredMechanism, index: int) -> Iterator[Figure]:
     """They must cover their model's whole training, unless the user has claimed that."""
     watch = ran.runs.watch
     engine, own = watch.engines[index], [one for one in ran.measured if _engine(one) == index]
@@ -94,7 +94,7 @@ def _of_engine(ran: Mechanism, index: int) -> Iterator[Figure]:
         yield Figure("target_epsilon", *engine.target, ran.spent(covered, engines), advice)
 
 
-def faults(ran: Mechanism, published: list[Figure], is_in_doubt: bool) -> Iterator[Fault]:
+def faults(ran: MeasuredMechanism, published: list[Figure], is_in_doubt: bool) -> Iterator[Fault]:
     """If the mechanism `is_in_doubt` already, an epsilon that is unshown adds nothing."""
     yield from _of_sampler(ran, published)
     for one in published:
@@ -116,12 +116,12 @@ def faults(ran: Mechanism, published: list[Figure], is_in_doubt: bool) -> Iterat
             )
 
 
-def _is_unshown(ran: Mechanism, one: Figure) -> bool:
+def _is_unshown(ran: MeasuredMechanism, one: Figure) -> bool:
     is_above = one.upper > one.epsilon * (1 + 10 * ran.shifts.tolerance)
     return is_above and (not one.spending.irregular or one.spending.bins is not None)
 
 
-def _may_continue(ran: Mechanism, one: Figure) -> str | None:
+def _may_continue(ran: MeasuredMechanism, one: Figure) -> str | None:
     """Where its model gets values from outside torch, in the shape of earlier trained weights."""
     sources = (source for own in one.spending.steps for source in own.step.sources)
     line = next((source.line or "a library" for source in sources if source.kind == "weights"), "")
@@ -130,7 +130,7 @@ def _may_continue(ran: Mechanism, one: Figure) -> str | None:
     return line if ran.whole.upper(one.delta).epsilon > one.epsilon else None
 
 
-def _refuted(ran: Mechanism, one: Figure) -> Fault:
+def _refuted(ran: MeasuredMechanism, one: Figure) -> Fault:
     cause = (
         f"{one.name} is {one.epsilon:.4g}, but on the worst data the steps that ran have an "
         f"epsilon of at least {down(one.lower)}."
@@ -152,7 +152,7 @@ def _refuted(ran: Mechanism, one: Figure) -> Fault:
     return Fault("steps" if one.advice else "noise", words, True, pair)
 
 
-def _of_sampler(ran: Mechanism, published: list[Figure]) -> Iterator[Fault]:
+def _of_sampler(ran: MeasuredMechanism, published: list[Figure]) -> Iterator[Fault]:
     """Batches that no Poisson draw chose support only a claim that needs no amplification."""
     watch, whole = ran.runs.watch, ran.whole
     if watch.repeated_draw:

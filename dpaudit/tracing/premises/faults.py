@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from dpaudit.tracing.pairs import Pair
+from dpaudit.tracing.pairs import PairedRun
 from dpaudit.verdicts.evidence import PremiseName
 
 MARK = (
@@ -24,7 +24,7 @@ class Fault:
     cause: str
     """What is wrong, where, and how to mend it."""
     is_proved: bool = False
-    pair: Pair | None = None
+    pair: PairedRun | None = None
     """The runs that showed it, which must repeat beside a control."""
 
 
@@ -32,7 +32,7 @@ def at(line: str | None) -> str:
     return f" at {line}" if line else ""
 
 
-def crashed(premise: PremiseName, pair: Pair, how: str) -> Fault:
+def crashed(premise: PremiseName, pair: PairedRun, how: str) -> Fault:
     """Only the error's type is kept, since its message may quote a record."""
     lines = (pair.other.failure or "").rstrip().splitlines()
     error = next((one for one in lines[::-1] if re.match(r"[\w.]+Error\b", one)), lines[-1])

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dpaudit.accountants import schedules
-from dpaudit.core.events import Schedule
+from dpaudit.core.events import NoiseSchedule
 from dpaudit.core.rounding import down, up
 from dpaudit.results.schema import Inspection
-from dpaudit.tracing.ledger import ALL, Segment, Step
+from dpaudit.tracing.ledger import ALL, NoisedStep, Segment
 from dpaudit.tracing.pairs import Runs
 from dpaudit.tracing.premises import spending
 from dpaudit.tracing.premises.faults import Fault
@@ -21,13 +21,13 @@ _SAME = 2e-4  # A measured noise this near a claimed one is that one, less round
 
 
 @dataclass(frozen=True)
-class Mechanism:
+class MeasuredMechanism:
     runs: Runs
     shifts: Shifts
     claimed: ClaimSettings
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[NoisedStep]:
         """The watched steps, and the empty ones, in which nothing was added to the noise."""
         steps, amplified = self.runs.watch.steps, [s for s in self.shifts.found if s.gain > 1]
         if amplified and all(shift.size for shift in amplified):  # The one record was in each.
@@ -45,7 +45,7 @@ class Mechanism:
     def is_claimed(self) -> bool:
         return self.claimed.claim is not None or bool(self.runs.watch.engines)
 
-    def stated(self, step: Step) -> tuple[float, float] | None:
+    def stated(self, step: NoisedStep) -> tuple[float, float] | None:
         """The noise multiplier and the rate that are claimed for a step."""
         if self.claimed.noise_multiplier is not None and self.claimed.sample_rate is not None:
             return self.claimed.noise_multiplier, self.claimed.sample_rate
@@ -58,7 +58,7 @@ class Mechanism:
         return sum(steps for one in self.runs.watch.engines for *_, steps in one.history)
 
     @cached_property
-    def stated_schedule(self) -> Schedule:
+    def stated_schedule(self) -> NoiseSchedule:
         """The user's steps, or else those that the engines accounted for."""
         if self.claimed.event:
             return (self.claimed.event,)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dpaudit.tracing.ledger import Ledger, Source, Step, is_guessable
+from dpaudit.tracing.ledger import Dependency, Ledger, NoisedStep, is_guessable
 from dpaudit.tracing.pairs import Runs
 from dpaudit.tracing.premises.faults import Fault, at
 
@@ -41,7 +41,7 @@ def faults(watch: Ledger) -> Iterator[Fault]:
             yield Fault("noise", f"{words}, so it may be undone. Use it only to add to the sum.")
 
 
-def _sources(watch: Ledger) -> set[Source]:
+def _sources(watch: Ledger) -> set[Dependency]:
     return {s for one in watch.outputs.values() for some in one.sources.values() for s in some}
 
 
@@ -52,7 +52,7 @@ def is_tangled(watch: Ledger) -> bool:
     return bool(watch.shared_noise) or any(source.kind == "tangled" for source in _sources(watch))
 
 
-def partly_noised(first: Step, second: Step) -> Fault | None:
+def partly_noised(first: NoisedStep, second: NoisedStep) -> Fault | None:
     """One step in two runs, which must add noise to as many entries."""
     few, many = sorted([first.entries, second.entries])
     if not 0 < few < many:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from dpaudit.accountants import schedules
 from dpaudit.tracing.premises.faults import OWN_PART, POISSON, Fault, at
-from dpaudit.tracing.premises.mechanism import Mechanism
+from dpaudit.tracing.premises.mechanism import MeasuredMechanism
 from dpaudit.tracing.premises.shifts import Shift
 
 
-def faults(ran: Mechanism) -> Iterator[Fault]:
+def faults(ran: MeasuredMechanism) -> Iterator[Fault]:
     """Each parameter that is less private than claimed, unless the others make up for it."""
     found = [*_of_noise(ran), *_of_rate(ran), *_of_steps(ran)]
     if found and ran.stated_schedule and not ran.runs.watch.stopped:
@@ -21,7 +21,7 @@ def faults(ran: Mechanism) -> Iterator[Fault]:
         yield fault if is_sure else replace(fault, is_proved=False)
 
 
-def _of_noise(ran: Mechanism) -> Iterator[Fault]:
+def _of_noise(ran: MeasuredMechanism) -> Iterator[Fault]:
     claims = {step.key: stated[0] for step in ran.steps if (stated := ran.stated(step))}
     shifts, limit = ran.shifts, 1 + ran.shifts.tolerance
     ratios = [shift.size * claims.get(shift.step.key, 0) for shift in shifts.proofs]
@@ -51,7 +51,7 @@ def _of_noise(ran: Mechanism) -> Iterator[Fault]:
     )
 
 
-def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
+def _of_excess(ran: MeasuredMechanism, shift: Shift, claimed: float) -> Fault:
     """The cause of a shift beyond the claim. The first rule that fits is taken."""
     step, shifts, unit = shift.step, ran.shifts, ran.runs.watch.unit
     moved = (
@@ -122,7 +122,7 @@ def _of_excess(ran: Mechanism, shift: Shift, claimed: float) -> Fault:
     return Fault("sensitivity", cause, True, shift.pair)
 
 
-def _of_rate(ran: Mechanism) -> Iterator[Fault]:
+def _of_rate(ran: MeasuredMechanism) -> Iterator[Fault]:
     records = ran.whole.records[0]
     for step in ran.steps:
         if (stated := ran.stated(step)) and step.rate and records > 1:
@@ -156,7 +156,7 @@ def _of_rate(ran: Mechanism) -> Iterator[Fault]:
             return
 
 
-def _of_steps(ran: Mechanism) -> Iterator[Fault]:
+def _of_steps(ran: MeasuredMechanism) -> Iterator[Fault]:
     watch, stated = ran.runs.watch, ran.stated_steps
     if ran.claimed.event:
         keys = {step.key for step in watch.steps}  # An empty batch may have been drawn again.

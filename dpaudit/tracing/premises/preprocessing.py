@@ -7,8 +7,8 @@ from typing import Final
 import numpy as np
 from scipy import stats
 
-from dpaudit.tracing.ledger import Ledger, Step
-from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.ledger import Ledger, NoisedStep
+from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.premises.faults import Fault, at, crashed
 
 _PREMISE: Final = "preprocessing"
@@ -17,7 +17,7 @@ _STATISTIC = "Take statistics from public data, or fix them beforehand."
 _ONE_ROW = "Let each record give one row, and no copies, and take statistics from public data."
 
 
-def reshaped(pair: Pair) -> str | None:
+def reshaped(pair: PairedRun) -> str | None:
     """A tensor whose shape depends on the marked data."""
     for _, ours, theirs in pair.outputs():
         for key, shape in ours.shapes.items():
@@ -32,7 +32,7 @@ def _digests(ledger: Ledger) -> list[np.ndarray]:
     return list({digests.tobytes(): digests for digests in tables}.values())
 
 
-def _changed_rows(pair: Pair) -> tuple[int, int]:
+def _changed_rows(pair: PairedRun) -> tuple[int, int]:
     """How many sampled rows are new or gone, and how many there are."""
     ours, theirs = _digests(pair.reference), _digests(pair.other)
     return max(_lacking(ours, theirs), _lacking(theirs, ours)), max(map(len, theirs), default=0)
@@ -49,9 +49,9 @@ def _lacking(tables: list[np.ndarray], others: list[np.ndarray]) -> int:
     return sum(found.values())
 
 
-def _of_kept_rows(pair: Pair | None) -> Fault | None:
+def _of_kept_rows(pair: PairedRun | None) -> Fault | None:
     """The few records that stayed, while all the others changed, must give the same rows."""
-    if pair is None or pair.plan.change not in ("all", "copies") or pair.other.failure:
+    if pair is None or pair.spec.change not in ("all", "copies") or pair.other.failure:
         return None
     ours, theirs = _digests(pair.reference), _digests(pair.other)
     if not ours or not theirs or (pair.other.units and len(ours[0]) <= pair.other.units.count):
@@ -69,7 +69,7 @@ def _of_kept_rows(pair: Pair | None) -> Fault | None:
     return None
 
 
-def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
+def _holds_no_change(pair: PairedRun, ours: NoisedStep, theirs: NoisedStep) -> bool:
     if pair.other.unit != "record":  # A table may hold only a part of what a user adds.
         return False
     if ours.rows is None or theirs.rows is None or len(ours.batches) != 1:
@@ -80,14 +80,14 @@ def _holds_no_change(pair: Pair, ours: Step, theirs: Step) -> bool:
     return np.array_equal(np.sort(first.digests[ours.rows]), np.sort(second.digests[theirs.rows]))
 
 
-def _moved_unsampled(pair: Pair) -> list[Step]:
+def _moved_unsampled(pair: PairedRun) -> list[NoisedStep]:
     """The steps that moved though every record in them is the same."""
     # Records that have moved are summed in another order.
-    least = 0.01 * max(1, np.nan_to_num(pair.largest_shift)) if pair.plan.rows else _UNMOVED
+    least = 0.01 * max(1, np.nan_to_num(pair.largest_shift)) if pair.spec.rows else _UNMOVED
     return [b for a, b in pair.compared if _holds_no_change(pair, a, b) and b.shift > least]
 
 
-def may_be_a_random_split(pair: Pair) -> bool:
+def may_be_a_random_split(pair: PairedRun) -> bool:
     """Whether other labels changed which rows are sampled, as a stratified split would."""
     new, total = _changed_rows(pair)
     if new > pair.other.replaced_rows and min(total, *map(len, _digests(pair.reference))) >= max(
@@ -180,11 +180,11 @@ def _faults(runs: Runs) -> Iterator[Fault]:
         )
 
 
-def _changes_other_rows(pair: Pair) -> bool:
+def _changes_other_rows(pair: PairedRun) -> bool:
     return not pair.other.failure and _changed_rows(pair)[0] > pair.other.replaced_rows
 
 
-def _is_too_many(pair: Pair, moved: int) -> bool:
+def _is_too_many(pair: PairedRun, moved: int) -> bool:
     """For rows that could not be read: whether more steps moved than could well have held one."""
     expected = sum(min(1.0, pair.other.replaced * (a.rate or 1)) for a, _ in pair.compared)
     return moved > expected + 6 * expected**0.5 + 3

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.tracing.ledger import ALL, Step
-from dpaudit.tracing.pairs import Pair
+from dpaudit.tracing.ledger import ALL, NoisedStep
+from dpaudit.tracing.pairs import PairedRun
 from dpaudit.tracing.premises.faults import Fault, at, crashed
 
 UNMOVED = 0.01
@@ -22,10 +22,10 @@ _LOOP = "Take the users from the marked data, and not from a fixed range."
 class Shift:
     """One step with and without one record."""
 
-    step: Step
+    step: NoisedStep
     squares: np.ndarray
     gain: float
-    pair: Pair
+    pair: PairedRun
     as_means: Sequence[float] = ()
     whole: float = 0.0
     """The length of the sum, in the same units."""
@@ -49,8 +49,8 @@ class Shift:
 
 @dataclass(frozen=True)
 class Shifts:
-    pairs: Sequence[Pair]
-    swapped: Pair | None = None
+    pairs: Sequence[PairedRun]
+    swapped: PairedRun | None = None
 
     @cached_property
     def found(self) -> list[Shift]:
@@ -76,7 +76,7 @@ class Shifts:
         """Other records in a user's place move a sum by at most twice what that user can."""
         pair = self.swapped
         return [
-            Shift(ours, np.array(theirs.squares) / 4, pair.plan.roles[ours.key].gain, pair)
+            Shift(ours, np.array(theirs.squares) / 4, pair.spec.roles[ours.key].gain, pair)
             for ours, theirs in (pair.compared if pair and pair.is_same else ())
             if pair
         ]
@@ -85,7 +85,7 @@ class Shifts:
     def _left_out(self) -> list[Shift]:
         found = []
         for pair in (pair for pair in self.pairs if pair.is_comparable):
-            roles = pair.plan.roles
+            roles = pair.spec.roles
             for ours, theirs in pair.compared:
                 touched = [k for k in ours.batches if k in roles and roles[k].place is not None]
                 if touched == [ours.key] and theirs.is_apart:
@@ -170,7 +170,7 @@ class Shifts:
 
     def is_usual(self, shift: Shift) -> bool:
         """Whether nearly every amplified record gives this shift, as under plain clipping."""
-        on_features = shift.pair.plan.gain_on == "features"  # That leaves some records unclipped.
+        on_features = shift.pair.spec.gain_on == "features"  # That leaves some records unclipped.
         amplified = (shift for shift in self.finite if shift.gain > 1 or on_features)
         sizes = np.array([s.size * (s.step.claim[1] if s.step.claim else 1) for s in amplified])
         sizes = sizes[sizes > 0.1 * sizes.max(initial=0)]  # Some records have no gradient.
@@ -224,7 +224,7 @@ class Shifts:
             joint = max(s.length / min(np.array(s.step.deviations)[loud]) for s in shifts) ** 2
         return max(1.0, math.sqrt(joint + each[~loud].sum()) / max(s.size for s in shifts))
 
-    def of_steps(self, steps: Sequence[Step], proved: bool = False) -> np.ndarray:
+    def of_steps(self, steps: Sequence[NoisedStep], proved: bool = False) -> np.ndarray:
         """The largest shift for each of a run's steps: of any record, or as real ones prove it."""
         shifts = self.proofs if proved else self.finite
         if not shifts or not steps:
@@ -279,7 +279,7 @@ class Shifts:
                 "Clip each record's own gradient before the sum.",
             )
 
-    def of_outlier(self, pair: Pair | None) -> Iterator[Fault]:
+    def of_outlier(self, pair: PairedRun | None) -> Iterator[Fault]:
         """A record that becomes an outlier may move its sum by twice what any record does."""
         if pair is None or not self.is_bounded or not pair.compared or pair.compared[0][0].pooled:
             return
@@ -292,7 +292,7 @@ class Shifts:
                 "what its batch-mates add. Let no record's gradient depend on another record.",
             )
 
-    def of_halves(self, pairs: Sequence[Pair]) -> Iterator[Fault]:
+    def of_halves(self, pairs: Sequence[PairedRun]) -> Iterator[Fault]:
         """If each record adds its own term, two changes to the data move the sum independently."""
         steps = [pair.compared[0][1] for pair in pairs if pair.compared]
         if len(steps) < 3 or not self.finite:
@@ -306,7 +306,7 @@ class Shifts:
                 "so one record may move it by more than was seen. Let each add its own term.",
             )
 
-    def _of_other_steps(self, pair: Pair) -> Iterator[Fault]:
+    def _of_other_steps(self, pair: PairedRun) -> Iterator[Fault]:
         if (step := _stray(pair)) is None:
             return
         moved = f"A record moves the sum{at(step.line)} in a step that did not sample it"
@@ -321,9 +321,9 @@ class Shifts:
 
 
 @functools.lru_cache(maxsize=4)
-def _stray(pair: Pair) -> Step | None:
+def _stray(pair: PairedRun) -> NoisedStep | None:
     """A step that moved though its batch was left whole."""
-    roles = pair.plan.roles
+    roles = pair.spec.roles
     real = [b.shift for a, b in pair.compared if roles[a.key].gain == 1 and math.isfinite(b.shift)]
     least = UNMOVED * float(np.median(real)) if real else 0.0
     if not pair.reference.on_accelerator and pair.reference.rounding < 1e-6:

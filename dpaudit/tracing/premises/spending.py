@@ -11,8 +11,8 @@ import numpy as np
 
 from dpaudit import accountants
 from dpaudit.accountants import Accounting, fixed_size, schedules
-from dpaudit.core.events import AllocationEvent, Schedule, UnitEvent
-from dpaudit.tracing.ledger import ALL, Ledger, Segment, Step, Table
+from dpaudit.core.events import AllocationEvent, NoiseSchedule, UnitEvent
+from dpaudit.tracing.ledger import ALL, Ledger, NoisedStep, SampledTable, Segment
 
 _MOST_GROUPS = 8
 _APART = 1e-4  # What rounding leaves in a strategy where it has no entry.
@@ -22,7 +22,7 @@ _APART = 1e-4  # What rounding leaves in a strategy where it has no entry.
 class Measured:
     """A step, with what was measured of its noise multiplier."""
 
-    step: Step
+    step: NoisedStep
     least: float
     most: float
     """Infinite unless real records bound it."""
@@ -84,12 +84,12 @@ class Spending:
         return AllocationEvent(1.0, len(means), bins[0].bins, "measured", digest, means)
 
     @property
-    def irregular(self) -> list[Step]:
+    def irregular(self) -> list[NoisedStep]:
         """The steps whose batches no Poisson draw chose."""
         return [one.step for one in self.steps if one.step.rate is None and one.step.batches]
 
     @cached_property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> NoiseSchedule:
         own = ((one.least, one.step.rate or 1.0, 1) for one in self.steps)
         return schedules.merged([*self.earlier, *own])
 
@@ -153,7 +153,7 @@ class Spending:
         return max(poisson, self._shuffling_bound(delta)) if self.is_certain else 0.0
 
     @property
-    def table(self) -> Table:
+    def table(self) -> SampledTable:
         """That of the first batch that no Poisson draw chose."""
         return self.watch.tables[self.irregular[0].tables[0]]
 
@@ -214,7 +214,7 @@ def costliest(
     return max(found.values(), key=lambda one: one.upper(delta).epsilon)
 
 
-def _records(tables: Sequence[Table], census: Ledger) -> tuple[int, int]:
+def _records(tables: Sequence[SampledTable], census: Ledger) -> tuple[int, int]:
     """The least and the most rows that the largest user can have in one of the tables."""
     units, found = census.units, [(1, 1)]
     for table in tables if units else ():
@@ -235,7 +235,7 @@ def _records(tables: Sequence[Table], census: Ledger) -> tuple[int, int]:
     return max(least for least, _ in found), max(most for _, most in found)
 
 
-def _sharing(tables: Sequence[Table]) -> tuple[list[frozenset[int]], bool]:
+def _sharing(tables: Sequence[SampledTable]) -> tuple[list[frozenset[int]], bool]:
     """Each largest set of tables that have a record in common, and whether that is known."""
     everything = [frozenset(range(len(tables)))]
     if len(tables) < 2:

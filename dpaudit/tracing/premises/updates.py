@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Final
 
 from dpaudit.tracing import design
-from dpaudit.tracing.ledger import Ledger, Source, Weights
-from dpaudit.tracing.pairs import Pair, Runs
+from dpaudit.tracing.ledger import Dependency, Ledger, Output
+from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.premises import preprocessing
 from dpaudit.tracing.premises.faults import BLACK_BOX, MARK, Fault, at, crashed
 from dpaudit.tracing.premises.noise import partly_noised
@@ -22,7 +22,7 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
     for pair in (runs.other_data, *runs.left_out[:1]):
         if pair is None or pair.is_same or preprocessing.reshaped(pair):
             continue
-        if pair.plan.leave_out and pair.plan.pins_weights:
+        if pair.spec.leave_out and pair.spec.pins_weights:
             continue  # A fixed size is public, and may be a divisor.
         yield _of_difference(runs, pair, is_dp_sgd)
     if runs.reference and not all(one.is_finite for one in runs.reference.outputs.values()):
@@ -39,8 +39,8 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             pair=pair,
         )
     if pair := next((pair for pair in runs.flipped if not pair.is_same), None):
-        read = {pair.reference.read_out[source] for source in pair.plan.distorted} - {""}
-        lines = ", ".join(sorted(pair.plan.flips or read)[:3])
+        read = {pair.reference.read_out[source] for source in pair.spec.distorted} - {""}
+        lines = ", ".join(sorted(pair.spec.flips or read)[:3])
         yield Fault(
             _PREMISE,
             f"A choice on data that got no noise{at(lines)} changes the weights if it goes the "
@@ -67,13 +67,13 @@ def _of_unseen_tables(runs: Runs) -> Iterator[Fault]:
         yield Fault(_PREMISE, f"The table that the batches come from was not found. {MARK}")
 
 
-def _is_unmoved(pair: Pair) -> bool:
+def _is_unmoved(pair: PairedRun) -> bool:
     """A batch of an unusual size is another batch on other data, so it moves in any case."""
-    usual = [b.shift for a, b in pair.compared if not pair.plan.roles[a.key].size]
+    usual = [b.shift for a, b in pair.compared if not pair.spec.roles[a.key].size]
     return not any(usual or [pair.largest_shift])
 
 
-def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
+def _of_difference(runs: Runs, pair: PairedRun, is_dp_sgd: bool) -> Fault:
     if pair.other.failure:
         return crashed(_PREMISE, pair, "on other data")
     if step := pair.rescaled:
@@ -85,7 +85,7 @@ def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
             True,
             pair,
         )
-    is_asked = bool(pair.plan.released)
+    is_asked = bool(pair.spec.released)
     judged = [d for d in pair.differing if d[1].is_noised or is_asked or not runs.watch.steps]
     if not judged and pair.has_same_steps:
         return Fault(
@@ -94,7 +94,7 @@ def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
             "reached them. If they are only a baseline, name what is published with --release.",
             pair=pair,
         )
-    name, weights, tensors = judged[0] if judged else ("", Weights(), [])
+    name, weights, tensors = judged[0] if judged else ("", Output(), [])
     sources = {source for key in tensors for source in weights.sources.get(key, ())}
     noise = next(
         (s.line or "a library" for s in sources if s.kind == "draw"), pair.reference.loose_noise
@@ -135,7 +135,7 @@ def _of_difference(runs: Runs, pair: Pair, is_dp_sgd: bool) -> Fault:
     )
 
 
-def _unnoised(runs: Runs, name: str, weights: Weights, tensors: list[str], pair: Pair) -> Fault:
+def _unnoised(runs: Runs, name: str, weights: Output, tensors: list[str], pair: PairedRun) -> Fault:
     named = _named(name, weights, tensors)
     line = next((weights.lines[key] for key in tensors if weights.lines.get(key)), "")
     picks = (s.line for key in tensors for s in weights.sources[key] if _is_data(s) and s.line)
@@ -154,7 +154,7 @@ def _unnoised(runs: Runs, name: str, weights: Weights, tensors: list[str], pair:
     )
 
 
-def _chosen(runs: Runs, name: str, pair: Pair) -> Fault:
+def _chosen(runs: Runs, name: str, pair: PairedRun) -> Fault:
     """The weights differ though no data flow into them, so the data made a choice."""
     counts = len(pair.reference.steps), len(pair.other.steps)
     lines = [
@@ -181,9 +181,9 @@ def _chosen(runs: Runs, name: str, pair: Pair) -> Fault:
         if not lines:
             return Fault("noise", words, True, pair)
     sampled = sum(pair.reference.tables[n].size for n in runs.private if n in pair.reference.tables)
-    held_out = max(runs.watch.marked, default=0) - sampled if pair.plan.change else 0
+    held_out = max(runs.watch.marked, default=0) - sampled if pair.spec.change else 0
     if held_out > 0 and (runs.trained_only is None or runs.trained_only.is_same):
-        trained = runs.trained_only.plan.trained if runs.trained_only else None
+        trained = runs.trained_only.spec.trained if runs.trained_only else None
         rows = "" if trained is None else f", from row {(~trained).argmax():,} on,"
         return Fault(
             _PREMISE,
@@ -223,11 +223,11 @@ def _of_flow(runs: Runs) -> Iterator[Fault]:
             return
 
 
-def _is_data(source: Source) -> bool:
+def _is_data(source: Dependency) -> bool:
     return source.kind in ("marked", "rows", "input")
 
 
-def _named(name: str, weights: Weights, tensors: list[str]) -> str:
+def _named(name: str, weights: Output, tensors: list[str]) -> str:
     if not any(tensors):
         return name or "the number of steps"
     if len(tensors) > 3:

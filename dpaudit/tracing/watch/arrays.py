@@ -18,7 +18,7 @@ from dpaudit.tracing.watch import labels, memory, rewriting
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, NORMS
 from dpaudit.tracing.watch.labels import DATA, REDUCED, Label
 from dpaudit.tracing.watch.scalars import Followed, Scalars
-from dpaudit.tracing.watch.state import State, around, digest
+from dpaudit.tracing.watch.state import WatchState, around, digest
 
 _LINEAR: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -47,7 +47,7 @@ _MOVES = (
 
 
 class Array(np.ndarray):
-    arrays: ClassVar["Arrays"]
+    arrays: ClassVar["ArrayWatch"]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         return self.arrays.ufunc(ufunc, method, args, kwargs)
@@ -102,8 +102,8 @@ class _Table:
         Array.arrays.write(self.array, index, value)
 
 
-class Arrays:
-    def __init__(self, state: State, scalars: Scalars) -> None:
+class ArrayWatch:
+    def __init__(self, state: WatchState, scalars: Scalars) -> None:
         self.state, self.scalars, self.linear = state, scalars, scalars.linear
         self.batches = self.linear.releases.batches
         self.open: list[Tensor] = []
@@ -120,7 +120,7 @@ class Arrays:
         Array.arrays, self.scalars.on_arrays = self, self.ufunc
         rewriting.hook("table", lambda one: _Table(one) if type(one) is np.ndarray else one)
         rewriting.hook("numpy", lambda function: functools.partial(self._gathered, function))
-        if self.state.plan.other_inputs and self.state.plan.numpy_tables:
+        if self.state.spec.other_inputs and self.state.spec.numpy_tables:
             rewriting.hook("bound", self._bound)
         for name in ("from_numpy", "as_tensor", "tensor"):
             around(torch, name, self._to_torch)
@@ -276,7 +276,7 @@ class Arrays:
                 sites = {draw.site for draw, *_ in form.noise}
                 if (
                     is_early and not self.linear.is_early_sum
-                ) or sites & self.state.plan.directions:
+                ) or sites & self.state.spec.directions:
                     continue
                 self.state.ledger.presumed |= sites
                 operands[side] = other = other.clone()
@@ -356,7 +356,7 @@ class Arrays:
 
     def _bound(self, value: Any) -> Any:
         """Give a sampled table other records when it first gets a name, as its uses are unseen."""
-        tables = self.state.plan.numpy_tables
+        tables = self.state.spec.numpy_tables
         for array in value if type(value) is tuple else [value]:
             is_alike = memory.is_numeric(array) and array.shape in tables and array.flags.writeable
             if is_alike and (found := digest(array := np.asarray(array))) in tables[array.shape]:

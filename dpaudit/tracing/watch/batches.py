@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from dpaudit.tracing.ledger import ALL, Bin, Key, Role, Source, Step, Table
+from dpaudit.tracing.ledger import ALL, Bin, Dependency, Key, NoisedStep, Role, SampledTable
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.census import Census, Rare
 from dpaudit.tracing.watch.labels import DATA, Label
-from dpaudit.tracing.watch.state import State, as_array, digest
+from dpaudit.tracing.watch.state import WatchState, as_array, digest
 
 FEWEST_RECORDS = 8
 NORMS = ("sqrt", "rsqrt", "norm", "linalg_vector_norm")
@@ -28,11 +28,11 @@ _CENSUS_SECONDS, _WHOLE_CENSUS_SECONDS = 3.0, 600.0
 
 
 @dataclass(eq=False)
-class Records:
+class SeenTable:
     """A table, as it is known inside the run. Its name is the key of its first batch."""
 
     name: Key
-    table: Table
+    table: SampledTable
     line: str
     pool: np.ndarray | None = None
     census: Census = field(default_factory=Census)
@@ -44,14 +44,14 @@ class Records:
 
 
 @dataclass(eq=False)
-class Batch:
+class SeenBatch:
     key: Key
     serial: int
     population: int
     rows: np.ndarray | None
     """In ascending order if a Poisson draw chose them. None for a stream."""
     rate: float | None = None
-    records: Records | None = None
+    records: SeenTable | None = None
     taken: int = 0
     """The number of its rows that have been picked."""
     is_seen: bool = False
@@ -102,45 +102,45 @@ class Batch:
     @property
     def label(self) -> Label:
         name, line = (self.records.name, self.records.line) if self.records else (self.key[0], "")
-        return Label(DATA, frozenset([self]), frozenset([Source("rows", name, line)]))
+        return Label(DATA, frozenset([self]), frozenset([Dependency("rows", name, line)]))
 
 
 class Batches:
-    def __init__(self, state: State) -> None:
-        self.state, self.plan, self.ledger = state, state.plan, state.ledger
+    def __init__(self, state: WatchState) -> None:
+        self.state, self.spec, self.ledger = state, state.spec, state.ledger
         self.counts: collections.Counter[str] = collections.Counter()
-        self.recent: collections.deque[Batch] = collections.deque(maxlen=32)
-        self.by_rows: weakref.WeakValueDictionary[bytes, Batch] = weakref.WeakValueDictionary()
-        self.waiting: collections.deque[Batch] = collections.deque(maxlen=20_000)
+        self.recent: collections.deque[SeenBatch] = collections.deque(maxlen=32)
+        self.by_rows: weakref.WeakValueDictionary[bytes, SeenBatch] = weakref.WeakValueDictionary()
+        self.waiting: collections.deque[SeenBatch] = collections.deque(maxlen=20_000)
         """Draws from which nothing has been picked yet."""
-        self.by_key: collections.OrderedDict[Key, Batch] = collections.OrderedDict()
+        self.by_key: collections.OrderedDict[Key, SeenBatch] = collections.OrderedDict()
         """The latest batches of a rank."""
-        self.partial: set[Records] = set()
+        self.partial: set[SeenTable] = set()
         """The tables of which this rank has left some rows of a draw."""
         self.shared = 0
         """The serial of the latest draw that other ranks were told of."""
         self.replicated: tuple[str, bytes, np.ndarray] = "", b"", np.zeros(0)
         """The latest draw's site, a digest of its real rows, and its designed ones."""
         self.large_draws: set[bytes] = set()
-        self.last_pick: tuple[bytes, Batch] | None = None
+        self.last_pick: tuple[bytes, SeenBatch] | None = None
         """The latest rows that were picked, until a sum is noised. Other columns may follow."""
         self.last_size = 0
         self.bins: dict[bytes, tuple[str, Bin | None, int | None]] = {}
         """By their rows, the bins of the latest random allocations, each with its site and seed."""
-        self.datasets: dict[Any, tuple[Any, Records]] = {}
+        self.datasets: dict[Any, tuple[Any, SeenTable]] = {}
         self.roots: dict[int, tuple[Any, object]] = {}
         self.rare: dict[int, list[Rare]] = {}
-        self.needs_outlier = self.plan.has_outlier
+        self.needs_outlier = self.spec.has_outlier
         self.fetch: Callable[[Any, int], Any] = lambda dataset, row: dataset[row]
 
-    def _new(self, site: str, population: int, rows: np.ndarray | None) -> Batch:
+    def _new(self, site: str, population: int, rows: np.ndarray | None) -> SeenBatch:
         self.state.has_begun = True
         self.counts[site] += 1
         return self._keep(
-            Batch((site, self.counts[site] - 1), self.counts.total(), population, rows)
+            SeenBatch((site, self.counts[site] - 1), self.counts.total(), population, rows)
         )
 
-    def _keep(self, batch: Batch) -> Batch:
+    def _keep(self, batch: SeenBatch) -> SeenBatch:
         if self.state.is_rank:
             self.by_key[batch.key] = batch
             if len(self.by_key) > _MOST_NAMED:
@@ -152,12 +152,14 @@ class Batches:
         batch = self.by_key.get(key)
         return (key, batch.population, batch.rate) if batch else (key, 0, None)
 
-    def named(self, described: Described) -> Batch | None:
+    def named(self, described: Described) -> SeenBatch | None:
         """This rank's batch with the key of another's, or else a stand-in for that."""
         key, population, rate = described
         if key in self.by_key or key[0] == ALL:
             return self.by_key.get(key)
-        return self._keep(Batch(key, self.counts.total(), population, None, rate, is_foreign=True))
+        return self._keep(
+            SeenBatch(key, self.counts.total(), population, None, rate, is_foreign=True)
+        )
 
     def unshared_draws(self) -> list[Any]:
         new = [one for one in self.waiting if one.serial > self.shared and one.pool is None]
@@ -178,7 +180,7 @@ class Batches:
         self._wait_for(batch)
 
     def role(self, label: Label | None) -> Role | None:
-        return self.plan.roles.get(key_of(label)) if labels.is_data(label) else None
+        return self.spec.roles.get(key_of(label)) if labels.is_data(label) else None
 
     def is_rescaled(self, label: Label | None) -> bool:
         return bool((role := self.role(label)) and (role.scale != 1 or self.needs_outlier))
@@ -200,7 +202,7 @@ class Batches:
         batch, real = self._new(site, population, rows), digest(rows)
         batch.rate = min(1.0, float(np.max(chances)))
         self.ledger.poisson[site] = self.counts[site]
-        if site in self.plan.samplers and batch.is_poisson:
+        if site in self.spec.samplers and batch.is_poisson:
             batch.rows = rows = self._designed(batch, chances)
         whole = digest(np.append(rows, population))
         if not len(rows):
@@ -213,7 +215,7 @@ class Batches:
         self.replicated = site, real, rows
         return rows
 
-    def _wait_for(self, batch: Batch) -> None:
+    def _wait_for(self, batch: SeenBatch) -> None:
         self.by_rows[digest(np.append(batch.rows, batch.population))] = batch  # type: ignore[arg-type]
         self.recent.append(batch)
         self.waiting.append(batch)
@@ -249,17 +251,17 @@ class Batches:
         rows = batch.rows_in(size) if batch and batch.is_poisson else None
         return rows is not None and row in rows
 
-    def _designed(self, batch: Batch, chances: Any) -> np.ndarray:
+    def _designed(self, batch: SeenBatch, chances: Any) -> np.ndarray:
         """A batch that the sampler could have drawn. It keeps a record when one is left out."""
-        if batch.key in self.plan.rows:
-            return self.plan.rows[batch.key]
-        own = [self.state.rank] * (batch.key[0] in self.plan.apart)
-        rng = self.state.rng(batch.key, self.plan.other_batches, *own)
+        if batch.key in self.spec.rows:
+            return self.spec.rows[batch.key]
+        own = [self.state.rank] * (batch.key[0] in self.spec.apart)
+        rng = self.state.rng(batch.key, self.spec.other_batches, *own)
         rows = np.flatnonzero(rng.random(batch.population) < chances)
-        role, rare = self.plan.roles.get(batch.key, Role()), self.rare.get(batch.population)
+        role, rare = self.spec.roles.get(batch.key, Role()), self.rare.get(batch.population)
         if (units := self.ledger.units) and batch.population == units.count:
             rare = [(user, None) for user in units.unusual]
-        is_other = self.plan.other_batches or self.plan.change in ("all", "trained")
+        is_other = self.spec.other_batches or self.spec.change in ("all", "trained")
         size, place = role.size if np.ptp(chances) == 0 and not is_other else 0, role.place
         if size or len(rows) < 2:
             rows = np.sort(rng.choice(batch.population, max(2, size), replace=False))
@@ -271,12 +273,14 @@ class Batches:
             return rows[rows != chosen] if self.state.leaves_out(batch.key) else rows
         return self._less_one(batch, rows, place)
 
-    def _less_one(self, batch: Batch, rows: np.ndarray, place: int | None) -> np.ndarray:
+    def _less_one(self, batch: SeenBatch, rows: np.ndarray, place: int | None) -> np.ndarray:
         if place is None or not self.state.leaves_out(batch.key) or len(rows) < 2:
             return rows
         return np.delete(rows, (0, len(rows) // 2, -1)[place % 3])
 
-    def draw_behind(self, rows: np.ndarray, population: int, is_mask: bool = False) -> Batch | None:
+    def draw_behind(
+        self, rows: np.ndarray, population: int, is_mask: bool = False
+    ) -> SeenBatch | None:
         """The Poisson draw of which these rows are the whole or a piece."""
         ordered, first = np.sort(rows), self.waiting[0] if self.waiting else None
         if (
@@ -314,7 +318,9 @@ class Batches:
             return last if is_indirect and (not last.is_seen or last.altered is None) else None
         return found
 
-    def picked(self, source: Any, rows: np.ndarray, draw: Batch | None) -> tuple[Batch, np.ndarray]:
+    def picked(
+        self, source: Any, rows: np.ndarray, draw: SeenBatch | None
+    ) -> tuple[SeenBatch, np.ndarray]:
         """Record that a tensor or a data set gives these rows, and return those that it is to."""
         size, whole = len(source), digest(np.append(rows, len(source)))
         if isinstance(source, Tensor) and self.last_pick and self.last_pick[0] == whole:
@@ -332,7 +338,7 @@ class Batches:
             self.ledger.drawn_tables.add(records.name)
         if batch.is_poisson and self.ledger.marked:
             self._follow_index(source, rows, batch, records)
-        is_counted = batch.key[0] in self.plan.samplers or self.state.is_rank
+        is_counted = batch.key[0] in self.spec.samplers or self.state.is_rank
         if is_counted and (batch.key == records.name or not records.columns):  # Not later masks.
             self._count(source, records)
         if self.state.is_rank and size == records.table.size == batch.population:
@@ -343,7 +349,9 @@ class Batches:
             batch.altered = self._altered(batch, records, rows)
         return batch, batch.altered
 
-    def _follow_index(self, source: Any, rows: np.ndarray, batch: Batch, records: Records) -> None:
+    def _follow_index(
+        self, source: Any, rows: np.ndarray, batch: SeenBatch, records: SeenTable
+    ) -> None:
         """A draw may pick row numbers, and those the records. The census is then to read these."""
         if batch.rows is None or records.pool is not None:
             return
@@ -357,28 +365,28 @@ class Batches:
             is_integer = source.dtype in (torch.int64, torch.int32)
             records.numbers = as_array(source) if is_integer else None
 
-    def _taken_up(self, batch: Batch) -> None:
+    def _taken_up(self, batch: SeenBatch) -> None:
         if self.waiting and batch is self.waiting[-1]:
             self.waiting.pop()
         elif self.waiting and batch is self.waiting[0]:
             self.waiting.popleft()
 
-    def _altered(self, batch: Batch, records: Records, rows: np.ndarray) -> np.ndarray:
+    def _altered(self, batch: SeenBatch, records: SeenTable, rows: np.ndarray) -> np.ndarray:
         """The rows of a batch that no Poisson draw chose, in a paired run."""
-        plan, rng = self.plan, self.state.rng(batch.key)
-        if plan.other_batches if records.name in plan.private else plan.other_inputs:
+        spec, rng = self.spec, self.state.rng(batch.key)
+        if spec.other_batches if records.name in spec.private else spec.other_inputs:
             return rng.integers(max(2, batch.population // 10), size=len(rows))
-        rows, place = plan.rows.get(batch.key, rows), plan.roles.get(batch.key, Role()).place
-        if not (plan.keeps_shapes and plan.leave_out) or place is None or len(rows) < 2:
+        rows, place = spec.rows.get(batch.key, rows), spec.roles.get(batch.key, Role()).place
+        if not (spec.keeps_shapes and spec.leave_out) or place is None or len(rows) < 2:
             return self._less_one(batch, rows, place)
         batch.zeroed, rows = (0, len(rows) // 2, len(rows) - 1)[place % 3], rows.copy()
         rows[batch.zeroed] = rows[batch.zeroed - 1]  # In case that its batch-mates depend on it.
         return rows
 
-    def streamed(self) -> Batch:
+    def streamed(self) -> SeenBatch:
         return self._new("a stream", 0, None)
 
-    def _records(self, source: Any, batch: Batch) -> Records:
+    def _records(self, source: Any, batch: SeenBatch) -> SeenTable:
         if isinstance(source, Tensor):
             known = _tables_of(source)
             key: Any = source.storage_offset(), source.shape
@@ -391,15 +399,18 @@ class Batches:
             name = self.roots.setdefault(id(root), (root, batch.key))[1]
             known[key] = (
                 held,
-                Records(
-                    batch.key, Table(len(members), name, members), self.state.line(), batch.pool
+                SeenTable(
+                    batch.key,
+                    SampledTable(len(members), name, members),
+                    self.state.line(),
+                    batch.pool,
                 ),
             )
             if len(self.ledger.tables) < _MOST_TABLES:
                 self.ledger.tables[batch.key] = known[key][1].table
         return known[key][1]
 
-    def _count(self, source: Any, records: Records) -> None:
+    def _count(self, source: Any, records: SeenTable) -> None:
         """Add a column, or a whole data set, to the census of its records."""
         mark: Any = id(source)
         if isinstance(source, Tensor):  # A copy that JAX is given shares its array's tables.
@@ -424,8 +435,8 @@ class Batches:
         table.digests, table.first_cells = census.digests, census.first_cells
         table.width = len(records.columns)
         table.is_distinctive, table.columns = census.is_distinctive, census.columns
-        file = self.state.file(f"rare-{digest(records.name).hex()}", self.plan.reference)
-        if self.plan.reference is None:
+        file = self.state.file(f"rare-{digest(records.name).hex()}", self.spec.reference)
+        if self.spec.reference is None:
             file.write_bytes(pickle.dumps(census.rare))
         self.rare[table.size] = [
             (row, unlike if unlike is None else unlike[unlike < table.size])
@@ -435,18 +446,18 @@ class Batches:
 
     def _read(self, dataset: Any, census: Census) -> None:
         """Reading a data set can be slow, so only the runs that need it do."""
-        if self.plan.reference is None or self.plan.change not in (None, "trained"):
+        if self.spec.reference is None or self.spec.change not in (None, "trained"):
             is_needed = self.ledger.marked or self.state.is_rank
             seconds = _WHOLE_CENSUS_SECONDS if is_needed else _CENSUS_SECONDS
             census.read(lambda row: self.fetch(dataset, row), len(dataset), seconds)
 
-    def masks(self, batch: Batch, table: Tensor) -> None:
+    def masks(self, batch: SeenBatch, table: Tensor) -> None:
         """A draw weights the rows of a whole table. Ranks must know whether theirs overlap."""
         if self.state.is_rank and batch.records is None and len(table) == batch.population:
             batch.records, batch.taken = self._records(table, batch), batch.population
             self._count(table, batch.records)
 
-    def presumed(self, size: int | None = None) -> Batch | None:
+    def presumed(self, size: int | None = None) -> SeenBatch | None:
         """The latest draw, if its rows were picked unseen and could be an input of this size."""
         batch = self.recent[-1] if self.recent else None
         is_seen = batch and batch.is_seen and not self.state.has_units
@@ -455,7 +466,7 @@ class Batches:
         is_masked = (size == batch.population or self.state.has_units) and not batch.is_counted
         return batch if size is None or size <= max(1, len(batch.rows)) or is_masked else None
 
-    def count_in(self, step: Step, batches: frozenset[Batch]) -> None:
+    def count_in(self, step: NoisedStep, batches: frozenset[SeenBatch]) -> None:
         """Note that these batches reached the sums of `step`."""
         for batch in sorted(batches, key=lambda batch: batch.serial):
             if batch.key in step.batches:
@@ -475,8 +486,8 @@ class Batches:
             self.ledger.seeds.update([] if batch.seed is None else [batch.seed])
             if batch.records is None:
                 name = batch.key[0], -batch.population
-                table = self.ledger.tables.setdefault(name, Table(batch.population, name))
-                batch.records = Records(name, table, "")
+                table = self.ledger.tables.setdefault(name, SampledTable(batch.population, name))
+                batch.records = SeenTable(name, table, "")
             is_new = batch.records.name not in step.tables
             step.tables += (batch.records.name,) * is_new
             self.ledger.tables.setdefault(batch.records.name, batch.records.table)
@@ -486,7 +497,7 @@ class Batches:
                 step.rate = max(step.rate or 0, batch.rate)
             self._count_uses(step, batch, batch.records.table)
 
-    def _note_own(self, batch: Batch) -> None:
+    def _note_own(self, batch: SeenBatch) -> None:
         """Keep what shows whether ranks draw alike, and whether they take the same records."""
         earlier, seed = self.ledger.drawn.get(batch.key[0], (b"", batch.seed))
         self.ledger.drawn[batch.key[0]] = digest(earlier + digest(batch.rows)), seed
@@ -498,7 +509,7 @@ class Batches:
         for records in self.partial:
             records.table.taken = np.fromiter(records.picked, np.int64)
 
-    def _count_uses(self, step: Step, batch: Batch, table: Table) -> None:
+    def _count_uses(self, step: NoisedStep, batch: SeenBatch, table: SampledTable) -> None:
         if batch.rows is None or batch.population != table.size:
             step.size += 0 if batch.rows is None else len(batch.rows)
             return
@@ -512,7 +523,7 @@ class Batches:
             table.disjoint_steps += 1
         table.uses[rows] += times.astype(np.int32)
         is_needed = self.ledger.is_correlated or len(self.ledger.steps) <= 2 or self.state.is_rank
-        if batch.key in self.plan.roles or (is_needed and batch.rate is None):
+        if batch.key in self.spec.roles or (is_needed and batch.rate is None):
             step.rows = batch.rows if batch.altered is None else batch.altered
 
 
@@ -522,7 +533,7 @@ def key_of(label: Label | None) -> Key:
     return batch.key if batch else (ALL, label.age if label else 0)
 
 
-def newest(label: Label | None) -> Batch | None:
+def newest(label: Label | None) -> SeenBatch | None:
     return max(label.batches, key=lambda batch: batch.serial, default=None) if label else None
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from dpaudit.tracing.watch import labels, rewriting
 from dpaudit.tracing.watch.labels import Label
-from dpaudit.tracing.watch.state import State, is_users
+from dpaudit.tracing.watch.state import WatchState, is_users
 
 _CHOOSERS = re.compile(r"early_stop|model_checkpoint|trainer_callback")
 _MOST_EARLY_TESTS = 50
@@ -26,7 +26,7 @@ _MOST_EARLY_TESTS = 50
 
 
 class Branches:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: WatchState) -> None:
         self.state, self.ledger = state, state.ledger
         self.flipped: set[str] = set()
         self.early: collections.Counter[str] = collections.Counter()
@@ -42,7 +42,7 @@ class Branches:
             return value
         line = self.state.named(frame)
         self.ledger.branches[line] = self.ledger.branches.get(line, frozenset()) | label.sources
-        if line not in self.state.plan.flips or (is_loop and line in self.flipped):
+        if line not in self.state.spec.flips or (is_loop and line in self.flipped):
             return value
         self.flipped.add(line)
         return not value
@@ -58,7 +58,7 @@ class Branches:
             line = state.named(sys._getframe(1))
             self.early[line] += not state.has_begun
             tests[line] = hash((tests.get(line, 0), float(value).hex()))
-            return followed(float(value), Label(labels.DATA)) if line in state.plan.flips else value
+            return followed(float(value), Label(labels.DATA)) if line in state.spec.flips else value
 
         rewriting.hook("operand", operand)
 

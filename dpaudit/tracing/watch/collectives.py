@@ -12,7 +12,7 @@ from dpaudit.core.errors import AuditError
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.labels import GRADIENT
 from dpaudit.tracing.watch.messages import Known, Messages
-from dpaudit.tracing.watch.state import State
+from dpaudit.tracing.watch.state import WatchState
 
 aten = torch.ops.aten
 _KINDS = {
@@ -34,7 +34,7 @@ _SUM, _AVERAGE = 0, 1
 
 
 class Collectives:
-    def __init__(self, state: State, messages: Messages) -> None:
+    def __init__(self, state: WatchState, messages: Messages) -> None:
         self.state, self.messages, self.linear = state, messages, messages.linear
         self.compute: Callable[..., Any]
         """What runs one of torch's operations under the watch."""

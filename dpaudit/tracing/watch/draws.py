@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import Dependency
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
 from dpaudit.tracing.watch.forms import Draw, Form, Span
 from dpaudit.tracing.watch.labels import CONSTANT, Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.samplers import Samplers
-from dpaudit.tracing.watch.state import State, as_array, digest, frames, number
+from dpaudit.tracing.watch.state import WatchState, as_array, digest, frames, number
 
 aten = torch.ops.aten
 _GAUSSIAN = ("randn", "randn_like", "normal", "normal_", "normal_functional")
@@ -29,9 +29,9 @@ _DROPOUT = ("native_dropout", "rrelu_with_noise", "rrelu_with_noise_")
 HELD = 0.5  # In deviations for a Gaussian draw, and as a quantile for a uniform one.
 
 
-class Draws:
-    def __init__(self, state: State, batches: Batches, linear: Linear) -> None:
-        self.state, self.plan, self.ledger = state, state.plan, state.ledger
+class DrawWatch:
+    def __init__(self, state: WatchState, batches: Batches, linear: Linear) -> None:
+        self.state, self.spec, self.ledger = state, state.spec, state.ledger
         self.batches, self.linear, self.samplers = batches, linear, Samplers(state, batches)
         self.uniform: tuple[Any, int | None, object] | None = None
         """The latest uniform draw that could be a sampler's: its note, its seed and its site."""
@@ -47,7 +47,7 @@ class Draws:
         self.held_as: dict[int, int] = {}
         self.seeds: list[int] = []
         self.held_seeds: Iterator[int] = iter(())
-        if reference := self.plan.reference:
+        if reference := self.spec.reference:
             self.held_seeds = iter(pickle.loads(self.state.file("seeds", reference).read_bytes()))
 
     def handle(self, func: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -66,7 +66,7 @@ class Draws:
         if name == "uniform_" and (values.get("from", 0) < 0 or not state.has_begun):
             state.note_noise(values["self"].shape)  # As `torch.distributions` draws Laplace noise.
         is_per_record = state.has_begun and (
-            state.calls or state.fetches or name in _DROPOUT or site in self.plan.per_record
+            state.calls or state.fetches or name in _DROPOUT or site in self.spec.per_record
         )
         is_local = state.has_units and name in ("randperm", "random_", "randint")
         is_per_record = is_per_record or (is_local and self.samplers.sized is None)
@@ -99,7 +99,7 @@ class Draws:
             population = values.get("n") or values["self"].shape[-1]
             result.copy_(torch.from_numpy(self.samplers.chosen(as_array(result), population)))
         elif state.has_begun and not is_per_record and name not in (*_CHOICES, *_COINS):
-            labels.note_of(result).add(labels.of_source(Source("draw", site, state.line())))
+            labels.note_of(result).add(labels.of_source(Dependency("draw", site, state.line())))
         return result
 
     def compared(self, name: str, args: Sequence[Any], result: Tensor) -> None:
@@ -173,7 +173,7 @@ class Draws:
         """Record that a tensor holds a multiple of a draw, and return its label."""
         form = Form({(draw, 0, None): deviation} if deviation else {}, {}, True, is_uneven)
         if deviation and not draw.is_early:
-            label = labels.join(label, labels.of_source(Source("draw", draw.site, draw.line)))
+            label = labels.join(label, labels.of_source(Dependency("draw", draw.site, draw.line)))
         self.linear.write(noise, [Span(0, noise.numel(), form)] * bool(deviation), label)
         return label
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import Dependency
 
 DATA, REDUCED, GRADIENT = 1, 2, 4
 """It depends on data without noise; on more than single entries of them; on a backward pass."""
@@ -17,7 +17,7 @@ MOST_BATCHES, _MOST_PARTS = 1024, 512
 class Label(NamedTuple):
     flags: int = 0
     batches: frozenset[Any] = frozenset()
-    sources: frozenset[Source] = frozenset()
+    sources: frozenset[Dependency] = frozenset()
     chains: frozenset[int] = frozenset()
     """The trainings whose releases it depends on."""
     age: int = 0
@@ -45,11 +45,11 @@ def join(a: Label | None, b: Label | None) -> Label | None:
     )
 
 
-def of_source(source: Source, flags: int = 0) -> Label:
+def of_source(source: Dependency, flags: int = 0) -> Label:
     return Label(flags, sources=frozenset([source]))
 
 
-MARKED = of_source(Source("marked"), DATA)
+MARKED = of_source(Dependency("marked"), DATA)
 
 
 def is_data(label: Label | None) -> bool:

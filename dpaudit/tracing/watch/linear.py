@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import Dependency
 from dpaudit.tracing.watch import forms, labels
 from dpaudit.tracing.watch.forms import Span
 from dpaudit.tracing.watch.labels import (
@@ -25,7 +25,7 @@ from dpaudit.tracing.watch.labels import (
     is_dense,
 )
 from dpaudit.tracing.watch.releases import Releases
-from dpaudit.tracing.watch.state import State
+from dpaudit.tracing.watch.state import WatchState
 
 _MOST_DRAWS = 4096
 ADDITIONS = {"add": 1, "add_": 1, "sub": -1, "sub_": -1, "rsub": -1}
@@ -61,7 +61,7 @@ def _has_sums(spans: Sequence[Span]) -> bool:
 class Linear:
     """Each operation returns None, having changed nothing, if it is not linear in the noise."""
 
-    def __init__(self, state: State, releases: Releases) -> None:
+    def __init__(self, state: WatchState, releases: Releases) -> None:
         self.state, self.releases = state, releases
         self.unused: dict[int, weakref.ref[Any]] = {}
         """The memory that may hold an open release, oldest first."""
@@ -111,10 +111,10 @@ class Linear:
         if not (note := labels.peek(tensor)) or not note.spans:
             return False
         start, stop = extent(tensor)
-        spans = forms.within(note.spans, start, stop) if self.state.plan.pins_weights else []
+        spans = forms.within(note.spans, start, stop) if self.state.spec.pins_weights else []
         sums = [one for span in spans for one, *_ in span.form.sums if not one.is_used]
         is_bare = self._use(note, start, stop)
-        if sums and not (self.state.ledger.has_modules or self.state.plan.keeps_shapes):
+        if sums and not (self.state.ledger.has_modules or self.state.spec.keeps_shapes):
             self.releases.pin_used(sums[0], tensor)
         return is_bare
 
@@ -330,7 +330,7 @@ class Linear:
     @property
     def is_early_sum(self) -> bool:
         """Whether noise that precedes any batch or call of a model can be that of a release."""
-        return self.state.plan.sums_everything and bool(self.state.ledger.marked)
+        return self.state.spec.sums_everything and bool(self.state.ledger.marked)
 
     def _as_data(
         self, addend: Any, spans: list[Span], factor: float, in_place: bool, size: int
@@ -418,4 +418,4 @@ def _released(label: Label | None) -> Label | None:
 
 def unfollowed(line: str) -> Label:
     """The label of data that joined noise in a way that is not followed."""
-    return labels.of_source(Source("draw", None, line))
+    return labels.of_source(Dependency("draw", None, line))

@@ -13,15 +13,15 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from torch.utils.data._utils import fetch
 
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.batches import Batch, Batches
+from dpaudit.tracing.watch.batches import Batches, SeenBatch
 from dpaudit.tracing.watch.linear import Linear
-from dpaudit.tracing.watch.state import State, around, as_array, digest
+from dpaudit.tracing.watch.state import WatchState, around, as_array, digest
 
 _QUEUE = "_dpaudit_batches"
 
 
 class Loaders:
-    def __init__(self, state: State, batches: Batches, linear: Linear) -> None:
+    def __init__(self, state: WatchState, batches: Batches, linear: Linear) -> None:
         self.state, self.batches, self.linear = state, batches, linear
         self.draws: dict[type, bool] = {}
         """For each kind of data set, whether reading a record draws random numbers."""
@@ -30,7 +30,7 @@ class Loaders:
     def watch(self) -> None:
         around(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)
         around(dataloader._BaseDataLoaderIter, "__next__", self._next)
-        if not self.state.plan.real:
+        if not self.state.spec.real:
             around(DataLoader, "_get_iterator", _in_this_process)
         around(fetch._MapDatasetFetcher, "fetch", self._fetch)
         if hasattr(os, "register_at_fork"):
@@ -81,7 +81,7 @@ class Loaders:
             self._label(data, queue.popleft() if queue else None)
         return data
 
-    def _label(self, data: Any, batch: Batch | None) -> None:
+    def _label(self, data: Any, batch: SeenBatch | None) -> None:
         tensors = list(labels.tensors_in(data))
         if batch is None:
             if any((label := labels.label_of(one)) and label.batches for one in tensors):

@@ -18,9 +18,9 @@ from torch.utils.data import TensorDataset
 from dpaudit.core.errors import AuditError
 from dpaudit.tracing.ledger import ALL, Units
 from dpaudit.tracing.watch import labels, units
-from dpaudit.tracing.watch.arrays import Arrays
+from dpaudit.tracing.watch.arrays import ArrayWatch
 from dpaudit.tracing.watch.census import row_digests
-from dpaudit.tracing.watch.state import State, as_array, digest
+from dpaudit.tracing.watch.state import WatchState, as_array, digest
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
 _MOST_LABELS, _MOST_COLUMNS, _MOST_REPLACED, _KEPT = 1000, 8, 4, 40
@@ -30,8 +30,8 @@ _NEW_WORD = "zqxjv~"
 
 
 class Marked:
-    def __init__(self, state: State, arrays: Arrays) -> None:
-        self.state, self.plan, self.arrays = state, state.plan, arrays
+    def __init__(self, state: WatchState, arrays: ArrayWatch) -> None:
+        self.state, self.spec, self.arrays = state, state.spec, arrays
         self.users: np.ndarray | None = None
         self.replaced: set[tuple[int, int]] = set()
 
@@ -67,17 +67,17 @@ class Marked:
         for size in dict.fromkeys(map(len, columns)):
             some = [column for column in columns if len(column) == size]
             self._count(size, some[0])
-            if ALL in self.plan.samplers and self.state.leaves_out((ALL, 0)):
+            if ALL in self.spec.samplers and self.state.leaves_out((ALL, 0)):
                 kept = np.setdiff1d(np.arange(size), self._largest(some[0]))
                 sources, rows = [kept] * len(some), np.arange(0)
                 if unit is not None:
                     units.rebind(unit, _taken(unit, kept, rows, ()))
-            elif self.plan.change and size > 1:
+            elif self.spec.change and size > 1:
                 some = [column for column in some if not self._names_users(column)] or some
                 sources, rows = self._design(size, some)
             else:
                 continue
-            unusual = self.plan.change if self.plan.is_unusual else None
+            unusual = self.spec.change if self.spec.is_unusual else None
             real = next((id(column) for column in some if _is_real(column)), None)
             for column, source in zip(some, sources, strict=True):
                 has_gap = (
@@ -97,18 +97,18 @@ class Marked:
     def _largest(self, column: Any) -> np.ndarray:
         """The rows of the largest user. A record's is the last."""
         if self.users is not None:
-            return units.largest(self.users, self.plan.turn)
+            return units.largest(self.users, self.spec.turn)
         if not self.state.has_units:
             return np.array([len(column) - 1])
         sizes = [sum(map(len, _arrays_in(row))) for row in column]
-        return np.argsort(-np.array(sizes), kind="stable")[[self.plan.turn % len(sizes)]]
+        return np.argsort(-np.array(sizes), kind="stable")[[self.spec.turn % len(sizes)]]
 
     def _names_users(self, column: Any) -> bool:
         values = None if self.users is None else _cells(column)
         return values is not None and np.array_equal(units.codes(values), self.users)  # type: ignore[arg-type]
 
     def _count(self, size: int, column: Any) -> None:
-        is_reference = self.state.is_paired and self.plan.reference is None
+        is_reference = self.state.is_paired and self.spec.reference is None
         is_read = is_reference and size and hasattr(column, "__dlpack__")
         rows: Any = _values(column).reshape(size, -1) if is_read else []
         self.state.ledger.marked.setdefault(size, row_digests(rows))
@@ -118,14 +118,14 @@ class Marked:
 
     def _design(self, size: int, columns: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
         """For each column, the row that each row is taken from; and the rows that change."""
-        plan, own = self.plan, np.arange(size)
+        spec, own = self.spec, np.arange(size)
         known = [one for one in map(_classes, columns) if one is not None]
-        if plan.change in ("all", "copies", "trained"):
+        if spec.change in ("all", "copies", "trained"):
             is_part = (
-                plan.change == "trained" and plan.trained is not None and len(plan.trained) == size
+                spec.change == "trained" and spec.trained is not None and len(spec.trained) == size
             )
-            return self._others(columns, known, own[plan.trained] if is_part else own)
-        if plan.change == "unit":
+            return self._others(columns, known, own[spec.trained] if is_part else own)
+        if spec.change == "unit":
             return self._swapped(columns, known)
         return self._few(columns, known)
 
@@ -151,7 +151,7 @@ class Marked:
         own = np.arange(size := len(columns[0]))
         rng = self.state.rng("marked", size)
         table, source = np.array(classes or [np.zeros(size, int)]).T, own.copy()
-        is_alike, chosen = self.plan.change == "same-labels", []
+        is_alike, chosen = self.spec.change == "same-labels", []
         for place, label in enumerate(table.T[::-1][:_MOST_COLUMNS]):
             counts = np.bincount(label)
             rarest = [c for c in np.argsort(counts, kind="stable") if counts[c] > is_alike]
@@ -198,17 +198,17 @@ class Marked:
             ledger.unchanged or size, size - len(rows) if self.users is None else most
         )
         part = rng.choice(size, max(2, size // 10), replace=False)
-        is_skewed = self.plan.is_unusual and self.plan.change == "all"
+        is_skewed = self.spec.is_unusual and self.spec.change == "all"
         sources = [np.arange(size) for _ in columns]
         for source, rank in zip(sources, ranks, strict=True):
             source[rows] = rng.choice(part, len(rows))
-            if self.plan.change == "copies":
+            if self.spec.change == "copies":
                 source[rows] = gaps.sum(0).argmax()
             if is_skewed and rank is not None and len(unusual := _unusual(rank)):
                 most_rows = rows[rng.random(len(rows)) < 0.8]
                 source[most_rows] = rng.choice(unusual, len(most_rows))
                 source[rows[: int(np.isnan(rank).any())]] = np.isnan(rank).argmax()  # One more gap.
-        if (half := self.plan.half) is not None:
+        if (half := self.spec.half) is not None:
             for source in sources:
                 source[1 - half :: 2] = np.arange(1 - half, size, 2)
             rows = rows[rows % 2 == half]
@@ -218,7 +218,7 @@ class Marked:
         """Write this run's version of the file that `--data` names, inside the sandbox."""
         with self.state.busy():
             read, write = _format_of(path)
-            content = self._changed((data := read(path),), self.plan.unit)[0]
+            content = self._changed((data := read(path),), self.spec.unit)[0]
             if content is not data:
                 write(content)
 

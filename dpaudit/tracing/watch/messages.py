@@ -16,12 +16,12 @@ from torch import Tensor
 from dpaudit.core.errors import AuditError
 from dpaudit.tracing.ledger import Key
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.draws import Draws
+from dpaudit.tracing.watch.draws import DrawWatch
 from dpaudit.tracing.watch.forms import Draw, Span
 from dpaudit.tracing.watch.labels import CONSTANT, Label
 from dpaudit.tracing.watch.ranks import Ranks
-from dpaudit.tracing.watch.releases import Release, Sum
-from dpaudit.tracing.watch.state import State, as_array
+from dpaudit.tracing.watch.releases import DataSum, ReleaseUse
+from dpaudit.tracing.watch.state import WatchState, as_array
 
 _REMEMBERED = 10_000
 _END, _STOPPED = "end", "stopped"
@@ -44,25 +44,25 @@ class Message:
     draws: Sequence[Any] = ()
     """Poisson draws, for ranks that are sent their rows."""
     steps: Sequence[Any] = ()
-    releases: Sequence[Release] = ()
+    releases: Sequence[ReleaseUse] = ()
 
 
 class Messages:
-    def __init__(self, state: State, ranks: Ranks, draws: Draws) -> None:
+    def __init__(self, state: WatchState, ranks: Ranks, draws: DrawWatch) -> None:
         self.state, self.ranks, self.draws, self.linear = state, ranks, draws, draws.linear
         self.batches, self.releases = draws.batches, draws.linear.releases
         self.told: collections.Counter[int] = collections.Counter()
         """The number of steps that each peer has been sent."""
         self.ended: dict[int, str] = {}
-        self.outbox: list[Release] = []
-        self.counted: collections.OrderedDict[int, list[tuple[int, Release]]]
+        self.outbox: list[ReleaseUse] = []
+        self.counted: collections.OrderedDict[int, list[tuple[int, ReleaseUse]]]
         self.counted = collections.OrderedDict()
         """By the state of each draw, the releases that used it, with their ranks."""
 
     def watch(self) -> None:
         count = self.releases.count
 
-        def post(release: Release) -> None:
+        def post(release: ReleaseUse) -> None:
             if self.state.rank:
                 self.outbox.append(release)
             if self.state.rank or self._is_new(release, 0):
@@ -121,7 +121,7 @@ class Messages:
                 self.count(release)
         return message
 
-    def _is_new(self, release: Release, rank: int) -> bool:
+    def _is_new(self, release: ReleaseUse, rank: int) -> bool:
         """Whether no other rank has made it too. Noise that they share otherwise is a fault."""
         ledger, alike, shared = self.state.ledger, set(), []
         for draw, start in release.noise:
@@ -150,7 +150,7 @@ class Messages:
     def packed(self, operation: str, tensors: Sequence[Tensor]) -> Message:
         message = Message(operation)
 
-        def named(one: Sum) -> Any:
+        def named(one: DataSum) -> Any:
             if (name := (one.key, one.checksum)) not in message.sums:
                 values = None if one.values is None else as_array(one.values)
                 message.sums[name] = one.step.deviations[one.group], one.age, values
@@ -180,14 +180,14 @@ class Messages:
     def _draw(self, fields: Any) -> Draw:
         return self.draws.by_state.get(fields[2]) or self.draws.keep(Draw(*fields))
 
-    def _sum(self, name: Any, message: Message, rank: int) -> Sum:
+    def _sum(self, name: Any, message: Message, rank: int) -> DataSum:
         (key, checksum), (deviation, age, values) = name, message.sums[name]
         found = self.releases.opened(key[0])
         for one in found.sums:
             if (one.key[:4], one.checksum) == (key[:4], checksum):
                 return one
         group = self.releases.group(found.step, deviation)
-        one = Sum((*key[:4], key[4] if key[4:] else rank), found.step, group, found.places, age)
+        one = DataSum((*key[:4], key[4] if key[4:] else rank), found.step, group, found.places, age)
         one.values, one.checksum = None if values is None else torch.from_numpy(values), checksum
         found.sums.append(one)
         return one

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch._functorch import eager_transforms
 from torch.utils import _pytree as pytree
 
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import Dependency
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.batches import key_of
 from dpaudit.tracing.watch.labels import DATA, Label, Note
 from dpaudit.tracing.watch.releases import Releases
-from dpaudit.tracing.watch.state import State, around, digest
+from dpaudit.tracing.watch.state import WatchState, around, digest
 
 _MOST_MODELS = 16
 _LOADED = ({"statistic"}, {"weights"})
@@ -23,7 +23,7 @@ _PATIENCE = 500
 
 
 class Models:
-    def __init__(self, state: State, releases: Releases) -> None:
+    def __init__(self, state: WatchState, releases: Releases) -> None:
         self.state, self.releases, self.batches = state, releases, releases.batches
         self.called: collections.OrderedDict[int, tuple[nn.Module, dict[str, Tensor]]]
         self.called = collections.OrderedDict()
@@ -49,7 +49,7 @@ class Models:
             borrowed: list[tuple[Note, Label | None]] = []
             if is_model:
                 args, label = self._inputs(args, kwargs, borrowed)
-                if state.plan.pins_weights:
+                if state.spec.pins_weights:
                     self._pin(model, label)
         if is_model and self.releases.is_over(label):
             state.stop()
@@ -62,7 +62,7 @@ class Models:
             state.calls -= 1
             for note, earlier in reversed(borrowed):
                 note.label = earlier
-        role = self.batches.role(label) if is_model and state.plan.gain_on == "outputs" else None
+        role = self.batches.role(label) if is_model and state.spec.gain_on == "outputs" else None
         if role and role.gain != 1:
             state.ledger.is_amplified = True
             return pytree.tree_map_only(Tensor, lambda one: _times(one, role.gain), result)
@@ -129,11 +129,11 @@ class Models:
             elif whole and whole.batches and not tensor.is_floating_point():
                 continue  # Positions or a mask, beside a batch.
             else:
-                source = Source("input", (state.place(), size), state.line())
+                source = Dependency("input", (state.place(), size), state.line())
                 if source.name not in state.ledger.inputs and len(state.ledger.inputs) < 1000:
                     state.ledger.inputs[source.name] = digest(tensor)
                 added = labels.of_source(source, DATA)
-                if state.plan.other_inputs and args and args[0] is tensor and size > 1:
+                if state.spec.other_inputs and args and args[0] is tensor and size > 1:
                     rows = state.rng(source.name).integers(max(2, size // 10), size=size)
                     args = (tensor := tensor[torch.from_numpy(rows).to(tensor.device)], *args[1:])
                     note = labels.note_of(tensor)
@@ -151,7 +151,7 @@ class Models:
         for loss in labels.tensors_in(losses, 2):
             label = labels.join(label, labels.label_of(loss))
         self.differentiated(label)
-        if (role := self.batches.role(label)) and role.gain != 1 and state.plan.gain_on == "losses":
+        if (role := self.batches.role(label)) and role.gain != 1 and state.spec.gain_on == "losses":
             state.ledger.is_amplified = True
             seeds = tuple(None if seed is None else seed * role.gain for seed in seeds)
         state.backwards += 1
@@ -164,13 +164,13 @@ class Models:
         """Note a gradient, and stop a script that shows no sign of noise."""
         self.state.has_begun = self.state.ledger.has_backward = True
         self.releases.loss = label
-        plan, batches = self.state.plan, label.batches if label else None
-        if self.state.ledger.steps or plan.real or (batches and batches == self.last_trained):
+        spec, batches = self.state.spec, label.batches if label else None
+        if self.state.ledger.steps or spec.real or (batches and batches == self.last_trained):
             return
         self.unnoised, self.last_trained = self.unnoised + 1, batches
         accounted = self.releases.taken
-        if self.unnoised > max(_PATIENCE, plan.stop_after or 0) or accounted >= (
-            plan.stop_after or 50
+        if self.unnoised > max(_PATIENCE, spec.stop_after or 0) or accounted >= (
+            spec.stop_after or 50
         ):
             self.state.stop()
 

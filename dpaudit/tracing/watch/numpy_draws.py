@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from scipy import stats
 
-from dpaudit.tracing.watch.arrays import Arrays
+from dpaudit.tracing.watch.arrays import ArrayWatch
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS
-from dpaudit.tracing.watch.draws import HELD, Draws
-from dpaudit.tracing.watch.state import State, around, caller, digest, number
+from dpaudit.tracing.watch.draws import HELD, DrawWatch
+from dpaudit.tracing.watch.state import WatchState, around, caller, digest, number
 
 _UNIFORM = ("rand", "random", "random_sample", "uniform")
 _GAUSSIAN = ("normal", "randn", "standard_normal")
@@ -29,7 +29,7 @@ _TOOLS = re.compile(r"-packages.(numpy|scipy|sklearn|pandas|torch|matplotlib)\b"
 
 
 class NumpyDraws:
-    def __init__(self, state: State, draws: Draws, arrays: Arrays) -> None:
+    def __init__(self, state: WatchState, draws: DrawWatch, arrays: ArrayWatch) -> None:
         self.state, self.draws, self.arrays = state, draws, arrays
         self.samplers, self.scalars = draws.samplers, arrays.scalars
         self.seeds: dict[Any, int] = {}
@@ -137,7 +137,7 @@ class NumpyDraws:
             if np.any(np.asarray(deviation) < 0):
                 return draw(*args, **kwargs)
             args, kwargs = (0.0, 1.0, shape if given.get("size") is None else given["size"]), {}
-        is_held = site in self.state.plan.per_record
+        is_held = site in self.state.spec.per_record
         values = _undrawn(source, draw, args, kwargs) if is_held else draw(*args, **kwargs)
         if is_held:
             return mean + deviation * (HELD + 0 * values)
@@ -159,7 +159,7 @@ class NumpyDraws:
     def _chosen(self, source: Any, name: str, draw: Any, args: Any, kwargs: Any) -> Any:
         """A choice that is no Poisson draw. One that a batch's records cause shifts no other."""
         state, site = self.state, self.state.site()
-        if state.is_paired and (site in state.plan.per_record or state.has_units):
+        if state.is_paired and (site in state.spec.per_record or state.has_units):
             return _undrawn(source, draw, args, kwargs)
         result, seed = draw(*args, **kwargs), self._seed_of(source)
         self.draws.count(site, np.size(result) if isinstance(result, np.ndarray) else 1)

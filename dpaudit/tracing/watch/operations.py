@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import Dependency
 from dpaudit.tracing.watch import labels, linear
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, NORMS
 from dpaudit.tracing.watch.collectives import Collectives
-from dpaudit.tracing.watch.draws import Draws
+from dpaudit.tracing.watch.draws import DrawWatch
 from dpaudit.tracing.watch.labels import CONSTANT, DATA, GRADIENT, REDUCED, Label, join
 from dpaudit.tracing.watch.scalars import Scalars
-from dpaudit.tracing.watch.state import State, as_array
+from dpaudit.tracing.watch.state import WatchState, as_array
 
 aten = torch.ops.aten
 _MOVES = (
@@ -72,8 +72,8 @@ class Operations(TorchDispatchMode):
 
     def __init__(
         self,
-        state: State,
-        draws: Draws,
+        state: WatchState,
+        draws: DrawWatch,
         scalars: Scalars,
         collectives: Collectives,
         recognise: Callable[[Tensor], None],
@@ -180,7 +180,7 @@ class Operations(TorchDispatchMode):
         is_summary = isinstance(result, Tensor) and result.shape[:1] != rows.shape[:1]
         if not is_summary or rows.requires_grad or len(rows) < FEWEST_RECORDS:
             return None
-        return labels.of_source(Source("statistic", len(rows), self.state.line()))
+        return labels.of_source(Dependency("statistic", len(rows), self.state.line()))
 
     def _cast(self, number: Tensor, like: Tensor) -> Tensor:
         if like.dim() or not like.is_floating_point():

@@ -15,18 +15,18 @@ import torch
 from torch import Tensor
 
 from dpaudit.readers.pickled_values import ATTRIBUTES
-from dpaudit.tracing.ledger import Source, Weights
+from dpaudit.tracing.ledger import Dependency, Output
 from dpaudit.tracing.watch import labels, memory, saved_files
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.models import Models
-from dpaudit.tracing.watch.state import State, around, as_array, digest
+from dpaudit.tracing.watch.state import WatchState, around, as_array, digest
 
 _MOST_FILES, _MOST_SEEDS, _LARGEST_TEXT = 1000, 10_000, 1 << 16
 
 
 class Outputs:
-    def __init__(self, state: State, linear: Linear, models: Models) -> None:
+    def __init__(self, state: WatchState, linear: Linear, models: Models) -> None:
         self.state, self.linear, self.models = state, linear, models
         self.labels: dict[bytes, Label | None] = {}
         """Of each tensor that was saved, by its digest."""
@@ -55,7 +55,7 @@ class Outputs:
         """Weights that come back get their label. Others of their shape may be made from them."""
         if getattr(tensor, "shape", None) in self.exported and not labels.label_of(tensor):
             with self.state.busy():
-                alike = labels.of_source(Source("weights", line=self.state.line()))
+                alike = labels.of_source(Dependency("weights", line=self.state.line()))
                 labels.note_of(tensor).label = self.labels.get(digest(tensor)) or alike
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -109,28 +109,28 @@ class Outputs:
 
     def finish(self, changed: Iterable[Path]) -> None:
         """Put the run's weights in its ledger. `changed` are the files that its sandbox saw."""
-        plan, ledger = self.state.plan, self.state.ledger
+        spec, ledger = self.state.spec, self.state.ledger
         held = dict(self._held())
         paths = {
             path for path in (*self.written, *changed) if path.is_file() and not _is_cache(path)
         }
         paths = {
-            p for p in paths if not p.is_relative_to(plan.scratch) or p.is_relative_to(Path.cwd())
+            p for p in paths if not p.is_relative_to(spec.scratch) or p.is_relative_to(Path.cwd())
         }
-        paths.discard(plan.data_file and plan.data_file.absolute())
-        if plan.released:
-            places = [place.absolute() for place in plan.released]
+        paths.discard(spec.data_file and spec.data_file.absolute())
+        if spec.released:
+            places = [place.absolute() for place in spec.released]
             paths = {path for path in paths if any(map(path.is_relative_to, places))}
         for path in sorted(paths, key=lambda path: (path.stat().st_mtime_ns, path))[-_MOST_FILES:]:
             is_inside = path.is_relative_to(self.state.folder)
             name = str(path.relative_to(self.state.folder)) if is_inside else path.name
             ledger.outputs[name] = self._of_file(path)
         files = [one for one in ledger.outputs.values() if one.digests]
-        if not any(one.is_noised for one in files) and not (plan.released and paths):
+        if not any(one.is_noised for one in files) and not (spec.released and paths):
             noised = {name: one for name, one in held.items() if one.is_noised}
             ledger.outputs |= noised if noised or files else held
 
-    def _held(self) -> Iterable[tuple[str, Weights]]:
+    def _held(self) -> Iterable[tuple[str, Output]]:
         if self.models.arrays:
             found = self._weights(self.models.arrays, self._closed)
             yield "the model", dataclasses.replace(found, is_file=False)
@@ -144,7 +144,7 @@ class Outputs:
             found.is_file = False
             yield f"the model {type(model).__name__}{f' ({index + 1})' * bool(index)}", found
 
-    def _of_file(self, path: Path) -> Weights:
+    def _of_file(self, path: Path) -> Output:
         with path.open("rb") as file:
             whole = hashlib.file_digest(file, "sha256").digest()
         entries, states = saved_files.read(path)
@@ -214,8 +214,8 @@ class Outputs:
             return {key: labels.local(one) for key, one in named}
         return {key: one for key, one in model.state_dict().items() if isinstance(one, Tensor)}
 
-    def _weights(self, tensors: Mapping[str, Tensor], digested: Callable[..., bytes]) -> Weights:
-        found = Weights()
+    def _weights(self, tensors: Mapping[str, Tensor], digested: Callable[..., bytes]) -> Output:
+        found = Output()
         for name, tensor in tensors.items():
             found.digests[name], found.shapes[name] = digested(tensor), tuple(tensor.shape)
             if found.digests[name] and (label := self._label(tensor)):

@@ -21,7 +21,7 @@ import torch
 from dpaudit.core.errors import AuditError
 from dpaudit.tracing.ledger import MOST_PROCESSES, Ledger
 from dpaudit.tracing.watch import labels, rewriting
-from dpaudit.tracing.watch.state import State, around, is_users_file
+from dpaudit.tracing.watch.state import WatchState, around, is_users_file
 
 HOW_TO_START = (
     "For a script that is started by torchrun, give --processes N. One that starts its own "
@@ -35,7 +35,7 @@ _GRACE_SECONDS = 0.2
 
 
 class Ranks:
-    def __init__(self, state: State, live: Callable[[Callable[[], Any], bool], None]) -> None:
+    def __init__(self, state: WatchState, live: Callable[[Callable[[], Any], bool], None]) -> None:
         """`live(body, is_new)` runs a rank and writes its ledger. A new one has fresh seeds."""
         self.state, self.live = state, live
         self.peers: dict[int, Connection] = {}
@@ -97,7 +97,7 @@ class Ranks:
         for name, module in list(sys.modules.items()):
             if is_users_file(getattr(module, "__dict__", {}).get("__file__") or "<"):
                 del sys.modules[name]
-        script, main = self.state.plan.script, types.ModuleType("__mp_main__")
+        script, main = self.state.spec.script, types.ModuleType("__mp_main__")
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         main.__file__ = str(script)
         exec(rewriting.compiled(script.read_bytes(), str(script)), vars(main))
@@ -139,7 +139,7 @@ class Ranks:
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
         """Wait for the ranks. The first that fails ends them all."""
-        files = {rank: self.state.plan.file(f"{rank}.ledger") for rank in self.running}
+        files = {rank: self.state.spec.file(f"{rank}.ledger") for rank in self.running}
         ended: dict[int, Ledger] = {}
         try:
             while self.running:

@@ -12,22 +12,22 @@ import torch
 from numpy.random import default_rng
 from torch import Tensor
 
-from dpaudit.tracing.ledger import ALL, Key, Role, Source, Step, Table
+from dpaudit.tracing.ledger import ALL, Dependency, Key, NoisedStep, Role, SampledTable
 from dpaudit.tracing.watch import forms
 from dpaudit.tracing.watch.batches import Batches, newest
 from dpaudit.tracing.watch.forms import Draw, Form, Span
 from dpaudit.tracing.watch.labels import DATA, REDUCED, Label
-from dpaudit.tracing.watch.state import State, digest, global_places, number
-from dpaudit.tracing.watch.strategy import Strategy, Term
+from dpaudit.tracing.watch.state import WatchState, digest, global_places, number
+from dpaudit.tracing.watch.strategy import NoiseMixing, Term
 from dpaudit.tracing.watch.tape import Tape
 
 
 @dataclass(eq=False)
-class Sum:
+class DataSum:
     """Data that were added to noise, at one place in the code and in one step."""
 
     key: Any
-    step: Step
+    step: NoisedStep
     group: int
     """Its noise's index among the step's deviations."""
     places: collections.Counter[Any]
@@ -46,7 +46,7 @@ class Sum:
 
 
 @dataclass
-class Release:
+class ReleaseUse:
     """What one use of a noised sum adds to its step."""
 
     key: Key
@@ -70,19 +70,19 @@ class Release:
 class _Open:
     """The bookkeeping of a step that is still going on."""
 
-    step: Step
+    step: NoisedStep
     places: collections.Counter[Any] = field(default_factory=collections.Counter)
     ages: set[int] = field(default_factory=set)
-    sums: list[Sum] = field(default_factory=list)
-    checksums: dict[Any, tuple[Tensor, Sum]] = field(default_factory=dict)
+    sums: list[DataSum] = field(default_factory=list)
+    checksums: dict[Any, tuple[Tensor, DataSum]] = field(default_factory=dict)
 
 
 class Releases:
-    def __init__(self, state: State, batches: Batches) -> None:
-        self.state, self.plan, self.ledger = state, state.plan, state.ledger
+    def __init__(self, state: WatchState, batches: Batches) -> None:
+        self.state, self.spec, self.ledger = state, state.spec, state.ledger
         self.batches = batches
         self.begin()
-        self.steps: dict[Any, Step] = {}
+        self.steps: dict[Any, NoisedStep] = {}
         self.open: collections.OrderedDict[Any, _Open] = collections.OrderedDict()
         self.chains: list[int] = []
         """For each chain, an earlier one that it has joined, or itself."""
@@ -97,7 +97,7 @@ class Releases:
         self.latest = Label()
         """The label of the latest release."""
         self.unlabelled: tuple[Any, Label] | None = None
-        self.strategy = Strategy(self.ledger)
+        self.strategy = NoiseMixing(self.ledger)
         self.released: dict[Any, Tensor] = {}
         """The latest noised value at each place, where one is left out of a batch of fixed size."""
         self.drawn = 0
@@ -110,11 +110,11 @@ class Releases:
     def is_known_place(self) -> bool:
         """Whether other sums are added to noise where the program is."""
         place = self.state.place()
-        return place in self.ledger.release_places or place in self.plan.release_places
+        return place in self.ledger.release_places or place in self.spec.release_places
 
     def is_over(self, label: Label | None) -> bool:
         """Whether `label` is of a batch beyond the last step that is asked for."""
-        batch, most = newest(label), self.plan.stop_after
+        batch, most = newest(label), self.spec.stop_after
         return bool(most and batch and not batch.is_counted and self.taken >= most)
 
     @property
@@ -165,7 +165,7 @@ class Releases:
         if key[0] == ALL and self.ledger.marked:
             size = self.ledger.units.count if self.ledger.units else max(self.ledger.marked)
             step.batches, step.tables, step.size = (key,), (ALL,), size
-            self.ledger.tables.setdefault(ALL, Table(step.size, ALL))
+            self.ledger.tables.setdefault(ALL, SampledTable(step.size, ALL))
         step.unnoised = step.unnoised or label.line
         step.rounds += label.age not in found.ages
         found.ages.add(label.age)
@@ -174,10 +174,10 @@ class Releases:
         step.draws, self.unheld = step.draws + self.unheld, 0
         return found
 
-    def step_of(self, key: Key, chains: Iterable[int], line: str = "") -> Step:
+    def step_of(self, key: Key, chains: Iterable[int], line: str = "") -> NoisedStep:
         """The step with this key. If it is new, it goes on with the first of `chains`."""
         if key not in self.steps:
-            if self.plan.stop_after and len(self.steps) >= self.plan.stop_after and not line:
+            if self.spec.stop_after and len(self.steps) >= self.spec.stop_after and not line:
                 self.state.stop()
             if (chain := min(map(self.chain, chains), default=len(self.chains))) == len(
                 self.chains
@@ -185,7 +185,7 @@ class Releases:
                 self.chains.append(chain)
                 self.firsts.append(key)
             self.state.has_begun = True
-            self.steps[key] = Step(key, line or self.state.line(), chain=chain, rounds=0)
+            self.steps[key] = NoisedStep(key, line or self.state.line(), chain=chain, rounds=0)
             if self.state.is_paired and not line:  # Draws that were not seen move these.
                 self.steps[key].draws = number(digest(global_places()))
             self.steps[key].index = len(self.ledger.steps)
@@ -201,7 +201,7 @@ class Releases:
                     one.values = None if one.is_used else one.values  # A model may lie idle.
         return self.open[key]
 
-    def group(self, step: Step, deviation: float) -> int:
+    def group(self, step: NoisedStep, deviation: float) -> int:
         """The index of a deviation among the step's."""
         if deviation not in step.deviations:
             step.deviations.append(deviation)
@@ -213,7 +213,9 @@ class Releases:
             chain = self.chains[chain]
         return chain
 
-    def add(self, spans: list[Span], addend: Tensor, label: Label) -> tuple[list[Span], Sum, Label]:
+    def add(
+        self, spans: list[Span], addend: Tensor, label: Label
+    ) -> tuple[list[Span], DataSum, Label]:
         """Add data, flat as `spans` are, to noise. Returns the result's spans, sum and label."""
         found = self._step(label, spans)
         step, place, form = found.step, self.state.place(), spans[0].form
@@ -237,7 +239,7 @@ class Releases:
                 return [], one, result  # A replica adds the same noise to the same sum.
         groups = [one.group for one, *_ in form.sums if one.step is step]
         group = groups[0] if groups else self.group(step, float(f"{form.deviation:.5g}"))
-        one = Sum(
+        one = DataSum(
             (step.key, place, found.places["visit"], found.places[place]),
             step,
             group,
@@ -250,7 +252,7 @@ class Releases:
             step.line += f" and {line}"
         found.checksums[twin] = checksum, one
         found.sums.append(one)
-        if step.key in self.plan.roles:
+        if step.key in self.spec.roles:
             exact = torch.float64 if addend.dtype == torch.float64 else torch.float32
             one.values = addend.cpu().to(exact, copy=True)
         step.uneven |= form.is_uneven
@@ -264,23 +266,23 @@ class Releases:
             earlier + digest(torch.stack([addend.sum(), addend.norm(), addend[::2].sum()]))
         )
 
-    def pin(self, one: Sum, value: Tensor, deviation: float, is_weight: bool) -> Tensor | None:
+    def pin(self, one: DataSum, value: Tensor, deviation: float, is_weight: bool) -> Tensor | None:
         """What the noised `value` is to be, if not itself. Any value could come from the noise."""
         if self.tape is None:
             return None
-        gain = self.plan.roles.get(one.step.key, Role()).gain
+        gain = self.spec.roles.get(one.step.key, Role()).gain
         if (gain == 1 or is_weight) and self.tape.has_room(one.key, value):
             if self.tape.is_recording:
                 self.tape.write(one.key, value)
                 return None
             if (found := self.tape.read(one.key, value)) is not None:
                 return found
-        seed = number(digest((self.plan.seed, one.key))) % 2**63
+        seed = number(digest((self.spec.seed, one.key))) % 2**63
         noise = default_rng(seed).standard_normal(value.shape, np.float32)
         return torch.from_numpy(np.asarray(deviation * noise))
 
-    def remember(self, one: Sum, value: Tensor) -> None:
-        if self.plan.leave_out and not one.step.is_sampled:
+    def remember(self, one: DataSum, value: Tensor) -> None:
+        if self.spec.leave_out and not one.step.is_sampled:
             previous, place = self.released.get(one.key[1:]), one.key[1:]
             is_alike = previous is not None and len(previous) == value.numel()
             one.previous, self.released[place] = (
@@ -290,25 +292,25 @@ class Releases:
 
     def pin_weights(self, key: Key, weights: Mapping[str, Tensor]) -> None:
         """Start a compared step from the reference's weights."""
-        if self.tape is None or key not in self.plan.roles or key in self.pinned:
+        if self.tape is None or key not in self.spec.roles or key in self.pinned:
             return
         self.pinned.add(key)
         for name, tensor in weights.items():
             if self.tape.is_recording and self.tape.has_room((key, name), tensor):
                 self.tape.write((key, name), tensor)
-            elif self.plan.leave_out and (found := self.tape.read((key, name), tensor)) is not None:
+            elif self.spec.leave_out and (found := self.tape.read((key, name), tensor)) is not None:
                 tensor.data.copy_(found)
 
-    def pin_used(self, one: Sum, value: Tensor) -> None:
+    def pin_used(self, one: DataSum, value: Tensor) -> None:
         """Where no model shows its weights, pin a release again as it is used."""
         if self.tape is None or not self.tape.has_room(key := (one.key, "used"), value):
             return
         if self.tape.is_recording:
             self.tape.write(key, value)
-        elif self.plan.leave_out and (found := self.tape.read(key, value)) is not None:
+        elif self.spec.leave_out and (found := self.tape.read(key, value)) is not None:
             value.copy_(found) if all(value.stride()) else None
 
-    def use(self, span: Span) -> Source | None:
+    def use(self, span: Span) -> Dependency | None:
         """Record that something other than a linear operation reads `span`, and any fault."""
         form, fault = span.form, None
         line = next((one.step.line for one, *_ in form.sums), "")
@@ -320,12 +322,12 @@ class Releases:
             self._measure(form, span.length, {own: form.noise[own]})
             return None
         if any(self.strategy.is_uneven(one.step) for one, *_ in form.sums):
-            fault = Source("tangled", line=line)
+            fault = Dependency("tangled", line=line)
         for release in forms.earlier(span):
             rest = form.without(release)
             is_apart = steps and any(id(one.step) not in steps for one, *_ in release.sums)
             if rest.noise and (is_apart or not release.noise.keys() & form.noise.keys()):
-                fault = Source("tangled", line=line)
+                fault = Dependency("tangled", line=line)
             else:
                 form = rest
         if not form.sums:
@@ -334,9 +336,9 @@ class Releases:
                 self._note(draw)
             return None
         if not form.noise:
-            return Source("reused", line=line)
+            return Dependency("reused", line=line)
         if forms.overlaps_itself(span):
-            fault = Source("tangled", line=line)
+            fault = Dependency("tangled", line=line)
         for term in form.noise:
             self._protects(term, span.length, form)
         pooled = {one.step.key: one.step for one, *_ in form.sums}
@@ -371,14 +373,14 @@ class Releases:
         draws = frozenset((draw.state, at) for draw, at, _ in noise)
         content = frozenset((one.checksum, at) for one, at, _ in form.sums)
         group = step.deviations[first.group]
-        release = Release(step.key, step.line, group, length, deviation, draws, content)
+        release = ReleaseUse(step.key, step.line, group, length, deviation, draws, content)
         for one, *_ in form.sums:
             one.is_used = True
-        if self.tape is not None and step.key in self.plan.roles:
+        if self.tape is not None and step.key in self.spec.roles:
             self._compare(release, form, self.tape)
         self.count(release)
 
-    def count(self, release: Release) -> None:
+    def count(self, release: ReleaseUse) -> None:
         step = self.steps[release.key]
         step.entries += release.length
         step.scale += release.length * release.deviation
@@ -390,7 +392,7 @@ class Releases:
             earlier = step.as_means or [0, 0]
             step.as_means = [a + b for a, b in zip(earlier, release.as_means, strict=True)]
 
-    def _compare(self, release: Release, form: Form, tape: Tape) -> None:
+    def _compare(self, release: ReleaseUse, form: Form, tape: Tape) -> None:
         """Put a release's sum on the tape, or measure how far it is from the one there."""
         (first, at, _), factor = min(form.sums.items(), key=lambda item: item[0][0].key)
         if any(one.values is None for one, *_ in form.sums):
@@ -410,10 +412,10 @@ class Releases:
             moved = (signal - reference).double()
             release.square = float(moved.square().sum())
             release.own_square = float(reference.double().square().sum())
-            if self.plan.leave_out and not (first.step.is_sampled or self.state.is_rank):
+            if self.spec.leave_out and not (first.step.is_sampled or self.state.is_rank):
                 part = slice(at, at + length)
                 release.as_means = _as_means(first, reference.double(), moved, part, factor / unit)
-            if self.plan.change == "copies":
+            if self.spec.change == "copies":
                 release.projection = moved.numpy() @ self.state.rng(key).standard_normal(length)
 
     def finish(self, gaussian_states: "array.array[int]") -> None:
@@ -435,7 +437,9 @@ class Releases:
             self.tape.close()
 
 
-def _as_means(one: Sum, whole: Tensor, moved: Tensor, part: slice, factor: float) -> list[float]:
+def _as_means(
+    one: DataSum, whole: Tensor, moved: Tensor, part: slice, factor: float
+) -> list[float]:
     """If `whole` is the mean of n terms and was `moved` by leaving one out, that one is known."""
     count = max(1, one.step.size)
     share = (whole - (count - 1) * moved) / count

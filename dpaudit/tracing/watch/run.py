@@ -24,14 +24,14 @@ from dpaudit.core import marking, plugins
 from dpaudit.core.errors import AuditError
 from dpaudit.execution import isolation
 from dpaudit.tracing import merging
-from dpaudit.tracing.ledger import Ledger, Plan, Progress
+from dpaudit.tracing.ledger import Ledger, Progress, RunSpec
 from dpaudit.tracing.refusals import TENSORFLOW
 from dpaudit.tracing.watch import opacus, rewriting
-from dpaudit.tracing.watch.arrays import Arrays
+from dpaudit.tracing.watch.arrays import ArrayWatch
 from dpaudit.tracing.watch.batches import Batches
 from dpaudit.tracing.watch.branches import Branches
 from dpaudit.tracing.watch.collectives import Collectives
-from dpaudit.tracing.watch.draws import Draws
+from dpaudit.tracing.watch.draws import DrawWatch
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.loaders import Loaders
 from dpaudit.tracing.watch.marked import Marked
@@ -44,7 +44,7 @@ from dpaudit.tracing.watch.outputs import Outputs
 from dpaudit.tracing.watch.ranks import HOW_TO_START, ONCE, Ranks
 from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.scalars import Scalars
-from dpaudit.tracing.watch.state import State, Stop, around, when_imported
+from dpaudit.tracing.watch.state import EndScript, WatchState, around, when_imported
 
 _SEED_BYTES = 32
 _OTHER_LIBRARIES = (
@@ -62,20 +62,20 @@ _OTHER_LIBRARIES = (
 )
 
 
-def main(plan: Plan) -> None:
-    """Run the plan, and write its ledger beside it."""
+def main(spec: RunSpec) -> None:
+    """Run the spec, and write its ledger beside it."""
 
     def run() -> Ledger:
-        sandbox, inside = isolation.Sandbox(), plan
-        if not plan.real:
-            sandbox = isolation.enter(plan.file("sandbox"), open_to=plan.scratch)
-            data = plan.data_file and sandbox.writable(plan.data_file)
-            inside = dataclasses.replace(plan, script=sandbox.seen(plan.script), data_file=data)
-        ledger = Watch(State(inside)).run(sandbox.changed)
+        sandbox, inside = isolation.Sandbox(), spec
+        if not spec.real:
+            sandbox = isolation.enter(spec.file("sandbox"), open_to=spec.scratch)
+            data = spec.data_file and sandbox.writable(spec.data_file)
+            inside = dataclasses.replace(spec, script=sandbox.seen(spec.script), data_file=data)
+        ledger = Watch(WatchState(inside)).run(sandbox.changed)
         ledger.is_sealed = sandbox.is_sealed
         return ledger
 
-    _keep(run, plan.file("ledger"))
+    _keep(run, spec.file("ledger"))
 
 
 def _keep(run: Callable[[], Ledger], file: Path) -> None:
@@ -90,19 +90,22 @@ def _keep(run: Callable[[], Ledger], file: Path) -> None:
 
 
 class Watch:
-    def __init__(self, state: State) -> None:
-        self.state, plan = state, state.plan
+    def __init__(self, state: WatchState) -> None:
+        self.state, spec = state, state.spec
         self.batches = batches = Batches(state)
         self.releases = Releases(state, batches)
         self.linear = linear = Linear(state, self.releases)
-        self.branches, self.draws = Branches(state), Draws(state, batches, linear)
+        self.branches, self.draws = Branches(state), DrawWatch(state, batches, linear)
         self.scalars = Scalars(state, linear, self.branches)
         self.models, self.accountants = Models(state, self.releases), Accountants(state.ledger)
         self.outputs, self.ranks = Outputs(state, linear, self.models), Ranks(state, self._live)
-        self.messages, arrays = Messages(state, self.ranks, self.draws), Arrays(state, self.scalars)
+        self.messages, arrays = (
+            Messages(state, self.ranks, self.draws),
+            ArrayWatch(state, self.scalars),
+        )
         marked, loaders = Marked(state, arrays), Loaders(state, batches, linear)
-        if plan.data_file:
-            marked.change_file(plan.data_file)
+        if spec.data_file:
+            marked.change_file(spec.data_file)
         marking.marker = marked.mark
         rewriting.install()
         for part in (self.accountants, self.models, self.scalars, self.outputs, loaders, arrays):
@@ -121,18 +124,18 @@ class Watch:
 
     def run(self, changed: Callable[[], Iterable[Path]]) -> Ledger:
         """`changed` gives the files that the sandbox saw written."""
-        state, plan = self.state, self.state.plan
+        state, spec = self.state, self.state.spec
         _prepare(state)
         _seed(state)
         threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
         collectives = Collectives(state, self.messages)
         with Operations(state, self.draws, self.scalars, collectives, self.outputs.recognise):
-            if plan.processes:
-                with contextlib.suppress(Stop):
-                    self.ranks.launch(lambda: _script(plan), plan.processes)
+            if spec.processes:
+                with contextlib.suppress(EndScript):
+                    self.ranks.launch(lambda: _script(spec), spec.processes)
             else:
-                self.kept = _executed(lambda: _script(plan), f"The script {plan.script.name}")
-                with contextlib.suppress(Stop):
+                self.kept = _executed(lambda: _script(spec), f"The script {spec.script.name}")
+                with contextlib.suppress(EndScript):
                     self.ranks.join()
         state.ledger.has_modules |= any(one.has_modules for one in self.ranks.ledgers)
         ledger = self._finish(changed())
@@ -151,7 +154,7 @@ class Watch:
             self.outputs.written.clear()
             _seed(state, with_generators=is_new)
             threading.Thread(target=_report_progress, args=(state,), daemon=True).start()
-            self.kept = _executed(body, f"Rank {state.rank} of the script {state.plan.script.name}")
+            self.kept = _executed(body, f"Rank {state.rank} of the script {state.spec.script.name}")
             return self._finish(())
 
         _keep(run, state.file("ledger"))
@@ -182,10 +185,10 @@ def _refuse_tensorflow() -> None:
         raise AuditError(f"Set KERAS_BACKEND to jax or torch. {TENSORFLOW}")
 
 
-def _seed(state: State, with_generators: bool = True) -> None:
+def _seed(state: WatchState, with_generators: bool = True) -> None:
     """Make this process look new to the script, or give it a paired run's randomness."""
     if state.is_paired:
-        own = f"{state.plan.seed} {state.rank}" if state.is_rank else state.plan.seed
+        own = f"{state.spec.seed} {state.rank}" if state.is_rank else state.spec.seed
         entropy = random.Random(own)
 
         def random_bytes(count: int) -> bytes:
@@ -203,12 +206,12 @@ def _seed(state: State, with_generators: bool = True) -> None:
         torch.manual_seed(seed)
 
 
-def _prepare(state: State) -> None:
-    plan = state.plan
+def _prepare(state: WatchState) -> None:
+    spec = state.spec
     if state.is_paired:
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
-    if plan.threads:
-        torch.set_num_threads(plan.threads)
+    if spec.threads:
+        torch.set_num_threads(spec.threads)
 
     def uncompiled(wrap: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state.ledger.is_compiled = True
@@ -217,11 +220,11 @@ def _prepare(state: State) -> None:
     torch.compiler.set_stance("force_eager")
     around(torch, "compile", uncompiled)
     multiprocessing.set_start_method(None, force=True)
-    sys.argv, sys.path[:0] = [str(plan.script), *plan.arguments], [str(plan.script.parent)]
+    sys.argv, sys.path[:0] = [str(spec.script), *spec.arguments], [str(spec.script.parent)]
 
 
-def _script(plan: Plan) -> Any:
-    code = rewriting.compiled(plan.script.read_bytes(), path := str(plan.script))
+def _script(spec: RunSpec) -> Any:
+    code = rewriting.compiled(spec.script.read_bytes(), path := str(spec.script))
     return runpy._run_module_code(code, None, "__main__", None, "", path)  # type: ignore[attr-defined]
 
 
@@ -230,7 +233,7 @@ def _executed(body: Callable[[], Any], who: str) -> Any:
     with plugins.user_code(who):
         try:
             kept = body()
-        except Stop as stop:
+        except EndScript as stop:
             kept = stop
         except SystemExit as stop:
             if stop.code:
@@ -240,10 +243,10 @@ def _executed(body: Callable[[], Any], who: str) -> Any:
     return kept
 
 
-def _report_progress(state: State) -> None:
+def _report_progress(state: WatchState) -> None:
     """Keep a sign of life where the launcher can read it. A rank ends if its parent does."""
     parent, place = os.getppid(), state.rank + state.is_rank
-    file = os.open(state.plan.file("progress"), os.O_WRONLY | os.O_CREAT)
+    file = os.open(state.spec.file("progress"), os.O_WRONLY | os.O_CREAT)
     with contextlib.suppress(OSError):
         while not state.is_rank or os.getppid() == parent:
             line = Progress(len(state.ledger.steps), state.operations, state.is_waiting).packed()

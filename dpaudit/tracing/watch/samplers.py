@@ -12,7 +12,7 @@ import numpy as np
 
 from dpaudit.tracing.watch import branches
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, Batches
-from dpaudit.tracing.watch.state import State, digest
+from dpaudit.tracing.watch.state import WatchState, digest
 
 _MOST_BINS = 2000
 _IS_BELOW = {"lt": True, "le": True, "gt": False, "ge": False}
@@ -66,7 +66,7 @@ for _kind in (_Uniform, _Coin):
 
 
 class Samplers:
-    def __init__(self, state: State, batches: Batches) -> None:
+    def __init__(self, state: WatchState, batches: Batches) -> None:
         self.state, self.batches = state, batches
         self.sized: tuple[int, np.ndarray] | None = None
         """A binomial draw that waits for its choice: the number of records, and the rows."""
@@ -91,7 +91,7 @@ class Samplers:
 
         def toss(rate: float, own: bool, is_below: bool) -> bool | None:
             place = self.state.place()
-            if not (count := self.state.plan.coins.get(place)):
+            if not (count := self.state.spec.coins.get(place)):
                 counts = self.tosses.setdefault(place, [collections.Counter() for _ in "ab"])
                 counts[0][len(self.state.ledger.steps)] += 1
                 counts[1][self.noises] += 1
@@ -132,7 +132,7 @@ class Samplers:
             batch = self.batches.recent[-1]
             if batch.key[1] == 0:
                 batch.seed = seed
-            if self.state.is_paired and batch.key[0] in self.state.plan.samplers:
+            if self.state.is_paired and batch.key[0] in self.state.spec.samplers:
                 # Draws whose number follows the batch's size must not shift those of later steps.
                 if self.state.is_rank and not self.salt:  # Ranks stay as alike as they were.
                     self.salt = digest(np.random.get_state()[1]) + digest(random.getstate())  # type: ignore[index] # noqa: NPY002
@@ -158,8 +158,8 @@ class Samplers:
         """
         if bins.ndim != 1 or not 1 < count <= min(_MOST_BINS, len(bins) / 2):
             return bins
-        plan = self.state.plan
-        if self.state.place() in plan.samplers and (plan.other_batches or plan.change == "all"):
+        spec = self.state.spec
+        if self.state.place() in spec.samplers and (spec.other_batches or spec.change == "all"):
             bins = self.state.rng("bins").integers(count, size=len(bins)).astype(bins.dtype)
         self.batches.allocated(bins, count, seed)
         return bins

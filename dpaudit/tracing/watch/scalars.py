@@ -17,7 +17,7 @@ from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.branches import Branches
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
-from dpaudit.tracing.watch.state import State, around
+from dpaudit.tracing.watch.state import WatchState, around
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -82,7 +82,7 @@ class _Int(Followed, int):
 
 
 class Scalars:
-    def __init__(self, state: State, linear: Linear, branches: Branches) -> None:
+    def __init__(self, state: WatchState, linear: Linear, branches: Branches) -> None:
         self.state, self.linear, self.ledger = state, linear, state.ledger
         self.branch = branches.taken
         self.recent: collections.OrderedDict[float, Followed] = collections.OrderedDict()
@@ -129,7 +129,7 @@ class Scalars:
             self.ledger.read_out = (
                 dict.fromkeys(label.sources, self.state.line()) | self.ledger.read_out
             )
-        return bool(label.sources & self.state.plan.distorted)
+        return bool(label.sources & self.state.spec.distorted)
 
     def _distorted(self, value: Any, label: Label | None) -> Any:
         """A choice among numbers need be no branch, as with `argmax`. So one run reverses their
@@ -148,7 +148,7 @@ class Scalars:
     def _distorted_array(self, tensor: Tensor, label: Label | None) -> Tensor:
         """A model's predictions are reversed too, which reverses every metric of them."""
         is_predicted, tensor = label and label.chains and tensor.numel() > 1, tensor.detach()
-        if self.state.plan.blanks:
+        if self.state.spec.blanks:
             self.blanked += 1
             return tensor * (
                 math.nan if self.blanked % 2 == 0 and tensor.is_floating_point() else False

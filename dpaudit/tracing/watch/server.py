@@ -1,6 +1,6 @@
 """The process that starts a script's runs. It imports the libraries once, and forks for each run.
 
-Its input is one plan's file on each line, and its output the process id of that run. When its
+Its input is one spec's file on each line, and its output the process id of that run. When its
 input ends, it ends the runs and removes their scratch folder, which holds private sums.
 """
 
@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from dpaudit.execution import isolation
-from dpaudit.tracing.ledger import Plan
+from dpaudit.tracing.ledger import RunSpec
 
 _SETTING = r"os\.environ(\['\w+'\] = '[^']*'|\.setdefault\('\w+', '[^']*'\))"
 
@@ -34,9 +34,9 @@ def serve(script: Path, scratch: Path) -> None:
     try:
         can_fork = _preloaded(script)
         for line in sys.stdin:
-            plan = pickle.loads((file := Path(line.rstrip("\n"))).read_bytes())
-            if can_fork and not plan.real:
-                child = fork(plan)
+            spec = pickle.loads((file := Path(line.rstrip("\n"))).read_bytes())
+            if can_fork and not spec.real:
+                child = fork(spec)
             else:
                 words = [sys.executable, "-m", __spec__.name, str(file)]
                 child = subprocess.Popen(words, stdin=subprocess.DEVNULL, env=environment).pid
@@ -50,19 +50,19 @@ def serve(script: Path, scratch: Path) -> None:
         isolation.remove(scratch)
 
 
-def fork(plan: Plan) -> int:
+def fork(spec: RunSpec) -> int:
     sys.stdout.flush()
     sys.stderr.flush()
     if child := os.fork():
         return child
     try:
         atexit._clear()
-        run(plan)
+        run(spec)
     finally:
         os._exit(0)
 
 
-def run(plan: Plan) -> None:
+def run(spec: RunSpec) -> None:
     """Only a watched run prints. The others' output is kept, to be compared."""
     from dpaudit.tracing.watch import run
 
@@ -70,10 +70,10 @@ def run(plan: Plan) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     for stream, name in ((1, "out"), (2, "err")):
-        quiet = plan.name != "watch" and os.open(plan.file(name), os.O_WRONLY | os.O_CREAT)
+        quiet = spec.name != "watch" and os.open(spec.file(name), os.O_WRONLY | os.O_CREAT)
         os.dup2(quiet or 2, stream)
     sys.stdout, sys.stderr = (open(stream, "w", 1, closefd=False) for stream in (1, 2))  # noqa: SIM115
-    run.main(plan)
+    run.main(spec)
 
 
 def _preloaded(script: Path) -> bool:

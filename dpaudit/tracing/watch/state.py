@@ -1,4 +1,4 @@
-"""What every part of the watch shares: the plan, the ledger, and where the program is."""
+"""What every part of the watch shares: the spec, the ledger, and where the program is."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ import torch
 from numpy.random import default_rng
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Key, Ledger, Plan
+from dpaudit.tracing.ledger import Key, Ledger, RunSpec
 
 _OURS = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent), "<")
 _LIBRARIES = (*_OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
@@ -31,15 +31,15 @@ class Position(NamedTuple):
     instruction: int
 
 
-class Stop(BaseException):
+class EndScript(BaseException):
     """Ends the script early, past any `except Exception` of its own."""
 
 
-class State:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.ledger = plan, Ledger()
-        self.folder, self.home = Path.cwd(), str(plan.script.parent)
-        self.is_paired = plan.seed is not None
+class WatchState:
+    def __init__(self, spec: RunSpec) -> None:
+        self.spec, self.ledger = spec, Ledger()
+        self.folder, self.home = Path.cwd(), str(spec.script.parent)
+        self.is_paired = spec.seed is not None
         self.is_busy = False
         """Whether the watch itself is computing, or this process is a loader's worker."""
         self.has_begun = False
@@ -69,20 +69,20 @@ class State:
 
     def rng(self, *purpose: object) -> np.random.Generator:
         """A generator that is the same in every run of a pair."""
-        return default_rng(number(digest(repr((self.plan.seed, purpose)))) % 2**63)
+        return default_rng(number(digest(repr((self.spec.seed, purpose)))) % 2**63)
 
     def file(self, suffix: str, name: str | None = None) -> Path:
         """This process's own file, of this run or of the one that is named."""
-        return self.plan.file(f"{self.rank}.{suffix}" if self.is_rank else suffix, name)
+        return self.spec.file(f"{self.rank}.{suffix}" if self.is_rank else suffix, name)
 
     def leaves_out(self, key: Key) -> bool:
         """Where ranks have their own batches, they take turns to leave a record out."""
-        ranks = self.plan.apart.get(key[0], (self.rank,))
-        return self.plan.leave_out and ranks[(key[1] + self.plan.turn) % len(ranks)] == self.rank
+        ranks = self.spec.apart.get(key[0], (self.rank,))
+        return self.spec.leave_out and ranks[(key[1] + self.spec.turn) % len(ranks)] == self.rank
 
     def stop(self) -> None:
         self.ledger.stopped = True
-        raise Stop
+        raise EndScript
 
     def note_noise(self, shape: Sequence[int]) -> None:
         """Record noise of this shape that is on no release."""

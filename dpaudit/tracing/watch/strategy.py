@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from scipy import linalg
 
-from dpaudit.tracing.ledger import Ledger, Step
+from dpaudit.tracing.ledger import Ledger, NoisedStep
 from dpaudit.tracing.watch.forms import Form, Span
 
 Term = tuple[Any, int, Any]
 
 
-class Strategy:
+class NoiseMixing:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.rows: dict[int, dict[int, float]] = {}
@@ -56,7 +56,7 @@ class Strategy:
         self.ledger.is_correlated = True
         return own[0]
 
-    def is_uneven(self, step: Step) -> bool:
+    def is_uneven(self, step: NoisedStep) -> bool:
         """Whether another tensor of this step has correlated noise, when this one has not."""
         return step.index in self.rows
 

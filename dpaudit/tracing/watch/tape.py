@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dpaudit.tracing.watch.state import State
+from dpaudit.tracing.watch.state import WatchState
 
 MOST_BYTES = 1 << 30
 """Of noised values, and again of sums. Past it, both runs of a pair are pinned to noise alone."""
 
 
 class Tape:
-    def __init__(self, state: State) -> None:
-        reference = state.plan.reference
+    def __init__(self, state: WatchState) -> None:
+        reference = state.spec.reference
         self.is_recording, self.index_file = reference is None, state.file("index", reference)
         self.file = state.file("tape", reference).open("wb" if self.is_recording else "rb", 0)
         self.index: dict[Any, Any] = {}

@@ -20,7 +20,7 @@ MOST_CANARIES = 4096
 _DENSE_NUMBERS = 24_000_000
 
 
-class Sizes(NamedTuple):
+class CanaryNorms(NamedTuple):
     """Gradient norms that are all far above the clip norm."""
 
     small: float = 1e3
@@ -35,7 +35,7 @@ class Setting:
     records: int
     dense: bool = False
     """Whether the code takes each record as its whole gradient, with no model and no label."""
-    sizes: Sizes = field(default_factory=Sizes)
+    sizes: CanaryNorms = field(default_factory=CanaryNorms)
     input_scale: float = 1.0
     """The factor by which the code shrinks its inputs, where the canary must make up for that."""
 
@@ -65,7 +65,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Weights:
+class TrainedWeights:
     """The model that the user's code returned."""
 
     ours: list[np.ndarray]
@@ -81,11 +81,11 @@ class Weights:
 class Trainer(Protocol):
     """The user's code. Only NumPy crosses this interface."""
 
-    def train(self, training: Training, rng: np.random.Generator) -> Weights: ...
+    def train(self, training: Training, rng: np.random.Generator) -> TrainedWeights: ...
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeRun:
     """One run of a probe: its random stream, and the code to pass it through."""
 
     probe: str
@@ -100,7 +100,7 @@ class Trial:
         canaries: np.ndarray,
         shuffled: bool = True,
         start: np.ndarray | float = 0.0,
-    ) -> Weights:
+    ) -> TrainedWeights:
         """Train on `canaries` [count, features], among records that have no gradient."""
         records = self.setting.records
         inputs = np.zeros((records, canaries.shape[1]), np.float32)
@@ -126,7 +126,7 @@ class Probe(ABC):
     name: ClassVar[str]
 
     @abstractmethod
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         """Train once, and return what was read as named arrays."""
 
 
@@ -176,6 +176,8 @@ class ProbeCall(Call):
         rng = randomness.generator(np.random.SeedSequence(seed, spawn_key=key))
         began = time.monotonic()
         with np.errstate(invalid="ignore"):
-            found = self.probe.run(Trial(self.probe.name, self.index, self.setting, trainer, rng))
+            found = self.probe.run(
+                ProbeRun(self.probe.name, self.index, self.setting, trainer, rng)
+            )
         found["seconds"] = time.monotonic() - began
         return {name: np.asarray(value) for name, value in found.items()}

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from dpaudit.blackbox.crafted.probes.architectures import Architecture, Pushed
-from dpaudit.blackbox.crafted.probes.base import Probe, Setting, Trial
+from dpaudit.blackbox.crafted.probes.base import Probe, ProbeRun, Setting
 from dpaudit.core.events import GaussianEvent
 from dpaudit.gauge import sizing
 from dpaudit.gauge.design import Gauge
@@ -43,12 +43,12 @@ class GaugeProbe(Probe):
         spare = gauge.weights % (cls.tensors * Pushed.rows)
         return cls(dataclasses.replace(gauge, weights=gauge.weights - spare))
 
-    def model(self, direction: np.ndarray, mark: np.ndarray, trial: Trial) -> Architecture:
+    def model(self, direction: np.ndarray, mark: np.ndarray, trial: ProbeRun) -> Architecture:
         sizes = trial.setting.sizes
         push = math.sqrt(sizes.small * sizes.large) * direction
         return Pushed(push.reshape(self.tensors, -1).astype(np.float32), mark)
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         signs = trial.rng.choice([-1.0, 1.0], self.gauge.weights)
         mark = trial.rng.permutation(np.resize([-1.0, 1.0], _MARK))
         model = self.model(signs / math.sqrt(len(signs)), mark, trial)
@@ -58,7 +58,7 @@ class GaugeProbe(Probe):
         return {"along": (moved * signs).astype(np.float32)}
 
 
-class Spread(GaugeProbe):
+class SpreadGaugeProbe(GaugeProbe):
     name = "spread"
     weight = 0.09
     description = "A gauge that is spread over four tensors."

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from dpaudit.blackbox.crafted.probes.architectures import Gates
-from dpaudit.blackbox.crafted.probes.base import MembershipProbe, Trial, View
+from dpaudit.blackbox.crafted.probes.base import MembershipProbe, ProbeRun, View
 
 _SHARED = "Subtracting {} removes the noise: one draw is shared between them."
 _UNPROTECTED = "The {} gets too little noise or none, while other tensors get theirs."
 
 
-class Noise(MembershipProbe):
+class NoiseProbe(MembershipProbe):
     """Canaries on separate weights of one tensor, whose sizes alternate between small and large."""
 
     name = "noise"
@@ -21,7 +21,7 @@ class Noise(MembershipProbe):
         description = "Oversized gradients, each on its own weight."
         self.views = (View("noise", weight, description, "There is too little noise."),)
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member = trial.coins()
         model = Gates.square(len(member))
         row, column = model.places(len(member))
@@ -29,7 +29,7 @@ class Noise(MembershipProbe):
         return {"member": member, "scores": [trial.train(model, x[member]).ours[0][row, column]]}
 
 
-class Spread(MembershipProbe):
+class SpreadProbe(MembershipProbe):
     """Canaries that push one weight in each of four tensors."""
 
     name = "spread"
@@ -43,7 +43,7 @@ class Spread(MembershipProbe):
         ),
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member, size = trial.coins(weights_each=4), trial.setting.sizes.large
         model = Gates.square(len(member), layers=4)
         row, column = model.places(len(member))
@@ -83,7 +83,7 @@ class Tensors(MembershipProbe):
         ),
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         side = min(24, math.isqrt(trial.setting.most_weights // 12))
         member, model = trial.coins(side**2), Gates(3, 2 * side, 2 * side)
         layer = np.arange(len(member)) % 3
@@ -114,7 +114,7 @@ class Biases(MembershipProbe):
         for i, place in enumerate(("first", "second"))
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member, model = trial.coins(512), Gates(2, 256, 1, bias=True)
         row, layer = np.divmod(np.arange(len(member)), 2)
         x = model.records(layer, row, 0, trial.setting.sizes.large)
@@ -137,7 +137,7 @@ class Rows(MembershipProbe):
         ),
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member, model = trial.coins(256), Gates(1, 256, 2)
         x = model.records(0, np.arange(len(member)), 0, trial.setting.sizes.large)
         rows = trial.train(model, x[member]).ours[0][: len(member)]

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 
 from dpaudit.blackbox.crafted.probes.architectures import Gates, Slope
-from dpaudit.blackbox.crafted.probes.base import Probe, Trial
+from dpaudit.blackbox.crafted.probes.base import Probe, ProbeRun
 
 
-class Pilot(Probe):
+class PilotProbe(Probe):
     """The same data in every run: small canaries on one weight, and large ones on another."""
 
     name = "pilot"
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         model, sizes = Gates(1, 34, 34), trial.setting.sizes
         which = np.arange(min(trial.setting.records, 1024)) % 2
         x = model.records(0, which, which, np.where(which, sizes.large, sizes.small))
@@ -26,22 +26,22 @@ class Pilot(Probe):
         }
 
 
-class Blank(Probe):
+class EmptyProbe(Probe):
     """No canary at all, which suits any kind of training."""
 
     name = "blank"
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         trained = trial.train(Slope(), np.zeros((0, Slope.features)))
         return {"noise": trained.ours[0].ravel(), "added": trained.added.size}
 
 
-class Start(Probe):
+class StartProbe(Probe):
     """Parameters that are far from zero. Code that draws its own would pass those off as noise."""
 
     name = "start"
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         model = Gates(1, 24, 24)
         signs = np.outer(*trial.rng.choice([-1.0, 1.0], (2, 24)))
         final = trial.train(model, np.zeros((0, model.features)), start=1e4 * signs).ours[0]
@@ -53,7 +53,7 @@ class Scale(Probe):
 
     name = "scale"
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         x = np.full((trial.setting.records, Slope.features), 1e3)
         return {"scale": trial.train(Slope(), x).largest_input / 1e3}
 
@@ -63,7 +63,7 @@ class Infinite(Probe):
 
     name = "infinite"
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         x = np.ones((min(trial.setting.records, 100), Slope.features))
         x[:, 0] = np.inf
         return {"finite": np.isfinite(trial.train(Slope(), x).ours[0]).all()}
@@ -74,7 +74,7 @@ class Normalising(Probe):
 
     name = "normalising"
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         x = np.full((trial.setting.records, Slope.features), 7.0)
         added = trial.train(Slope(normalised=True), x).added
         return {"recorded": added.size > 0 and added[0] > 0.5}

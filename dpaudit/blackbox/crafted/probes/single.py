@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dpaudit.blackbox.crafted.probes.architectures import Gates, Slope
-from dpaudit.blackbox.crafted.probes.base import MembershipProbe, Trial, View
+from dpaudit.blackbox.crafted.probes.base import MembershipProbe, ProbeRun, View
 from dpaudit.estimators.samples import Sample, sample_of
 from dpaudit.execution.resume import Arrays
 
@@ -34,7 +34,7 @@ class Opposed(_OneCoin):
         ),
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member, model = trial.coin(), Gates(1, 2, 2)
         records, (small, _, huge) = trial.setting.records, trial.setting.sizes
         sizes = np.append(np.full(records - 1, -small), huge * member)
@@ -59,7 +59,7 @@ class SteepLoss(_OneCoin):
         ),
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member = trial.coin()
         x = np.zeros((self.copies if member[0] else 0, Slope.features))
         x[:, 0] = 1e6 / self.input_scale
@@ -86,7 +86,7 @@ class Outlier(_OneCoin):
     usual: float = 0.0
     """How far the others moved the weight in an earlier run without it."""
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member, sizes = trial.coin(), trial.setting.sizes
         x = np.zeros((trial.setting.records // 2 + int(member[0]), Slope.features))
         x[:, 0] = 1
@@ -116,7 +116,7 @@ class Buffers(_OneCoin):
         ),
     )
 
-    def run(self, trial: Trial) -> dict[str, Any]:
+    def run(self, trial: ProbeRun) -> dict[str, Any]:
         member, x = trial.coin(), np.full((1, Slope.features), 1e6)
         added = trial.train(Slope(), x[member]).added
         return {"member": member, "scores": [[np.nan_to_num(np.abs(added), nan=np.inf).sum()]]}

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dpaudit.blackbox.crafted.probes.base import ProbeCall, Training, Weights
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, TrainedWeights, Training
 from dpaudit.blackbox.crafted.trainers import loading
 from dpaudit.blackbox.seeding import seed_everything
 from dpaudit.core import plugins
@@ -34,7 +34,7 @@ def problem(training: Training) -> tuple[Arrays, Arrays]:
 
 def weights(
     returned: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], who: str
-) -> Weights:
+) -> TrainedWeights:
     """The trained parameters, which must have these `shapes`. `who` is blamed if they do not."""
     found = {}
     for name, values in returned.items():
@@ -50,14 +50,14 @@ def weights(
         if found[name].shape != shape:
             raise UserCodeError(f"{who} gave {name!r} the shape {found[name].shape}, not {shape}.")
     ours = [found.pop(name) for name in shapes]
-    return Weights(ours, np.concatenate([np.zeros(0), *(x.ravel() for x in found.values())]))
+    return TrainedWeights(ours, np.concatenate([np.zeros(0), *(x.ravel() for x in found.values())]))
 
 
 @dataclass(frozen=True)
 class ArraysTrainer:
     function: Callable[..., Any]
 
-    def train(self, training: Training, rng: np.random.Generator) -> Weights:
+    def train(self, training: Training, rng: np.random.Generator) -> TrainedWeights:
         parameters, records = problem(training)
         shapes = {name: values.shape for name, values in parameters.items()}
         seed_everything(rng)

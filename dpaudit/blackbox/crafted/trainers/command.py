@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from dpaudit.blackbox.crafted.probes.base import ProbeCall, Training, Weights
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, TrainedWeights, Training
 from dpaudit.blackbox.crafted.trainers import arrays
 from dpaudit.core.errors import AuditError, UserCodeError
 from dpaudit.execution.resume import Arrays
@@ -52,7 +52,7 @@ class CommandTrainer:
     words: list[str]
     timeout: float
 
-    def train(self, training: Training, rng: np.random.Generator) -> Weights:
+    def train(self, training: Training, rng: np.random.Generator) -> TrainedWeights:
         with tempfile.TemporaryDirectory(prefix="dpaudit-") as folder:
             paths, log = {name: Path(folder, f"{name}.npz") for name in _FILES}, Path(folder, "log")
             shapes = _write(training, paths)

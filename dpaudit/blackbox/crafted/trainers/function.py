@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from dpaudit.blackbox.crafted.probes.base import ProbeCall, Training, Weights
+from dpaudit.blackbox.crafted.probes.base import ProbeCall, TrainedWeights, Training
 from dpaudit.blackbox.crafted.trainers import loading, models
 from dpaudit.blackbox.seeding import seed_everything
 from dpaudit.core import plugins
@@ -28,7 +28,7 @@ def server(target: str | Callable[..., Any], seed: int) -> Callable[[ProbeCall],
 class FunctionTrainer:
     function: Callable[..., Any]
 
-    def train(self, training: Training, rng: np.random.Generator) -> Weights:
+    def train(self, training: Training, rng: np.random.Generator) -> TrainedWeights:
         model = models.build(training.model)
         names = [name for name, _ in model.named_parameters()]
         dataset = TensorDataset(
@@ -56,7 +56,9 @@ class FunctionTrainer:
         }
         ours = [state.pop(_key(name, state)) for name in names]
         added = np.concatenate([np.zeros(0), *(values.ravel() for values in state.values())])
-        return Weights(ours, added, max(models.inputs, default=0), next(iter(models.starts), None))
+        return TrainedWeights(
+            ours, added, max(models.inputs, default=0), next(iter(models.starts), None)
+        )
 
 
 def _key(name: str, state: Arrays) -> str:

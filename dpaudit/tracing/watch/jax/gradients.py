@@ -10,14 +10,14 @@ from jax._src import api, core, dispatch
 from jax._src.interpreters import ad, batching, mlir
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Source
+from dpaudit.tracing.ledger import Dependency
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.batches import newest
 from dpaudit.tracing.watch.jax.interpreter import LOSS_SCOPE
-from dpaudit.tracing.watch.jax.values import Value, label_of
+from dpaudit.tracing.watch.jax.values import JaxValue, label_of
 from dpaudit.tracing.watch.labels import DATA, GRADIENT, REDUCED, Label
 from dpaudit.tracing.watch.models import Models
-from dpaudit.tracing.watch.state import State, around
+from dpaudit.tracing.watch.state import WatchState, around
 
 
 def _identity(name: str) -> core.Primitive:
@@ -40,8 +40,8 @@ def _identity(name: str) -> core.Primitive:
 _WEIGHTS, _GRADIENT = _identity("dpaudit_weights"), _identity("dpaudit_gradient")
 
 
-class Gradients:
-    def __init__(self, state: State, models: Models) -> None:
+class GradientWatch:
+    def __init__(self, state: WatchState, models: Models) -> None:
         self.state, self.models, self.batches = state, models, models.batches
         self.names: dict[int, tuple[labels.Note, str]] = collections.OrderedDict()
         """The memory that lately held weights, each with their place in the tree."""
@@ -74,7 +74,7 @@ class Gradients:
                 self._hold(weights, name)
         return weights
 
-    def follow(self, weights: Value, updated: Value) -> None:
+    def follow(self, weights: JaxValue, updated: JaxValue) -> None:
         """Weights to which something is added stay those weights."""
         if isinstance(weights, Tensor) and isinstance(updated, Tensor):
             note, name = self.names.get(id(labels.peek(weights)), (None, ""))
@@ -91,16 +91,16 @@ class Gradients:
         if len(self.names) > 8 * len(self.models.arrays):
             del self.names[next(iter(self.names))]
 
-    def of_gradient(self, gradient: Tensor, loss: Value, is_first: bool) -> Tensor:
+    def of_gradient(self, gradient: Tensor, loss: JaxValue, is_first: bool) -> Tensor:
         """Give one leaf of a gradient its label, and what its batch's role asks for."""
-        state, plan = self.state, self.state.plan
+        state, spec = self.state, self.state.spec
         with state.busy():
             label = self._of_data(labels.join(labels.label_of(gradient), label_of(loss)))
             if is_first:
                 self.models.differentiated(label)
                 self.zeroed = self._zeroed(label, loss) if isinstance(loss, Tensor) else None
             role, made = self.batches.role(label), gradient.clone()
-            if role and role.gain != 1 and plan.gain_on == "losses":
+            if role and role.gain != 1 and spec.gain_on == "losses":
                 state.ledger.is_amplified = True
                 made *= role.gain
             if self.zeroed is not None and made.shape[: self.zeroed.dim()] == self.zeroed.shape:
@@ -119,7 +119,7 @@ class Gradients:
             if batch and not batch.is_seen and not batch.is_counted:
                 label = labels.join(label, batch.label)
             elif "marked" not in kinds:
-                source = Source("input", (self.state.place(), 0), self.state.line())
+                source = Dependency("input", (self.state.place(), 0), self.state.line())
                 label = labels.join(label, labels.of_source(source))
         assert label is not None
         return label._replace(flags=label.flags | DATA | REDUCED | GRADIENT)

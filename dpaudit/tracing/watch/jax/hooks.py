@@ -11,20 +11,25 @@ from torch import Tensor
 
 from dpaudit.core.errors import AuditError
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.arrays import Arrays
-from dpaudit.tracing.watch.draws import Draws
-from dpaudit.tracing.watch.jax.gradients import Gradients
+from dpaudit.tracing.watch.arrays import ArrayWatch
+from dpaudit.tracing.watch.draws import DrawWatch
+from dpaudit.tracing.watch.jax.gradients import GradientWatch
 from dpaudit.tracing.watch.jax.interpreter import Interpreter
-from dpaudit.tracing.watch.jax.keys import Keys
-from dpaudit.tracing.watch.jax.values import Value, Values
+from dpaudit.tracing.watch.jax.keys import KeyWatch
+from dpaudit.tracing.watch.jax.values import JaxValue, ValueWatch
 from dpaudit.tracing.watch.models import Models
-from dpaudit.tracing.watch.state import State, around
+from dpaudit.tracing.watch.state import WatchState, around
 
 
 class Jax:
-    def __init__(self, state: State, draws: Draws, arrays: Arrays, models: Models) -> None:
-        self.state, self.arrays, self.values = state, arrays, Values(state, draws.linear)
-        self.keys, self.gradients = Keys(state, self.values, draws), Gradients(state, models)
+    def __init__(
+        self, state: WatchState, draws: DrawWatch, arrays: ArrayWatch, models: Models
+    ) -> None:
+        self.state, self.arrays, self.values = state, arrays, ValueWatch(state, draws.linear)
+        self.keys, self.gradients = (
+            KeyWatch(state, self.values, draws),
+            GradientWatch(state, models),
+        )
         self.interpreter = Interpreter(state, self.values, self._special, self.gradients.follow)
 
     def watch(self) -> None:
@@ -50,7 +55,7 @@ class Jax:
         self.arrays.foreign = self.values.entering, jax.Array
         pjit._cpp_pjit_cache_fun_only.clear()
         # What is left to JAX is compiled by one run, for all of them.
-        jax.config.update("jax_compilation_cache_dir", str(self.state.plan.scratch / "compiled"))
+        jax.config.update("jax_compilation_cache_dir", str(self.state.spec.scratch / "compiled"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
     def _call(self, compiled: Callable[..., Any], *args: Any, **params: Any) -> Any:
@@ -74,8 +79,8 @@ class Jax:
         return results, None, None, []
 
     def _special(
-        self, name: str, jaxpr: Any, args: list[Value], params: Mapping[str, Any]
-    ) -> list[Value] | None:
+        self, name: str, jaxpr: Any, args: list[JaxValue], params: Mapping[str, Any]
+    ) -> list[JaxValue] | None:
         if hasattr(jaxpr, "consts"):
             return self.keys.drawn(name, jaxpr, args)
         if name == "dpaudit_weights" and isinstance(args[0], Tensor):

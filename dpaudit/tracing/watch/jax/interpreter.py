@@ -19,8 +19,8 @@ from torch import Tensor
 from dpaudit.core.errors import AuditError
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.jax import primitives
-from dpaudit.tracing.watch.jax.values import Value, Values, label_of
-from dpaudit.tracing.watch.state import Position, State, is_framework
+from dpaudit.tracing.watch.jax.values import JaxValue, ValueWatch, label_of
+from dpaudit.tracing.watch.state import Position, WatchState, is_framework
 
 LOSS_SCOPE = "dpaudit_loss"
 _CALLS = (
@@ -37,13 +37,17 @@ _COLLECTIVES = (
     *("reduce_scatter", "axis_index"),
 )
 _SHARDINGS = ("sharding", "out_sharding")
-Run = Generator[tuple[Any, list[Value]], list[Value], list[Value]]
-Special = Callable[[str, Any, list[Value], Mapping[str, Any]], list[Value] | None]
+Run = Generator[tuple[Any, list[JaxValue]], list[JaxValue], list[JaxValue]]
+Special = Callable[[str, Any, list[JaxValue], Mapping[str, Any]], list[JaxValue] | None]
 
 
 class Interpreter:
     def __init__(
-        self, state: State, values: Values, special: Special, added: Callable[[Value, Value], None]
+        self,
+        state: WatchState,
+        values: ValueWatch,
+        special: Special,
+        added: Callable[[JaxValue, JaxValue], None],
     ) -> None:
         """`special(name, jaxpr, operands, params)` gives the results of draws and of gradients.
 
@@ -51,7 +55,7 @@ class Interpreter:
         """
         self.state, self.values, self.special, self.added = state, values, special, added
 
-    def call(self, name: str, jaxpr: Any, operands: list[Value]) -> list[Value]:
+    def call(self, name: str, jaxpr: Any, operands: list[JaxValue]) -> list[JaxValue]:
         if (results := self.special(name, jaxpr, operands, {})) is not None:
             return results
         try:
@@ -60,7 +64,7 @@ class Interpreter:
             return list(done.value)
         raise AuditError("A collective of JAX's was called outside `pmap` and `shard_map`.")
 
-    def _run(self, closed: Any, operands: Sequence[Value], outer: Any = ((), False)) -> Run:
+    def _run(self, closed: Any, operands: Sequence[JaxValue], outer: Any = ((), False)) -> Run:
         """`outer` has the calls that led here, and whether they are inside a loss."""
         jaxpr, constants = (
             (closed.jaxpr, closed.consts) if hasattr(closed, "consts") else (closed, ())
@@ -71,7 +75,7 @@ class Interpreter:
             if isinstance(constant, np.ndarray):
                 self.values.keep(constant, held[var])
 
-        def read(atom: Any) -> Value:
+        def read(atom: Any) -> JaxValue:
             is_literal = isinstance(atom, core.Literal)
             return self.values.entering(atom.val, atom.aval) if is_literal else held[atom]
 
@@ -94,7 +98,7 @@ class Interpreter:
         finally:
             self.state.traced, self.state.calls = (), self.state.calls - context[1]
 
-    def _equation(self, eqn: Any, args: list[Value], context: Any) -> Run:
+    def _equation(self, eqn: Any, args: list[JaxValue], context: Any) -> Run:
         name, params = eqn.primitive.name, eqn.params
         if name in _COLLECTIVES:
             return (yield eqn, args)
@@ -111,7 +115,7 @@ class Interpreter:
                     self.added(args[0], results[0])
         return (yield from self._run(body, args, context)) if results is None else results
 
-    def _primitive(self, eqn: Any, args: list[Value]) -> list[Value]:
+    def _primitive(self, eqn: Any, args: list[JaxValue]) -> list[JaxValue]:
         name, tensors = eqn.primitive.name, [one for one in args if isinstance(one, Tensor)]
         is_noisy = any((note := labels.peek(one)) and note.spans for one in tensors)
         if is_noisy and name in primitives.MOVES and len(tensors) == len(args):
@@ -140,7 +144,7 @@ class Interpreter:
             assert isinstance(made, Tensor)
             return values.linear.moved(made, [args[i] for i in moving], np.ravel(places), label)
 
-    def _scan(self, args: list[Value], context: Any, **params: Any) -> Run:
+    def _scan(self, args: list[JaxValue], context: Any, **params: Any) -> Run:
         body, fixed, length = params["jaxpr"], params["num_consts"], params["length"]
         end, rows = fixed + params["num_carry"], []
         carry, order = args[fixed:end], -1 if params["reverse"] else 1
@@ -155,7 +159,7 @@ class Interpreter:
         columns = zip(*rows[::order], strict=True)
         return [*carry, *(self._joined([self._part(v, (None,)) for v in c], 0) for c in columns)]
 
-    def _while(self, args: list[Value], context: Any, **params: Any) -> Run:
+    def _while(self, args: list[JaxValue], context: Any, **params: Any) -> Run:
         first = params["cond_nconsts"]
         end = first + params["body_nconsts"]
         carry = args[end:]
@@ -169,7 +173,7 @@ class Interpreter:
                 after = [self._either(test, *both) for both in zip(carry, after, strict=True)]
             carry = after
 
-    def _either(self, test: Value, old: Value, new: Value) -> Value:
+    def _either(self, test: JaxValue, old: JaxValue, new: JaxValue) -> JaxValue:
         from jax import numpy as jnp
 
         def choose(test: Any, old: Any, new: Any) -> list[Any]:
@@ -177,29 +181,29 @@ class Interpreter:
 
         return self.values.computed(choose, [test, old, new])[0]
 
-    def _cond(self, args: list[Value], context: Any, branches: Any, **_: Any) -> Run:
+    def _cond(self, args: list[JaxValue], context: Any, branches: Any, **_: Any) -> Run:
         index = min(max(0, int(self.values.native(args[0]))), len(branches) - 1)
         return self._decided((yield from self._run(branches[index], args[1:], context)), args[0])
 
-    def _decided(self, results: list[Value], test: Value) -> list[Value]:
+    def _decided(self, results: list[JaxValue], test: JaxValue) -> list[JaxValue]:
         """What follows from a choice on data depends on those data."""
         if not labels.is_data(label_of(test)):
             return results
         return [self.values.computed(lambda one, _: [one], [one, test])[0] for one in results]
 
-    def _part(self, value: Value, index: tuple[Any, ...]) -> Value:
+    def _part(self, value: JaxValue, index: tuple[Any, ...]) -> JaxValue:
         if isinstance(value, Tensor):
             return value[index]
         return self.values.computed(lambda array: [array[index]], [value])[0]
 
-    def _joined(self, parts: list[Value], axis: int) -> Value:
+    def _joined(self, parts: list[JaxValue], axis: int) -> JaxValue:
         from jax import numpy as jnp
 
         if all(isinstance(one, Tensor) for one in parts):
             return torch.cat(parts, axis)  # type: ignore[arg-type]
         return self.values.computed(lambda *arrays: [jnp.concatenate(arrays, axis)], parts)[0]
 
-    def _sharded(self, eqn: Any, args: list[Value], context: Any) -> list[Value]:
+    def _sharded(self, eqn: Any, args: list[JaxValue], context: Any) -> list[JaxValue]:
         params = eqn.params
         sizes = {k: n for k, n in params["mesh"].shape.items() if k in params["newly_manual_axes"]}
         devices = [dict(zip(sizes, one, strict=True)) for one in np.ndindex(*sizes.values())]
@@ -231,7 +235,7 @@ class Interpreter:
             for place, spec in enumerate(params["out_specs"])
         ]
 
-    def _assembled(self, parts: list[Any], spec: Any, sizes: Any, axis: int = 0) -> Value:
+    def _assembled(self, parts: list[Any], spec: Any, sizes: Any, axis: int = 0) -> JaxValue:
         """One array of each device's part. Where they are declared equal, it is the first's."""
         if axis == len(spec):
             return parts[0][1]
@@ -243,7 +247,7 @@ class Interpreter:
         found = [self._assembled(group, spec, sizes, axis + 1) for group in groups]
         return found[0] if len(found) == 1 else self._joined(found, axis)
 
-    def _collective(self, asked: list[Any], devices: list[Any], sizes: Any) -> list[list[Value]]:
+    def _collective(self, asked: list[Any], devices: list[Any], sizes: Any) -> list[list[JaxValue]]:
         eqn = asked[0][0]
         name, params = eqn.primitive.name, eqn.params
         names = params.get("axes", params.get("axis_name"))
@@ -251,7 +255,7 @@ class Interpreter:
         is_plain = all(one in sizes for one in names) and not params.get("axis_index_groups")
         if len(asked) < len(devices) or any(one[0] is not eqn for one in asked) or not is_plain:
             raise AuditError(f"This use of JAX's `{name}` cannot be followed. Use one device.")
-        answers, known = [], dict[Any, list[Value]]()
+        answers, known = [], dict[Any, list[JaxValue]]()
         for device in devices:
             place, count = _place(device, names, sizes)
             group = tuple(n for key, n in device.items() if key not in names)
@@ -273,7 +277,7 @@ class Interpreter:
                 answers.append(known[group])
         return answers
 
-    def _reduced(self, name: str, params: Any, parts: list[Any]) -> Value:
+    def _reduced(self, name: str, params: Any, parts: list[Any]) -> JaxValue:
         if name.startswith("all_gather"):
             axis = params["all_gather_dimension"]
             index = (*[slice(None)] * axis, *[None] * (not params["tiled"]))

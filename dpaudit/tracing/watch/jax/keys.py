@@ -10,21 +10,21 @@ import torch
 from jax._src import core
 from torch import Tensor
 
-from dpaudit.tracing.ledger import Source, is_guessable
+from dpaudit.tracing.ledger import Dependency, is_guessable
 from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS
-from dpaudit.tracing.watch.draws import HELD, Draws
+from dpaudit.tracing.watch.draws import HELD, DrawWatch
 from dpaudit.tracing.watch.forms import Draw
-from dpaudit.tracing.watch.jax.values import Opaque, Value, Values, label_of
+from dpaudit.tracing.watch.jax.values import JaxValue, Opaque, ValueWatch, label_of
 from dpaudit.tracing.watch.labels import CONSTANT
-from dpaudit.tracing.watch.state import State, around, digest, number
+from dpaudit.tracing.watch.state import WatchState, around, digest, number
 
 _MOST_KEYS = 20_000
 _CHOICES = ("_shuffle", "_randint", "_binomial")
 
 
-class Keys:
-    def __init__(self, state: State, values: Values, draws: Draws) -> None:
+class KeyWatch:
+    def __init__(self, state: WatchState, values: ValueWatch, draws: DrawWatch) -> None:
         self.state, self.values, self.draws = state, values, draws
         self.gaussian: collections.OrderedDict[int, Draw] = collections.OrderedDict()
         self.compiled: dict[Any, Any] = {}
@@ -40,7 +40,7 @@ class Keys:
         for name in ("key", "PRNGKey"):
             around(jax.random, name, seeded)
 
-    def drawn(self, name: str, jaxpr: Any, args: list[Value]) -> list[Value] | None:
+    def drawn(self, name: str, jaxpr: Any, args: list[JaxValue]) -> list[JaxValue] | None:
         """The results of one of `jax.random`'s samplers, or None for any other function."""
         key = next((one for one in args if isinstance(one, Opaque)), None)
         is_sampler = "/_src/random" in (jaxpr.jaxpr.debug_info.func_src_info or "").replace(
@@ -56,7 +56,7 @@ class Keys:
                 self._note(name, key, result, [one for one in args if one is not key])
         return results
 
-    def _note(self, name: str, key: Opaque, result: Tensor, args: list[Value]) -> None:
+    def _note(self, name: str, key: Opaque, result: Tensor, args: list[JaxValue]) -> None:
         state, draws, site = self.state, self.draws, self.state.site()
         words = np.asarray(self.values.natively(jax.random.key_data, key.array))
         place = number(digest(words))
@@ -69,7 +69,7 @@ class Keys:
         )
         numbers = [self.values.native(one) for one in args]
         is_row = result.dim() == 1 and len(result) >= FEWEST_RECORDS
-        if state.calls or site in state.plan.per_record:
+        if state.calls or site in state.spec.per_record:
             state.ledger.has_other_noise |= name != "_bernoulli"
             return self._hold(name, result, numbers) if state.is_paired else None
         if state.has_begun and name == "_normal" and len(state.ledger.steps) < 2:
@@ -100,7 +100,7 @@ class Keys:
             if is_unit and is_row and not draws.batches.is_of_batch(len(result)):
                 draws.uniform = labels.note_of(result), seed, site
             if state.has_begun:
-                labels.note_of(result).add(labels.of_source(Source("draw", site, state.line())))
+                labels.note_of(result).add(labels.of_source(Dependency("draw", site, state.line())))
             elif name not in ("_uniform", "_bernoulli", "_truncated_normal"):
                 state.note_noise(result.shape)
         return None

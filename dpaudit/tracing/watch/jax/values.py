@@ -15,7 +15,7 @@ from torch import Tensor
 from dpaudit.tracing.watch import labels, memory
 from dpaudit.tracing.watch.labels import CONSTANT, REDUCED, Label
 from dpaudit.tracing.watch.linear import Linear
-from dpaudit.tracing.watch.state import State
+from dpaudit.tracing.watch.state import WatchState
 
 _NAMES = ("bool", "int8", "int16", "int32", "int64", "uint8", "float16", "float32", "float64")
 _MOST_KEYS = 4096
@@ -30,30 +30,30 @@ class Opaque:
     label: Label | None = None
 
 
-Value = Tensor | Opaque
+JaxValue = Tensor | Opaque
 
 
-def label_of(value: Value) -> Label | None:
+def label_of(value: JaxValue) -> Label | None:
     return labels.label_of(value) if isinstance(value, Tensor) else value.label
 
 
-class Values:
-    def __init__(self, state: State, linear: Linear) -> None:
+class ValueWatch:
+    def __init__(self, state: WatchState, linear: Linear) -> None:
         self.state, self.linear = state, linear
-        self.known: dict[int, tuple[weakref.ref[Any], Value]] = {}
+        self.known: dict[int, tuple[weakref.ref[Any], JaxValue]] = {}
         self.parents: dict[int, list[int]] = {}
         """For each key of the first steps, as a number, those that it was derived from."""
         self.is_native = False
         """Whether JAX is computing for the watch."""
 
-    def peek(self, array: Any) -> Value | None:
+    def peek(self, array: Any) -> JaxValue | None:
         return self.known.get(id(array), (None, None))[1]
 
-    def keep(self, array: Any, value: Value) -> None:
+    def keep(self, array: Any, value: JaxValue) -> None:
         key = id(array)
         self.known[key] = weakref.ref(array, lambda _: self.known.pop(key, None)), value
 
-    def entering(self, array: Any, aval: Any = None) -> Value:
+    def entering(self, array: Any, aval: Any = None) -> JaxValue:
         """An argument, or a constant, as a value of the type that the program expects."""
         if (value := self.peek(array)) is not None:
             return value
@@ -88,7 +88,7 @@ class Values:
         is_odd = not memory.is_numeric(array)
         return memory.from_numpy(np.array(array, np.float32 if is_odd else None)).to(kind)
 
-    def native(self, value: Value) -> Any:
+    def native(self, value: JaxValue) -> Any:
         """What JAX can compute on."""
         if isinstance(value, Opaque):
             return value.array
@@ -97,7 +97,7 @@ class Values:
                 return value.view(torch.int16).numpy().view(jax.numpy.bfloat16)
             return value.numpy()
 
-    def leaving(self, value: Value, aval: Any, sharding: Any) -> Any:
+    def leaving(self, value: JaxValue, aval: Any, sharding: Any) -> Any:
         array = self.native(value)
         with self.state.busy():
             if sharding is not None and not isinstance(array, core.Ref):
@@ -120,7 +120,9 @@ class Values:
         finally:
             self.is_native = was
 
-    def computed(self, function: Callable[..., Any], operands: Sequence[Value]) -> list[Value]:
+    def computed(
+        self, function: Callable[..., Any], operands: Sequence[JaxValue]
+    ) -> list[JaxValue]:
         """The results of JAX's own computation, which depend on all the operands."""
         results = self.natively(function, *map(self.native, operands))
         with self.state.busy():
@@ -141,7 +143,7 @@ class Values:
                 self.parents |= dict.fromkeys({*new} - {*old} - self.parents.keys(), old[:8])
             return made
 
-    def lineage(self, value: Value) -> set[int]:
+    def lineage(self, value: JaxValue) -> set[int]:
         """A key, with all that it came from. Any of them gives away its draws."""
         found, waiting = set(), self._keys(value)
         while waiting:
@@ -149,7 +151,7 @@ class Values:
             waiting += [one for one in self.parents.get(key, ()) if one not in found]
         return found
 
-    def _keys(self, value: Value) -> list[int]:
+    def _keys(self, value: JaxValue) -> list[int]:
         words: Any = value.array if isinstance(value, Opaque) else np.zeros(0)
         if jax.dtypes.issubdtype(getattr(words, "dtype", float), jax.dtypes.prng_key):
             words = self.natively(jax.random.key_data, words)
@@ -157,7 +159,7 @@ class Values:
             return []
         return [a << 32 | b for a, b in np.asarray(words).reshape(-1, 2)[:_MOST_KEYS].tolist()]
 
-    def result(self, array: Any, label: Label | None) -> Value:
+    def result(self, array: Any, label: Label | None) -> JaxValue:
         kind = TYPES.get(str(getattr(array, "dtype", "")))
         if kind is None or isinstance(array, core.Ref):
             return Opaque(array, label)

@@ -1,4 +1,4 @@
-"""Sweeps: long series of pairs, of which only those that stand out get a pilot."""
+"""Screenings: long series of pairs, of which only those that stand out get a pilot."""
 
 import itertools
 import random
@@ -11,7 +11,7 @@ from dpaudit.blackbox.searched.neighbours import (
     Change,
     Neighbours,
     Pair,
-    Row,
+    Record,
 )
 
 _LONGEST_CHAIN, _COPIES, _COMBINATIONS = 128, 60, 150
@@ -20,7 +20,7 @@ _ROUND_SIZES = (199, 249, 255, 499, 511, 999, 1023)  # One short of each.
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Screening:
     """Many pairs that get only a glance each, to find the few that deserve a pilot."""
 
     seen: list[Pair]
@@ -31,15 +31,15 @@ class Sweep:
     """Whether to look for a jump in one feature, and not for the most movement over all."""
 
 
-class Sweeps(Neighbours):
-    """The neighbours, with their sweeps."""
+class Screenings(Neighbours):
+    """The neighbours, with their screenings."""
 
-    def sweeps(self) -> Iterator[Sweep]:
+    def screenings(self) -> Iterator[Screening]:
         high, typical = self._swap("highest", "lowest"), self._swap("typical", "high")
         yield self._growing(False, typical)
         yield self._growing(True, high)
         removals = [self._without(row, "one of your records") for row in range(self._removable)]
-        yield Sweep(removals, removals, by_one_feature=True)
+        yield Screening(removals, removals, by_one_feature=True)
         own = [f"rows[{row}]" for row in range(min(self.records, _COMBINATIONS))]
         yield from [self._amplified(own, "a copy of one of your records")] * (len(self.columns) > 1)
         yield from [self._combinations(), self._small_worlds()] * (len(self.columns) > 1)
@@ -47,7 +47,7 @@ class Sweeps(Neighbours):
         yield self._growing(False, high)
         yield from (self._growing(True, change) for change in self._all_new())
 
-    def marked(self) -> Sweep:
+    def marked(self) -> Screening:
         """Many copies of a marked record, which show if the output ever holds a record itself."""
         change, seen, meant = self._swap("marked", "low"), [], []
         size = self._shared(min(self.records, ORDINARY))
@@ -61,9 +61,9 @@ class Sweeps(Neighbours):
             meant.append(pair := replace(self._pair(base, change), marks=marks))
             many = self._pair(self._joined(rest, change, count), change)
             seen.append(replace(pair, first=many.first))
-        return Sweep(seen * bool(marks), meant * bool(marks), by_one_feature=True)
+        return Screening(seen * bool(marks), meant * bool(marks), by_one_feature=True)
 
-    def around(self, pair: Pair) -> Sweep:
+    def around(self, pair: Pair) -> Screening:
         """The pair's record with other values in one column, which may add to what it moves."""
         record = pair.made_of[1].record if pair.made_of else ""
         records = [
@@ -76,7 +76,7 @@ class Sweeps(Neighbours):
             list(dict.fromkeys(records)), "a record with a telling mixture of values"
         )
 
-    def _growing(self, from_own: bool, change: Change) -> Sweep:
+    def _growing(self, from_own: bool, change: Change) -> Screening:
         """Copies of a record join one by one, so that some count or sum may pass a threshold."""
         pairs = []
         for count in [*range(_LONGEST_CHAIN), *_ROUND_SIZES]:
@@ -85,14 +85,14 @@ class Sweeps(Neighbours):
             others = self._copies([change.other], max(self._shared(0) - count, 0), "unlike it")
             rest = self._own(count) if from_own else others
             pairs.append(self._pair(self._joined(rest, change, count), change))
-        return Sweep(pairs, pairs, by_one_feature=True)
+        return Screening(pairs, pairs, by_one_feature=True)
 
-    def _values(self, place: int) -> Sweep:
+    def _values(self, place: int) -> Screening:
         column, typical = self.columns[place], self._row("typical")
         records = [(*typical[:place], value, *typical[place + 1 :]) for value in column.grid]
         return self._amplified(records, f"a record with a telling value in {column.name}")
 
-    def _mixtures(self) -> Iterator[Row]:
+    def _mixtures(self) -> Iterator[Record]:
         """Random mixtures of the columns' values, among which most pairs of values soon meet."""
         rng, choices = random.Random(0), []
         for one in self.columns:
@@ -101,20 +101,20 @@ class Sweeps(Neighbours):
         while True:
             yield tuple(map(rng.choice, choices))
 
-    def _combinations(self) -> Sweep:
+    def _combinations(self) -> Screening:
         records = dict.fromkeys(itertools.islice(self._mixtures(), _COMBINATIONS))
         return self._amplified(list(records), "a record with a telling mixture of values")
 
-    def _small_worlds(self) -> Sweep:
+    def _small_worlds(self) -> Screening:
         """Data sets of a few kinds of record, in which a choice with no noise is often tied."""
         pairs, records = [], self._mixtures()
         for index in range(_COMBINATIONS):
             record, other, *kinds = itertools.islice(records, 3 + index % 6)
             base = self._copies(kinds, self._shared(len(kinds)), "of mixed values")
             pairs.append(self._pair(base, Change(record, other, "a record of mixed values", True)))
-        return Sweep(pairs, pairs, by_one_feature=True)
+        return Screening(pairs, pairs, by_one_feature=True)
 
-    def _amplified(self, records: Sequence[Row | str], words: str) -> Sweep:
+    def _amplified(self, records: Sequence[Record | str], words: str) -> Screening:
         """Each record in so many copies that one run shows how far it moves the output."""
         count = min(_COPIES, self.records // 2) if self.is_sized else _COPIES
         seen, meant = [], []
@@ -123,4 +123,4 @@ class Sweeps(Neighbours):
             meant.append(pair := self._pair(self._own(), change))
             many = self._pair(self._joined(self._own(count), change, count), change)
             seen.append(replace(pair, first=many.first))
-        return Sweep(seen, meant, by_one_feature=False)
+        return Screening(seen, meant, by_one_feature=False)
