@@ -36,7 +36,7 @@ def event_for(bins, strategy, bands, epochs=2, noise=2.0):
     mechanism = {"sampling": "balls-in-bins", "batches_per_epoch": bins, "epochs": epochs}
     mechanism |= {"strategy": strategy, "bands": bands, "noise_multiplier": noise}
     experiment = Experiment.of(loading.load({"mechanism": mechanism}).recipes[0], Supplied())
-    return experiment.recipe.mechanism.event(experiment)
+    return experiment.recipe.mechanism.event(experiment).releases
 
 
 def in_loops(gram, bands, top):

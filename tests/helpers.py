@@ -103,7 +103,7 @@ def bins_settings(strategy, bands, bins, epochs, noise, **others):
 def bins_mechanism(*values, **others):
     """The matrix mechanism with these `bins_settings`, and its privacy event."""
     experiment = experiment_for(BALLS_IN_BINS, bins_settings(*values, **others))
-    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment)
+    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment).releases
 
 
 def toy(records=200):

@@ -94,6 +94,6 @@ def _accepts(function: Any, count: int) -> bool:
 def _ask(function: Callable[..., float], count: int, case: tuple[Event, float]) -> float:
     event, delta = case
     with plugins.user_code("The accountant"):
-        if count == 4 and isinstance(event, GaussianEvent):
-            return float(function(event.noise_multiplier, event.sample_rate, event.steps, delta))
+        if count == 4 and isinstance(sums := event.releases, GaussianEvent):
+            return float(function(sums.noise_multiplier, sums.sample_rate, sums.steps, delta))
         return float(function(event, delta))

@@ -7,13 +7,12 @@ import math
 import numbers
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from dpaudit.accountant_tests import lower_bounds
 from dpaudit.accountant_tests.search import Case
 from dpaudit.accountants import NEVER_PURE
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import Descent, Event, GaussianEvent, UnknownEvent, ZerothOrderEvent
+from dpaudit.core.events import DpSgdEvent, Event, GaussianEvent, UnknownEvent, ZerothOrderEvent
 from dpaudit.estimators.ranks import Ranking
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -124,7 +123,9 @@ def _in_plain_sight(event: Event) -> Event:
         return dataclasses.replace(event, radius=math.inf, curvature=None)
     if isinstance(event, UnknownEvent):
         raise AuditError("mechanism.name: it declares no event. Give it its accountant, and `run`.")
-    return dataclasses.replace(event, hidden=False) if isinstance(event, Descent) else event
+    if isinstance(event, DpSgdEvent):
+        return DpSgdEvent(event.sums, dataclasses.replace(event.descent, hidden=False))
+    return event
 
 
 def _trained(
@@ -141,5 +142,5 @@ def _trained(
 
 
 def only_poisson(cases: Sequence[Case]) -> bool:
-    events: list[Any] = [case.event for case in cases]
+    events = [case.event.releases for case in cases]
     return all(isinstance(e, GaussianEvent) and e.adjacency == "add-remove" for e in events)

@@ -127,6 +127,7 @@ def _of_redrawn(event: RedrawnEvent, delta: float) -> LowerBound:
 
 def of_transcript(event: Event, delta: float, significance: float, seed: int) -> LowerBound:
     """The bound for an observer of every step, in the worst case that the event allows."""
+    event = event.releases
     if isinstance(event, ZerothOrderEvent):
         if not event.orthonormal:
             raise AuditError("mechanism.orthonormal: the worst case is known only if this is true.")

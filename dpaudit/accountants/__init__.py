@@ -7,7 +7,7 @@ tightest; it must be valid everywhere.
 import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,7 +60,6 @@ ACCOUNTANTS: dict[type[Event], dict[str, Accountant]] = {
         "unamplified": redrawn.unamplified,
     },
     UnitEvent: {"mixture": units.mixture, "unamplified": units.unamplified},
-    DpSgdEvent: {"hidden_state": hidden_state.account},
     FederatedEvent: {"aggregate": federated.aggregate, "local": federated.local},
     ZerothOrderEvent: {
         "composition": zeroth_order.composition,
@@ -110,24 +109,33 @@ class Accounting:
         return bool(sampled) and self.epsilon < 0.999 * plain
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def account(event: Event, delta: float) -> Accounting:
-    """Ask every accountant of this kind of event, and of the kinds that it refines."""
+    """Ask every accountant of this kind of event, and of any that it wraps."""
     if delta == 0 and not isinstance(event, UnknownEvent):
         raise AuditError(NEVER_PURE)
-    profiles, epsilons, refusals = {}, {}, {}
-    kinds = reversed(type(event).__mro__)
-    for name, accountant in (pair for kind in kinds for pair in ACCOUNTANTS.get(kind, {}).items()):
+    if isinstance(event, DpSgdEvent):
+        has_bound = isinstance(event.sums, GaussianEvent)
+        own = {"hidden_state": hidden_state.account} if has_bound else {}
+        return _asking(own, event, delta, account(event.sums, delta))
+    found = _asking(ACCOUNTANTS.get(type(event), {}), event, delta, Accounting({}, {}, {}))
+    if not found.profiles and isinstance(event, GaussianEvent):
+        # Ignoring the sampling is always valid, and needs no numerical work that could fail.
+        return _asking({"unamplified": gaussian.unamplified}, event, delta, found)
+    return found
+
+
+def _asking(
+    asked: Mapping[str, Accountant], event: Event, delta: float, known: Accounting
+) -> Accounting:
+    profiles, epsilons, refusals = dict(known.profiles), dict(known.epsilons), dict(known.refusals)
+    for name, accountant in asked.items():
         try:
             profile = accountant(event, delta)
             epsilons[name] = profile.epsilon(delta)
             profiles[name] = profile
         except Refusal as refusal:
             refusals[name] = str(refusal)
-    if not profiles and isinstance(event, GaussianEvent):
-        # Ignoring the sampling is always valid, and needs no numerical work that could fail.
-        profiles["unamplified"] = gaussian.unamplified(event, delta)
-        epsilons["unamplified"] = profiles["unamplified"].epsilon(delta)
     return Accounting(profiles, epsilons, refusals)
 
 
@@ -174,9 +182,9 @@ def calibrate(event_at: Callable[[float], Event], epsilon: float, delta: float, 
     """
     if delta == 0:
         raise AuditError(NEVER_PURE)
-    probe = event_at(1.0)
-    if isinstance(probe, GaussianEvent) and probe.sample_rate == 1 and probe.steps:
-        mu = probe.unamplified_mu
+    sums = (probe := event_at(1.0)).releases
+    if isinstance(sums, GaussianEvent) and sums.sample_rate == 1 and sums.steps:
+        mu = sums.unamplified_mu
         if isinstance(probe, DpSgdEvent):
             with contextlib.suppress(Refusal):
                 mu = min(mu, hidden_state.account(probe, delta).mu)
@@ -190,8 +198,8 @@ def _vouched(
 ) -> float:
     """`noise`, unless it marks where the accountants give out, and not what the target needs."""
     event = event_at(noise)
-    found, refusals = account(event, delta), {}
-    if isinstance(event, GaussianEvent) and event.sample_rate < 1 and "pld" in found.refusals:
+    found, refusals, sums = account(event, delta), {}, event.releases
+    if isinstance(sums, GaussianEvent) and sums.sample_rate < 1 and "pld" in found.refusals:
         # Renyi DP stands in well, until its largest order sets a floor under epsilon.
         stand_in = found.profiles.get("renyi")
         is_sound = isinstance(stand_in, renyi.RenyiProfile) and not stand_in.is_at_floor(delta)

@@ -1,4 +1,4 @@
-"""The final model's privacy under projected noisy gradient descent. docs/accountants.md proves it.
+"""The final model's privacy under projected noisy gradient descent. docs/proofs has the proof.
 
 Distances are in pushes: the most that one clipped gradient moves the model in a step.
 """
@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from dpaudit.core.errors import Refusal
-from dpaudit.core.events import Curvature, DpSgdEvent, sensitivity
+from dpaudit.core.events import Curvature, Descent, DpSgdEvent, GaussianEvent, sensitivity
 from dpaudit.core.profiles import GaussianProfile
 
 _EVERY_WINDOW_UP_TO = 20_000
@@ -37,25 +37,25 @@ def windows(steps: int) -> np.ndarray:
     return np.concatenate([near, np.rint(np.geomspace(near[-1], steps, 5000))])
 
 
-def _contraction(event: DpSgdEvent) -> float:
+def _contraction(descent: Descent) -> float:
     """The Lipschitz constant of one step on the shared losses."""
-    if math.isinf(event.radius):
+    if math.isinf(descent.radius):
         raise Refusal("it assumes a projection onto a ball (mechanism.radius)")
-    if not event.hidden:
+    if not descent.hidden:
         raise Refusal("it covers the final model only, and this adversary sees more")
-    if not event.full_batch:
+    if not descent.full_batch:
         raise Refusal("it assumes every record in every step (mechanism.sample_rate = 1)")
-    if event.momentum or event.schedule != "constant":
+    if descent.momentum or descent.schedule != "constant":
         raise Refusal("it assumes a constant step size, and no momentum")
-    if (event.optimizer, event.clipping) != ("sgd", "flat"):
+    if (descent.optimizer, descent.clipping) != ("sgd", "flat"):
         raise Refusal("it assumes plain gradient steps, with flat clipping")
-    known = require_constants(event.curvature, event.records, event.clip)
+    known = require_constants(descent.curvature, descent.records, descent.clip)
     # The constants are those of all the shared losses but one, and here a batch may have them all.
-    most = known.smoothness * event.records / (event.records - 1) + event.weight_decay
-    if event.learning_rate * most > 2:
+    most = known.smoothness * descent.records / (descent.records - 1) + descent.weight_decay
+    if descent.learning_rate * most > 2:
         raise Refusal(f"it assumes that steps do not expand (a learning rate up to {2 / most:.4g})")
-    least = known.strong_convexity + event.weight_decay
-    return max(abs(1 - event.learning_rate * least), abs(1 - event.learning_rate * most))
+    least = known.strong_convexity + descent.weight_decay
+    return max(abs(1 - descent.learning_rate * least), abs(1 - descent.learning_rate * most))
 
 
 def _geometric_sum(ratio: float, terms: np.ndarray) -> np.ndarray:
@@ -67,11 +67,13 @@ def _geometric_sum(ratio: float, terms: np.ndarray) -> np.ndarray:
 
 def account(event: DpSgdEvent, delta: float) -> GaussianProfile:
     """The bound from closing the gap between two coupled runs over the last steps."""
-    c, push = _contraction(event), sensitivity(event.adjacency)
-    if event.noise_multiplier == 0:
+    sums, descent = event.sums, event.descent
+    assert isinstance(sums, GaussianEvent)
+    c, push = _contraction(descent), sensitivity(sums.adjacency)
+    if sums.noise_multiplier == 0:
         return GaussianProfile(math.inf)
-    last = windows(event.steps)
-    diameter = 2 * event.radius * event.records / (event.learning_rate * event.clip)
-    gap = np.where(last < event.steps, diameter * c**last, 0) + push * _geometric_sum(c, last)
-    mu = (gap / np.sqrt(_geometric_sum(c * c, last))).min() / event.noise_multiplier
+    last = windows(sums.steps)
+    diameter = 2 * descent.radius * descent.records / (descent.learning_rate * descent.clip)
+    gap = np.where(last < sums.steps, diameter * c**last, 0) + push * _geometric_sum(c, last)
+    mu = (gap / np.sqrt(_geometric_sum(c * c, last))).min() / sums.noise_multiplier
     return GaussianProfile(float(mu) * (1 + 1e-8))

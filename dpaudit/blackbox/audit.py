@@ -37,10 +37,11 @@ def run(
     identity = {"check": target.name, "arguments": [], **settings}
     identity |= {"fingerprint": target.fingerprint}
     origin = Provenance(
-        "check",
+        target.route,
         _command(code, target.name, settings | policy.options),
         provenance.versions(*target.libraries),
         provenance.hashes(*target.files),
+        code=None if code is None else target.name,
     )
     with target.executor as executor, _workspace(out, identity) as store:
         evidence = _play(target, executor, store, progress)

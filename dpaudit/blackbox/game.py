@@ -1,11 +1,12 @@
 """The membership game: run the code on neighbouring data sets, until a test decides the claim."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from dpaudit.execution.executor import Executor
 from dpaudit.execution.resume import Runner
+from dpaudit.results.schema import Route
 from dpaudit.verdicts.claim import Claim, ClaimSettings
 from dpaudit.verdicts.evidence import Evidence
 from dpaudit.verdicts.tests import AttackTest, Test
@@ -29,6 +30,7 @@ class Target:
     executor: Executor
     play: Callable[[Runner], Evidence]
     libraries: tuple[str, ...] = ()
+    route: Route = field(kw_only=True)
 
 
 def interim_analyses(most: int, fewest: int = FEWEST_RUNS) -> list[tuple[int, float]]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from dpaudit.checkpoints import kinds
 from dpaudit.checkpoints.manifest import Manifest
 from dpaudit.checkpoints.scoring import Checkpoint, require_share
+from dpaudit.core import wrong_files
 from dpaudit.core.errors import AuditError
 from dpaudit.results import provenance, store
 from dpaudit.results.audit import Audit
@@ -24,14 +25,14 @@ def audit(
     try:
         manifest = Manifest.load(Path(path))
     except AuditError:
-        if Path(path).suffix in (".pt", ".pth", ".ckpt", ".safetensors") or Path(path).is_dir():
+        weights = wrong_files.ADVICE["weights"] if Path(path).is_dir() else None
+        if remedy := weights or wrong_files.advice(Path(path), "weights", "script", "recipe"):
             raise AuditError(
-                f"checkpoint: {path} is no manifest. Name the file that dpaudit.plant wrote, and "
-                "then the weights. If nothing was planted before training, use `dpaudit "
-                "membership`, or `dpaudit check` on the training script."
+                f"checkpoint: {path} is no manifest, the file that dpaudit.plant writes. {remedy}"
             ) from None
         raise
-    evidence = kinds.named(manifest.settings["kind"]).evidence(manifest, trained, claimed)
+    kind = kinds.named(manifest.settings["kind"])
+    evidence = kind.evidence(manifest, trained, claimed)
     options = {
         "model": trained.model,
         "reference": trained.reference,
@@ -43,5 +44,7 @@ def audit(
     if isinstance(trained.schedule, str | None):
         command = provenance.call("checkpoint", [path, trained.weights], options)
     others = trained.model, trained.reference, path
-    origin = provenance.of_model("checkpoint", command, trained.weights, *others)
+    origin = provenance.of_model(
+        "gauge" if kind.name == "gauge" else "canaries", command, trained.weights, *others
+    )
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)

@@ -32,10 +32,14 @@ class Event:
         """Whom its guarantee protects."""
         return "record"
 
+    @property
+    def releases(self) -> "Event":
+        """The event of the noised values themselves, whatever is then done with them."""
+        return self
+
     def described(self) -> dict[str, Any]:
         """The fields that are plain values, by name."""
-        shown = sorted((f for f in fields(self) if f.repr), key=lambda f: f.kw_only is True)
-        values = {f.name: getattr(self, f.name) for f in shown}
+        values = {f.name: getattr(self, f.name) for f in fields(self) if f.repr}
         return {k: asdict(v) if isinstance(v, Curvature) else v for k, v in values.items()}
 
 
@@ -102,38 +106,56 @@ class Curvature:
     """The Lipschitz constant of each shared loss."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Descent(Event):
+@dataclass(frozen=True)
+class Descent:
     """What DP-SGD does with its noisy sums, which only a bound on the final model needs.
 
     A step is w <- Project[w - learning_rate (sum / batch_size + weight_decay w)], before momentum.
     """
 
-    learning_rate: float = math.nan
-    schedule: str = "constant"
-    momentum: float = 0.0
-    weight_decay: float = 0.0
-    optimizer: str = "sgd"
-    radius: float = math.inf
-    clip: float = math.nan
-    clipping: str = "flat"
-    records: int = 0
-    batch_size: float = math.nan
-    full_batch: bool = False
+    learning_rate: float
+    schedule: str
+    momentum: float
+    weight_decay: float
+    optimizer: str
+    radius: float
+    clip: float
+    clipping: str
+    records: int
+    batch_size: float
+    full_batch: bool
     """Whether every record, the audited one included, is in every step."""
-    hidden: bool = False
+    hidden: bool
     """Whether only the final model is seen."""
-    curvature: Curvature | None = None
+    curvature: Curvature | None
     """The losses' constants on the ball, without the weight decay, if the task vouches for them."""
 
 
 @dataclass(frozen=True)
-class DpSgdEvent(Descent, GaussianEvent):
-    """DP-SGD with independent noise."""
+class DpSgdEvent(Event):
+    """DP-SGD: a descent along the noisy sums of another event.
+
+    A user's accountant reads the fields of both parts as its own, as `described` lists them.
+    """
+
+    sums: Event
+    descent: Descent
+
+    @property
+    def releases(self) -> Event:
+        return self.sums
+
+    def described(self) -> dict[str, Any]:
+        return self.sums.described() | asdict(self.descent)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("sums", "descent"):
+            raise AttributeError(name)
+        return getattr(self.descent if hasattr(self.descent, name) else self.sums, name)
 
 
 @dataclass(frozen=True)
-class RedrawnEvent(Descent):
+class RedrawnEvent(Event):
     """Gaussian steps, of which the record joins one in each epoch, drawn anew each time."""
 
     noise_multiplier: float
@@ -184,7 +206,7 @@ class FederatedEvent(Event):
 
 
 @dataclass(frozen=True)
-class AllocationEvent(Descent):
+class AllocationEvent(Event):
     """A matrix mechanism whose record falls in one of several bins, once, for all epochs.
 
     Its outputs are dominated by the even mixture of N(m_i, sigma^2 I) against N(0, sigma^2 I),
@@ -220,7 +242,7 @@ class AllocationEvent(Descent):
 
 
 @dataclass(frozen=True)
-class MinSepEvent(Descent):
+class MinSepEvent(Event):
     """A banded matrix mechanism whose record rests for `min_sep` - 1 steps after each of its own.
 
     When it is free it joins each step with one chance. It starts as if this had always gone on, and

@@ -42,9 +42,9 @@ _ANYTIME = (
     "stop was chosen."
 )
 _NO_REFERENCE = (
-    "There is no correct version of the user's mechanism to compare with, so the power is that of "
-    "the measured separation. It cannot tell a tight attack on correct training from a weak attack "
-    "on leaky training."
+    "There is no correct version of the user's mechanism to compare with, so dpaudit does not know "
+    "how strong the attack is on it. `consistent` may mean correct training, or a weak attack on "
+    "leaky training."
 )
 _TOO_SMALL = "It needs more models: `dpaudit plan` estimates how many."
 _TOO_WEAK = (

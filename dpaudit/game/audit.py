@@ -49,7 +49,7 @@ def run(
     supplied: Supplied,
     out: Place | None,
     execution: Execution,
-    policy: Policy | None,
+    policy: Policy,
 ) -> Audit:
     """Run or resume the grid's audits in the folder `out`, or else in their default one."""
     training.require_device(execution)
@@ -59,7 +59,7 @@ def run(
             if grid.is_sweep:
                 return _sweep(grid, supplied, place, execution, policy)
             experiment = Experiment.of(grid.recipes[0], supplied).checked()
-            command = provenance.command(grid.values)
+            command = provenance.command(grid.values, policy.options)
             return _point(experiment, place, execution, policy, command, {}, "Training")
         except folders.Taken:  # A sweep's points know more of the user's code than it does.
             if out or not grid.is_sweep:
@@ -78,7 +78,7 @@ def _sweep(
     supplied: Supplied,
     place: _Place,
     execution: Execution,
-    policy: Policy | None,
+    policy: Policy,
 ) -> Audit:
     # Calibrating every point first refuses a bad one before any training.
     recipes = [Experiment.of(recipe, supplied).checked().recipe for recipe in grid.recipes]
@@ -91,11 +91,11 @@ def _sweep(
         for index, (swept, recipe) in enumerate(zip(grid.swept, recipes, strict=True)):
             general = recipe.general.model_copy(update=corrected)
             experiment = Experiment.of(dataclasses.replace(recipe, general=general), supplied)
-            command = provenance.command(grid.values_at(swept) | corrected)
+            command = provenance.command(grid.values_at(swept) | corrected, policy.options)
             label = f"Point {index + 1} of {len(recipes)}: training"
             folder = _Place(store.point_folder(index))
             points += _point(experiment, folder, execution, policy, command, swept, label).points
-        command = provenance.command(grid.as_dict())
+        command = provenance.command(grid.as_dict(), policy.options)
         return store.save(judge_together(points, false_alarm, "run", command))
 
 
@@ -103,7 +103,7 @@ def _point(
     experiment: Experiment,
     place: _Place,
     execution: Execution,
-    policy: Policy | None,
+    policy: Policy,
     command: str,
     swept: dict[str, Any],
     label: str,
@@ -131,7 +131,7 @@ def _point(
         hashes = provenance.hashes(*experiment.own_code) | provenance.own_hash()
         versions = store.manifest["versions"]
         stated = map(redaction.settings, (recipe.as_dict(), swept))
-        origin = Provenance("run", command, versions, hashes, *stated)
+        origin = Provenance("recipe", command, versions, hashes, *stated)
         store.save_recipe(recipe.as_dict(), origin.versions)
         with training.executor(job, execution) as executor:
             is_foreign = identity["fingerprint"] != fingerprint
@@ -171,7 +171,7 @@ def _digest(experiment: Experiment, job: Job) -> str:
     """What tells the mechanism apart, beyond its settings: a user's code, or a strategy matrix."""
     if isinstance(job.mechanism, Plugin):
         return plugin_trial.digest(job, job.mechanism)
-    return getattr(job.mechanism.event(experiment), "digest", "")
+    return getattr(job.mechanism.event(experiment).releases, "digest", "")
 
 
 def _identity(recipe: Recipe) -> dict[str, Any]:

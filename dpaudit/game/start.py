@@ -37,7 +37,7 @@ def play(
         from dpaudit.game import audit
 
         with devices.cpu_by_default():
-            return audit.run(grid, supplied, out, replace(execution, warm=warm), policy)
+            return audit.run(grid, supplied, out, replace(execution, warm=warm), policy or Policy())
 
 
 def _early_workers(grid: loading.Grid, execution: Execution) -> int:

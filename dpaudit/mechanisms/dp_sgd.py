@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dpaudit.core.events import Descent, DpSgdEvent, Event, GaussianEvent
+from dpaudit.core.events import Descent, DpSgdEvent, Event
 from dpaudit.core.mixtures import Mixture
 from dpaudit.core.training import Block, Clipping, Release, TaskInfo
 from dpaudit.engine import gaussian_noise
@@ -59,8 +59,7 @@ class DpSgd(Sgd, BinsMechanism):
             hidden=task.threat_model == "final-model",
             curvature=task.curvature(radius) if self.radius or task.identical else None,
         )
-        kind = DpSgdEvent if isinstance(sums, GaussianEvent) else type(sums)
-        return kind(**vars(sums) | vars(descent))
+        return DpSgdEvent(sums, descent)
 
     @property
     def rests_on_the_losses(self) -> bool:

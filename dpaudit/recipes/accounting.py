@@ -9,7 +9,7 @@ from pydantic import Field
 from dpaudit import accountants
 from dpaudit.accountants import Accounting, gdp
 from dpaudit.core.errors import AuditError
-from dpaudit.core.events import Adjacency, Event, GaussianEvent, UnitEvent, UnknownEvent
+from dpaudit.core.events import Adjacency, DpSgdEvent, Event, GaussianEvent, UnitEvent, UnknownEvent
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.recipes import loading
 from dpaudit.recipes.experiment import Experiment
@@ -79,8 +79,10 @@ def _other_forms(event: Event, accounting: Accounting, delta: float) -> dict[str
     """The same guarantee as a Gaussian-DP mu, and for a record that is replaced."""
     found = gdp.summary(accounting) or ()
     forms = dict(zip(("mu_upper", "mu_error"), found, strict=False))
-    if isinstance(event, GaussianEvent) and event.adjacency == "add-remove":
-        replaced = dataclasses.replace(event, adjacency="replace-one")
+    if isinstance(sums := event.releases, GaussianEvent) and sums.adjacency == "add-remove":
+        replaced: Event = dataclasses.replace(sums, adjacency="replace-one")
+        if isinstance(event, DpSgdEvent):
+            replaced = DpSgdEvent(replaced, event.descent)
         forms["epsilon_replace_one"] = accountants.account(replaced, delta).epsilon
     return forms
 

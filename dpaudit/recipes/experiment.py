@@ -17,7 +17,7 @@ from dpaudit.core.training import InsertionSchedule, ThreatModel
 from dpaudit.mechanisms import Mechanism
 from dpaudit.mechanisms.plugin import Plugin
 from dpaudit.recipes.recipe import Recipe
-from dpaudit.results.schema import DECLARED, STANDARDISED, ClaimSummary, Inspection, Upper
+from dpaudit.results.schema import CONDITIONS, ClaimSummary, Condition, Inspection, Upper
 from dpaudit.tasks.settings import FROM_PYTHON, Supplied
 from dpaudit.tasks.task import Task
 from dpaudit.verdicts.claim import Claim
@@ -131,8 +131,8 @@ class Experiment:
         heuristics = self.recipe.adversary.heuristics(mechanism, self, delta)
         if (linear := mechanism.on_linear_loss(self)) is not None:
             heuristics["linear_final_model"] = linear.epsilon(delta)
-        if isinstance(event, AllocationEvent) and 0 < accounting.epsilon < 100:
-            middle, low, high = monte_carlo.estimate(event, delta)
+        if isinstance(sums := event.releases, AllocationEvent) and 0 < accounting.epsilon < 100:
+            middle, low, high = monte_carlo.estimate(sums, delta)
             heuristics["monte_carlo"], intervals["monte_carlo"] = middle, (low, high)
         upper = Upper.of(
             accounting,
@@ -140,11 +140,12 @@ class Experiment:
             heuristic_intervals=intervals,
             epsilon_upper_most_used=most_used,
         )
-        premise = [STANDARDISED] if self.task.is_standardised else []
-        premise += [DECLARED] if isinstance(mechanism, Plugin) else []
+        conditions: list[Condition] = ["public-statistics"] if self.task.is_standardised else []
+        conditions += ["declared-event"] if isinstance(mechanism, Plugin) else []
+        warnings = [*upper.warnings, *(CONDITIONS[name] for name in conditions)]
         is_loose = accounting.epsilon > _LOOSE * heuristics.get("monte_carlo", math.inf)
-        premise += [_CERTIFY] if is_loose and not self._effort(event) else []
-        return Upper.like(upper, warnings=[*upper.warnings, *premise])
+        warnings += [_CERTIFY] if is_loose and not self._effort(event) else []
+        return Upper.like(upper, warnings=warnings, upper_conditions=conditions)
 
     def accounting(self, steps: int | None = None) -> accountants.Accounting:
         """What dpaudit's accountants say of the training as it really runs, or of its start."""
@@ -225,13 +226,15 @@ class Experiment:
     def _effort(self, event: Event) -> float:
         """That of `certified_monte_carlo`, which only b-min-sep has without asking."""
         asked = self.recipe.upper_bounds.certified_monte_carlo
-        effort = isinstance(event, MinSepEvent) if asked is None else asked
-        return float(effort) if isinstance(event, certified.Certifiable) else 0.0
+        effort = isinstance(event.releases, MinSepEvent) if asked is None else asked
+        return float(effort) if isinstance(event.releases, certified.Certifiable) else 0.0
 
     def _account(self, event: Event, whole: Event | None = None) -> accountants.Accounting:
         """`event` may be the start of the run `whole`, whose certificate then covers it too."""
         found = accountants.account(event, delta := self.recipe.general.delta)
-        if isinstance(whole := whole or event, certified.Certifiable) and self._effort(whole):
+        if isinstance(whole := (whole or event).releases, certified.Certifiable) and self._effort(
+            whole
+        ):
             return accountants.with_certificate(found, whole, delta, self._effort(whole))
         if self.recipe.upper_bounds.certified_monte_carlo:
             why = "it is for balls-in-bins and b-min-sep sampling"
@@ -250,7 +253,9 @@ class Experiment:
 
         if not isinstance(mechanism, Plugin):
             if effort := self._effort(event_at(1.0)):
-                return accountants.calibrate_certified(event_at, epsilon, delta, effort, key)
+                return accountants.calibrate_certified(
+                    lambda noise: event_at(noise).releases, epsilon, delta, effort, key
+                )
             return accountants.calibrate(event_at, epsilon, delta, key)
         if self.epsilon_of(mechanism) is None:
             raise AuditError(

@@ -15,7 +15,7 @@ from typing import Any
 
 from pydantic import Field
 
-from dpaudit.core import plugins
+from dpaudit.core import plugins, wrong_files
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.core.settings import Settings, flatten, parse
 from dpaudit.mechanisms.factorisations import STRATEGIES
@@ -98,8 +98,8 @@ def load(
         given = dict(flatten(source or {}))
     else:
         path = Path(source)
-        if path.suffix == ".py":
-            raise AuditError(f"{path} is no recipe. To audit a script, say `dpaudit check {path}`.")
+        if remedy := wrong_files.advice(path, "script", "weights", "table"):
+            raise AuditError(f"{path} is no recipe. {remedy}")
         if path.is_file() and path.stat().st_size < 100 and not path.read_bytes().strip():
             raise AuditError(
                 f"The recipe {path} is empty. `dpaudit init` prints one to start from."

@@ -198,15 +198,15 @@ class Plan(_AsText, Sizing):
         lines = [
             ("Claimed epsilon", up(self.epsilon_claimed), ""),
             (
-                f"Models to expose {self.noise_ratio:.0%} of the noise",
+                f"Models to detect noise {1 - self.noise_ratio:.0%} too small",
                 needed,
                 lasting(self.seconds_needed),
             ),
             ("Models in the recipe", f"{self.models:,}", lasting(self.seconds)),
             (
-                "  would expose",
-                f"{math.floor(100 * self.detectable_noise_ratio)}%",
-                "of the claimed noise, or less",
+                "  would detect noise that is",
+                f"{100 - math.floor(100 * self.detectable_noise_ratio)}%",
+                "too small",
             ),
             (
                 "  could refute no epsilon above",

@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import tomli_w
 
-from dpaudit.reports import accountant, rows, scope, wording
+from dpaudit.reports import accountant, routes, rows, wording
 from dpaudit.results import files
 from dpaudit.results.audit import Point
 from dpaudit.results.schema import AccountantTest, Collection, Outcome
@@ -22,7 +22,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.globals.update(wording=wording, rows=rows, scope=scope)
+    environment.globals.update(wording=wording, rows=rows, routes=routes)
     environment.filters["toml"] = tomli_w.dumps
     return environment
 

@@ -4,20 +4,18 @@ from dataclasses import dataclass, replace
 
 from dpaudit.core.rounding import down, up
 from dpaudit.estimators import by_run
+from dpaudit.reports import routes
 from dpaudit.reports.wording import (
     accountant,
     has_bounds,
     is_assumed,
-    is_inspection,
     percent,
     setting,
     shows_gaussian,
     spares_a_record,
 )
 from dpaudit.results.schema import (
-    DECLARED,
     GAUSSIAN_CONDITION,
-    STANDARDISED,
     AccountedEvent,
     Collection,
     Estimate,
@@ -48,9 +46,19 @@ class Row:
     note: str = ""
 
 
+class FailedRow(tuple[str, ...]):
+    """The cells of a table's row that a page marks in red."""
+
+    has_failed = True
+
+
+def table_row(*cells: str, failed: bool) -> tuple[str, ...]:
+    return FailedRow(cells) if failed else cells
+
+
 def comparisons(result: Outcome) -> list[Comparison]:
     """The few figures that a verdict rests on, with the noise first if it was measured."""
-    found, claim, sure = _noise(result), result.claim, percent(result.confidence)
+    found, claim, sure = noise(result), result.claim, percent(result.confidence)
     name, stated = f"Epsilon at delta {result.delta:g}", up(claim.epsilon) if claim else "-"
     if has_bounds(result):
         least = f"at least {down(result.epsilon_lower)}"
@@ -67,12 +75,12 @@ def comparisons(result: Outcome) -> list[Comparison]:
                 f"at that noise; {at_that_noise.condition}",
             )
         )
-    elif is_inspection(result) and result.epsilon_upper is not None:
+    elif routes.of(result).watches and result.epsilon_upper is not None:
         found.append(Comparison(name, stated, up(result.epsilon_upper), _AS_IT_RAN))
     else:
         found.append(Comparison(name, stated, "-", "not measured"))
     upper = result.epsilon_upper
-    if upper is not None and up(upper) != stated and not is_inspection(result):
+    if upper is not None and up(upper) != stated and not routes.of(result).watches:
         note = "an upper bound, by " + _whose(result, is_assumed(result))
         found.append(Comparison("  by the accountant", "", f"at most {up(upper)}", note))
     if (auc := result.estimates.get("auc")) and result.gauge is None:
@@ -88,20 +96,21 @@ def comparisons(result: Outcome) -> list[Comparison]:
     return [*found, Comparison("Privacy unit", f"one {result.unit}", "")]
 
 
-def _noise(result: Outcome) -> list[Comparison]:
-    noise, interval = result.apparent_noise_multiplier, result.apparent_noise_interval
-    if noise is None and interval is None:
+def noise(result: Outcome) -> list[Comparison]:
+    """The noise multiplier's row, if the audit has one."""
+    value, interval = result.apparent_noise_multiplier, result.apparent_noise_interval
+    if value is None and interval is None:
         return []
     claimed = result.claim and result.claim.noise_multiplier
-    measured, note = "-" if noise is None else f"{noise:.3f}", "an estimate"
+    measured, note = "-" if value is None else f"{value:.3f}", "an estimate"
     if interval is not None:
         ends = f"{down(interval[0])} to {up(interval[1])}"
-        measured = ends if noise is None else f"{measured} ({ends})"
+        measured = ends if value is None else f"{measured} ({ends})"
         note = f"{percent(result.confidence)} interval; {note}"
     if result.noise_is_measured:
-        measured = "-" if noise is None else f"{noise:.4f}"
+        measured = "-" if value is None else f"{value:.4f}"
         note = "one over the largest shift by one record, in the least noisy step"
-    elif is_inspection(result):
+    elif routes.of(result).watches:
         note += ", from the noise that was added to the clipped sums"
     else:
         note += ", if the sampling rate and steps are as claimed"
@@ -152,7 +161,7 @@ def further(result: Outcome) -> list[Row]:
     if not shows_gaussian(result):
         estimates = {key: one for key, one in estimates.items() if key not in _AS_IF_GAUSSIAN}
     bounds = upper_rows(result, is_assumed(result))
-    if bounds and is_inspection(result):
+    if bounds and routes.of(result).watches:
         bounds[0] = replace(bounds[0], note=_AS_IT_RAN)
     found += bounds
     found += map(_estimate_row, estimates.values())
@@ -167,7 +176,7 @@ def _whose(upper: Upper, as_claimed: bool) -> str:
     words = "the tightest accountant"
     if upper.epsilon_upper_most_used is not None:
         words += ", for the audited record"
-    if as_claimed or DECLARED in upper.warnings:
+    if as_claimed or "declared-event" in upper.upper_conditions:
         words += ", if the training is as claimed"
     return words
 
@@ -204,7 +213,7 @@ def upper_rows(upper: Upper, as_claimed: bool = False) -> list[Row]:
     rows += [Row(f"  {accountant(name)}", up(value)) for name, value in upper.upper_bounds.items()]
     if most_used is not None:
         covers = "what covers every record"
-        if STANDARDISED in upper.warnings:
+        if "public-statistics" in upper.upper_conditions:
             covers += ", only if the features' statistics are public"
         rows.append(Row("  for the most-used record", up(most_used), covers))
     for name, value in upper.heuristics.items():
@@ -242,12 +251,13 @@ PROBE_COLUMNS = ("Probe", "Outcome", "Runs", "AUC", "p-value")
 
 def probe_rows(result: Outcome) -> list[tuple[str, ...]]:
     return [
-        (
+        table_row(
             p.name,
             "FAILED" if p.failed else "no violation",
             f"{p.runs:,}",
             "-" if p.auc is None else f"{p.auc:.4f}",
             f"{p.p_value:.2g}",
+            failed=p.failed,
         )
         for p in result.probes
     ]
@@ -266,7 +276,10 @@ ASSUMED = {
 
 
 def premise_rows(result: Outcome) -> list[tuple[str, ...]]:
-    return [(name, status, ASSUMED.get(name, "")) for name, status in result.premises.items()]
+    return [
+        table_row(name, status, ASSUMED.get(name, ""), failed=status == "fails")
+        for name, status in result.premises.items()
+    ]
 
 
 INSPECTION_COLUMNS = ("Quantity", "Claimed", "Observed", "Holds")
@@ -277,7 +290,13 @@ def inspection_rows(result: Outcome) -> list[tuple[str, ...]]:
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
     return [
-        (one.name, shown(one.claimed), shown(one.observed), "yes" if one.holds else "NO")
+        table_row(
+            one.name,
+            shown(one.claimed),
+            shown(one.observed),
+            "yes" if one.holds else "NO",
+            failed=not one.holds,
+        )
         for one in result.inspections
     ]
 
@@ -299,7 +318,7 @@ def point_columns(result: Collection) -> tuple[str, ...]:
 def point_rows(result: Collection) -> list[tuple[str, ...]]:
     keys = _swept_keys(result)
     return [
-        (
+        table_row(
             *(str(point.swept.get(key, "-")) for key in keys),
             point.verdict or "no claim",
             up(point.claim.epsilon) if point.claim else "-",
@@ -308,6 +327,7 @@ def point_rows(result: Collection) -> list[tuple[str, ...]]:
             "-" if point.epsilon_attainable is None else f"{point.epsilon_attainable:.2f}",
             down(point.epsilon_gaussian) if shows_gaussian(point) else "-",
             f"{point.accuracy.mean:.1%}" if point.accuracy else "-",
+            failed=point.verdict == "violated",
         )
         for point in result.points
     ]

@@ -10,7 +10,7 @@ import numpy as np
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.reports import canvas, wording
 from dpaudit.reports.arrangement import Panel
-from dpaudit.results.schema import STANDARDISED, Outcome, Stop
+from dpaudit.results.schema import Outcome, Stop
 
 _NOTABLY = 1.15  # By default, an accountant is drawn only if it is this much looser somewhere.
 
@@ -84,7 +84,7 @@ def _all(panels: Sequence[Panel]) -> Iterator[Series]:
         label = f"{upper}: {wording.accountant(name)}"
         yield Series("accountants", label, _entry("upper_bounds", name), colour, "-.")
     label = "Upper bound for the most-used record"
-    if any(STANDARDISED in one.warnings for one in outcomes):
+    if any("public-statistics" in one.upper_conditions for one in outcomes):
         label += ", if the statistics are public"
     yield Series("most_used", label, lambda p, _: p.epsilon_upper_most_used, canvas.BROWN, ":")
     heuristics = dict.fromkeys(name for point in points for name in point.heuristics)

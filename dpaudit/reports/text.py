@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from dpaudit.core.errors import clipped
-from dpaudit.reports import rows, wording
+from dpaudit.reports import routes, rows, wording
 from dpaudit.results.schema import Collection, Outcome
 
 _LONGEST_LISTING = 3000
@@ -47,14 +47,14 @@ def _listing(code: str) -> str:
 
 def briefly(result: Outcome) -> str:
     """The verdict and its cause, in a few lines."""
-    lines = [wording.title(result), paragraph(result.cause or wording.explanation(result))]
+    lines = [wording.title(result), paragraph(result.cause or routes.of(result).explanation())]
     if result.verdict == "violated":
         lines += [paragraph(f"{k}: {clipped(v, 200)}") for k, v in wording.witness(result)]
     return "\n".join(lines)
 
 
 def summary(result: Outcome | Collection) -> str:
-    parts = [wording.title(result), paragraph(wording.explanation(result))]
+    parts = [wording.title(result), paragraph(routes.of(result).explanation())]
     if isinstance(result, Outcome):
         parts += [compared(rows.comparisons(result)), paragraph(rows.significance(result))]
         parts.append(

@@ -10,7 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from dpaudit.results import provenance, redaction
-from dpaudit.results.schema import GAUSSIAN_CONDITION
+from dpaudit.results.schema import GAUSSIAN_CONDITION, Route
+
+_CONDITIONS = {
+    "public-statistics": "The features are standardised",
+    "declared-event": "The upper bounds are those of the privacy event",
+}
+"""Each condition of an upper bound, with the start of the warning that alone recorded it."""
 
 
 def migrate(stored: dict[str, Any]) -> dict[str, Any]:
@@ -18,32 +24,51 @@ def migrate(stored: dict[str, Any]) -> dict[str, Any]:
     if "identity" in stored:
         return stored | {"identity": _identity(stored["identity"])}
     if "accountant" in stored:
-        return {"kind": "test-accountant"} | stored
+        return {"kind": "test-accountant", "route": "accountant"} | stored
     if "points" in stored:
-        return {"kind": "run"} | stored | {"points": list(map(_outcome, stored["points"]))}
+        points = list(map(_outcome, stored["points"]))
+        return {"kind": "run", "route": "sweep"} | stored | {"points": points}
     return _outcome(stored)
 
 
 def _outcome(stored: dict[str, Any]) -> dict[str, Any]:
-    """0.1 stored no `kind`, and none before 0.3 its method, its unit, or if it is Gaussian."""
+    """0.1 stored no `kind`. None before 0.3 stored its route, its unit or its conditions."""
+    if "route" in stored:
+        return stored
     applies = stored.get("epsilon_gaussian_condition", GAUSSIAN_CONDITION) == GAUSSIAN_CONDITION
     applies &= (stored.get("claim") or {}).get("kind") != "epsilon"
-    is_inspection = stored.get("canaries") == 0 and stored.get("gauge") is None
-    found = {"kind": _kind(stored), "epsilon_gaussian_applies": applies}
+    route, warnings = _route(stored), stored.get("warnings", ())
+    found = {
+        "kind": provenance.COMMANDS[route],
+        "route": route,
+        "epsilon_gaussian_applies": applies,
+    }
+    found["upper_conditions"] = [
+        name for name, start in _CONDITIONS.items() if any(w.startswith(start) for w in warnings)
+    ]
     if ((stored.get("recipe") or {}).get("mechanism") or {}).get("name") in ("normec", "clip21"):
         found["unit"] = "client"
-    return found | {"method": "inspections" if is_inspection else "attack"} | stored
+    return found | stored
 
 
-def _kind(stored: dict[str, Any]) -> str:
+def _route(stored: dict[str, Any]) -> Route:
     if stored.get("recipe") is not None:
-        return "run"
+        return "recipe"
     if stored.get("threat_model") == "supplied-scores":
-        return "estimate"
-    if (stored.get("command") or "").startswith(("dpaudit check ", "dpaudit.check(")):
-        return "check"
+        return "scores"
+    if stored.get("threat_model") == "black-box":
+        return "black-box"
+    if stored.get("method") == "paired-runs":
+        return "script"
+    if stored.get("canaries") == 0 and stored.get("gauge") is None:
+        return "inspections"
+    command = stored.get("command") or ""
+    if stored.get("probes") or command.startswith(("dpaudit check ", "dpaudit.check(")):
+        return "probes"
+    if stored.get("gauge"):
+        return "gauge"
     was_split = any("fair coin decided" in words for words in stored.get("warnings", ()))
-    return "membership" if was_split else "checkpoint"
+    return "membership" if was_split or stored.get("kind") == "membership" else "canaries"
 
 
 def _identity(stored: dict[str, Any]) -> dict[str, Any]:

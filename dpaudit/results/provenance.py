@@ -20,8 +20,21 @@ from typing import Any
 from dpaudit.core import plugins
 from dpaudit.core.settings import flatten
 from dpaudit.results import redaction
+from dpaudit.results.schema import Route
 from dpaudit.tasks.settings import FROM_PYTHON
 
+COMMANDS: dict[Route, str] = {
+    "recipe": "run",
+    "script": "check",
+    "inspections": "check",
+    "probes": "check",
+    "black-box": "check",
+    "gauge": "checkpoint",
+    "canaries": "checkpoint",
+    "membership": "membership",
+    "scores": "estimate",
+}
+"""The command of each route, which is a result's `kind`."""
 PATH_KEYS = (
     *("task.loss", "task.data", "task.folder", "task.model"),
     *("adversary.name", "adversary.path", "mechanism.name", "mechanism.strategy"),
@@ -39,7 +52,7 @@ def today() -> str:
 class Provenance:
     """The fields of a result that say how it was made."""
 
-    kind: str
+    route: Route
     command: str | None
     versions: dict[str, str]
     hashes: dict[str, str] = field(default_factory=dict)
@@ -48,6 +61,7 @@ class Provenance:
     date: str = field(default_factory=today)
     weights: dict[str, str] = field(default_factory=dict)
     commit: str | None = None
+    code: str | None = None
 
 
 def versions(*libraries: str) -> dict[str, str]:
@@ -82,12 +96,12 @@ def hashes(*audited: Any) -> dict[str, str]:
     return found
 
 
-def of_model(kind: str, command: str | None, checkpoint: Any, *others: Any) -> Provenance:
+def of_model(route: Route, command: str | None, checkpoint: Any, *others: Any) -> Provenance:
     """That of a trained model's audit. Its weights leave out files that two models may share."""
     own = hashes(checkpoint)
     files = own if isinstance(checkpoint, str | os.PathLike) else {}
     weights = {name: one for name, one in files.items() if not name.endswith(_BESIDE_WEIGHTS)}
-    return Provenance(kind, command, versions("torch"), own | hashes(*others), weights=weights)
+    return Provenance(route, command, versions("torch"), own | hashes(*others), weights=weights)
 
 
 def commit(script: Path) -> str | None:
@@ -128,7 +142,7 @@ def with_paths(values: Any, change: Callable[[str], str], key: str = "") -> Any:
     return change(values) if isinstance(values, str) and key.endswith(PATH_KEYS) else values
 
 
-def command(values: Mapping[str, Any]) -> str:
+def command(values: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> str:
     """The `dpaudit run` of a recipe's `values`, as one line that needs no recipe file."""
     settings = dict(flatten(redaction.settings(values)))
     objects = {
@@ -141,9 +155,11 @@ def command(values: Mapping[str, Any]) -> str:
     passed = [name for key, name in objects.items() if settings.get(key) == FROM_PYTHON]
     if passed:
         kept = {key: value for key, value in settings.items() if value != FROM_PYTHON}
-        return f"dpaudit.run({kept!r}, {', '.join(f'{name}=...' for name in passed)})"
+        others = [f"{name}=..." for name in passed]
+        others += [f"{name}={value!r}" for name, value in (options or {}).items()]
+        return f"dpaudit.run({kept!r}, {', '.join(others)})"
     words = [word for override in overrides(settings) for word in ("--set", override)]
-    return shlex.join(["dpaudit", "run", *words])
+    return shlex.join(["dpaudit", "run", *words, *flags(options or {})])
 
 
 def overrides(settings: Mapping[str, Any]) -> list[str]:

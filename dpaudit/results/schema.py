@@ -12,24 +12,33 @@ from dpaudit.estimators.clopper_pearson import ClopperPearson
 FORMAT = 1
 Verdict = Literal["violated", "consistent", "inconclusive"]
 Status = Literal["holds", "fails", "unsettled", "not-checked"]
-Method = Literal["attack", "inspections", "paired-runs"]
+Route = Literal[
+    "recipe",
+    "script",
+    "inspections",
+    "probes",
+    "black-box",
+    "gauge",
+    "canaries",
+    "membership",
+    "scores",
+]
+"""The kinds of single audit."""
+Condition = Literal["declared-event", "public-statistics"]
 GAUSSIAN_CONDITION = "a lower bound only if the privacy curve is Gaussian"
 NOT_GAUSSIAN = "not a bound: this output is known not to be Gaussian"
 UNKNOWN_SHAPE = f"{GAUSSIAN_CONDITION}; this function's is not known to be"
 REPEAT = "repeat"
 """The key of `swept` that counts a point's repeats, from 1."""
-BLACK_BOX = "black-box"
-"""The threat model in which the attack sees whatever a function returns."""
 POWERLESS = "By our estimate it would have missed even a very large shortfall in noise."
-DECLARED = (
-    "The upper bounds are those of the privacy event that the user's mechanism declares. They hold "
-    "only if its code really is that event, which this audit can refute but not prove."
-)
-STANDARDISED = (
-    "The features are standardised with the data's own means and deviations, outside the "
-    "accounting. The upper bounds cover the canary, which has no part in those. They cover a real "
-    "record only if those statistics are public."
-)
+CONDITIONS: dict[Condition, str] = {
+    "declared-event": "The upper bounds are those of the privacy event that the user's mechanism "
+    "declares. They hold only if its code really is that event, which this audit can refute but "
+    "not prove.",
+    "public-statistics": "The features are standardised with the data's own means and deviations, "
+    "outside the accounting. The upper bounds cover the canary, which has no part in those. They "
+    "cover a real record only if those statistics are public.",
+}
 
 
 class Schema(BaseModel):
@@ -70,6 +79,8 @@ class Upper(Schema):
     """Values that are not guarantees."""
     heuristic_intervals: dict[str, tuple[float, float]] = {}
     warnings: list[str] = []
+    upper_conditions: list[Condition] = []
+    """What the bounds take on trust. A warning explains each."""
     epsilon_upper_most_used: float | None = None
     """The busiest record's bound. With fixed batches, `epsilon_upper` is the audited one's."""
 
@@ -198,8 +209,7 @@ class _Headline(Schema):
 class Outcome(Upper, Lower, _Headline):
     """One audit. docs/results.md describes each field."""
 
-    method: Method = "attack"
-    """Whether it attacked trained models, or watched a script from the inside, and how."""
+    route: Route
     premises: dict[str, Status] = {}
     """For a check, what it found of each assumption of the claim's accountant."""
     accepted: list[str] = []
@@ -257,6 +267,8 @@ class Outcome(Upper, Lower, _Headline):
     """The SHA-256 of the code and the files that were audited, by name."""
     weights: dict[str, str] = Field({}, repr=False)
     """Those of them that hold the audited model."""
+    code: str | None = None
+    """The script or function that was checked."""
     commit: str | None = None
     """The git commit of a script that was checked."""
     records: int | None = None
@@ -267,6 +279,7 @@ class Outcome(Upper, Lower, _Headline):
 class Collection(_Headline):
     """Several audits under one verdict, which is corrected for their number."""
 
+    route: Literal["sweep"] = "sweep"
     p_value: float | None = None
     false_alarm: float
     points: list[Outcome]
@@ -297,6 +310,7 @@ class Answer(Schema):
 class AccountantTest(_Headline):
     """The test of an accountant."""
 
+    route: Literal["accountant"] = "accountant"
     accountant: str
     threat_model: str
     false_alarm: float

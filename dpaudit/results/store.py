@@ -136,11 +136,11 @@ def load(folder: Path) -> Audit:
                 f"{folder} holds an unfinished audit. Run its command again to resume."
             )
         raise AuditError(f"{folder} holds no audit: there is no result.json in it.")
-    stored = files.read_json(path)
+    stored = {"route": None} | files.read_json(path)
     try:
-        if "accountant" in stored:
+        if stored["route"] == "accountant":
             return Audit(AccountantTest.model_validate(stored), folder=folder)
-        if "points" not in stored:
+        if stored["route"] != "sweep":
             outcome = Outcome.model_validate(stored)
             return Audit(outcome, [_load_point(outcome, folder)], folder)
         sweep = Collection.model_validate(stored)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dpaudit.core import wrong_files
 from dpaudit.core.errors import AuditError, suggestion
 from dpaudit.estimators.fixed_threshold import FixedThreshold
 from dpaudit.estimators.ranks import Ranking
@@ -25,7 +26,6 @@ from dpaudit.verdicts.evidence import NO_DESIGN, ONE_RUN_ASSUMPTION, UNKNOWN_SPL
 from dpaudit.verdicts.judge import Policy, judge
 from dpaudit.verdicts.tests import AttackTest, GuessTest, Test
 
-_OTHER_ROUTES = {".py": "check", ".toml": "run", ".safetensors": "membership"}
 _DIRECTIONS = ("higher", "lower")
 _INDEPENDENT = (
     "The bounds assume that each score comes from its own independent training run. If the scores "
@@ -83,8 +83,8 @@ def run(
     if direction not in (None, *_DIRECTIONS):
         raise AuditError(f"direction: {suggestion(str(direction), _DIRECTIONS)}")
     for file in (Path(one) for one in source.files if isinstance(one, str | Path)):
-        if route := _OTHER_ROUTES.get(file.suffix):
-            raise AuditError(f"estimate: {file} holds no scores. Use `dpaudit {route}`.")
+        if remedy := wrong_files.advice(file, "script", "recipe", "weights"):
+            raise AuditError(f"estimate: {file} holds no scores. {remedy}")
     options = source.options | {"direction": direction} | claimed.model_dump() | one_run.options
     has_scores = source.files or source.members is not None or direction
     if counts is not None:
@@ -103,7 +103,7 @@ def run(
     named = [source.options.get(key) for key in ("members", "non_members", "memberships")]
     files = [file for one in named for file in (one if isinstance(one, list) else [one])]
     hashes = provenance.hashes(*source.files, *files)
-    origin = Provenance("estimate", command, provenance.versions(), hashes)
+    origin = Provenance("scores", command, provenance.versions(), hashes)
     return store.save_scored(judge(evidence, claimed.claim, claimed, origin, policy), out)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import Field
 
 from dpaudit import accountants
+from dpaudit.core import wrong_files
 from dpaudit.core.errors import AuditError
 from dpaudit.core.settings import Settings, flatten
 from dpaudit.execution.options import Execution
@@ -25,20 +26,6 @@ from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.judge import Policy, judge
 
 _SECONDS = 1800.0
-_OTHER_ROUTES = {
-    ".toml": "For a recipe, use `dpaudit run`.",
-    ".ipynb": "Export it first, with `jupyter nbconvert --to script`.",
-    **dict.fromkeys(
-        (".pt", ".pth", ".ckpt", ".safetensors", ".keras", ".h5"),
-        "For weights, use `dpaudit checkpoint` if canaries were planted before training, and "
-        "otherwise `dpaudit membership`.",
-    ),
-    **dict.fromkeys(
-        (".csv", ".tsv", ".parquet", ".xlsx", ".npy", ".npz"),
-        "For an attack's scores, use `dpaudit estimate`. For records, name the code too: "
-        "`dpaudit check FILE.py:FUNCTION --data FILE`.",
-    ),
-}
 
 
 class ScriptOptions(Settings):
@@ -70,7 +57,7 @@ def run(
     if claimed.delta == 0:
         raise AuditError(f"{accountants.NEVER_PURE} {BLACK_BOX}")
     script, data = _file(name, "check"), options.data and _file(options.data, "--data")
-    if remedy := _OTHER_ROUTES.get(script.suffix.lower()):
+    if remedy := wrong_files.advice(script, "recipe", "weights", "table"):
         raise AuditError(f"check: {name} is no Python script. {remedy}")
     refusals.require_watchable(script)
     if options.unit and not data:
@@ -124,12 +111,13 @@ def run(
     command = provenance.call("check", [name], settings | policy.options) or ""
     command += f" -- {shlex.join(shown)}" * bool(shown)
     origin = Provenance(
-        "check",
+        "script",
         command,
         provenance.versions(*watch.libraries, "dp-accounting"),
         hashes,
         weights=weights,
         commit=commit,
+        code=name,
     )
     point = judge(found, claim, claimed, origin, policy)
     with Store.claimed(out, identity) as store:

@@ -72,7 +72,6 @@ def evidence(
         voiding=voiding,
         premises=[Premise(row, "") for row in rows],
         statuses=_statuses(runs, faults, is_measured, voiding),
-        method="paired-runs",
         measurement=_measurement(ran, is_measured, fault),
         refutation=cause if fault and fault.is_proved else None,
         powerless=cause,

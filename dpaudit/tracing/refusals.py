@@ -12,9 +12,7 @@ ADAPTER = """Check it as a black box instead. Write an adapter, in any language,
   3. writes the trained parameters to the NPZ file {weights}.
 
   dpaudit check --records 1000 --noise-multiplier S --sample-rate Q --steps T \\
-      --command 'PROGRAM {parameters} {records} {weights}'
-
-examples/numpy_command.py is such an adapter."""
+      --command 'PROGRAM {parameters} {records} {weights}'"""
 TENSORFLOW = f"Training in TensorFlow cannot be watched. {ADAPTER}"
 _IMPORT = r"(?m)^\s*(?:import|from)\s+(?:{})"
 

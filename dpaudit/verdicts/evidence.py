@@ -14,7 +14,6 @@ from dpaudit.results.schema import (
     Accuracy,
     Estimate,
     Inspection,
-    Method,
     Status,
     Stop,
     Upper,
@@ -37,8 +36,8 @@ UNKNOWN_SPLIT = (
     "record did get its own fair coin, declare that with {flag}."
 )
 NO_DESIGN = (
-    "These scores have no design, so their power is that of their measured separation. This result "
-    "cannot tell a tight attack on correct training from a weak attack on leaky training."
+    "dpaudit does not know how strong this attack is. So `consistent` may mean correct training, "
+    "or a weak attack on leaky training."
 )
 
 
@@ -91,7 +90,6 @@ class Evidence:
     """The premises whose status is the verdict's, as the tests cannot tell which is at fault."""
     blame: Sequence[Test] = ()
     """The tests in the order in which one that rejects names the cause, if not in their own."""
-    method: Method = "attack"
     measurement: Measurement | None = None
     """The noise as paired runs measured it, which then gives the audit's power."""
     refutation: str | None = None

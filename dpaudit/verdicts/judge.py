@@ -11,7 +11,7 @@ from dpaudit.core.rounding import down, up
 from dpaudit.estimators import shape
 from dpaudit.estimators.counts import Counts
 from dpaudit.results.audit import Audit, Point
-from dpaudit.results.provenance import Provenance
+from dpaudit.results.provenance import COMMANDS, Provenance
 from dpaudit.results.schema import (
     GAUSSIAN_CONDITION,
     NOT_GAUSSIAN,
@@ -146,9 +146,9 @@ def judge(
             attainable = shown.attainable(evidence.accounting or claimed, levels)
         curve = shown.sample.tested(claim.curve) if claim else None
     outcome = Outcome(
-        kind=origin.kind,
+        kind=COMMANDS[origin.route],
         verdict=ruling.verdict,
-        method=evidence.method,
+        route=origin.route,
         premises=statuses,
         accepted=[name for name in policy.accept if name in evidence.voiding],
         **dict(figures.lower),
@@ -194,6 +194,7 @@ def judge(
         date=origin.date,
         hashes=origin.hashes,
         weights=origin.weights,
+        code=origin.code,
         commit=origin.commit,
         records=evidence.records,
         versions=origin.versions,
@@ -265,8 +266,8 @@ def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
         words = "At this size, even a perfect attack could not have refuted the claim."
     if percent := math.floor(100 * power.noise_ratio):
         words = (
-            f"We estimate that it would catch the code only if it had {percent}% of the claimed "
-            f"noise or less, and a verdict needs {LEAST_POWER:.0%}."
+            f"We estimate that it would detect noise only if that is at least {100 - percent}% too "
+            f"small. A verdict needs it to detect {1 - LEAST_POWER:.0%}."
         )
     remedy = evidence.if_too_small if power.by_design < LEAST_POWER else evidence.if_too_weak
     yield f"{words} {remedy}".strip()

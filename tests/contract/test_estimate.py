@@ -100,7 +100,7 @@ def test_bare_one_run_counts():
         result.epsilon_lower == pytest.approx(2.675851, abs=1e-5) and result.verdict == "violated"
     )
     assert dpaudit.report("a").to_json() == result.to_json() and result.kind == "estimate"
-    assert "cannot tell a tight attack" in result.warnings[-1]
+    assert "how strong this attack is" in result.warnings[-1]
 
 
 @pytest.mark.parametrize(

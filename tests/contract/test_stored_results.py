@@ -18,6 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import dpaudit
+from dpaudit.results import store
 
 STORED = Path(__file__).parents[1] / "stored"
 KINDS = [
@@ -72,6 +73,24 @@ def test_a_stored_result_opens_whole(name):
             assert_scores(point, f"{name}/points/{index:03d}")
     elif stored.get("auc") is not None:
         assert_scores(result, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "route"),
+    [
+        ("release-1/run", "recipe"),
+        ("release-1/sweep", "sweep"),
+        ("release-1/check-function", "probes"),
+        ("release-1/estimate", "scores"),
+        ("release-1/checkpoint", "canaries"),
+        ("release-1/membership", "membership"),
+        ("release-2/check-script", "inspections"),
+        ("release-2/checkpoint-gauge", "gauge"),
+        ("release-2/accountant", "accountant"),
+    ],
+)
+def test_a_stored_result_gets_its_route(name, route):
+    assert store.load(STORED / name).result.route == route
 
 
 def test_an_unfinished_run_resumes():

@@ -30,7 +30,7 @@ def min_sep(**mechanism):
 
 def min_sep_event(**mechanism):
     experiment = experiment_for(min_sep(**mechanism))
-    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment)
+    return experiment.recipe.mechanism, experiment.recipe.mechanism.event(experiment).releases
 
 
 def sampled_by_jax(strategy, mechanism, count):

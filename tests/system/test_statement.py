@@ -13,6 +13,7 @@ from helpers import ROOT, cli, gaussians
 
 import dpaudit
 from dpaudit import AuditError
+from dpaudit.reports.statement import joining
 from dpaudit.verdicts.evidence import PREMISES
 
 HOSTILE = "<script>x</script> | [a](https://b.example) *c*\n# d \x01"
@@ -107,6 +108,20 @@ def test_a_script_check_and_its_gauge_in_every_format(tmp_path):
     assert "different weights" in dpaudit.statement("script", "gauge").cause
 
 
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        ({"copy/a.bin": "1", "copy/b.bin": "2"}, True),
+        ({"renamed.bin": "1"}, True),
+        ({"early/a.bin": "3", "last/a.bin": "1", "last/b.bin": "2"}, True),
+        ({"tuned/a.bin": "1", "tuned/b.bin": "4"}, False),
+        ({"c.bin": "5"}, False),
+    ],
+)
+def test_a_shared_shard_does_not_make_two_models_one(other, is_same):
+    assert joining.are_one_model({"model/a.bin": "1", "model/b.bin": "2"}, other) == is_same
+
+
 def test_a_violation_and_a_conflict_reach_the_statement():
     for name, mu, epsilon in (("good", 1, 4.4), ("other", 1, 4.9), ("bad", 5, 4.4)):
         dpaudit.estimate(*gaussians(0, 9000, mu), epsilon=epsilon, out=name)
@@ -138,6 +153,7 @@ def test_every_route_has_the_premises_and_takes_require(audit):
         plain, strict = route(), route(require="sampling")
         assert tuple(plain.premises) == PREMISES and plain.premises["sampling"] == "not-checked"
         assert (plain.verdict, strict.verdict) == ("consistent", "inconclusive")
+    assert strict.command.endswith("--require sampling")
 
 
 @pytest.mark.parametrize(

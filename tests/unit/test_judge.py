@@ -30,7 +30,7 @@ def attack(mu, size=1000, **fields):
 
 def judged(*tests, claimed=CLAIMED, **fields):
     found = Evidence(tests, "final-model", **fields)
-    return judge(found, claimed.claim, claimed, Provenance("run", None, {})).outcome
+    return judge(found, claimed.claim, claimed, Provenance("recipe", None, {})).outcome
 
 
 @pytest.mark.parametrize("claimed", [CLAIMED, ClaimSettings.of(epsilon=1.0)])

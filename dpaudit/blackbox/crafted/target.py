@@ -74,7 +74,7 @@ def of(
         # The command's own limit comes first, so that its output can be shown.
         files = [word for word in words if os.path.isfile(word)]
         probed = _probed(prepare, timeout + 60, claimed, options, execution, lambda: _A_COMMAND)
-        return Target("command", files, settings, "", *probed, ("dp-accounting",))
+        return Target("command", files, settings, "", *probed, ("dp-accounting",), route="probes")
     code = train if callable(train) else str(train)
     name, digest = identity.of(code)
     prepare = functools.partial(arrays.server if options.arrays else _on_torch, code, options.seed)
@@ -84,7 +84,7 @@ def of(
         lambda: paired(code, form, options.records, claimed, options.seed, timeout)
     )
     probed = _probed(prepare, timeout, claimed, options, execution, once)
-    return Target(name, [code], settings, digest, *probed, libraries)
+    return Target(name, [code], settings, digest, *probed, libraries, route="probes")
 
 
 def _probed(

@@ -19,7 +19,7 @@ from dpaudit.blackbox.searched.search import FEWEST_COUPLES, WitnessSearch
 from dpaudit.blackbox.searched.subject import Subject
 from dpaudit.core.errors import AuditError, UserCodeError, listed
 from dpaudit.execution.resume import Arrays, Runner
-from dpaudit.results.schema import BLACK_BOX, UNKNOWN_SHAPE, Status, Witness
+from dpaudit.results.schema import UNKNOWN_SHAPE, Status, Witness
 from dpaudit.verdicts.claim import ClaimSettings
 from dpaudit.verdicts.evidence import PREMISES, Evidence
 
@@ -103,7 +103,7 @@ def evidence(
     is_even = all(attempt.is_even for attempt in search.attempts)
     return Evidence(
         [dataclasses.replace(shown.test, cause=found.cause())],
-        BLACK_BOX,
+        "black-box",
         (options.adjacency or "add-remove") if crafted else "given",
         [*_ASSUMPTIONS, found.effort()],
         read=[subject.read] if subject.read else [],

@@ -70,6 +70,7 @@ def of(
         executor,
         lambda runner: evidence.evidence(runner, found, reference, claimed, options),
         ("pandas", "scikit-learn"),
+        route="black-box",
     )
 
 

@@ -109,7 +109,7 @@ def opendp(found: Joined) -> str:
     if said.publication_date is None:
         notes.append("No publication date was declared, so this gives that of the last audit.")
     audited = max(filter(None, (one.date for one in found.audits)), default="Unknown")
-    is_model = not all(one.name.startswith("black-box") for one in found.audits)
+    is_model = any(one.route != "black-box" for one in found.audits)
     deployment: dict[str, Any] = {
         "name": known(said.name or found.title),
         "data_curator": known(said.curator),

@@ -1,17 +1,17 @@
 """From the audits of one model to the entries of its statement."""
 
 import itertools
-import shlex
 from collections.abc import Iterator, Sequence
+from pathlib import PurePath
 from typing import Literal
 
 from dpaudit import accountants
 from dpaudit.accountants import gdp
 from dpaudit.core.events import GaussianEvent
 from dpaudit.core.rounding import down, up
-from dpaudit.reports import rows, wording
+from dpaudit.reports import routes, rows, wording
 from dpaudit.reports.statement.declared import Declared
-from dpaudit.results.schema import BLACK_BOX, FORMAT, Outcome, Schema, Status, Verdict
+from dpaudit.results.schema import FORMAT, Outcome, Route, Schema, Status, Verdict
 from dpaudit.verdicts.evidence import PREMISES
 
 Basis = Literal["measured", "declared", "unknown"]
@@ -46,6 +46,7 @@ class PremiseEntry(Schema):
 
 class AuditEntry(Schema):
     name: str
+    route: Route
     verdict: Verdict | None
     explanation: str
     date: str | None
@@ -74,21 +75,11 @@ class Joined(Schema):
         return next(one for one in self.entries if one.name == name)
 
 
-def route(result: Outcome) -> str:
-    """The kind of audit, in a few words."""
-    if result.kind != "check":
-        names = {"run": "trained models", "estimate": "supplied scores", "membership": "membership"}
-        return names.get(result.kind or "", "gauge" if result.gauge else "canaries")
-    if result.threat_model == BLACK_BOX:
-        return "black-box check"
-    return "script check" if wording.is_inspection(result) else "function check"
-
-
 def joined(
     audits: dict[str, Outcome], verdict: Verdict | None, declared: Declared, require: Sequence[str]
 ) -> Joined:
     """`audits` are by their folders' names, and `verdict` is the one that covers them all."""
-    named = {f"{route(one)} ({folder})": one for folder, one in audits.items()}
+    named = {f"{routes.of(one).name} ({folder})": one for folder, one in audits.items()}
     results, premises = list(named.values()), [_premise(name, named) for name in PREMISES]
     claimed = [one for one in results if one.claim]
     doubts = list(_conflicts(results, claimed, declared))
@@ -103,8 +94,8 @@ def joined(
         if one.verdict not in ("consistent", None)
     ]
     weakest = max(claimed, key=lambda one: one.claim.epsilon if one.claim else 0, default=None)
-    is_unlinked = any(map(wording.is_inspection, results)) and any(one.weights for one in results)
-    is_unlinked &= not any(one.weights for one in results if wording.is_inspection(one))
+    watched = [one.weights for one in results if routes.of(one).watches]
+    is_unlinked = bool(watched) and not any(watched) and any(one.weights for one in results)
     return Joined(
         title=f"Privacy statement for {declared.name or _subject(results)}",
         verdict="inconclusive" if doubts and verdict == "consistent" else verdict,
@@ -116,8 +107,9 @@ def joined(
         audits=[
             AuditEntry(
                 name=name,
+                route=one.route,
                 verdict=one.verdict,
-                explanation=wording.explanation(one),
+                explanation=routes.of(one).explanation(),
                 date=one.date,
                 command=one.command,
             )
@@ -136,9 +128,7 @@ def _distinct(values: Iterator[str | None]) -> list[str]:
 def _subject(results: Sequence[Outcome]) -> str:
     """The weights' file and the code, as far as they have names."""
     files = _distinct(name for one in results for name in one.weights)[:1]
-    commands = [one.command or "" for one in results if one.kind == "check"]
-    words = [shlex.split(line)[2:3] for line in commands if line.startswith("dpaudit check")]
-    code = [word for some in words for word in some if not word.startswith("-")][:1]
+    code = _distinct(one.code for one in results)[:1]
     return ", trained by ".join(files + code) or "an unnamed model"
 
 
@@ -155,8 +145,8 @@ def _conflicts(
     results: Sequence[Outcome], claimed: Sequence[Outcome], declared: Declared
 ) -> Iterator[str]:
     """Why these audits may not be of one model under one claim."""
-    digests = [set(one.weights.values()) for one in results if one.weights]
-    if any(first.isdisjoint(second) for first, second in itertools.combinations(digests, 2)):
+    hashed = [one.weights for one in results if one.weights]
+    if not all(itertools.starmap(are_one_model, itertools.combinations(hashed, 2))):
         yield "The audits hashed different weights, so they may be of different models."
     epsilons = [one.claim.epsilon for one in claimed if one.claim]
     if len({one.delta for one in claimed}) > 1 or (
@@ -171,6 +161,17 @@ def _conflicts(
             yield f"The declared commit is not the one that was checked, {commit}."
 
 
+def are_one_model(*hashed: dict[str, str]) -> bool:
+    """Whether two audits share a file of weights, and differ in no file that both have.
+
+    A script may write more files than were audited, and a file may have been moved or renamed.
+    """
+    shared = set.intersection(*({*files.values()} for files in hashed))
+    names = set.intersection(*({PurePath(path).name for path in files} for files in hashed))
+    matched = {PurePath(path).name for files in hashed for path in files if files[path] in shared}
+    return bool(shared) and names <= matched
+
+
 def _entry(name: str, measured: object = None, declared: object = None, note: str = "") -> Entry:
     """What was measured comes before what was declared."""
     if measured:
@@ -183,7 +184,7 @@ def _entry(name: str, measured: object = None, declared: object = None, note: st
 def _guarantee(
     weakest: Outcome | None, named: dict[str, Outcome], declared: Declared
 ) -> Iterator[Entry]:
-    watched = [one for one in named.values() if wording.is_inspection(one)]
+    watched = [one for one in named.values() if routes.of(one).watches]
     is_seen = any(one.premises.get("sensitivity") == "holds" for one in watched)
     unit, claim = weakest and f"One {weakest.unit}", weakest and weakest.claim
     meaning = f"Declared to be: {declared.privacy_unit}" if declared.privacy_unit else ""
@@ -195,10 +196,10 @@ def _guarantee(
     note = "Gaussian DP: an upper bound, computed from the claim"
     yield _entry("Mu", None, weakest and _mu(weakest, list(named.values())), note)
     for name, one in named.items():
-        for row in rows.comparisons(one):
-            if row.name == "Noise multiplier" and row.found != "-":
+        if one.apparent_noise_multiplier is not None or one.apparent_noise_interval:
+            for row in rows.noise(one):
                 yield _entry("Noise multiplier", row.found, note=f"By the {name}: {row.note}")
-        if wording.is_inspection(one) and one.epsilon_upper is not None:
+        if routes.of(one).watches and one.epsilon_upper is not None:
             note = f"An accountant's bound for the noise, batches and steps that the {name} saw"
             yield _entry("Epsilon as it ran", f"At most {up(one.epsilon_upper)}", note=note)
         if wording.has_bounds(one):

@@ -10,8 +10,7 @@ from dpaudit.core.errors import AuditError
 
 OWN_MODEL = (
     "Code that builds its own model is audited with the gauge: call dpaudit.plant(dataset, "
-    '"secret.npz", "gauge", model=model, ...) before training, and `dpaudit checkpoint` after it. '
-    "examples/own_loop.py is an example."
+    '"secret.npz", "gauge", model=model, ...) before training, and `dpaudit checkpoint` after it.'
 )
 
 
