@@ -97,6 +97,7 @@ def _split(line: str, separator: str) -> list[str]:
 
 
 def _separator(lines: list[str], one_column: bool) -> str:
+    """`csv.Sniffer` will not do: it splits at decimal commas, and at spaces in a column of text."""
     filled = [line for line in lines if line.strip()]
     body = filled[len(filled) // 2 :][:100]
     found: list[str] = []

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import numpy as np
+from dateutil import parser
 
 from dpaudit.core.errors import AuditError
 from dpaudit.readers import cells
@@ -30,7 +31,7 @@ _MONTH = re.compile(
     r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?\b"
 )
 _CLOCK = re.compile(r"(\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?\s*(?:([ap])\.?m\.?)?$")
-_DAYS = ("%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%b %Y", "%m %Y")
+_IN_DIGITS = re.compile(r"\d+\W+\d+\W+\d|\d\d?\W\d{4}$")
 _DAY = 86_400
 _MOST_SPACED_CODES = 99
 
@@ -99,22 +100,24 @@ def _seconds(clock: re.Match[str]) -> float:
 
 
 def _dates(words: list[str]) -> list[list[float]]:
-    """The days since 1970, under each order of day, month and year that reads them all."""
+    """The days since 1970, under each order of day and month that reads them all."""
     with contextlib.suppress(ValueError):
         return [[_days(datetime.fromisoformat(word.upper())) for word in words]]
     readings = []
-    for order in _DAYS:
-        with contextlib.suppress(ValueError):
-            readings.append([_date(word, order) for word in words])
+    for first in ("month", "day"):
+        with contextlib.suppress(ValueError, OverflowError):
+            readings.append([_date(word, first) for word in words])
     return readings
 
 
-def _date(word: str, order: str) -> float:
-    clock = _CLOCK.search(word)
-    day = _MONTH.sub(r"\1", word[: clock.start()] if clock else word)
-    day = re.sub(r"(?<=\d)(st|nd|rd|th)\b|[/.,-]", " ", day)
-    start = datetime.strptime(" ".join(day.split()), order)
-    return _days(start) + (_seconds(clock) / _DAY if clock else 0)
+def _date(word: str, first: str) -> float:
+    """The parser would guess a century, and swap a day and a month that do not fit."""
+    lead = re.match(r"(\d\d?)\W+\d\d?\W", word)
+    moment = parser.parse(word, default=datetime.min, dayfirst=bool(lead) and first == "day")
+    is_whole = f"{moment.year:04}" in word and (_MONTH.search(word) or _IN_DIGITS.match(word))
+    if not is_whole or (lead and int(lead[1]) != getattr(moment, first)):
+        raise ValueError(word)
+    return _days(moment)
 
 
 def _days(moment: datetime) -> float:

@@ -38,8 +38,9 @@ def _outcome(stored: dict[str, Any]) -> dict[str, Any]:
     applies = stored.get("epsilon_gaussian_condition", GAUSSIAN_CONDITION) == GAUSSIAN_CONDITION
     applies &= (stored.get("claim") or {}).get("kind") != "epsilon"
     route, warnings = _route(stored), stored.get("warnings", ())
+    is_check = (stored.get("command") or "").startswith(("dpaudit check ", "dpaudit.check("))
     found = {
-        "kind": provenance.COMMANDS[route],
+        "kind": "check" if is_check else provenance.COMMANDS[route],
         "route": route,
         "epsilon_gaussian_applies": applies,
     }
@@ -62,8 +63,7 @@ def _route(stored: dict[str, Any]) -> Route:
         return "script"
     if stored.get("canaries") == 0 and stored.get("gauge") is None:
         return "inspections"
-    command = stored.get("command") or ""
-    if stored.get("probes") or command.startswith(("dpaudit check ", "dpaudit.check(")):
+    if stored.get("probes"):
         return "probes"
     if stored.get("gauge"):
         return "gauge"

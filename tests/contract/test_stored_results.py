@@ -81,6 +81,7 @@ def test_a_stored_result_opens_whole(name):
         ("release-1/run", "recipe"),
         ("release-1/sweep", "sweep"),
         ("release-1/check-function", "probes"),
+        ("release-1/check-script", "canaries"),
         ("release-1/estimate", "scores"),
         ("release-1/checkpoint", "canaries"),
         ("release-1/membership", "membership"),

@@ -85,7 +85,7 @@ class MembershipText(AuditText):
 
     def scope(self) -> Scope:
         count = self.result.members + self.result.non_members
-        tested = f"Membership inference on {count:,} records of one trained model."
+        tested = f"Membership inference on {count:,} records of {self.models()}."
         return Scope([tested], [STRONGER, BEFORE_TRAINING])
 
 
