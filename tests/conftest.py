@@ -1,12 +1,17 @@
+import functools
 import os
 
 import pytest
 import torch
 
 import dpaudit
+from dpaudit import accountants
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
+
+# Many tests make the same few claims.
+accountants.account = functools.lru_cache(maxsize=64)(accountants.account.__wrapped__)
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import forkserver
 import numpy as np
 import pytest
 import torch
@@ -57,7 +58,12 @@ class InProcess(Executor):
                 yield call, Failure(str(error))
 
 
-def cli(*words, **options):
+def cli(*words):
+    return forkserver.command(list(map(str, words)))
+
+
+def fresh_cli(*words, **options):
+    """The command in a new interpreter, as a user starts it."""
     return subprocess.run([*COMMAND, *map(str, words)], capture_output=True, text=True, **options)
 
 

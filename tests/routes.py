@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+import forkserver
 import torch
 import trainers
 from helpers import ROOT, InProcess
@@ -84,9 +85,9 @@ def function(share, seed, **claim):
     return check_function(train, records=1000, runs=8, seed=seed, **claim)
 
 
-def check_function(train, paired=False, **options):
+def check_function(train, paired=False, server=None, **options):
     """It trains in this process, which saves starting others. By default the probes alone judge."""
-    runs = mock.patch("dpaudit.tracing.launcher.server", _forking)
+    runs = mock.patch("dpaudit.tracing.launcher.server", server or forking)
     if not paired:
         runs = mock.patch("dpaudit.tracing.functions.paired", lambda *_: "the test says so")
     with mock.patch("dpaudit.execution.options.IsolatedPool", InProcess), runs:
@@ -99,12 +100,11 @@ def function_epsilon(share, seed):
 
 
 @contextlib.contextmanager
-def _forking(script, scratch):
-    """Fork each run from this process, which saves importing torch for every script."""
-    from dpaudit.tracing.watch import opacus, run, server  # noqa: F401
+def forking_here(script, scratch):
+    """Fork each run from this process, so that it has what the test has set up."""
+    from dpaudit.tracing.watch import opacus, server
 
-    heavy = {"hugging_face": ["peft", "transformers.trainer"], "lightning_module": ["lightning"]}
-    for name in ("torch._dynamo", *opacus.MODULES, *heavy.get(script.stem, ())):
+    for name in ("torch._dynamo", "dpaudit.tracing.watch.run", *opacus.MODULES):
         importlib.import_module(name)
     children = []
     try:
@@ -114,7 +114,15 @@ def _forking(script, scratch):
             os.waitpid(child, 0)
 
 
-def check_script(name, switches="", server=_forking, **options):
+def forking(script, scratch):
+    """Fork each run from one small process that has torch and Opacus, or the script's libraries."""
+    is_heavy = script.stem in ("hugging_face", "lightning_module")
+    return forkserver.shared(script if is_heavy else SCRIPTS / "training.py").for_runs(
+        script, scratch
+    )
+
+
+def check_script(name, switches="", server=forking, **options):
     options = {"progress": False} | options
     with mock.patch("dpaudit.tracing.launcher.server", server):
         return dpaudit.check(f"{SCRIPTS / name}.py", switches.split(), **options)

@@ -172,6 +172,8 @@ def _one_step(event: GaussianEvent, spacing: float) -> list[Any]:
     from dp_accounting import NeighboringRelation
     from dp_accounting.pld import privacy_loss_distribution
 
+    if event.adjacency == "add-remove" and event.sample_rate < 1:
+        return [_sampled_step(event, spacing, removes) for removes in (True, False)]
     relation = {
         "add-remove": NeighboringRelation.ADD_OR_REMOVE_ONE,
         "replace-one": NeighboringRelation.REPLACE_ONE,
@@ -183,6 +185,34 @@ def _one_step(event: GaussianEvent, spacing: float) -> list[Any]:
         neighboring_relation=relation,
     )
     return directions(step)
+
+
+def _sampled_step(event: GaussianEvent, spacing: float, removes: bool) -> Any:
+    """One direction of a sampled step, with its deltas at all the grid's points taken at once.
+
+    dp-accounting's own constructor finds each point's threshold in a Python loop.
+    """
+    from dp_accounting.pld import pld_pmf
+    from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPrivacyLoss
+
+    noise, rate, sign = event.noise_multiplier, event.sample_rate, 1 if removes else -1
+    direction = AdjacencyType.REMOVE if removes else AdjacencyType.ADD
+    pair = GaussianPrivacyLoss(noise, sampling_prob=rate, adjacency_type=direction)
+    ends = pair.connect_dots_bounds()
+    low, high = math.floor(ends.epsilon_lower / spacing), math.ceil(ends.epsilon_upper / spacing)
+    epsilons = np.arange(low, high + 1) * spacing
+    # Past this end of the loss's range, the best test takes every output, or none.
+    inside = sign * epsilons > math.log1p(-rate)
+    deltas, losses = np.zeros(len(epsilons)), sign * epsilons[inside]
+    deltas[~inside] = -np.expm1(epsilons[~inside]) if removes else 0
+    unsampled = losses - math.log(rate) + np.log(-np.expm1(math.log1p(-rate) - losses))
+    thresholds = -sign * (0.5 + unsampled * noise**2)
+    deltas[inside] = pair.mu_upper_cdf(thresholds)
+    deltas[inside] -= np.exp(epsilons[inside] + pair.mu_lower_log_cdf(thresholds))
+    pmf = pld_pmf.create_pmf_pessimistic_connect_dots_fixed_gap(
+        spacing, low, high, deltas.clip(0, 1)
+    )
+    return pmf.to_dense_pmf()
 
 
 def directions(step: Any) -> list[Any]:

@@ -58,7 +58,7 @@ def account(event: GaussianEvent, delta: float) -> RenyiProfile:
     return RenyiProfile(ORDERS, event.steps * _one_step(event.noise_multiplier, event.sample_rate))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=256)
 def _one_step(noise_multiplier: float, sample_rate: float) -> np.ndarray:
     import dp_accounting
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, cli
+from helpers import ROOT, cli, fresh_cli
 from releases import TABLE, VALUES, checked, total
 
 import dpaudit
@@ -162,6 +162,6 @@ def test_a_table_is_read_as_pandas_would_read_its_clean_form():
 def test_real_libraries(code, is_private):
     words = ["check", f"{ROOT}/examples/with_{code}", "--data", ROOT / "examples/records.csv"]
     words += ["--epsilon", "1", "--delta", "0", "--runs", "12000", "--json"]
-    done = cli(*words, env=os.environ | {"PYTHONPATH": str(LIBRARIES)})
+    done = fresh_cli(*words, env=os.environ | {"PYTHONPATH": str(LIBRARIES)})
     result = json.loads(done.stdout)
     assert (result["verdict"] == "violated") != is_private and result["epsilon_lower"] > 0.3

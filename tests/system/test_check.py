@@ -144,7 +144,7 @@ def test_a_probe_that_the_code_cannot_take_is_left_out_and_named():
 
 
 def test_a_loop_with_its_own_model_is_pointed_to_the_gauge():
-    with pytest.raises(AuditError, match=r"(?s)shapes cannot be multiplied.*own_loop\.py"):
+    with pytest.raises(AuditError, match=r"(?s)shapes cannot be multiplied.*dpaudit\.plant"):
         check(lambda model, dataset: trainers.by_hand(torch.nn.Linear(5, 2), dataset))
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import ROOT, cli, cli_json
-from routes import check_function
+from helpers import ROOT, cli, fresh_cli
+from routes import check_function, forking_here
 
 import dpaudit
 from dpaudit import AuditError
@@ -110,8 +110,9 @@ def test_a_command_with_awkward_paths_and_no_torch(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
     Path("my $loop.py").write_text(EXAMPLE.read_text())
     command = f"{PYTHON} 'my $loop.py' {FILES} {{seed}}"
-    status, result = cli_json("check", "--command", command, *FLAGS, "--runs", 8)
-    assert (status, result["verdict"]) == (0, "consistent")
+    done = fresh_cli("check", "--json", "--command", command, *FLAGS, "--runs", 8)
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["verdict"]) == (0, "consistent")
     assert command in shlex.split(result["command"]) and not list(folder.glob("dpaudit-*"))
 
 
@@ -161,7 +162,9 @@ def test_assert_private_takes_arrays_and_they_get_paired_runs():
     result = assert_private(by_numpy, arrays=True, runs=8, workers=1, **CLAIM)
     assert set(result.premises.values()) == {"holds"}
     STATE["noise"] = 0.79
-    result = check_function(by_numpy, paired=True, arrays=True, runs=2, **CLAIM)
+    result = check_function(
+        by_numpy, paired=True, server=forking_here, arrays=True, runs=2, **CLAIM
+    )
     assert result.verdict == "violated" and "a multiplier of 0.79" in result.cause
 
 

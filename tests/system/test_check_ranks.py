@@ -5,7 +5,7 @@ import select
 
 import pytest
 from helpers import ROOT, cli_json
-from routes import BY_HAND, check_script
+from routes import BY_HAND, check_script, forking_here
 
 import dpaudit
 
@@ -80,7 +80,7 @@ def test_stop_after_ends_every_rank():
 def test_a_rank_that_fails_is_named_and_no_process_is_left(switch, message):
     held, inherited = os.pipe()  # It is closed once every fork has ended.
     with pytest.raises(dpaudit.AuditError, match=message):
-        check(switch, timeout=4 if switch == "hang" else None)
+        check(switch, server=forking_here, timeout=4 if switch == "hang" else None)
     os.close(inherited)
     assert select.select([held], [], [], 5)[0]
     os.close(held)

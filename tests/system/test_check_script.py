@@ -1,11 +1,12 @@
 """`dpaudit check` on whole scripts, correct and broken. tests/scripts/ holds them."""
 
 import math
+import os
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli
-from routes import BY_HAND, CORRECT, check_script
+from routes import BY_HAND, CORRECT, check_script, forking_here
 
 import dpaudit
 from dpaudit.testing import assert_private
@@ -245,7 +246,7 @@ def test_stop_after_says_what_it_leaves_out():
 
 def test_a_script_with_no_sign_of_noise_is_stopped(monkeypatch):
     monkeypatch.setattr("dpaudit.tracing.watch.models._PATIENCE", 20)
-    result = by_hand("input-noise steps=100000")
+    result = by_hand("input-noise steps=100000", server=forking_here)
     assert result.verdict == "inconclusive" and "--stop-after" in result.cause
 
 
@@ -288,7 +289,7 @@ def test_a_violation_survives_a_joint_report():
 
 @pytest.mark.parametrize(("switches", "verdict"), [("", "consistent"), ("share=0.99", "violated")])
 def test_a_script_on_a_device(switches, verdict, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     script, words = ROOT / "tests/scripts/by_hand.py", f"device marked momentum dropout {switches}"
     result = dpaudit.check(script, words.split(), **BY_HAND, progress=False)
     assert result.verdict == verdict, result.cause

@@ -1,10 +1,10 @@
 """`dpaudit check` on scripts in NumPy, JAX and Keras, and on claims about users."""
 
-import contextlib
 import functools
 from pathlib import Path
 
 import dp_accounting
+import forkserver
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,25 +12,21 @@ from helpers import ROOT
 from routes import BY_HAND, SCRIPTS, check_script
 
 import dpaudit
-from dpaudit.tracing import launcher
 
 EXAMPLES = "../../examples"
 
 
-def opening(script, request, folder, **environment):
+def opening(script, request, **environment):
     """A check that starts all its runs from one server, which imports the libraries once."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        patch.chdir(folder)
-        request.addfinalizer((stack := contextlib.ExitStack()).close)
-        start = stack.enter_context(launcher.server(SCRIPTS / f"{script}.py", folder / "none"))
-    return functools.partial(check_script, server=lambda *_: contextlib.nullcontext(start))
+    server = forkserver.Server(SCRIPTS / f"{script}.py", **environment)
+    request.addfinalizer(server.close)
+    return functools.partial(check_script, server=server.for_runs)
 
 
-@pytest.fixture(scope="module")
-def in_jax(request, tmp_path_factory):
-    return opening("in_jax", request, tmp_path_factory.mktemp("jax"))
+def in_jax(script, *switches, **options):
+    return check_script(
+        script, *switches, server=forkserver.shared(SCRIPTS / "in_jax.py").for_runs, **options
+    )
 
 
 def assert_verdict(result, verdict, cause=""):
@@ -131,26 +127,26 @@ def test_balls_in_bins_are_accounted_as_such():
         ("marked on-device warm-up", "violated", "without noise"),
     ],
 )
-def test_jax(in_jax, switches, verdict, cause):
+def test_jax(switches, verdict, cause):
     assert_verdict(in_jax("in_jax", switches, **BY_HAND), verdict, cause)
 
 
 @pytest.mark.parametrize(("noise", "verdict"), [(0.8, "consistent"), (0.64, "violated")])
-def test_a_banded_strategy_at_its_own_epsilon(in_jax, noise, verdict):
+def test_a_banded_strategy_at_its_own_epsilon(noise, verdict):
     own = poisson_epsilon(0.8, 0.2, 4)
     assert f"--epsilon {own + 0.005:.2f}" in (ROOT / "examples/jax_script.py").read_text()
     assert_verdict(in_jax(f"{EXAMPLES}/jax_script", f"--noise {noise}", epsilon=own), verdict)
 
 
-def test_keras_on_jax(request, tmp_path):
+def test_keras_on_jax(request):
     script, claim = f"{EXAMPLES}/keras_script", BY_HAND | {"sample_rate": 0.02, "steps": 8}
-    check = opening(script, request, tmp_path)
+    check = opening(script, request)
     assert_verdict(check(script, "--steps 8", **claim), "consistent")
     assert_verdict(check(script, "--steps 8 --noise 0.7", **claim), "violated", "too little noise")
 
 
-def test_keras_on_torch(request, tmp_path):
-    check = opening("in_keras", request, tmp_path, KERAS_BACKEND="torch")
+def test_keras_on_torch(request):
+    check = opening("in_keras", request, KERAS_BACKEND="torch")
     assert_verdict(check("in_keras", **BY_HAND), "consistent")
 
 
@@ -183,8 +179,8 @@ def test_rows_are_private_for_a_user_at_the_epsilon_of_all_their_rows():
         check_script("users", "file", data=Path("rows.csv"), unit="usr")
 
 
-def test_flower(request, tmp_path):
+def test_flower(request):
     script, claim = f"{EXAMPLES}/flower_script", {"sample_rate": 1, "steps": 10}
-    check = functools.partial(opening(script, request, tmp_path), script, noise_multiplier=4)
+    check = functools.partial(opening(script, request), script, noise_multiplier=4)
     assert check(**claim).verdict == "consistent"
     assert_verdict(check("--weighted", **claim), "violated", "number of examples")

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 import yaml
-from helpers import ROOT, cli, gaussians
+from helpers import ROOT, cli, fresh_cli, gaussians
 
 import dpaudit
 from dpaudit import AuditError
@@ -43,7 +43,7 @@ def audited(folder):
     who = ["-c", "user.name=x", "-c", "user.email=x@example.org"]
     for words in (["init"], ["add", "train.py"], [*who, "commit", "-m", "x"]):
         subprocess.run(["git", *words], cwd=folder, check=True, capture_output=True)
-    checked = cli("check", "train.py", "--keep", "--out", "script", cwd=folder)
+    checked = fresh_cli("check", "train.py", "--keep", "--out", "script", cwd=folder)
     assert checked.returncode == 0, checked.stdout + checked.stderr
     dpaudit.audit_checkpoint(
         folder / "secret.npz", folder / "adapter", out=folder / "gauge", **CLAIM

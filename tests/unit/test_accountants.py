@@ -7,8 +7,10 @@ from scipy import stats
 
 import dpaudit
 from dpaudit import AuditError
+from dpaudit.accountants import pld
 from dpaudit.core import rounding
 from dpaudit.core.curves import TradeoffCurve
+from dpaudit.core.events import GaussianEvent
 from dpaudit.core.profiles import GaussianProfile
 
 
@@ -35,6 +37,19 @@ def account(noise, rate, steps, delta=1e-5, **others):
 def test_settings_that_have_broken_other_accountants(setting, expected):
     places = len(expected.partition(".")[2])
     assert f"{account(*setting).epsilon_upper:.{places}f}" == expected
+
+
+@pytest.mark.parametrize(("noise", "rate"), [(0.6, 0.05), (5.0, 1e-4), (0.05, 0.5), (1.0, 0.999)])
+def test_a_sampled_step_is_dp_accountings_own(noise, rate):
+    step = GaussianEvent(noise, 1, rate)
+    spacing = pld._finest_spacing(step)
+    theirs = dp_accounting.pld.privacy_loss_distribution.from_gaussian_mechanism(
+        noise, value_discretization_interval=spacing, sampling_prob=rate
+    )
+    epsilons = np.arange(0, 5000) * spacing
+    for ours, own in zip(pld._one_step(step, spacing), pld.directions(theirs), strict=True):
+        deltas = [pld.LossDistribution(one).delta(epsilons) for one in (ours, own)]
+        np.testing.assert_allclose(*deltas, rtol=1e-6, atol=1e-15)
 
 
 def test_a_huge_loss_gets_a_coarser_grid():

@@ -5,6 +5,7 @@ arrays that it hands to NumPy. Each passes through a function in `sys`, if the p
 """
 
 import ast
+import functools
 import importlib.machinery
 import re
 import sys
@@ -47,6 +48,7 @@ def install() -> None:
         around(importlib.machinery.SourceFileLoader, "source_to_code", translate)
 
 
+@functools.lru_cache(maxsize=8)
 def compiled(source: bytes, path: str) -> CodeType:
     tree = ast.parse(source, path)
     if b"numba" not in source:  # It could not compile the hooks.

@@ -32,7 +32,7 @@ def serve(script: Path, scratch: Path) -> None:
     os.environ.update(isolation.QUIET_LOGGERS)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        can_fork = _preloaded(script)
+        can_fork = preloaded(script)
         for line in sys.stdin:
             spec = pickle.loads((file := Path(line.rstrip("\n"))).read_bytes())
             if can_fork and not spec.real:
@@ -51,6 +51,12 @@ def serve(script: Path, scratch: Path) -> None:
 
 
 def fork(spec: RunSpec) -> int:
+    """Start a run. What every run would work out alike is done first, and once."""
+    from dpaudit.tracing.watch import rewriting, state
+
+    state.index_modules()
+    with contextlib.suppress(Exception):  # The run itself will meet any error, and report it.
+        rewriting.compiled(spec.script.read_bytes(), str(spec.script))
     sys.stdout.flush()
     sys.stderr.flush()
     if child := os.fork():
@@ -76,7 +82,7 @@ def run(spec: RunSpec) -> None:
     run.main(spec)
 
 
-def _preloaded(script: Path) -> bool:
+def preloaded(script: Path) -> bool:
     """Import what every run needs, and return whether a fork of this process can use it."""
     if sys.platform != "linux":
         return False

@@ -25,6 +25,11 @@ _OURS = (str(Path(__file__).parents[2]), str(Path(torch.__file__).parent), "<")
 _LIBRARIES = (*_OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 
 
+_HOLDERS: dict[str, list[dict[str, Any]]] = {}
+"""For each name of a function, the namespaces that have it, among those of `_INDEXED`."""
+_INDEXED: dict[int, dict[str, Any]] = {}
+
+
 class Position(NamedTuple):
     file: str
     line: int
@@ -197,7 +202,7 @@ def around(owner: Any, name: str, ours: Callable[..., Any]) -> None:
 
     setattr(owner, name, replaced)
     if inspect.ismodule(owner) and owner.__name__ != "math":
-        for names in _namespaces(len(sys.modules)):
+        for names in (*_HOLDERS.get(name, ()), *_unindexed(len(sys.modules))):
             if names.get(name) is original and not names["__name__"].startswith("dpaudit."):
                 names[name] = replaced
 
@@ -214,7 +219,17 @@ def when_imported(name: str, then: Callable[[], None]) -> None:
         around(importlib.machinery.SourceFileLoader, "exec_module", load)
 
 
+def index_modules() -> None:
+    """Note which modules hold which functions, so that no fork has to search them all."""
+    for names in _unindexed(len(sys.modules)):
+        _INDEXED[id(names)] = names
+        for name in [name for name, value in list(names.items()) if callable(value)]:
+            _HOLDERS.setdefault(name, []).append(names)
+    _unindexed.cache_clear()
+
+
 @functools.lru_cache(maxsize=1)
-def _namespaces(count: int) -> list[dict[str, Any]]:
-    """Those of all modules, while there are `count` of them."""
-    return [vars(module) for module in list(sys.modules.values()) if inspect.ismodule(module)]
+def _unindexed(count: int) -> list[dict[str, Any]]:
+    """The namespaces of the other modules, while there are `count` modules in all."""
+    found = (vars(module) for module in list(sys.modules.values()) if inspect.ismodule(module))
+    return list({id(names): names for names in found if id(names) not in _INDEXED}.values())
