@@ -2,15 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo install test test-unit test-floors manual lint benchmark gpu
+.PHONY: demo install test test-slow test-unit test-floors manual lint benchmark gpu
 
 demo: install
 	$(BIN)/dpaudit run
 
 install: $(VENV)/.for-users
 
-test: $(VENV)/.installed $(VENV)/libraries
-	$(BIN)/pytest -q -n 2 --dist worksteal
+test: $(VENV)/.installed
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: $(VENV)/.installed $(VENV)/libraries
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 test-unit: $(VENV)/.installed
 	$(BIN)/pytest -q tests/unit

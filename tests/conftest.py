@@ -14,6 +14,14 @@ os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
 accountants.account = functools.lru_cache(maxsize=64)(accountants.account.__wrapped__)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("slow_except")
+        if marker and not any(words in item.name for words in marker.args):
+            item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")

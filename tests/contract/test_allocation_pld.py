@@ -3,13 +3,14 @@
 import itertools
 import math
 import os
+import pickle
 import subprocess
 import sys
 
 import numpy as np
 import PLD_accounting
 import pytest
-from helpers import BALLS_IN_BINS, bins_mechanism, bins_settings
+from helpers import BALLS_IN_BINS, bins_mechanism, bins_settings, experiment_for
 from scipy import special
 
 import dpaudit
@@ -106,6 +107,7 @@ def test_redrawn_bins_are_trained_as_accounted(audit):
         audit({"mechanism.strategy": "bsr"}, recipe)
 
 
+@pytest.mark.slow
 def test_calibration_uses_it():
     settings = bins_settings("identity", 1, 12, 1, None, epsilon=1.0)
     result = dpaudit.account(BALLS_IN_BINS, settings)
@@ -125,7 +127,10 @@ def test_the_package_runs_compiled_and_writes_no_cache(monkeypatch):
     assert not os.path.exists("cache")
 
 
-def test_the_event_carries_the_strategys_matrix():
-    mechanism, event = bins_mechanism("bsr", 2, 3, 2, 1.0)
+def test_a_users_accountant_reads_the_fields_of_both_parts_of_the_event():
+    experiment = experiment_for(BALLS_IN_BINS, bins_settings("bsr", 2, 3, 2, 1.0))
+    mechanism = experiment.recipe.mechanism
+    event = pickle.loads(pickle.dumps(mechanism.event(experiment)))
     np.testing.assert_allclose(event.matrix @ mechanism.sampler.participation(6), event.means)
-    assert event.learning_rate == mechanism.learning_rate
+    assert event.learning_rate == mechanism.learning_rate and not hasattr(event, "sample_rate")
+    assert all(hasattr(event, name) for name in event.described())

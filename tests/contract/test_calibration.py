@@ -24,6 +24,7 @@ def test_calibration_uses_these_accountants():
     )
 
 
+@pytest.mark.slow_except("0.01-")
 @pytest.mark.parametrize(
     ("epsilon", "adjacency"), [(0.01, "add-remove"), (0.021, "add-remove"), (1.0, "replace-one")]
 )

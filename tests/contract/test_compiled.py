@@ -102,6 +102,7 @@ def random_network(rng):
     return nn.Sequential(*layers, nn.Linear(value.shape[1], 3)), shape
 
 
+@pytest.mark.slow_except("[0]", "[1]", "[2]")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_networks(seed):
     torch.manual_seed(seed)
@@ -111,6 +112,7 @@ def test_random_networks(seed):
     assert_right(compiled(module, inputs, targets), module, inputs, targets, runs=2)
 
 
+@pytest.mark.slow_except("mlp", "convnet")
 @pytest.mark.parametrize(
     ("make", "hidden", "ways"),
     [
@@ -247,6 +249,7 @@ sys.exit(pytest.main(["-q", "-k", "noise or hidden0 or hidden1 or 70-48", sys.ar
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", sorted({4, 8, 16} - {jit.LANES}))
 def test_the_code_for_other_processors_vectors(lanes):
     words = [sys.executable, "-c", OTHER_WIDTH, __file__, str(lanes)]

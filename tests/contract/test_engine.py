@@ -22,6 +22,7 @@ from dpaudit.tasks import models, transformer
 LAYERED = "layer by layer"
 
 
+@pytest.mark.slow_except("[0]", "[1]", "[2]", "[3]")
 @pytest.mark.parametrize("seed", range(16))
 def test_random_chains(seed):
     torch.manual_seed(seed)
@@ -206,6 +207,7 @@ def test_a_library_transformer_with_causal_attention():
     assert stack(LanguageModel(0.1), inputs, targets)[1] == []
 
 
+@pytest.mark.slow_except("ResNet")
 @pytest.mark.parametrize(
     ("make", "side"),
     [

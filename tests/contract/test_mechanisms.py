@@ -36,6 +36,7 @@ def test_every_mechanism_is_as_private_as_it_claims(name):
     assert assert_mechanism(name, {"mechanism.steps": 2}).detectable_noise_ratio >= 0.6
 
 
+@pytest.mark.slow_except("poisson", "shuffle")
 @pytest.mark.parametrize(
     ("sampling", "parts"),
     [

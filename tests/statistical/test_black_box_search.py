@@ -28,6 +28,7 @@ def test_a_broken_function_is_violated_and_its_witness_shows_it(name, capsys):
     assert max(again) > 2 * min(again)
 
 
+@pytest.mark.slow_except("a histogram")
 @pytest.mark.parametrize("name", CORRECT)
 def test_a_tight_correct_function_is_consistent(name):
     function, data, options = CORRECT[name]
@@ -35,6 +36,7 @@ def test_a_tight_correct_function_is_consistent(name):
     assert result.verdict == "consistent" and 0.7 < result.epsilon_lower <= 1
 
 
+@pytest.mark.slow_except("sparse_vector_5")
 @pytest.mark.parametrize(
     ("name", "pairs", "is_private"),
     [
@@ -57,6 +59,7 @@ def test_the_laplace_mechanisms_bound_is_within_5_percent():
     assert result.verdict == "consistent" and 0.95 < result.epsilon_lower <= 1
 
 
+@pytest.mark.slow
 def test_the_levels_hold_for_a_mechanism_that_just_meets_its_claim():
     """Eight features that leak nothing give the pilots much to fit by chance."""
     function, levels = (

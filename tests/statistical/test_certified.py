@@ -54,6 +54,7 @@ def assert_just_above(certificate, delta, losses):
     assert low < certificate.epsilon(delta) < 1.1 * high
 
 
+@pytest.mark.slow
 def test_bins_agree_with_jax_privacy():
     mechanism, event = bins_mechanism("bsr", 3, 8, 2, 1.5)
     strategy = batch_selection.BallsInBinsSampling(cycle_length=8, iterations=16)
@@ -62,6 +63,7 @@ def test_bins_agree_with_jax_privacy():
     )
 
 
+@pytest.mark.slow
 def test_min_sep_agrees_with_jax_privacy():
     """With two bands: from three on, its release 2.0.0 has the last columns' norms reversed."""
     mechanism, event = min_sep_event(strategy="bsr", bands=2, min_sep=4)

@@ -52,6 +52,7 @@ def test_a_replay_finds_what_an_insider_would(mechanism, least):
         assert np.corrcoef(job.strategy.attack(release), insider.score)[0, 1] > least
 
 
+@pytest.mark.slow
 def test_select_is_caught_over_many_steps_at_a_fifth_of_its_noise(audit):
     mechanism = {"name": "pazo", "variant": "select", "steps": 25, "noise_multiplier": 1.0}
     settings = {"task": TASK, "mechanism": mechanism, "claim.noise_multiplier": 5.0}

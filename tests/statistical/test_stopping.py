@@ -32,6 +32,7 @@ def estimated(result, models, **levels):
     return dpaudit.estimate(scores[member], scores[~member], **claim, **levels)
 
 
+@pytest.mark.slow
 def test_stopping_early_keeps_the_false_alarm_rate(audit):
     """The claim is true and tight, and each audit has three chances to reject it."""
     seeds, false_alarm = 60, 0.5

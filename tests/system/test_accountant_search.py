@@ -34,6 +34,7 @@ def test_opacus_gdp_is_refuted():
     assert dpaudit.test_accountant("opacus:gdp", **FEW).counterexample.epsilon_lower > 2.85
 
 
+@pytest.mark.slow
 def test_three_percent_too_low_is_refuted_at_both_deltas_and_replays():
     Path("low.py").write_text(
         "from dpaudit.accountant_tests.adapters import BUILT_IN\n"
@@ -93,6 +94,7 @@ def test_balls_in_bins_against_the_sampled_floor():
     assert dpaudit.test_accountant(sampled, recipe, small, **options).verdict == "violated"
 
 
+@pytest.mark.slow
 def test_a_hidden_state_accountant_is_tested_by_training():
     def every_step(event, delta):
         return accountants.account(event, delta).epsilons["composition"]
@@ -115,6 +117,7 @@ def test_a_hidden_state_accountant_is_tested_by_training():
         dpaudit.test_accountant("dp-accounting:pld", recipe, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "verdict"), [(1.0, "consistent"), (0.8, "violated")])
 def test_a_hidden_state_accountant_has_all_it_needs_and_is_held_to_it(factor, verdict):
     def epsilon(event, delta):

@@ -75,6 +75,7 @@ def test_a_hidden_value_is_the_same_value(value):
     assert not any(word in hidden.lower() for word in ("ada", "king", "90210", "271", "it's"))
 
 
+@pytest.mark.slow
 def test_an_interrupted_check_resumes_with_the_same_result():
     code = write("rng = np.random.default_rng()\nrelease = lambda x: len(x) + rng.laplace()")
     whole = dpaudit.check(code, data=VALUES, out="a", **QUICK)
@@ -148,7 +149,8 @@ def test_a_table_is_read_as_pandas_would_read_its_clean_form():
     assert dpaudit.read_data("parts.npz")["y"].dtype == bool
 
 
-@pytest.mark.skipif(not LIBRARIES.is_dir(), reason="`make test` installs the libraries")
+@pytest.mark.slow
+@pytest.mark.skipif(not LIBRARIES.is_dir(), reason="`make test-slow` installs the libraries")
 @pytest.mark.parametrize(
     ("code", "is_private"),
     [

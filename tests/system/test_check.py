@@ -27,6 +27,7 @@ def check(train, **options):
     return check_function(train, **CLAIM | {"runs": 16} | options)
 
 
+@pytest.mark.slow_except("[by hand]")
 @pytest.mark.parametrize("name", trainers.CORRECT)
 def test_correct_code_is_consistent(name):
     longer = {"steps": 50} if "adam" in name else {}  # Adam's first steps keep only the signs.
@@ -51,6 +52,7 @@ def own_start(model, dataset, noise):
     return trainers.by_hand(model, dataset, noise=noise, rate=0.01, steps=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "verdict"),
     [(0.6, "consistent"), (0.53, "inconclusive"), (0.45, "violated"), (0.0, "violated")],
@@ -69,6 +71,7 @@ def test_excess_noise_is_named():
     assert result.verdict == "inconclusive" and "far more noise than claimed" in result.cause
 
 
+@pytest.mark.slow
 def test_clipping_after_the_sum_needs_opposed_batch_mates():
     """It takes hundreds of runs, so the training here is short."""
     train = functools.partial(trainers.by_hand, fault="clip the sum", noise=2.0, rate=0.5, steps=4)
@@ -92,6 +95,7 @@ def test_shuffling_is_violated_and_stock_opacus_has_findings():
     ] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, "skip empty", "redraw empty"])
 def test_empty_batches_must_get_their_noise(fault):
     train = functools.partial(
@@ -102,6 +106,7 @@ def test_empty_batches_must_get_their_noise(fault):
     assert (result.premises["sampling"] == "holds") == (fault is None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("train", "options", "cause"),
     [
@@ -117,6 +122,7 @@ def test_what_no_probe_can_see_is_violated_by_paired_runs(train, options, cause)
     assert result.verdict == "violated" and cause in result.cause, result.cause
 
 
+@pytest.mark.slow
 def test_noise_that_paired_runs_cannot_follow_is_left_to_the_probes():
     result = check(functools.partial(trainers.by_hand, fault="own bytes"), paired=True)
     assert result.verdict == "consistent" and result.premises["sampling"] == "not-checked"
@@ -129,6 +135,7 @@ def test_another_language_is_shown_the_adapter():
         dpaudit.check("train.R")
 
 
+@pytest.mark.slow
 def test_every_model_that_is_trained_counts():
     result = check(trainers.best_of_three, runs=1, paired=True)
     assert result.verdict == "violated" and result.premises["steps"] == "fails"
@@ -148,6 +155,7 @@ def test_a_loop_with_its_own_model_is_pointed_to_the_gauge():
         check(lambda model, dataset: trainers.by_hand(torch.nn.Linear(5, 2), dataset))
 
 
+@pytest.mark.slow
 def test_a_claim_of_one_epsilon():
     claim = {"noise_multiplier": None, "sample_rate": None, "steps": None, "epsilon": 2.86}
     weak = check(trainers.by_hand, **claim)
@@ -159,6 +167,7 @@ def test_a_claim_of_one_epsilon():
     assert quarter.apparent_noise_multiplier == pytest.approx(0.25, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "verdict"),
     [
@@ -202,6 +211,7 @@ def test_members_have_their_own_weights_and_other_records_no_gradient(probe):
     assert (found["scores"] == found["member"] * (4 if probe.name == "spread" else 1)).all()
 
 
+@pytest.mark.slow
 def test_assert_private_passes_and_fails_inside_pytest():
     options = CLAIM | {"runs": 8, "workers": 1}
     assert assert_private(trainers.by_hand, **options).report is None
@@ -210,6 +220,7 @@ def test_assert_private_passes_and_fails_inside_pytest():
     assert list(Path().iterdir()) == []
 
 
+@pytest.mark.slow_except("KeyError")
 @pytest.mark.parametrize(
     ("body", "message"),
     [
@@ -226,6 +237,7 @@ def test_failing_code_gives_status_2_and_no_verdict(body, message):
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_seed_set_on_import_is_found_and_prints_stay_out_of_json():
     Path("mine.py").write_text(
         "import os, numpy\n"

@@ -71,6 +71,7 @@ def test_the_arrays_are_the_gradients_of_the_torch_model(probe):
     assert ours["scores"].any() and np.allclose(ours["scores"], theirs["scores"])
 
 
+@pytest.mark.slow_except("maximum")
 @pytest.mark.parametrize(
     ("prepare", "verdict"),
     [
@@ -86,6 +87,7 @@ def test_canaries_are_sized_for_the_code(check, prepare, verdict):
     assert result.verdict == verdict and "clipped" not in str(result.findings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "verdict", "cause"),
     [
@@ -102,6 +104,7 @@ def test_jax_privacy(code, verdict, cause):
     assert result.verdict == verdict and cause in (result.cause or "")
 
 
+@pytest.mark.slow
 def test_a_command_with_awkward_paths_and_no_torch(monkeypatch):
     folder = Path('it\'s a "folder" {weights}').resolve()
     (folder / "torch").mkdir(parents=True)
@@ -135,6 +138,7 @@ def test_a_failing_command_shows_its_own_output(check, body, message):
     assert message in str(caught.value) and str(caught.value).endswith("Mine")
 
 
+@pytest.mark.slow
 def test_a_missing_program_gives_status_2():
     done = cli("check", "--command", f"no-such-program {FILES}", *FLAGS, "--json")
     assert (done.returncode, done.stdout) == (2, "") and "cannot run" in done.stderr
@@ -157,6 +161,7 @@ def test_bad_input_is_named(check, options, message):
         check(**options)
 
 
+@pytest.mark.slow
 def test_assert_private_takes_arrays_and_they_get_paired_runs():
     STATE.clear()
     result = assert_private(by_numpy, arrays=True, runs=8, workers=1, **CLAIM)
@@ -193,6 +198,7 @@ def test_stored_runs_are_reused_only_if_they_repeat(check, noise, verdict, said)
     assert np.array_equal(resumed.scores, check().scores)
 
 
+@pytest.mark.slow
 def test_the_advice_after_ctrl_c_resumes_the_check():
     words = ["check", "--command", f"{PYTHON} {shlex.quote(str(EXAMPLE))} {FILES} {{seed}}"]
     words += [*map(str, FLAGS), "--runs", "8", "--json"]

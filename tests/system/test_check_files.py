@@ -50,6 +50,7 @@ def test_a_script_changes_no_file_and_leaves_no_scratch(monkeypatch, tmp_path_fa
     assert contents() == before and not list(scratch.glob("dpaudit-*"))
 
 
+@pytest.mark.slow
 def test_a_function_changes_no_file():
     source = f"{WRITER.format(folder=str(Path.cwd()))}\ntrain = lambda parameters, _: parameters"
     Path("trainer.py").write_text(source)
@@ -78,6 +79,7 @@ open({str(Path("model.pt").resolve())!r}, "w")
     assert contents() == before
 
 
+@pytest.mark.slow
 def test_keep_makes_the_real_model_with_noise_of_its_own():
     digests = []
     for _ in range(2):
@@ -90,6 +92,7 @@ def test_keep_makes_the_real_model_with_noise_of_its_own():
     assert result.verdict == "consistent" and "loads weights from weights.pt" in result.findings[0]
 
 
+@pytest.mark.slow_except("csv-standardise")
 @pytest.mark.parametrize(
     ("kind", "switches", "verdict"),
     [

@@ -15,6 +15,7 @@ def check(switches, **options):
     return check_script("ranks", switches, **BY_HAND | {"processes": processes} | options)
 
 
+@pytest.mark.slow
 def test_the_example_is_consistent_with_the_claim_of_its_engine():
     status, result = cli_json("check", ROOT / "examples/torchrun_script.py", "--processes", 2)
     expected = dpaudit.account(noise_multiplier=1.0, sample_rate=1 / 18, steps=36).epsilon_upper
@@ -22,6 +23,7 @@ def test_the_example_is_consistent_with_the_claim_of_its_engine():
     assert result["epsilon_upper"] == pytest.approx(expected)
 
 
+@pytest.mark.slow_except("spawn marked")
 @pytest.mark.parametrize(
     "switches",
     [
@@ -44,6 +46,7 @@ def test_all_ranks_make_one_mechanism(switches):
     assert result.epsilon_upper == pytest.approx(dpaudit.account(**BY_HAND).epsilon_upper)
 
 
+@pytest.mark.slow_except("local same-noise")
 @pytest.mark.parametrize(
     ("switches", "verdict", "cause"),
     [
@@ -63,11 +66,13 @@ def test_faults_among_ranks(switches, verdict, cause):
     assert result.verdict == verdict and cause in result.cause, result.cause
 
 
+@pytest.mark.slow
 def test_stop_after_ends_every_rank():
     result = check("spawn server", stop_after=8)
     assert result.verdict == "consistent" and "after 8 steps" in result.warnings[1]
 
 
+@pytest.mark.slow_except("die")
 @pytest.mark.parametrize(
     ("switch", "message"),
     [

@@ -43,6 +43,17 @@ def test_the_example_is_consistent_with_the_claim_of_its_engine():
     assert "other-updates" in Path("out/report.html").read_text()
 
 
+@pytest.mark.slow_except(
+    "adam dropout",
+    "ghost sequences",
+    "masked clamped",
+    "by_hand-secure",
+    "by_hand-zeroth-order-",
+    "marked pretrain",
+    "discarded",
+    "autocast",
+    "records--",
+)
 @pytest.mark.parametrize(("script", "switches", "noise"), CORRECT)
 def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
     claim = BY_HAND if script in ("by_hand", "records") else {}
@@ -129,6 +140,16 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
     assert result.premises[premise] == "fails"
 
 
+@pytest.mark.slow_except(
+    "uniform",
+    "by_hand-best-",
+    "skip-nan-",
+    "opacus-public",
+    "oversample",
+    "skip-empty",
+    "saved-seed",
+    "by_hand-bounded",
+)
 @pytest.mark.parametrize(
     ("run", "switches", "cause"),
     [
@@ -172,12 +193,14 @@ def test_what_is_neither_proved_nor_explained_is_inconclusive(run, switches, cau
     assert result.verdict == "inconclusive" and cause in result.cause, result.cause
 
 
+@pytest.mark.slow
 def test_padding_to_the_longest_record_is_never_passed():
     """It is proved only if a record that is left out happens to be its batch's longest."""
     result = records("padding")
     assert result.verdict != "consistent" and result.premises["sensitivity"] != "holds"
 
 
+@pytest.mark.slow_except("0.5")
 @pytest.mark.parametrize("share", [0.5, 0])
 def test_too_little_noise_is_measured(share):
     result = opacus(f"noise={share}")
@@ -194,6 +217,7 @@ def test_with_no_claim_the_mechanism_and_its_epsilon_are_measured():
     assert leaky.epsilon_upper is None and "without noise" in leaky.findings[0]
 
 
+@pytest.mark.slow
 def test_only_what_is_less_private_than_claimed_counts():
     assert by_hand("rate=0.06 share=2").verdict == "consistent"
     assert by_hand("everything marked real-size", sample_rate=1.0).verdict == "consistent"
@@ -202,16 +226,19 @@ def test_only_what_is_less_private_than_claimed_counts():
     assert opacus("", noise_multiplier=0.55, **claim).verdict == "consistent"
 
 
+@pytest.mark.slow
 def test_a_sum_of_all_records_must_have_one_term_for_each():
     result = by_hand("everything marked large-groups", sample_rate=1.0)
     assert result.verdict == "inconclusive" and "depends on the other records" in result.cause
 
 
+@pytest.mark.slow
 def test_noise_on_the_inputs_refutes_dp_sgd_but_not_an_epsilon():
     assert by_hand("input-noise").verdict == "violated"
     assert check_script("by_hand", "input-noise", epsilon=3.0).verdict == "inconclusive"
 
 
+@pytest.mark.slow
 def test_shuffling_is_refuted_and_given_the_epsilon_that_holds():
     holds = dpaudit.account(noise_multiplier=0.6, sample_rate=1, steps=1).epsilon_upper
     result = opacus("old-loader records=3000")
@@ -220,12 +247,14 @@ def test_shuffling_is_refuted_and_given_the_epsilon_that_holds():
     assert opacus("old-loader", epsilon=math.ceil(holds)).verdict == "consistent"
 
 
+@pytest.mark.slow
 def test_a_schedule_is_held_to_its_own_composition():
     result = opacus("noise-schedule clip-schedule accountant=prv epochs=2 report")
     assert result.verdict == "consistent"
     assert result.epsilon_upper == pytest.approx(row(result, "get_epsilon").claimed, abs=0.02)
 
 
+@pytest.mark.slow
 def test_engines_compose_only_if_they_read_the_same_records():
     one, two = (
         dpaudit.account(noise_multiplier=0.6, sample_rate=0.05, steps=steps).epsilon_upper
@@ -238,12 +267,14 @@ def test_engines_compose_only_if_they_read_the_same_records():
     assert opacus("rounds=2 disjoint batch=15 report", epsilon=one).verdict == "consistent"
 
 
+@pytest.mark.slow
 def test_stop_after_says_what_it_leaves_out():
     result = opacus("epochs=1000", stop_after=10)
     assert result.verdict == "consistent" and row(result, "steps").observed == 10
     assert "leaves out" in result.warnings[1] and "--stop-after 10" in result.command
 
 
+@pytest.mark.slow
 def test_a_script_with_no_sign_of_noise_is_stopped(monkeypatch):
     monkeypatch.setattr("dpaudit.tracing.watch.models._PATIENCE", 20)
     result = by_hand("input-noise steps=100000", server=forking_here)
@@ -264,6 +295,7 @@ def test_a_required_premise_must_have_been_checked():
     assert by_hand("marked", require=["preprocessing"]).verdict == "consistent"
 
 
+@pytest.mark.slow
 def test_a_finding_fails_only_a_strict_check(monkeypatch):
     monkeypatch.setattr("dpaudit.testing.check", lambda _, words, **how: by_hand(*words, **how))
     assert "what it prints" in assert_private("by_hand.py", ["logged"]).findings[0]
@@ -271,22 +303,26 @@ def test_a_finding_fails_only_a_strict_check(monkeypatch):
         assert_private("by_hand.py", ["logged"], strict=True)
 
 
+@pytest.mark.slow
 def test_an_entry_beside_the_weights_is_a_finding():
     assert "positives in weights.pt" in by_hand("marked entry").findings[0]
 
 
+@pytest.mark.slow
 def test_a_baseline_is_judged_only_if_it_is_released():
     assert "--release" in by_hand("baseline").cause
     assert by_hand("baseline", release=["weights.pt"]).verdict == "consistent"
     assert by_hand("baseline", release=["baseline.pt"]).verdict == "violated"
 
 
+@pytest.mark.slow
 def test_a_violation_survives_a_joint_report():
     bad = by_hand("share=0.9", out="bad")
     dpaudit.estimate([1.0, 2.0], [0.0, 1.5], epsilon=1, out="other")
     assert bad.verdict == dpaudit.report("bad", "other").verdict == "violated"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("switches", "verdict"), [("", "consistent"), ("share=0.99", "violated")])
 def test_a_script_on_a_device(switches, verdict, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)

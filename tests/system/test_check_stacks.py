@@ -40,6 +40,7 @@ def poisson_epsilon(noise, rate, steps):
     return dp_accounting.pld.PLDAccountant().compose(step, steps).get_epsilon(1e-5)
 
 
+@pytest.mark.slow_except("coins gauss", "share=0.99")
 @pytest.mark.parametrize(
     ("switches", "verdict", "cause"),
     [
@@ -65,6 +66,7 @@ def test_numpy(switches, verdict, cause):
     assert_verdict(check_script("arrays", switches, **BY_HAND), verdict, cause)
 
 
+@pytest.mark.slow
 def test_steps_are_told_apart_in_plain_python():
     Path("lists.py").write_text(
         "import math, random, numpy, dpaudit\n"
@@ -80,17 +82,20 @@ def test_steps_are_told_apart_in_plain_python():
     assert result.verdict != "consistent" and result.apparent_noise_multiplier == pytest.approx(0.4)
 
 
+@pytest.mark.slow
 def test_a_seed_in_a_file_of_settings_is_found():
     assert_verdict(
         check_script("arrays", "legacy settings", **BY_HAND), "inconclusive", "run.json holds"
     )
 
 
+@pytest.mark.slow
 def test_the_numpy_example():
     claim = {"noise_multiplier": 0.8, "sample_rate": 0.01, "steps": 200}
     assert_verdict(check_script(f"{EXAMPLES}/numpy_script", **claim), "consistent")
 
 
+@pytest.mark.slow
 def test_a_measured_strategy_has_the_epsilon_of_its_closed_form():
     """A record may be in every step, and the run is then one Gaussian mechanism."""
     columns = (np.eye(14) + 0.5 * np.eye(14, k=-1)) / 1.25**0.5
@@ -100,6 +105,7 @@ def test_a_measured_strategy_has_the_epsilon_of_its_closed_form():
     assert expected <= result.epsilon_upper <= 1.01 * expected
 
 
+@pytest.mark.slow
 def test_balls_in_bins_are_accounted_as_such():
     result = check_script("arrays", "bins")
     mechanism = {
@@ -112,6 +118,7 @@ def test_balls_in_bins_are_accounted_as_such():
     assert result.epsilon_upper == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow_except("one-key")
 @pytest.mark.parametrize(
     ("switches", "verdict", "cause"),
     [
@@ -131,6 +138,7 @@ def test_jax(switches, verdict, cause):
     assert_verdict(in_jax("in_jax", switches, **BY_HAND), verdict, cause)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("noise", "verdict"), [(0.8, "consistent"), (0.64, "violated")])
 def test_a_banded_strategy_at_its_own_epsilon(noise, verdict):
     own = poisson_epsilon(0.8, 0.2, 4)
@@ -138,6 +146,7 @@ def test_a_banded_strategy_at_its_own_epsilon(noise, verdict):
     assert_verdict(in_jax(f"{EXAMPLES}/jax_script", f"--noise {noise}", epsilon=own), verdict)
 
 
+@pytest.mark.slow
 def test_keras_on_jax(request):
     script, claim = f"{EXAMPLES}/keras_script", BY_HAND | {"sample_rate": 0.02, "steps": 8}
     check = opening(script, request)
@@ -145,11 +154,13 @@ def test_keras_on_jax(request):
     assert_verdict(check(script, "--steps 8 --noise 0.7", **claim), "violated", "too little noise")
 
 
+@pytest.mark.slow
 def test_keras_on_torch(request):
     check = opening("in_keras", request, KERAS_BACKEND="torch")
     assert_verdict(check("in_keras", **BY_HAND), "consistent")
 
 
+@pytest.mark.slow_except("by-row")
 @pytest.mark.parametrize(
     ("switches", "unit", "verdict", "cause"),
     [
@@ -165,6 +176,7 @@ def test_claims_about_users(switches, unit, verdict, cause):
     assert result.unit == unit and f"one {unit}" in str(result)
 
 
+@pytest.mark.slow
 def test_rows_are_private_for_a_user_at_the_epsilon_of_all_their_rows():
     rows = np.random.default_rng(0).normal(size=(240, 6))
     users = [f"user {row % 80}" for row in range(240)]
@@ -179,6 +191,7 @@ def test_rows_are_private_for_a_user_at_the_epsilon_of_all_their_rows():
         check_script("users", "file", data=Path("rows.csv"), unit="usr")
 
 
+@pytest.mark.slow
 def test_flower(request):
     script, claim = f"{EXAMPLES}/flower_script", {"sample_rate": 1, "steps": 10}
     check = functools.partial(opening(script, request), script, noise_multiplier=4)

@@ -56,6 +56,7 @@ def kill_midway(process, folder):
     threading.Thread(target=watch, daemon=True).start()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_changes_no_score(audit, dask):
     address, processes = dask
     with clusters.Cluster(address, dict) as cluster:
@@ -67,6 +68,7 @@ def test_a_killed_worker_changes_no_score(audit, dask):
     np.testing.assert_array_equal(remote.scores, local.scores)
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_loses_no_finished_block(audit, dask):
     address, processes = dask
     kill_midway(processes[0], "a")
@@ -76,6 +78,7 @@ def test_a_lost_scheduler_loses_no_finished_block(audit, dask):
     np.testing.assert_array_equal(audit(SETTINGS, out="a").scores, audit(SETTINGS, out="b").scores)
 
 
+@pytest.mark.slow
 def test_a_check_on_a_cluster(dask):
     Path("train.py").write_text(
         "import torch\n"
@@ -101,6 +104,7 @@ def test_a_check_on_a_cluster(dask):
     assert results[0] is None and isinstance(results[60], Failure)
 
 
+@pytest.mark.slow
 def test_a_function_of_data_on_a_cluster(dask):
     code = f"{ROOT}/examples/mechanisms.py:"
     options = {"neighbours": code + "TEN", "epsilon": 0.7, "runs": 40_000, "progress": False}

@@ -57,6 +57,7 @@ def test_finished_calls_are_kept_and_never_repeated(make):
     assert not any(result["mended"] for result in results[:4]) and results[7]["mended"]
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_replaced_for_its_growth_is_prepared_again():
     def prepare():
         kept = []
@@ -92,6 +93,7 @@ def test_workers_kept_warm_start_once_and_serve_each_pool_its_own_code(tmp_path,
     assert is_loaded and again == {(worker, True)} and not psutil.pid_exists(worker)
 
 
+@pytest.mark.slow
 def test_a_pools_worker_is_not_replaced_for_loading_its_data():
     def prepare():
         data = b"x" * 400_000_000

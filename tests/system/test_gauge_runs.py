@@ -73,6 +73,7 @@ COSINE = functools.partial(lr_scheduler.CosineAnnealingLR, T_max=50)
 STEEP = functools.partial(lr_scheduler.ExponentialLR, gamma=0.87)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "noise", "status"), [("hooks", 2.0, 0), ("ghost", 1.4, 1)])
 def test_through_opacus_and_audited_in_another_process(mode, noise, status, capsys):
     model, planted = gauged()
@@ -239,6 +240,7 @@ def test_a_gauge_of_release_2_is_read_and_settles_nothing(name, cause):
     )
 
 
+@pytest.mark.slow
 def test_ranks_agree_on_one_manifest():
     script = ROOT / "tests/scripts/gauged.py"
     words = [
@@ -257,6 +259,7 @@ def test_ranks_agree_on_one_manifest():
     assert result.verdict == "consistent" and result.gauge.steps_seen == 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stack", "files"),
     [("jax", ("2.0.pkl", "1.3.pkl")), ("keras", ("2.0.weights.h5", "1.3.keras"))],

@@ -67,6 +67,7 @@ def assert_as_on_the_cpu(recipe, settings=None, on_cpu=False, **supplied):
         assert fell_back == (on_cpu and not float64) == (stand_in.state.kernels < 50)
 
 
+@pytest.mark.slow_except("dp-sgd")
 @pytest.mark.parametrize("name", ["default", *MECHANISMS, *ADVERSARIES])
 @on_device
 def test_every_starter_recipe_gives_the_cpus_scores(name):
@@ -91,6 +92,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 @on_device
 def test_other_recipes_give_the_cpus_scores(name):

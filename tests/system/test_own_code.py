@@ -14,6 +14,7 @@ import dpaudit
 from dpaudit import AuditError
 
 
+@pytest.mark.slow
 def test_own_module_and_dataset_in_several_processes(audit):
     class Net(nn.Module):
         def __init__(self):

@@ -85,6 +85,7 @@ def test_a_plug_in_cannot_sidestep_its_claim_or_its_interface(audit):
     assert observed.claim.epsilon == 1
 
 
+@pytest.mark.slow
 def test_the_example_runs_again_and_a_change_of_its_code_is_another_audit():
     for name in ("own-mechanism.toml", "own_mechanism.py"):
         shutil.copy(ROOT / "attacks" / name, name)

@@ -54,6 +54,7 @@ def test_planted_records_expose_training_without_privacy(kind):
     assert dpaudit.audit_checkpoint("secret.npz", network(), confidence=SURE).epsilon_lower == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "noise"), [("hooks", 2.0), ("ghost", 0.4)])
 def test_gradient_canaries_through_opacus_audited_in_another_process(mode, noise):
     model, data = network(), noise_images(480)

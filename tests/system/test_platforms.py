@@ -49,12 +49,14 @@ def in_the_sandbox(target, method):
         return next(sandbox.map([method]))[1]
 
 
+@pytest.mark.slow_except("None")
 @pytest.mark.parametrize("method", [None, "spawn", "forkserver"])
 def test_a_checked_files_loader_has_workers_under_every_start_method(method):
     Path("own.py").write_text(LOADER.format(lock="threading.Lock()"))  # No pickle can hold it.
     assert in_the_sandbox("own.py:train", method) == BATCHES
 
 
+@pytest.mark.slow
 def test_so_has_a_notebooks():
     notebook = {"__name__": "__main__"}
     exec(LOADER.format(lock=True).replace('shift")', 'shift", module="__main__")'), notebook)

@@ -7,6 +7,7 @@ import torch
 from helpers import ROOT, write_cifar
 
 
+@pytest.mark.slow_except("broken")
 @pytest.mark.parametrize("path", sorted((ROOT / "attacks").glob("*.toml")), ids=lambda p: p.stem)
 def test_every_shipped_recipe_runs(path, audit):
     pictures = {"task.data": "digits"} if "fashion-mnist" in path.read_text() else {}
@@ -14,10 +15,13 @@ def test_every_shipped_recipe_runs(path, audit):
         write_cifar("cifar", 10)
         pictures = {"task.folder": "cifar", "task.hidden": [4], "mechanism.steps": 2}
         pictures["mechanism.batch_size"] = 8
+    if "language" in path.stem:
+        pictures = {"mechanism.steps": 3}
     result = audit({"models": 100} | pictures, recipe=path)
     assert (result.verdict == "violated") == ("broken" in path.stem)
 
 
+@pytest.mark.slow
 def test_the_worked_examples(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["custom_canary.py", "200"])
     runpy.run_path(str(ROOT / "canaries/custom_canary.py"), run_name="__main__")

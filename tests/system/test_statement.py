@@ -50,6 +50,7 @@ def audited(folder):
     )
 
 
+@pytest.mark.slow
 def test_a_script_check_and_its_gauge_in_every_format(tmp_path):
     audited(tmp_path)
     Path("model.toml").write_text(f"name = {json.dumps(HOSTILE)}\npublication_date = 2027-01-15")

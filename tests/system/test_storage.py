@@ -21,6 +21,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_killed_audit_resumes_to_the_same_scores(audit):
     settings = {"models": 4000, "mechanism.steps": 15}
     words = ["run", *sets(settings), "--out", "killed", "--workers", "2"]

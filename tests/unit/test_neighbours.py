@@ -29,7 +29,7 @@ def test_pairs_differ_by_one_record_within_the_bounds_and_the_sizes(replaces, fe
     found = subject.of_data(TABLE, Format(), known, replaces, fewest)
     crafted, rows = found.crafted, eval(found.definitions["rows"], {"data": TABLE})
     pairs = crafted.pairs()
-    pairs += [pair for sweep in [*crafted.sweeps(), crafted.marked()] for pair in sweep.meant]
+    pairs += [pair for one in [*crafted.screenings(), crafted.marked()] for pair in one.meant]
     for _ in range(2):
         pairs += [varied for pair in pairs[::-17] for varied in crafted.variations(pair)]
     names, seen = MODULES | {"rows": rows, "build": lambda rows: list(map(tuple, rows))}, set()

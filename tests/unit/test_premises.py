@@ -1,51 +1,15 @@
 """The premises of a script's check, on ledgers that are written by hand."""
 
 import math
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
+from ledgers import judged, runs
 
-from dpaudit.tracing import design, evidence
-from dpaudit.tracing.ledger import Dependency, Ledger, NoisedStep, Output, RunSpec, SampledTable
-from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.watch import forms
-from dpaudit.verdicts.claim import ClaimSettings
-
-CLAIM = ClaimSettings.of(noise_multiplier=1.0, sample_rate=0.01, steps=14)
-
-
-def ledger(squares=lambda index: [0.0], weights=b"w", deviations=(1.0,), seed=1):
-    steps = [
-        NoisedStep(("draw", i), "train.py:9", (("draw", i),), ("data",), 0.01, 30, entries=10)
-        for i in range(14)
-    ]
-    steps = [replace(s, deviations=[*deviations], squares=squares(s.key[1])) for s in steps]
-    rows = frozenset([Dependency("rows", "data")] * (weights != b"w"))
-    saved = Output({"fc": weights}, sources={"fc": rows}, lines={"fc": ""}, is_noised=True)
-    found = Ledger(
-        steps,
-        {"data": SampledTable(3000)},
-        {"model.pt": saved},
-        has_backward=True,
-        is_amplified=True,
-    )
-    return replace(found, seeds={seed << 40})
 
 
 def statuses(shift, weights=b"w", deviations=(1.0,), repeats=True):
-    """`shift(role)` gives the squared shifts of a step from which a record is left out."""
-    watch, reference = ledger(deviations=deviations), ledger(deviations=deviations, seed=2)
-    plan = RunSpec(Path(), (), Path(), roles=design.roles(watch, 1e-5))
-
-    def squares(index):
-        role = plan.roles["draw", index]
-        return [0.0] * len(deviations) if role.place is None else shift(role)
-
-    others = ledger(lambda _: [9.0] * len(deviations), weights, deviations)
-    runs = Runs(watch, private=frozenset(["data"]), other_data=PairedRun(reference, others, plan))
-    runs.left_out = [PairedRun(reference, ledger(squares, deviations=deviations), plan)]
-    found, _ = evidence.evidence(runs, CLAIM, lambda pair, repeat: repeats)
+    found = judged(runs(shift, weights, deviations), repeats)
     return {name: status for name, status in found.statuses.items() if status != "holds"}
 
 

@@ -107,6 +107,7 @@ def exact_mus(rng, event, draws=60):
     return np.sqrt(gap.mT @ np.linalg.solve(covariance, gap)).ravel()
 
 
+@pytest.mark.slow_except("[0]", "[1]", "[3]", "[4]", "[5]", "[6]", "[7]", "[8]")
 @pytest.mark.parametrize("seed", range(30))
 def test_no_bound_falls_below_the_exact_quadratic_case(seed):
     rng = np.random.default_rng(seed)

@@ -1,0 +1,262 @@
+"""Each fault that a script's check names, on ledgers that are written by hand."""
+
+import numpy as np
+import pytest
+from ledgers import CLAIM, judged, ledger, paired, runs
+
+from dpaudit.tracing.ledger import Dependency, Engine, Output
+
+HERE = "train.py:5"
+CASES = []
+
+
+def case(premise, status, cause, **claim):
+    def add(spoil):
+        CASES.append(pytest.param(spoil, premise, status, cause, claim, id=spoil.__name__))
+
+    return add
+
+
+def ledgers(found):
+    return found.watch, found.reference, found.other_data.other, found.left_out[0].other
+
+
+def every_step(found, **values):
+    for one in ledgers(found):
+        for step in one.steps:
+            vars(step).update(values)
+
+
+def other_weights(found, *sources):
+    saved = found.other_data.other.outputs["model.pt"]
+    saved.digests["fc"] = b"other"
+    found.reference.outputs["model.pt"].sources["fc"] = frozenset(sources)
+
+
+def marked(found, rows=3000):
+    for one in ledgers(found):
+        one.marked[rows] = np.arange(rows)
+
+
+def with_engine(found, told=14, **said):
+    every_step(found, claim=(0, 1.0, 0.01))
+    found.watch.engines = [Engine(history=[(1.0, 0.01, told)], clips=True, **said)]
+
+
+@case("noise", "fails", "same noise is drawn twice")
+def a_generator_is_seeded_again(found):
+    found.watch.repeated_noise = HERE, True
+
+
+@case("noise", "fails", "same noise is added to two sums")
+def one_draw_serves_two_sums(found):
+    found.watch.outputs["model.pt"].sources["fc"] = frozenset([Dependency("reused", 0, HERE)])
+
+
+@case("noise", "fails", "same noise to different sums")
+def ranks_share_their_noise(found):
+    found.watch.shared_noise = True, HERE
+
+
+@case("noise", "unsettled", "share a part of their noise")
+def ranks_share_some_noise(found):
+    found.watch.shared_noise = False, HERE
+
+
+@case("noise", "fails", "scale of the noise")
+def the_clip_norm_comes_from_the_batch(found):
+    found.other_data.other.steps[3].deviations = [1.2]
+
+
+@case("noise", "fails", "its real size")
+def the_divisor_comes_from_the_batch(found):
+    other_weights(found)
+    found.other_data.other.steps[3].scale = 0.5
+
+
+@case("noise", "unsettled", "only 8 of the 10 entries")
+def a_lone_record_leaves_entries_without_noise(found):
+    found.lone = paired(found)
+    vars(found.lone.other.steps[0]).update(size=1, entries=8)
+
+
+@case("noise", "fails", "a multiplier of 1, and 1.1 is claimed", noise_multiplier=1.1)
+def more_noise_is_claimed(found):
+    pass
+
+
+@case("noise", "fails", "all 2 ranks together", noise_multiplier=1.4)
+def each_rank_adds_too_small_a_share(found):
+    found.watch.processes = 2
+
+
+@case("sensitivity", "unsettled", "gradient is zero")
+def a_zero_norm_is_divided_by(found):
+    found.lone = paired(found)
+    found.lone.other.steps[2].is_finite = False
+
+
+@case("sampling", "fails", "larger than accounted", sample_rate=0.005)
+def a_lower_rate_is_claimed(found):
+    pass
+
+
+@case("sampling", "fails", "draws the same batch again")
+def the_sampler_is_seeded_again(found):
+    found.watch.repeated_draw = HERE
+
+
+@case("sampling", "fails", "2 ranks each sample from the same records")
+def every_rank_has_all_the_records(found):
+    found.watch.copies = 2, 2
+
+
+@case("sampling", "unsettled", "have one seed")
+def the_ranks_samplers_are_tied(found):
+    found.watch.tied_draw = HERE
+
+
+@case("sampling", "unsettled", "skips empty batches")
+def an_empty_batch_gets_no_noise(found):
+    found.reference.noise_draws, found.emptied = {HERE: 14}, paired(found)
+    for one in (found.other_data.other, found.left_out[0].other):
+        one.noise_draws = {HERE: 14}
+    found.emptied.other.noise_draws = {HERE: 11}
+
+
+@case("steps", "fails", "14 noised steps, but 10 are claimed", steps=10)
+def fewer_steps_are_claimed(found):
+    pass
+
+
+BY_ITS_ENGINE = dict.fromkeys(CLAIM)
+
+
+@case("steps", "fails", "its accountant saw 7", **BY_ITS_ENGINE)
+def the_accountant_forgets(found):
+    with_engine(found, told=7)
+
+
+@case("steps", "fails", "underestimates", **BY_ITS_ENGINE)
+def the_printed_epsilon_is_too_low(found):
+    with_engine(found, reported=(0.1, 1e-5, 14))
+
+
+@case("steps", "fails", "calibrated for fewer", **BY_ITS_ENGINE)
+def the_target_is_overspent(found):
+    with_engine(found, target=(0.1, 1e-5))
+
+
+@case("other-updates", "fails", "reach fc in model.pt without noise")
+def a_plain_step_on_private_rows(found):
+    other_weights(found, Dependency("rows", "data"))
+
+
+@case("other-updates", "fails", "how many steps")
+def early_stopping_on_private_data(found):
+    del found.other_data.other.steps[10:]
+
+
+@case("other-updates", "fails", "Decide on public data")
+def the_best_model_on_private_data_is_kept(found):
+    other_weights(found)
+
+
+@case("other-updates", "unsettled", "100 marked rows that are held out")
+def the_best_model_on_held_out_rows_is_kept(found):
+    marked(found, 3100)
+    found.other_data = paired(found, found.other_data.other, change="all")
+    other_weights(found)
+
+
+@case("other-updates", "unsettled", "no fresh Gaussian noise")
+def the_noise_is_of_another_law(found):
+    other_weights(found, Dependency("draw", 0, HERE))
+
+
+@case("other-updates", "unsettled", "may be public")
+def unmarked_inputs_train_without_noise(found):
+    found.watch.outputs["model.pt"].sources["fc"] = frozenset([Dependency("input", "other")])
+
+
+@case("other-updates", "unsettled", "goes the other way")
+def a_branch_that_was_not_taken_matters(found):
+    found.flipped = [paired(found, ledger(weights=b"other"), flips=frozenset([HERE]))]
+
+
+@case("other-updates", "unsettled", "name what is published with --release")
+def a_baseline_is_saved_too(found):
+    for one in ledgers(found):
+        one.outputs["baseline.pt"] = Output({"fc": b"%d" % (one is found.other_data.other)})
+
+
+@case("other-updates", "unsettled", "end as NaN")
+def the_weights_diverge(found):
+    found.reference.outputs["model.pt"].is_finite = False
+
+
+@case("other-updates", "unsettled", "did not move any noised sum")
+def the_sums_ignore_the_data(found):
+    found.other_data = paired(found)
+
+
+def one_replaced(found, changed):
+    marked(found)
+    found.reference.tables["data"].digests = np.arange(3000)
+    other = ledger(lambda index: [1.0])
+    other.tables["data"].digests = np.arange(3000) + 5000 * (np.arange(3000) < changed)
+    other.replaced = other.replaced_rows = 1
+    found.replaced = [paired(found, other, change="records")]
+
+
+@case("preprocessing", "fails", "changes 3,000 of the 3,000 rows")
+def the_data_are_standardised(found):
+    one_replaced(found, 3000)
+
+
+@case("preprocessing", "fails", "no copies")
+def a_record_is_oversampled(found):
+    one_replaced(found, 5)
+
+
+@case("preprocessing", "unsettled", "whose privacy is not measured")
+def a_noised_mean_is_subtracted(found):
+    one_replaced(found, 3000)
+    found.watch.noised_statistic = HERE
+
+
+@case("preprocessing", "unsettled", "The shape of fc depends")
+def the_classes_are_counted_from_the_data(found):
+    found.other_data.other.outputs["model.pt"].shapes["fc"] = (11,)
+
+
+@pytest.mark.parametrize(("spoil", "premise", "status", "cause", "claim"), CASES)
+def test_a_fault_has_its_premise_and_its_cause(spoil, premise, status, cause, claim):
+    spoil(found := runs())
+    evidence = judged(found, claim=CLAIM | claim)
+    assert cause in (evidence.powerless or "") and evidence.statuses[premise] == status
+    assert bool(evidence.refutation) == (status == "fails")
+
+
+def test_only_what_is_less_private_than_claimed_counts():
+    for claim in ({}, {"steps": 20}, {"noise_multiplier": 0.6, "sample_rate": 0.009}):
+        assert judged(runs(), claim=CLAIM | claim).powerless is None
+
+
+@pytest.mark.parametrize(
+    ("seeds", "is_saved", "words"),
+    [({2 << 50}, False, "fixes its seed"), ({42}, False, "is small"), ({1 << 50}, True, "holds")],
+)
+def test_a_seed_that_others_can_know_voids_the_claim(seeds, is_saved, words):
+    found = runs()
+    found.watch.seeds, found.watch.outputs["model.pt"].has_seed = seeds, is_saved
+    assert words in judged(found).voiding["fixed-seed"]
+
+
+def test_loaded_weights_and_entries_beside_the_weights_are_findings():
+    found = runs()
+    found.watch.loaded = ["earlier.pt"]
+    for index, one in enumerate((found.reference, found.other_data.other)):
+        one.outputs["model.pt"].others["positives"] = bytes([index])
+    loaded, entry = judged(found).findings
+    assert "loads weights from earlier.pt" in loaded and "positives in model.pt" in entry
