@@ -1,6 +1,7 @@
 """Run the manual's code blocks and its notebook: `python tests/manual.py [PAGE...]`.
 
-Each page gets an empty folder with the examples in it, and its blocks run there in order. A shell
+Each page gets an empty folder with the examples in it, and its blocks run there in order. The
+README must do without the examples. Python that begins with a file's name is saved as that. A shell
 command must exit with the status of the verdict that its comment names, or else with 0. A recipe
 must load and be accounted for. A block that cannot run here follows `<!-- not run: WHY -->`, and
 `make` is left to `.ci/run` itself.
@@ -56,6 +57,8 @@ def commands(page, folder):
             print(f"{page.name}: one block is not run: {excuse}", flush=True)
         elif language == "sh":
             yield ["bash", "-xc", shell_script(code)]
+        elif language == "python" and (named := re.match(r"# (\w+\.py)\n", code)):
+            (folder / named[1]).write_text(code, encoding="utf-8")
         elif language == "python":
             (folder / "block.py").write_text(code, encoding="utf-8")
             yield [sys.executable, *(["-m", "pytest"] if "def test_" in code else []), "block.py"]
@@ -76,7 +79,7 @@ def run(page):
     }
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for examples in ("attacks", "canaries", "examples"):
+        for examples in () if page.name == "README.md" else ("attacks", "canaries", "examples"):
             shutil.copytree(ROOT / examples, folder / examples)
         (folder / ".venv").symlink_to(sys.prefix)
         for words in commands(page, folder):

@@ -74,7 +74,7 @@ def run(
 def plan(
     recipe: options.RecipeArgument = None,
     overrides: options.Overrides = None,
-    noise_ratio: Annotated[float, Option(help="The share of the claimed noise to expose.")] = 0.75,
+    noise_ratio: Annotated[float, Option(help="Detect training that has this share of the claimed noise.")] = 0.75,
     trial: Annotated[bool, Option(help="Train for a few seconds to estimate the time.")] = True,
     workers: options.Workers = None,
     as_json: options.Json = False,

@@ -25,7 +25,7 @@ from dpaudit.results.schema import (
 
 _AT_THAT_NOISE = "epsilon_at_apparent_noise"
 _AS_IF_GAUSSIAN = ("xiang_epsilon", "cosine_epsilon")
-_AS_IT_RAN = "accounted for the steps that ran; a bound only if the other premises hold"
+_AS_IT_RAN = "for the steps that ran, if the premises hold"
 _NO_TARGET = "the limit of this sample's size, whatever the mechanism; not a target"
 
 
@@ -109,7 +109,7 @@ def noise(result: Outcome) -> list[Comparison]:
         note = f"{percent(result.confidence)} interval; {note}"
     if result.noise_is_measured:
         measured = "-" if value is None else f"{value:.4f}"
-        note = "one over the largest shift by one record, in the least noisy step"
+        note = "measured, in the least noisy step"
     elif routes.of(result).watches:
         note += ", from the noise that was added to the clipped sums"
     else:
