@@ -28,7 +28,8 @@ def audit(
         weights = wrong_files.ADVICE["weights"] if Path(path).is_dir() else None
         if remedy := weights or wrong_files.advice(Path(path), "weights", "script", "recipe"):
             raise AuditError(
-                f"checkpoint: {path} is no manifest, the file that dpaudit.plant writes. {remedy}"
+                f"checkpoint: {path} is no manifest. The file that dpaudit.plant wrote comes "
+                f"first, and then the weights. {remedy}"
             ) from None
         raise
     kind = kinds.named(manifest.settings["kind"])

@@ -14,6 +14,7 @@ from dpaudit.checkpoints import gauge_evidence, rows
 from dpaudit.checkpoints.base import LOOKED_AT, Kind, Request
 from dpaudit.checkpoints.manifest import Manifest
 from dpaudit.checkpoints.scoring import Checkpoint
+from dpaudit.core import marking
 from dpaudit.core.errors import AuditError
 from dpaudit.core.events import GaussianEvent
 from dpaudit.gauge import marks, on_torch, sizing
@@ -83,6 +84,7 @@ class GaugeKind(Kind):
         mark, shape = marks.from_description(settings["mark"]), manifest.inputs.shape[1:]
         gauge = settings["tag"], manifest.signs, mark, shape
         canary = functools.partial(_row, dataset[settings["template"]], manifest.inputs[0])
+        marking.planted = settings["count"]
         if os.environ.get("RANK", "0") == "0":
             print(_announcement(request, manifest), file=sys.stderr)
         if _stack(model) == "torch":
@@ -144,9 +146,9 @@ def _announcement(request: Request, manifest: Manifest) -> str:
         f"checkpoint. A loop that writes out per-record gradients needs "
         f"{math.ceil(4e-6 * batch * gauge.weights):,} MB more for a batch, and Opacus does not. At "
         f"noise multiplier {plan.noise_multiplier:.4g}, sampling rate {plan.sample_rate:.4g} and "
-        f"{plan.steps:,} steps, we estimate that the run will detect training with {percent}% of "
-        "the noise or less, four times in five."
+        f"{plan.steps:,} steps, we estimate that the run will detect noise that is "
+        f"{100 - percent}% too small, four times in five."
     )
     if percent < 100 * LEAST_POWER:
-        words += " That is too little for a verdict of consistent: raise budget or max_weights."
+        words += " That is too weak for a verdict of consistent: raise budget or max_weights."
     return textwrap.fill(words, 100)

@@ -82,7 +82,7 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
     steps_seen = tally.steps if tally and is_tallied else None
     test = GaugeTest(reading, steps_seen=steps_seen, cause=_cause(noise.value, event))
     conditions = [sizes.condition] * (not is_tallied) + ["clipping was flat"] * (told is None)
-    warnings = [] if is_tallied else [_untallied(tally, event)]
+    warnings = [] if is_tallied else [_untallied(tally, event, claimed.event is not None)]
     if claimed.event and noise.value:
         warnings += noise.warnings(event.noise_multiplier)
     if claimed.event is None:
@@ -116,14 +116,15 @@ def evidence(manifest: Manifest, trained: Checkpoint, claimed: ClaimSettings) ->
     )
 
 
-def _untallied(tally: Tally | None, event: GaussianEvent) -> str:
+def _untallied(tally: Tally | None, event: GaussianEvent, is_claimed: bool) -> str:
     why = "The checkpoint has no tally of the gauge's steps, or was changed after it was saved"
     if tally and tally.has_unnoised_step:
         why = "The gauge saw a step that seems to have had no noise, such as a client's local step"
     elif tally and tally.has_jumped:
         why = "The gauge's weights jumped, as when they are replaced, averaged or noised afterwards"
     elif tally:
-        why = f"The gauge saw {tally.steps:,} steps, and {event.steps:,} are claimed"
+        given = "are claimed" if is_claimed else "were planned (give the real --steps)"
+        why = f"The gauge saw {tally.steps:,} steps, and {event.steps:,} {given}"
     return (
         f"{why}, so only its final weights were read. In those, a decaying learning rate or weight "
         "decay looks like extra noise, and can hide a shortfall. --schedule declares the first."

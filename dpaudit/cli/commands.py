@@ -6,10 +6,13 @@ from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 import dpaudit
 from dpaudit.cli import accounting, options, own_training, scoring
 from dpaudit.cli.output import finish
+
+vars(typer.core)["HAS_RICH"] = False  # Or else typer 0.20 puts backslashes into plain help.
 
 app = typer.Typer(
     add_completion=False,
@@ -22,6 +25,21 @@ app = typer.Typer(
 
 class StatementFormat(enum.StrEnum):
     html, markdown, junit, opendp = "html", "markdown", "junit", "opendp"
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if not (name := getattr(error, "option_name", None)):
+                raise
+            flags = [flag for one in self.params for flag in one.opts if flag.startswith(name)]
+            hints = [f"Did you mean {flags[0]}?"] if flags else []
+            hints += ["A script's own arguments go after `--`."] * (self.name == "check")
+            if not hints:
+                raise
+            raise dpaudit.AuditError(" ".join([f"no such option: {name}.", *hints])) from None
 
 
 def _version(asked: bool) -> None:
@@ -74,7 +92,7 @@ def run(
 def plan(
     recipe: options.RecipeArgument = None,
     overrides: options.Overrides = None,
-    noise_ratio: Annotated[float, Option(help="Detect training that has this share of the claimed noise.")] = 0.75,
+    noise_ratio: Annotated[float, Option(help="The share of the noise to detect.")] = 0.75,
     trial: Annotated[bool, Option(help="Train for a few seconds to estimate the time.")] = True,
     workers: options.Workers = None,
     as_json: options.Json = False,
@@ -133,4 +151,4 @@ for command in (
     own_training.checkpoint,
     own_training.membership,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)

@@ -43,8 +43,8 @@ _ANYTIME = (
 )
 _NO_REFERENCE = (
     "There is no correct version of the user's mechanism to compare with, so dpaudit does not know "
-    "how strong the attack is on it. `consistent` may mean correct training, or a weak attack on "
-    "leaky training."
+    "how strong the attack is on it. Finding no violation may mean correct training, or a weak "
+    "attack on leaky training."
 )
 _TOO_SMALL = "It needs more models: `dpaudit plan` estimates how many."
 _TOO_WEAK = (

@@ -22,13 +22,13 @@ def figure(outcomes: Sequence[Outcome], sheet: Sheet) -> Figure:
         if claimed:
             caught = claimed * (outcome.detectable_noise_ratio or 0)
             label = "Would be caught 4 times in 5 (estimate)"
-            label = "Refutes the claim" if outcome.route == "script" else label
+            label = "Refutes the claim" if outcome.noise_is_measured else label
             axes.barh(row, caught, 0.7, color=canvas.RED, alpha=0.12, label=label)
             axes.plot([claimed] * 2, [row - 0.35, row + 0.35], color="black", label="Claimed")
         low, high = (min(end, right) for end in outcome.apparent_noise_interval)
         value = outcome.apparent_noise_multiplier
         label = f"Apparent, with its {wording.percent(outcome.confidence)} interval"
-        label = "Measured" if outcome.route == "script" else label
+        label = "Measured" if outcome.noise_is_measured else label
         axes.plot([low, high], [row, row], color=canvas.BLUE, linewidth=2.5)
         if value is not None and value < right:
             axes.plot(value, row, "o", color=canvas.BLUE, markersize=8, label=label, clip_on=False)

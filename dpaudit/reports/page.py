@@ -71,7 +71,7 @@ def write_accountant(search: AccountantTest, folder: Path) -> Path:
 class _Image:
     source: str
     is_wide: bool
-    """Whether it has several columns of panels, and so would be illegible on a narrow screen."""
+    """Whether it has several panels, and so may take the page's whole width."""
 
 
 def _saved(figures: dict[str, Any], folder: Path) -> dict[str, _Image]:

@@ -143,14 +143,14 @@ def further(result: Outcome) -> list[Row]:
     found = []
     if gauge := result.gauge:
         if gauge.winnings is not None:
-            note = "by bets on its secret signs"
+            note = "how well its secret signs were guessed"
             if gauge.winnings_allowed is not None:
                 note += f"; {up(gauge.winnings_allowed, 1)} would refute the claim"
-            found.append(Row("Nats won from the gauge", down(gauge.winnings, 1), note))
+            found.append(Row("Evidence from the gauge, in nats", down(gauge.winnings, 1), note))
         note = f"of {gauge.runs * gauge.weights:,}"
         if gauge.allowed is not None:
             note += f"; more than {gauge.allowed:,} would refute the claim"
-        found.append(Row("Gauge weights on their own side", f"{gauge.agreeing:,}", note))
+        found.append(Row("Gauge weights that match their sign", f"{gauge.agreeing:,}", note))
     estimates = dict(result.estimates)
     if has_bounds(result):
         found += _lower_rows(result)

@@ -75,5 +75,7 @@ def summary(result: Outcome | Collection) -> str:
         parts.append(table([columns, *rows.point_rows(result)], figures_at))
         parts.append("\n".join(map(paragraph, rows.point_notes(result))))
         parts.append(paragraph(rows.significance(result)))
+        causes = dict.fromkeys(point.cause for point in result.points if point.cause)
+        parts += [paragraph(f"Why an audit is not consistent: {cause}") for cause in [*causes][:3]]
     parts += map(paragraph, wording.what_was_read(result))
     return "\n\n".join(filter(None, parts + remarks(result.warnings, result.findings)))

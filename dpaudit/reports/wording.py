@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dpaudit.results.schema import (
+    ClaimSummary,
     Collection,
     Outcome,
 )
@@ -31,6 +32,15 @@ def accountant(name: str) -> str:
 
 def percent(share: float) -> str:
     return f"{100 * share:g}%"
+
+
+def described(claim: ClaimSummary) -> str:
+    if claim.noise_multiplier is None or not (claim.sample_rate and claim.steps):
+        return claim.description
+    return (
+        f"Poisson DP-SGD with noise multiplier {claim.noise_multiplier:.6g}, sampling rate "
+        f"{claim.sample_rate:.6g} and {claim.steps:,} steps"
+    )
 
 
 def title(result: Any) -> str:

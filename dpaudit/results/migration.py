@@ -5,6 +5,7 @@ A migration adds what is missing, and never changes a stored figure or verdict.
 
 import contextlib
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,17 @@ def _outcome(stored: dict[str, Any]) -> dict[str, Any]:
     ]
     if ((stored.get("recipe") or {}).get("mechanism") or {}).get("name") in ("normec", "clip21"):
         found["unit"] = "client"
-    return found | stored
+    return found | stored | _stopped(stored)
+
+
+def _stopped(stored: dict[str, Any]) -> dict[str, Any]:
+    """Only its command said that a script's check had ended early."""
+    flags = (stored.get("command") or "").partition(" -- ")[0]
+    if "--keep" in flags or not (steps := re.search(r"--stop-after (\d+)", flags)):
+        return {}
+    is_partial = not re.search(r"--(epsilon|steps) ", flags)
+    claim = stored.get("claim") and stored["claim"] | {"is_partial": is_partial}
+    return {"stopped_after": int(steps[1]), "claim": claim}
 
 
 def _route(stored: dict[str, Any]) -> Route:

@@ -121,6 +121,8 @@ class ClaimSummary(Schema):
     """The claimed noise, if the claim is one run of Poisson DP-SGD with a constant noise."""
     sample_rate: float | None = None
     steps: int | None = None
+    is_partial: bool = False
+    """Whether it is what a script's accountant said of only the first steps."""
 
 
 class Inspection(Schema):
@@ -271,6 +273,8 @@ class Outcome(Upper, Lower, _Headline):
     """The script or function that was checked."""
     commit: str | None = None
     """The git commit of a script that was checked."""
+    stopped_after: int | None = None
+    """The steps that a script's check watched, if it did not wait for the training's end."""
     records: int | None = None
     """The size of the data set that it trained on."""
     versions: dict[str, str] = Field({}, repr=False)

@@ -16,7 +16,7 @@ import tomli_w
 
 from dpaudit.core import plugins
 from dpaudit.core.curves import TradeoffCurve
-from dpaudit.core.errors import AuditError
+from dpaudit.core.errors import AuditError, listed
 from dpaudit.results import files, provenance, redaction
 from dpaudit.results import folder as folders
 from dpaudit.results.audit import Audit, Point
@@ -135,7 +135,9 @@ def load(folder: Path) -> Audit:
             raise AuditError(
                 f"{folder} holds an unfinished audit. Run its command again to resume."
             )
-        raise AuditError(f"{folder} holds no audit: there is no result.json in it.")
+        inside = listed(str(one.parent) for one in sorted(folder.glob("*/result.json")))
+        hint = f" Name the audits in it: {inside}." if inside else ""
+        raise AuditError(f"{folder} holds no audit: there is no result.json in it.{hint}")
     stored = {"route": None} | files.read_json(path)
     try:
         if stored["route"] == "accountant":

@@ -107,7 +107,9 @@ def run(
     if options.keep:
         files = {key: one for key, one in watch.outputs.items() if one.digests or options.release}
         hashes |= {key: one.sha256 for key, one in files.items() if one.sha256}
-        weights = {key: one.sha256 for key, one in files.items() if one.sha256 and one.digests}
+        trained = {key: one for key, one in files.items() if one.sha256 and one.digests}
+        noised = {key: one for key, one in trained.items() if one.is_noised}  # So no manifest.
+        weights = {key: one.sha256 for key, one in (noised or trained).items()}
     command = provenance.call("check", [name], settings | policy.options) or ""
     command += f" -- {shlex.join(shown)}" * bool(shown)
     origin = Provenance(

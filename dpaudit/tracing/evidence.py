@@ -67,6 +67,7 @@ def evidence(
         [*_ASSUMPTIONS, *_of_units(ran)],
         unit=runs.watch.unit,
         records=_records(runs.watch),
+        stopped_after=len(runs.watch.steps) if runs.watch.stopped else None,
         warnings=list(_warnings(runs)),
         findings=findings if claim or not cause else [cause, *findings],
         voiding=voiding,
@@ -139,6 +140,8 @@ def _statuses(
     found["other-updates"] = "holds" if runs.other_data and runs.other_data.is_same else "unsettled"
     found["preprocessing"] = "holds" if runs.replaced else "not-checked"
     found["secret-noise"] = "holds" if runs.watch.seeds and runs.reference else "not-checked"
+    if runs.watch.stopped and is_measured:
+        found["steps"] = "not-checked"
     if "fixed-seed" in voiding:
         found["secret-noise"] = "fails"
     for fault in sorted(faults, key=lambda fault: fault.is_proved):
@@ -190,7 +193,10 @@ def _claim(ran: MeasuredMechanism) -> Claim | None:
                 f"sampling rate {schedule[0].sample_rate:.6g} and {steps:,} steps"
             )
         epsilon = schedules.account(schedule, claimed.delta).epsilon
-        summary = ClaimSummary(kind="curve", epsilon=epsilon, description=words)
+        is_partial = ran.runs.watch.stopped
+        summary = ClaimSummary(
+            kind="curve", epsilon=epsilon, description=words, is_partial=is_partial
+        )
         if len(schedule) == 1:
             summary = ClaimSummary.like(summary, sample_rate=schedule[0].sample_rate, steps=steps)
     least = min((event.noise_multiplier for event in schedule), default=None)

@@ -353,6 +353,8 @@ class Ledger:
     """The marked records, chosen at random, that stay as they are when all the others change."""
     unchanged: int = 0
     """Those, and the ones that stay for their label or for a missing value."""
+    planted: int = 0
+    """The identical records that a gauge added."""
     loaded: list[str] = field(default_factory=list)
     read_out: dict[Dependency, str] = field(default_factory=dict)
     """The data from which a number left its tensor, as to be printed, with the line."""

@@ -36,8 +36,8 @@ UNKNOWN_SPLIT = (
     "record did get its own fair coin, declare that with {flag}."
 )
 NO_DESIGN = (
-    "dpaudit does not know how strong this attack is. So `consistent` may mean correct training, "
-    "or a weak attack on leaky training."
+    "dpaudit does not know how strong this attack is. So finding no violation may mean correct "
+    "training, or a weak attack on leaky training."
 )
 
 
@@ -77,6 +77,8 @@ class Evidence:
     """What the claim protects."""
     records: int | None = None
     """The size of the training set, if the audit saw it."""
+    stopped_after: int | None = None
+    """The steps that were watched, if those are not all."""
     read: Sequence[str] = ()
     """What was read from the user's files."""
     findings: Sequence[str] = ()

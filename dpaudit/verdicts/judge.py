@@ -197,6 +197,7 @@ def judge(
         code=origin.code,
         commit=origin.commit,
         records=evidence.records,
+        stopped_after=evidence.stopped_after,
         versions=origin.versions,
     )
     return _with_scores(outcome, shown, curve)
@@ -267,7 +268,7 @@ def _lack_of_power(evidence: Evidence, power: Power) -> Iterator[str]:
     if percent := math.floor(100 * power.noise_ratio):
         words = (
             f"We estimate that it would detect noise only if that is at least {100 - percent}% too "
-            f"small. A verdict needs it to detect {1 - LEAST_POWER:.0%}."
+            f"small. To support a claim, it must detect a shortfall of {1 - LEAST_POWER:.0%}."
         )
     remedy = evidence.if_too_small if power.by_design < LEAST_POWER else evidence.if_too_weak
     yield f"{words} {remedy}".strip()

@@ -94,6 +94,14 @@ def test_a_stored_result_gets_its_route(name, route):
     assert store.load(STORED / name).result.route == route
 
 
+def test_a_stored_check_that_was_cut_short_gives_a_statement_no_epsilon():
+    path = copied("release-2/check-script") / "result.json"
+    stored = json.loads(path.read_text()) | {"command": "dpaudit check a.py --stop-after 5"}
+    path.write_text(json.dumps(stored))
+    statement = dpaudit.statement("kept")
+    assert statement.epsilon is None and "only the first 5 steps" in statement.cause
+
+
 def test_an_unfinished_run_resumes():
     """This pins audit.json with its fingerprint, the blocks' names and their random streams.
 

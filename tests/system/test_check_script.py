@@ -267,11 +267,15 @@ def test_engines_compose_only_if_they_read_the_same_records():
     assert opacus("rounds=2 disjoint batch=15 report", epsilon=one).verdict == "consistent"
 
 
-@pytest.mark.slow
 def test_stop_after_says_what_it_leaves_out():
-    result = opacus("epochs=1000", stop_after=10)
+    result = opacus("epochs=1000", stop_after=10, out="short")
     assert result.verdict == "consistent" and row(result, "steps").observed == 10
     assert "leaves out" in result.warnings[1] and "--stop-after 10" in result.command
+    assert result.premises["steps"] == "not-checked" and "the first 10 steps" in str(result)
+    statement = dpaudit.statement("short")
+    assert statement.verdict == "inconclusive" and "only the first 10 steps" in statement.cause
+    assert statement.epsilon is None and "privacy_loss" not in statement.to_opendp()
+    assert "Epsilon as it ran" not in statement.to_markdown()
 
 
 @pytest.mark.slow

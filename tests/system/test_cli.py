@@ -46,6 +46,13 @@ def test_a_run_leaves_a_result_a_report_and_a_command_that_repeats_it():
     assert Path("b/scores.csv").read_bytes() == Path("a/scores.csv").read_bytes()
 
 
+def test_an_unknown_flag_of_a_check_is_explained_and_the_help_is_plain():
+    assert "go after `--`" in cli("check", "train.py", "--epochs", 3).stderr
+    done = cli("check", "train.py", "--eps", 3)
+    assert done.returncode == 2 and "Did you mean --epsilon?" in done.stderr
+    assert "[default: 1e-05]" in (shown := cli("check", "--help").stdout) and "\\[" not in shown
+
+
 def test_users_text_stays_text_and_their_prints_stay_out_of_json():
     name = "<img src=x onerror=a()>$\\frac$.py"
     Path(name).write_text("import os, torch\nos.write(1, b'hi')\nmake = torch.nn.Linear\n")

@@ -253,6 +253,15 @@ def test_a_seed_that_others_can_know_voids_the_claim(seeds, is_saved, words):
     assert words in judged(found).voiding["fixed-seed"]
 
 
+@pytest.mark.parametrize(("copies", "voids"), [(1, False), (40, True), (200, True)])
+def test_the_gauges_records_are_no_duplicates_and_hide_none(copies, voids):
+    found = runs()
+    digests = np.concatenate([np.arange(2800 - copies), [-1] * copies, [-2] * 200])
+    vars(found.reference.tables["data"]).update(digests=digests, uses=digests, is_distinctive=True)
+    found.reference.planted = 200
+    assert ("duplicates" in judged(found).voiding) == voids
+
+
 def test_loaded_weights_and_entries_beside_the_weights_are_findings():
     found = runs()
     found.watch.loaded = ["earlier.pt"]

@@ -73,7 +73,7 @@ class Screenings(Neighbours):
             if isinstance(record, tuple)
         ]
         return self._amplified(
-            list(dict.fromkeys(records)), "a record with a telling mixture of values"
+            list(dict.fromkeys(records)), "a record with a mixture of chosen values"
         )
 
     def _growing(self, from_own: bool, change: Change) -> Screening:
@@ -90,7 +90,7 @@ class Screenings(Neighbours):
     def _values(self, place: int) -> Screening:
         column, typical = self.columns[place], self._row("typical")
         records = [(*typical[:place], value, *typical[place + 1 :]) for value in column.grid]
-        return self._amplified(records, f"a record with a telling value in {column.name}")
+        return self._amplified(records, f"a record with a chosen value in {column.name}")
 
     def _mixtures(self) -> Iterator[Record]:
         """Random mixtures of the columns' values, among which most pairs of values soon meet."""
@@ -103,7 +103,7 @@ class Screenings(Neighbours):
 
     def _combinations(self) -> Screening:
         records = dict.fromkeys(itertools.islice(self._mixtures(), _COMBINATIONS))
-        return self._amplified(list(records), "a record with a telling mixture of values")
+        return self._amplified(list(records), "a record with a mixture of chosen values")
 
     def _small_worlds(self) -> Screening:
         """Data sets of a few kinds of record, in which a choice with no noise is often tied."""

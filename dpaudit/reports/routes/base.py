@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from dpaudit.core.rounding import down, up
-from dpaudit.reports.wording import has_bounds, percent
+from dpaudit.reports.wording import described, has_bounds, percent
 from dpaudit.results.schema import POWERLESS, Outcome
 
 BEFORE_TRAINING = "Preprocessing, tuning and model selection on private data."
 STRONGER = "Other records, and stronger attacks than this one."
+UNDER_A_SCHEDULE = "Under a schedule, both figures are for the least noisy steps."
 ONLY_LOWER = "A lower bound can expose leakage, but never shows that there is none."
 
 
@@ -41,12 +42,6 @@ class AuditText(Text):
     """The route, as a statement calls it."""
     watches: ClassVar = False
     """Whether it watches training from the inside. Its upper bound is then for what it saw."""
-    noise_caption: ClassVar = (
-        "The canaries push the model by a known amount, and the noise moves it too. Their ratio "
-        "gives the noise multiplier that the training appears to have. It reads high if steps are "
-        "unequal or other randomness enters, so it can show too little noise, but cannot confirm "
-        "enough."
-    )
 
     def explanation(self) -> str:
         result, words = self.result, [self.finding()]
@@ -74,6 +69,20 @@ class AuditText(Text):
             return joined(words, self._missed(), self.power(), proven)
         return joined(words, result.cause or self.power(), proven)
 
+    def noise_caption(self) -> str:
+        if self.result.noise_is_measured:
+            return (
+                "A paired run leaves one record out of a batch, and measures how far that step's "
+                "sum moves, in units of its noise. One over the largest such shift is the noise "
+                f"multiplier. {UNDER_A_SCHEDULE}"
+            )
+        return (
+            "The canaries push the model by a known amount, and the noise moves it too. Their "
+            "ratio gives the noise multiplier that the training appears to have. It reads high if "
+            "steps are unequal or other randomness enters, so it can show too little noise, but "
+            "cannot confirm enough."
+        )
+
     def subject(self) -> str:
         """What did the testing, to begin a sentence."""
         return f"The attack on {self.models()}"
@@ -84,15 +93,7 @@ class AuditText(Text):
     def claim(self) -> str:
         claim = self.result.claim
         assert claim is not None
-        if claim.kind == "epsilon":
-            return claim.description
-        words = claim.description
-        if claim.noise_multiplier is not None and claim.sample_rate and claim.steps:
-            words = (
-                f"Poisson DP-SGD with noise multiplier {claim.noise_multiplier:.6g}, sampling rate "
-                f"{claim.sample_rate:.6g} and {claim.steps:,} steps"
-            )
-        return f"{words} (epsilon {up(claim.epsilon)})"
+        return described(claim) + f" (epsilon {up(claim.epsilon)})" * (claim.kind == "curve")
 
     def refutation(self) -> str:
         result, claim = self.result, self.result.claim

@@ -1,26 +1,22 @@
 """The routes that watch a training script from the inside."""
 
 from dpaudit.core.rounding import up
-from dpaudit.reports.routes.base import BEFORE_TRAINING, AuditText, Scope
+from dpaudit.reports.routes.base import BEFORE_TRAINING, UNDER_A_SCHEDULE, AuditText, Scope
 
-_SCHEDULE = "Under a schedule, both figures are for the least noisy steps."
 _NO_ATTACK = "Membership inference: this audit gives no lower bound on epsilon."
 
 
 class ScriptText(AuditText):
     name = "script check"
     watches = True
-    noise_caption = (
-        "A paired run leaves one record out of a batch, and measures how far that step's sum "
-        "moves, in units of its noise. One over the largest such shift is the noise multiplier. "
-        f"{_SCHEDULE}"
-    )
 
     def finding(self) -> str:
         result = self.result
         runs = f"{result.models} runs of the script"
+        if result.stopped_after:
+            runs = f"the first {result.stopped_after:,} steps of {runs}"
         if result.claim is None:
-            return f"{runs} {self._measured()}"
+            return f"{runs[0].upper()}{runs[1:]} {self._measured()}"
         if result.verdict == "consistent":
             return (
                 f"In {runs}, the weights depended on the data only through noised sums, as in "
@@ -65,10 +61,12 @@ class InspectionsText(AuditText):
 
     name = "script check"
     watches = True
-    noise_caption = (
-        "This is the deviation of the noise that the optimizer added, over the norm that its "
-        f"clipping really used. {_SCHEDULE}"
-    )
+
+    def noise_caption(self) -> str:
+        return (
+            "This is the deviation of the noise that the optimizer added, over the norm that its "
+            f"clipping really used. {UNDER_A_SCHEDULE}"
+        )
 
     def subject(self) -> str:
         count = self.result.models

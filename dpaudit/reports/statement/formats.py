@@ -55,6 +55,7 @@ def markdown(found: Joined) -> str:
 
     audits = [
         f"{one.name}, {one.date or 'undated'}: {one.verdict or 'no claim'}. {one.explanation}"
+        + "".join(f" Warning: {words}" for words in one.warnings)
         + f" Command: {one.command}" * bool(one.command)
         for one in found.audits
     ]
@@ -106,6 +107,7 @@ def opendp(found: Joined) -> str:
     notes = [f"Audited with dpaudit. {wording.title(found)}. {summary(found)}"]
     notes += [f"{one.name}: {one.value} ({one.basis})." for one in found.entries]
     notes += [f"Premise {one.name}: {one.status}." for one in found.premises] + found.findings
+    notes += [f"Warning: {words}" for one in found.audits for words in one.warnings]
     if said.publication_date is None:
         notes.append("No publication date was declared, so this gives that of the last audit.")
     audited = max(filter(None, (one.date for one in found.audits)), default="Unknown")

@@ -49,6 +49,7 @@ class AuditEntry(Schema):
     route: Route
     verdict: Verdict | None
     explanation: str
+    warnings: list[str]
     date: str | None
     command: str | None
 
@@ -81,8 +82,14 @@ def joined(
     """`audits` are by their folders' names, and `verdict` is the one that covers them all."""
     named = {f"{routes.of(one).name} ({folder})": one for folder, one in audits.items()}
     results, premises = list(named.values()), [_premise(name, named) for name in PREMISES]
-    claimed = [one for one in results if one.claim]
-    doubts = list(_conflicts(results, claimed, declared))
+    claimed = [one for one in results if one.claim and not one.claim.is_partial]
+    doubts = [
+        f"The {name} saw only the first {one.stopped_after:,} steps of the training. Check the "
+        "script again with --keep, or without --stop-after."
+        for name, one in named.items()
+        if one.stopped_after
+    ]
+    doubts += _conflicts(results, claimed, declared)
     doubts += [
         f"--require asks for the premise {one.name!r}, which no audit checked."
         for one in premises
@@ -110,6 +117,7 @@ def joined(
                 route=one.route,
                 verdict=one.verdict,
                 explanation=routes.of(one).explanation(),
+                warnings=one.warnings,
                 date=one.date,
                 command=one.command,
             )
@@ -127,9 +135,10 @@ def _distinct(values: Iterator[str | None]) -> list[str]:
 
 def _subject(results: Sequence[Outcome]) -> str:
     """The weights' file and the code, as far as they have names."""
-    files = _distinct(name for one in results for name in one.weights)[:1]
+    audited = sorted(results, key=lambda one: routes.of(one).watches)  # A script may write many.
+    files = _distinct(name for one in audited for name in one.weights)[:1]
     code = _distinct(one.code for one in results)[:1]
-    return ", trained by ".join(files + code) or "an unnamed model"
+    return " and ".join(files + code) or "an unnamed model"
 
 
 def _premise(name: str, named: dict[str, Outcome]) -> PremiseEntry:
@@ -152,7 +161,11 @@ def _conflicts(
     if len({one.delta for one in claimed}) > 1 or (
         epsilons and max(epsilons) > 1.02 * min(epsilons)
     ):
-        yield "The audits tested different claims. The statement gives the largest epsilon."
+        each = _distinct(f"{up(o.claim.epsilon)} at delta {o.delta:g}" for o in claimed if o.claim)
+        yield (
+            f"The audits tested different claims: epsilon {', and '.join(each)}. The statement "
+            "gives the largest epsilon."
+        )
     for what in ("unit", "adjacency"):
         if len(found := _distinct(getattr(one, what) for one in claimed)) > 1:
             yield f"The audits disagree on the {what}: {' and '.join(found)}."
@@ -191,7 +204,9 @@ def _guarantee(
     yield _entry("Privacy unit", is_seen and unit, unit, meaning)
     adjacency = weakest and _ADJACENCY.get(weakest.adjacency or "", weakest.adjacency)
     yield _entry("Adjacency", None, adjacency)
-    yield _entry("Epsilon", None, claim and up(claim.epsilon), claim.description if claim else "")
+    yield _entry(
+        "Epsilon", None, claim and up(claim.epsilon), wording.described(claim) if claim else ""
+    )
     yield _entry("Delta", None, weakest and f"{weakest.delta:g}")
     note = "Gaussian DP: an upper bound, computed from the claim"
     yield _entry("Mu", None, weakest and _mu(weakest, list(named.values())), note)
@@ -199,7 +214,7 @@ def _guarantee(
         if one.apparent_noise_multiplier is not None or one.apparent_noise_interval:
             for row in rows.noise(one):
                 yield _entry("Noise multiplier", row.found, note=f"By the {name}: {row.note}")
-        if routes.of(one).watches and one.epsilon_upper is not None:
+        if routes.of(one).watches and one.epsilon_upper is not None and not one.stopped_after:
             note = f"An accountant's bound for the noise, batches and steps that the {name} saw"
             yield _entry("Epsilon as it ran", f"At most {up(one.epsilon_upper)}", note=note)
         if wording.has_bounds(one):
@@ -211,7 +226,13 @@ def _mu(weakest: Outcome, results: Sequence[Outcome]) -> str | None:
     """From the parameters of DP-SGD, if any audit was given them for this very epsilon."""
     assert weakest.claim is not None
     for claim in (one.claim for one in (weakest, *results) if one.delta == weakest.delta):
-        if claim and claim.noise_multiplier and claim.sample_rate and claim.steps:
+        if (
+            claim
+            and not claim.is_partial
+            and claim.noise_multiplier
+            and claim.sample_rate
+            and claim.steps
+        ):
             event = GaussianEvent(claim.noise_multiplier, claim.steps, claim.sample_rate)
             if claim.epsilon >= weakest.claim.epsilon / 1.001:
                 found = gdp.summary(accountants.account(event, weakest.delta))
@@ -225,6 +246,8 @@ def _identity(results: Sequence[Outcome], declared: Declared) -> Iterator[Entry]
     sizes = _distinct(one.records and f"{one.records:,}" for one in results)  # type: ignore[misc]
     stated = declared.records and f"{declared.records:,}"
     note = f"Declared: {stated}" if stated and sizes and sizes != [stated] else ""
+    if sizes and (gauge := next((one.gauge for one in results if one.route == "gauge"), None)):
+        note = f"The gauge added {gauge.records:,} records to the data. {note}".strip()
     yield _entry("Records", " or ".join(sizes), stated, note)
     yield _entry("Data", None, declared.data)
     yield _entry("Code's commit", "; ".join(_distinct(r.commit for r in results)), declared.commit)
@@ -240,7 +263,7 @@ def _identity(results: Sequence[Outcome], declared: Declared) -> Iterator[Entry]
 def _uncovered(premises: Sequence[PremiseEntry], declared: Declared) -> Iterator[str]:
     for one in premises:
         if one.status != "holds":
-            known = "It is false that" if one.status == "fails" else "No audit showed that"
+            known = "This premise fails:" if one.status == "fails" else "No audit showed that"
             yield f"{known} {one.assumption[0].lower()}{one.assumption[1:]} ({one.name})."
     if not declared.tuning:
         yield "Any tuning or choice of models that looked at the private data."

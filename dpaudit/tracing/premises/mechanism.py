@@ -135,7 +135,8 @@ class MeasuredMechanism:
             ),
         }
         for name, (claimed, observed, premises) in rows.items():
-            holds = not any(fault.premise in premises for fault in faults)
+            # A premise can fail in another way, while this number is as claimed.
+            holds = claimed == observed or not any(fault.premise in premises for fault in faults)
             yield Inspection(name=name, claimed=claimed, observed=observed, holds=holds)
 
 

@@ -199,11 +199,11 @@ def duplicates(reference: Ledger) -> tuple[str, bool] | None:
         if table.digests is None or table.uses is None:
             continue
         counts = np.unique(table.digests, return_counts=True)[1]
-        if counts.max() > 2 or len(counts) < 0.95 * table.size:
+        counts[np.flatnonzero(counts == reference.planted)[:1]] = 1  # They are nobody's.
+        if counts.max() > 2 or len(counts) < 0.95 * counts.sum():
             words = (
                 f"The sampled data hold exact duplicates, some {counts.max():,} times. If those "
-                "are copies of one record, as from oversampling, its epsilon is larger. The "
-                "gauge's canaries are alike too, and do no harm."
+                "are copies of one record, as from oversampling, its epsilon is larger."
             )
             return words, table.is_distinctive
     return None

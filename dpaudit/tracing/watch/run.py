@@ -106,7 +106,7 @@ class Watch:
         marked, loaders = Marked(state, arrays), Loaders(state, batches, linear)
         if spec.data_file:
             marked.change_file(spec.data_file)
-        marking.marker = marked.mark
+        marking.marker, marking.planted = marked.mark, 0
         rewriting.install()
         for part in (self.accountants, self.models, self.scalars, self.outputs, loaders, arrays):
             part.watch()
@@ -172,6 +172,7 @@ class Watch:
             for part in (self.messages, self.batches, self.branches, self.draws, self.accountants):
                 part.finish()
             self.releases.finish(self.draws.states)
+        ledger.planted = marking.planted
         ledger.libraries = ("torch", *(opacus.MODULES if ledger.engines else ()))
         ledger.libraries += tuple(name for name in _OTHER_LIBRARIES if name in sys.modules)
         models = (model for model, _ in self.models.called.values())
