@@ -207,7 +207,9 @@ class Experiments:
 
         def counts(source: Dependency) -> bool:
             is_private = design.is_private(source, runs.private, runs.other_data)
-            return is_private or (source.kind in ("rows", "input") and not runs.is_marked)
+            is_table = source.kind == "table" and runs.may_be_of_all_records(source)
+            is_data = is_table or source.kind in ("rows", "input")
+            return is_private or (is_data and not runs.is_marked)
 
         branches = {**runs.watch.branches, **reference.branches}
         flips = frozenset(line for line, sources in branches.items() if any(map(counts, sources)))

@@ -30,10 +30,13 @@ def is_guessable(seed: int) -> bool:
 class Dependency(NamedTuple):
     """Something other than a release that a value depends on."""
 
-    kind: Literal["marked", "rows", "input", "statistic", "weights", "draw", "reused", "tangled"]
+    kind: Literal[
+        "marked", "rows", "input", "statistic", "table", "weights", "draw", "reused", "tangled"
+    ]
     """The marked data; a table's rows; another input of a model; a reduction of some unmarked
-    rows; what may be trained weights that left torch; a draw that is no release's noise; noise that
-    protects two sums; or noise that is shared in a way that is not followed."""
+    rows; a product of such rows with weights, outside any model; what may be trained weights that
+    left torch; a draw that is no release's noise; noise that protects two sums; or noise that is
+    shared in a way that is not followed. The name of the fourth and fifth is their rows' number."""
     name: Any = None
     line: str = ""
 

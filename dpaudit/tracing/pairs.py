@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dpaudit.tracing.ledger import Ledger, NoisedStep, Output, RunSpec
+from dpaudit.tracing.ledger import Dependency, Ledger, NoisedStep, Output, RunSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +125,11 @@ class Runs:
     @property
     def is_marked(self) -> bool:
         return bool(self.watch.marked)
+
+    def may_be_of_all_records(self, source: Dependency) -> bool:
+        """Whether it was computed from unmarked rows that are as many as a private table's."""
+        sizes = (table.size for name, table in self.watch.tables.items() if name in self.private)
+        return source.kind in ("statistic", "table") and source.name in sizes
 
     @property
     def reference(self) -> Ledger | None:

@@ -193,6 +193,13 @@ def test_what_is_neither_proved_nor_explained_is_inconclusive(run, switches, cau
     assert result.verdict == "inconclusive" and cause in result.cause, result.cause
 
 
+@pytest.mark.parametrize("use", ["logged", "by-hand", "autograd", "closed-form", "early-stop"])
+def test_the_whole_table_may_not_reach_the_weights_outside_a_module(use):
+    result = check_script("whole_table", use, **BY_HAND)
+    assert result.verdict == ("consistent" if use == "logged" else "inconclusive"), result.cause
+    assert (result.premises["other-updates"] == "holds") == (use == "logged")
+
+
 @pytest.mark.slow
 def test_padding_to_the_longest_record_is_never_passed():
     """It is proved only if a record that is left out happens to be its batch's longest."""

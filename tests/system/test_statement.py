@@ -13,7 +13,8 @@ from helpers import ROOT, cli, fresh_cli, gaussians
 
 import dpaudit
 from dpaudit import AuditError
-from dpaudit.reports.statement import joining
+from dpaudit.reports.statement import doubts
+from dpaudit.results import store
 from dpaudit.verdicts.evidence import PREMISES
 
 HOSTILE = "<script>x</script> | [a](https://b.example) *c*\n# d \x01"
@@ -105,8 +106,8 @@ def test_a_script_check_and_its_gauge_in_every_format(tmp_path):
     assert parts["privacy_loss"]["privacy_parameters"] == {"epsilon": found.epsilon, "delta": 1e-5}
     assert parts["publication_date"] == "2027-01-15"
 
-    stored = json.loads(Path("gauge/result.json").read_text())
-    Path("gauge/result.json").write_text(json.dumps(stored | {"weights": {"other": "00"}}))
+    kept = json.loads(Path("gauge/result.json").read_text())
+    Path("gauge/result.json").write_text(json.dumps(kept | {"weights": {"other": "00"}}))
     assert "different weights" in dpaudit.statement("script", "gauge").cause
 
 
@@ -121,7 +122,48 @@ def test_a_script_check_and_its_gauge_in_every_format(tmp_path):
     ],
 )
 def test_a_shared_shard_does_not_make_two_models_one(other, is_same):
-    assert joining.are_one_model({"model/a.bin": "1", "model/b.bin": "2"}, other) == is_same
+    assert doubts.are_one_model({"model/a.bin": "1", "model/b.bin": "2"}, other) == is_same
+
+
+def stored(name, route, **fields):
+    """A passing audit's folder, with some of its fields changed."""
+    path = Path(shutil.copytree(ROOT / "tests/stored/release-2/check-script", name), "result.json")
+    result = json.loads(store.load(path.parent).result.to_json()) | {"route": route, "auc": None}
+    claim = {"kind": "curve", "epsilon": 2.0, "description": "", "noise_multiplier": 1.0}
+    result |= {"verdict": "consistent", "claim": claim, "epsilon_upper": 2.0, "premises": {}}
+    result |= {"apparent_noise_interval": [0.9, 1.1], "witness": None, "p_value": None}
+    path.write_text(json.dumps(result | {"code": None, "hashes": {}} | fields))
+    return name
+
+
+NO_CLAIM = {"claim": None, "verdict": None}
+KEPT = {"weights": {"model.pt": "1", "release.pt": "2"}, "code": "a.py", "hashes": {"a.py": "a"}}
+
+
+@pytest.mark.parametrize(
+    ("first", "others", "cause"),
+    [
+        (KEPT, [{"weights": {"model.pt": "1"}}, {"weights": {"release.pt": "2"}}], None),
+        (KEPT, [{"code": "b.py", "hashes": {"b.py": "b"}}], "different code"),
+        ({}, [NO_CLAIM | {"weights": {"model.pt": "1"}}], "No audit tested the claim on the"),
+        (KEPT, [NO_CLAIM | {"epsilon_upper": 12.0}], "an epsilon of 12.000"),
+        (KEPT, [NO_CLAIM | {"premises": {"noise": "fails"}}], "a premise that does not hold"),
+        (KEPT, [NO_CLAIM | {"apparent_noise_interval": [0.3, 0.4]}], "multiplier of at most 0.4"),
+        (KEPT, [NO_CLAIM | {"canaries": 1, "epsilon_lower": 4.8}], "epsilon of at least 4.8"),
+    ],
+)
+def test_audits_that_each_pass_may_not_support_one_claim(first, others, cause):
+    audits = [stored(str(i), "inspections", **one) for i, one in enumerate([*others, first])]
+    found = dpaudit.statement(*audits)
+    assert found.verdict == ("inconclusive" if cause else "consistent")
+    assert (cause or "") in (found.cause or "")
+
+
+def test_every_format_says_that_a_check_may_be_of_another_run():
+    code, weights = stored("code", "inspections"), {"weights": {"model.pt": "1"}}
+    found = dpaudit.statement(code, stored("model", "canaries", kind="checkpoint", **weights))
+    for text in (found.to_html(), found.to_markdown(), found.to_junit(), found.to_opendp()):
+        assert "come from the same training" in text and "which may be another" in text
 
 
 def test_a_violation_and_a_conflict_reach_the_statement():

@@ -7,7 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from dpaudit.reports import wording
-from dpaudit.reports.statement.joining import Joined
+from dpaudit.reports.statement.joining import Entry, Joined
 
 ENTRY_COLUMNS = ("Entry", "Value", "Basis", "Note")
 PREMISE_COLUMNS = ("Premise", "Status", "By", "What the accountant assumes")
@@ -29,8 +29,17 @@ def premise_rows(found: Joined) -> list[tuple[str, ...]]:
 
 def summary(found: Joined) -> str:
     if found.verdict == "consistent":
-        return "No audit refuted the claim. That is no proof of privacy."
+        findings = " Read the findings before relying on it." * bool(found.findings)
+        return f"No audit refuted the claim. That is no proof of privacy.{findings}"
     return found.cause or "These audits measure the model, and test no claim."
+
+
+def _in_words(entry: Entry) -> str:
+    return f"{entry.value} ({entry.basis}). {entry.note}".strip()
+
+
+def _warnings(found: Joined) -> list[str]:
+    return [words for one in found.audits for words in one.warnings]
 
 
 def _printable(words: str) -> str:
@@ -80,8 +89,11 @@ def junit(found: Joined) -> str:
     suite = ElementTree.SubElement(root := ElementTree.Element("testsuites"), "testsuite", totals)
     properties = ElementTree.SubElement(suite, "properties")
     for entry in found.entries:
-        value = _printable(f"{entry.value} ({entry.basis})")
+        value = _printable(_in_words(entry))
         ElementTree.SubElement(properties, "property", name=entry.name, value=value)
+    for kind, remarks in (("Finding", found.findings), ("Warning", _warnings(found))):
+        for words in remarks:
+            ElementTree.SubElement(properties, "property", name=kind, value=_printable(words))
     for (group, name, status, words), outcome in zip(cases, outcomes, strict=True):
         case = ElementTree.SubElement(
             suite, "testcase", classname=f"dpaudit.{group}", name=_printable(name)
@@ -105,9 +117,9 @@ def opendp(found: Joined) -> str:
         return known(found.entry(name).value)
 
     notes = [f"Audited with dpaudit. {wording.title(found)}. {summary(found)}"]
-    notes += [f"{one.name}: {one.value} ({one.basis})." for one in found.entries]
+    notes += [f"{one.name}: {_in_words(one)}" for one in found.entries]
     notes += [f"Premise {one.name}: {one.status}." for one in found.premises] + found.findings
-    notes += [f"Warning: {words}" for one in found.audits for words in one.warnings]
+    notes += [f"Warning: {words}" for words in _warnings(found)]
     if said.publication_date is None:
         notes.append("No publication date was declared, so this gives that of the last audit.")
     audited = max(filter(None, (one.date for one in found.audits)), default="Unknown")
@@ -128,10 +140,10 @@ def opendp(found: Joined) -> str:
             "data_domain": known(said.data),
             "unprotected_quantities": known(" ".join(found.not_protected)),
         }
-        unit = value("Privacy unit")
+        meaning = known(_in_words(found.entry("Privacy unit")))
         deployment["privacy_loss"] = {
-            "privacy_unit": known(said.privacy_unit) if said.privacy_unit else unit,
-            "privacy_unit_description": f"{unit}. Adjacency: {value('Adjacency')}.",
+            "privacy_unit": value("Privacy unit"),
+            "privacy_unit_description": f"{meaning} Adjacency: {value('Adjacency')}.",
             "privacy_parameters": {"epsilon": found.epsilon, "delta": found.delta},
             "privacy_parameters_description": f"Gaussian-DP mu: {value('Mu')}.",
         }

@@ -1,8 +1,6 @@
 """From the audits of one model to the entries of its statement."""
 
-import itertools
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from typing import Literal
 
 from dpaudit import accountants
@@ -11,6 +9,8 @@ from dpaudit.core.events import GaussianEvent
 from dpaudit.core.rounding import down, up
 from dpaudit.reports import routes, rows, wording
 from dpaudit.reports.statement.declared import Declared
+from dpaudit.reports.statement.doubts import of as doubts_of
+from dpaudit.reports.statement.doubts import whole_claim
 from dpaudit.results.schema import FORMAT, Outcome, Route, Schema, Status, Verdict
 from dpaudit.verdicts.evidence import PREMISES
 
@@ -23,8 +23,9 @@ _NEVER_COVERED = [
     "The number of records, which the accountants take as public.",
     "What can be inferred about a person from other people's records.",
 ]
+_FROM_A_CHECK = ("Epsilon as it ran", "Records", "Code's commit", "Libraries")
 _UNLINKED = (
-    "Nothing shows that the script's check and the weights come from the same training. "
+    "Nothing shows that the code's check and the weights come from the same training. "
     "`dpaudit check --keep` hashes the weights that it watched being made."
 )
 
@@ -82,14 +83,9 @@ def joined(
     """`audits` are by their folders' names, and `verdict` is the one that covers them all."""
     named = {f"{routes.of(one).name} ({folder})": one for folder, one in audits.items()}
     results, premises = list(named.values()), [_premise(name, named) for name in PREMISES]
-    claimed = [one for one in results if one.claim and not one.claim.is_partial]
-    doubts = [
-        f"The {name} saw only the first {one.stopped_after:,} steps of the training. Check the "
-        "script again with --keep, or without --stop-after."
-        for name, one in named.items()
-        if one.stopped_after
-    ]
-    doubts += _conflicts(results, claimed, declared)
+    claimed = filter(whole_claim, results)
+    weakest = max(claimed, key=lambda one: one.claim.epsilon if one.claim else 0, default=None)
+    doubts = list(doubts_of(named, weakest, declared.commit))
     doubts += [
         f"--require asks for the premise {one.name!r}, which no audit checked."
         for one in premises
@@ -100,16 +96,16 @@ def joined(
         for name, one in named.items()
         if one.verdict not in ("consistent", None)
     ]
-    weakest = max(claimed, key=lambda one: one.claim.epsilon if one.claim else 0, default=None)
-    watched = [one.weights for one in results if routes.of(one).watches]
-    is_unlinked = bool(watched) and not any(watched) and any(one.weights for one in results)
+    checks = [one.weights for one in results if one.kind == "check"]
+    is_unlinked = bool(checks) and not any(checks) and any(one.weights for one in results)
+    entries = [*_guarantee(weakest, named, declared), *_identity(results, declared)]
     return Joined(
         title=f"Privacy statement for {declared.name or _subject(results)}",
         verdict="inconclusive" if doubts and verdict == "consistent" else verdict,
         cause=" ".join(causes + doubts) or None,
         epsilon=weakest.claim.epsilon if weakest and weakest.claim else None,
         delta=(weakest or results[0]).delta,
-        entries=[*_guarantee(weakest, named, declared), *_identity(results, declared)],
+        entries=[_of_other_run(one) if is_unlinked else one for one in entries],
         premises=premises,
         audits=[
             AuditEntry(
@@ -127,6 +123,13 @@ def joined(
         not_protected=[*declared.not_protected, *_uncovered(premises, declared), *_NEVER_COVERED],
         declared=declared,
     )
+
+
+def _of_other_run(entry: Entry) -> Entry:
+    """An entry from a check whose run may not be the one that made the weights."""
+    if entry.name not in _FROM_A_CHECK or entry.basis != "measured":
+        return entry
+    return Entry.like(entry, note=f"In the check's run, which may be another. {entry.note}".strip())
 
 
 def _distinct(values: Iterator[str | None]) -> list[str]:
@@ -148,41 +151,6 @@ def _premise(name: str, named: dict[str, Outcome]) -> PremiseEntry:
     return PremiseEntry(
         name=name, status=status or "not-checked", audits=audits, assumption=rows.ASSUMED[name]
     )
-
-
-def _conflicts(
-    results: Sequence[Outcome], claimed: Sequence[Outcome], declared: Declared
-) -> Iterator[str]:
-    """Why these audits may not be of one model under one claim."""
-    hashed = [one.weights for one in results if one.weights]
-    if not all(itertools.starmap(are_one_model, itertools.combinations(hashed, 2))):
-        yield "The audits hashed different weights, so they may be of different models."
-    epsilons = [one.claim.epsilon for one in claimed if one.claim]
-    if len({one.delta for one in claimed}) > 1 or (
-        epsilons and max(epsilons) > 1.02 * min(epsilons)
-    ):
-        each = _distinct(f"{up(o.claim.epsilon)} at delta {o.delta:g}" for o in claimed if o.claim)
-        yield (
-            f"The audits tested different claims: epsilon {', and '.join(each)}. The statement "
-            "gives the largest epsilon."
-        )
-    for what in ("unit", "adjacency"):
-        if len(found := _distinct(getattr(one, what) for one in claimed)) > 1:
-            yield f"The audits disagree on the {what}: {' and '.join(found)}."
-    for commit in _distinct(one.commit for one in results) if declared.commit else ():
-        if not commit.startswith(declared.commit or ""):
-            yield f"The declared commit is not the one that was checked, {commit}."
-
-
-def are_one_model(*hashed: dict[str, str]) -> bool:
-    """Whether two audits share a file of weights, and differ in no file that both have.
-
-    A script may write more files than were audited, and a file may have been moved or renamed.
-    """
-    shared = set.intersection(*({*files.values()} for files in hashed))
-    names = set.intersection(*({PurePath(path).name for path in files} for files in hashed))
-    matched = {PurePath(path).name for files in hashed for path in files if files[path] in shared}
-    return bool(shared) and names <= matched
 
 
 def _entry(name: str, measured: object = None, declared: object = None, note: str = "") -> Entry:

@@ -196,14 +196,11 @@ def _chosen(runs: Runs, name: str, pair: PairedRun) -> Fault:
 
 def _of_flow(runs: Runs) -> Iterator[Fault]:
     """What the watched run saw flow into the weights, whether or not other data changed them."""
-    sizes = {table.size for name, table in runs.watch.tables.items() if name in runs.private}
     for name, weights in runs.watch.outputs.items():
         if not weights.is_noised and runs.watch.steps:
             continue
         for key, sources in weights.sources.items():
-            data = [
-                s for s in sources if _is_data(s) or (s.kind == "statistic" and s.name in sizes)
-            ]
+            data = [s for s in sources if _is_data(s) or runs.may_be_of_all_records(s)]
             data.sort(key=repr)
             where = at(weights.lines[key] or next((s.line for s in data if s.line), ""))
             if any(design.is_private(s, runs.private, runs.other_data) for s in data):

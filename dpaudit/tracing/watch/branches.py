@@ -33,7 +33,7 @@ class Branches:
 
     def taken(self, value: bool, label: Label | None, frame: FrameType) -> bool:
         """The side to take on a test of data."""
-        if label is None or not labels.is_data(label) or self.state.calls or self.state.is_busy:
+        if label is None or not labels.may_be_data(label) or self.state.calls or self.state.is_busy:
             return value
         code = frame.f_code
         if not (is_users(code) or _CHOOSERS.search(code.co_filename)):

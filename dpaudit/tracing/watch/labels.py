@@ -56,6 +56,11 @@ def is_data(label: Label | None) -> bool:
     return label is not None and bool(label.flags & DATA)
 
 
+def may_be_data(label: Label | None) -> bool:
+    """That, or whether it comes from what may be a whole table."""
+    return label is not None and (is_data(label) or any(s.kind == "table" for s in label.sources))
+
+
 class Note:
     """What is known of one block of memory, which its views share."""
 

@@ -17,7 +17,7 @@ from dpaudit.tracing.watch.releases import Releases
 from dpaudit.tracing.watch.state import WatchState, around, digest
 
 _MOST_MODELS = 16
-_LOADED = ({"statistic"}, {"weights"})
+_LOADED = ({"statistic"}, {"table"}, {"statistic", "table"}, {"weights"})
 _PATIENCE = 500
 """The batches that may train weights before any noise is seen, unless --stop-after says more."""
 

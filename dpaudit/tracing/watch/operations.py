@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ _OVERWRITES = ("copy_", "zero_", "fill_", "_foreach_copy_", "_foreach_zero_")
 _ACCUMULATES = ("add", "baddbmm", "index_add", "scatter_add", "cat", "stack", "sum", "mean")
 _UNCHANGED = ("_unsafe_view", "set_", "resize_", "record_stream", "is_pinned", "is_same_size")
 _FUSED = {"addmm": aten.mm.default, "addmv": aten.mv.default, "addcmul": aten.mul.Tensor}
+_PRODUCTS = ("mm", "mv", "bmm", "addmm", "addmv", "baddbmm", "convolution", "_cdist_forward")
 _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 _SEEDED = Label(GRADIENT)
 
@@ -161,6 +162,8 @@ class Operations(TorchDispatchMode):
             if isinstance(result, Tensor) and result.is_floating_point() and result.itemsize < 4:
                 ledger = self.state.ledger
                 ledger.rounding = max(ledger.rounding, torch.finfo(result.dtype).eps)
+        if name in _PRODUCTS and not self.state.calls:
+            label = self._with_tables(label, args)
         if name in NORMS:
             self.batches.count_norms(label, result.numel())
         if kind.written:
@@ -181,6 +184,21 @@ class Operations(TorchDispatchMode):
         if not is_summary or rows.requires_grad or len(rows) < FEWEST_RECORDS:
             return None
         return labels.of_source(Dependency("statistic", len(rows), self.state.line()))
+
+    def _with_tables(self, label: Label | None, args: Sequence[Any]) -> Label | None:
+        """A product's label, if a factor may be a whole table that no batch or model has shown."""
+        factors = [(one, labels.peek(one)) for one in args if isinstance(one, Tensor)]
+        has_weights = bool(label and label.chains) or any(one.requires_grad for one, _ in factors)
+        for tensor, note in factors:
+            own = note and note.label
+            if tensor.dim() < 2 or tensor.requires_grad or (note and note.is_weight):
+                continue
+            if own and (own.flags or own.chains or not (has_weights or own.sources)):
+                continue
+            kind: Literal["table", "statistic"] = "table" if has_weights else "statistic"
+            for size in {size for size in tensor.shape if size >= FEWEST_RECORDS}:
+                label = join(label, labels.of_source(Dependency(kind, size, self.state.line())))
+        return label
 
     def _cast(self, number: Tensor, like: Tensor) -> Tensor:
         if like.dim() or not like.is_floating_point():

@@ -123,7 +123,7 @@ class Scalars:
 
     def _read_out(self, label: Label | None) -> bool:
         """Note that data leave a tensor, and return whether this run distorts them."""
-        if not label or not labels.is_data(label) or self.state.calls or self.state.backwards:
+        if not label or not labels.may_be_data(label) or self.state.calls or self.state.backwards:
             return False
         if not label.sources <= self.ledger.read_out.keys():
             self.ledger.read_out = (
@@ -235,7 +235,7 @@ class Scalars:
                 self.escaped |= {draw.site: draw.line for draw in draws if not draw.is_early}
                 with self.state.busy():
                     self.linear.use(labels.unwrapped(tensor))
-            if not self.state.is_busy and labels.is_data(label := labels.label_of(tensor)):
+            if not self.state.is_busy and labels.may_be_data(label := labels.label_of(tensor)):
                 with self.state.busy():
                     self.ledger.exports_arrays |= tensor.is_floating_point() and tensor.numel() > 1
                     if self._read_out(label):
