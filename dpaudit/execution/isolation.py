@@ -57,6 +57,11 @@ class Sandbox:
 
     def writable(self, path: Path) -> Path:
         """That path, for a file that is to be changed."""
+        if self.copy and not path.is_relative_to(self.copy[0]):
+            raise AuditError(
+                f"--data: {path.name} is outside the working folder, where this system cannot give "
+                "a run its own copy. Run from a folder that holds it."
+            )
         if self.copy and (seen := self.seen(path)).resolve() != seen:
             seen.unlink()
             shutil.copyfile(path, seen)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from scipy import stats
@@ -9,6 +10,7 @@ from scipy import stats
 from dpaudit.tracing.ledger import Dependency, Key, Ledger, NoisedStep, Role
 from dpaudit.tracing.pairs import PairedRun
 
+_MOST_DATA_FILES, _LARGEST_DATA_FILE = 3, 1 << 30
 GAINS = (100.0, 10_000.0)
 _SHRUNK, _SMALL_FEATURES = 1e-3, 0.01
 _SUM_BYTES = 1 << 30
@@ -91,6 +93,14 @@ def private_tables(watch: Ledger) -> frozenset[object]:
         if name not in named and one.root == other.root and one.members is not None
         if other.members is not None and np.isin(one.members, other.members).any()
     }
+
+
+def data_files(watch: Ledger) -> list[Path]:
+    """The largest few files that the records may have been read from."""
+    files = (path.resolve() for path in sorted(watch.opened) if path.name not in watch.loaded)
+    sizes = {path: path.stat().st_size for path in files if path.is_file()}
+    fitting = [path for path in sizes if sizes[path] <= _LARGEST_DATA_FILE]
+    return sorted(fitting, key=lambda path: -sizes[path])[:_MOST_DATA_FILES]
 
 
 def is_private(

@@ -242,3 +242,9 @@ def _warnings(runs: Runs) -> Iterator[str]:
             "This system has no sandbox, so the runs worked in a copy of the folder. Native code "
             "or another program could still have written outside it."
         )
+    if runs.other_data and runs.other_data.is_same and not (runs.is_marked or runs.other_files):
+        yield (
+            "The private data are not marked, and no file of theirs was found. So only their "
+            "batches were followed, and not what NumPy, pandas or Python computes from the whole "
+            "table. Mark them with dpaudit.private(...)."
+        )

@@ -116,6 +116,9 @@ class Experiments:
             self._replace(runs, pairs["one-record"])
         if runs.other_data.is_same:
             self._untaken_paths(runs, follower, reference)
+        if runs.other_data.is_same and not runs.is_marked and watch.processes == 1:
+            for file in design.data_files(watch):
+                self._other_file(runs, replace(base, data_file=file))
         if sites and runs.left_out[0].is_comparable:
             if watch.has_backward and shifts.Shifts(runs.left_out).clips_before_backward:
                 base = replace(base, gain_on="features")
@@ -183,6 +186,16 @@ class Experiments:
         # A filter may keep another number of records, which is taken as public.
         runs.other_data = self._one(spec, reference, "other-batches", other_batches=True)
 
+    def _other_file(self, runs: Runs, base: RunSpec) -> None:
+        """Put other records in a file that the script reads, since it may also use them unseen."""
+        spec, reference = self._reference(base, runs.watch, 0)
+        pair = self._one(spec, reference, "other-file", change="all", is_unusual=True)
+        if pair.other.failure or not pair.keeps_sizes or not preprocessing.changed_rows(pair)[0]:
+            return
+        if pair.is_same and (flips := self._plain_branches(pair, spec, reference)):
+            pair = self._one(spec, reference, "other-branches", flips=flips)
+        runs.other_files += [pair] * (not pair.other.failure)
+
     def _replace(self, runs: Runs, pair: PairedRun) -> None:
         """Couple the batches by their records. If new labels fail, try the records' own."""
         for change in ("records", "same-labels"):
@@ -213,7 +226,7 @@ class Experiments:
 
         branches = {**runs.watch.branches, **reference.branches}
         flips = frozenset(line for line, sources in branches.items() if any(map(counts, sources)))
-        flips |= self._plain_branches(runs, spec, reference)
+        flips |= self._plain_branches(runs.other_data, spec, reference)
         distorted = frozenset(filter(counts, reference.read_out))
         if flips or distorted:
             wanted["other-branches"] = {"flips": flips, "distorted": distorted}
@@ -241,14 +254,16 @@ class Experiments:
         if flips and distorted and tried[0].other.failure:
             runs.flipped.append(self._one(spec, reference, "other-branches", flips=flips))
 
-    def _plain_branches(self, runs: Runs, spec: RunSpec, reference: Ledger) -> frozenset[str]:
+    def _plain_branches(
+        self, other_data: PairedRun | None, spec: RunSpec, reference: Ledger
+    ) -> frozenset[str]:
         """The lines that test floats which change with the data, and not with the time alone."""
 
         def differing(pair: PairedRun | None) -> frozenset[str]:
             theirs = pair.other.tests if pair else {}
             return frozenset(k for k, v in reference.tests.items() if theirs.get(k, v) != v)
 
-        lines = differing(runs.other_data)
+        lines = differing(other_data)
         return lines and lines - differing(self._one(spec, reference, "control"))
 
     def confirms(self, pair: PairedRun, repeat: bool) -> bool:

@@ -14,6 +14,8 @@ Key = tuple[str, int]
 ALL = "all"
 """In a key, the place of a step for which no sampler was seen: it may hold every record."""
 MOST_PROCESSES = 16
+DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".npy", ".npz", ".pt", ".pth")
+"""Those of the files whose records a run can replace."""
 RETURNED = "returned.pt"
 """The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
@@ -356,6 +358,8 @@ class Ledger:
     """The marked records, chosen at random, that stay as they are when all the others change."""
     unchanged: int = 0
     """Those, and the ones that stay for their label or for a missing value."""
+    opened: set[Path] = field(default_factory=set)
+    """The user's files that it read, and that could hold its records."""
     planted: int = 0
     """The identical records that a gauge added."""
     loaded: list[str] = field(default_factory=list)

@@ -106,6 +106,8 @@ class Runs:
     """Every private record is another."""
     other_inputs: PairedRun | None = None
     """So is every other input of a model, where the data are not marked."""
+    other_files: list[PairedRun] = field(default_factory=list)
+    """Where the data are not marked: a file that the sampled records come from holds others."""
     trained_only: PairedRun | None = None
     """Only the marked rows that are sampled are others."""
     replaced: list[PairedRun] = field(default_factory=list)

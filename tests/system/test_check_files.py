@@ -13,6 +13,7 @@ import torch
 from routes import BY_HAND, SCRIPTS, check_script
 
 import dpaudit
+from dpaudit.execution import isolation
 
 WRITER = """
 import os, shutil, sqlite3, subprocess, torch
@@ -59,6 +60,12 @@ def test_a_function_changes_no_file():
     options = {"arrays": True, "records": 20, "runs": 1, "workers": 1, "progress": False}
     assert dpaudit.check("trainer.py:train", **options, **BY_HAND).verdict != "consistent"
     assert contents() == before
+
+
+def test_a_file_outside_the_copy_is_never_given_to_be_changed():
+    sandbox = isolation.Sandbox(copy=(Path.cwd() / "work", Path.cwd() / "copy"))
+    with pytest.raises(dpaudit.AuditError, match="outside the working folder"):
+        sandbox.writable(Path.cwd() / "records.pt")
 
 
 def test_without_layers_a_process_works_in_a_copy(tmp_path_factory):

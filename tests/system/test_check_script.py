@@ -4,6 +4,7 @@ import math
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import ROOT, cli
 from routes import BY_HAND, CORRECT, check_script, forking_here
@@ -198,6 +199,21 @@ def test_the_whole_table_may_not_reach_the_weights_outside_a_module(use):
     result = check_script("whole_table", use, **BY_HAND)
     assert result.verdict == ("consistent" if use == "logged" else "inconclusive"), result.cause
     assert (result.premises["other-updates"] == "holds") == (use == "logged")
+
+
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        ("file", ""),
+        ("file-start", "Other records in rows.npy"),
+        ("file-stop", "choice on rows.npy"),
+    ],
+)
+def test_nor_may_numpy_take_it_from_their_file(use, cause):
+    np.save("rows.npy", np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32))
+    result = check_script("whole_table", use, **BY_HAND)
+    assert result.verdict == ("inconclusive" if cause else "consistent")
+    assert cause in (result.cause or "") and "not marked" not in str(result.warnings)
 
 
 @pytest.mark.slow

@@ -159,6 +159,12 @@ def test_audits_that_each_pass_may_not_support_one_claim(first, others, cause):
     assert (cause or "") in (found.cause or "")
 
 
+def test_another_check_does_not_vouch_for_the_kept_run():
+    kept = stored("kept", "inspections", **KEPT, premises={"preprocessing": "not-checked"})
+    other = stored("other", "inspections", premises={"preprocessing": "holds"})
+    assert dpaudit.statement(kept, other, require="preprocessing").verdict == "inconclusive"
+
+
 def test_every_format_says_that_a_check_may_be_of_another_run():
     code, weights = stored("code", "inspections"), {"weights": {"model.pt": "1"}}
     found = dpaudit.statement(code, stored("model", "canaries", kind="checkpoint", **weights))

@@ -18,8 +18,10 @@ class ScriptText(AuditText):
         if result.claim is None:
             return f"{runs[0].upper()}{runs[1:]} {self._measured()}"
         if result.verdict == "consistent":
+            is_marked = result.premises["preprocessing"] != "not-checked"
+            data = "data" if is_marked else "sampled records"
             return (
-                f"In {runs}, the weights depended on the data only through noised sums, as in "
+                f"In {runs}, the weights depended on the {data} only through noised sums, as in "
                 f"{self.claim()}. This is no proof of privacy: other data may take other paths."
             )
         verb = "refuted" if result.verdict == "violated" else "did not settle"

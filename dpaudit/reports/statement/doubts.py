@@ -49,9 +49,12 @@ def _of_subjects(results: list[Outcome], declared: str | None) -> Iterator[str]:
             "No audit tested the claim on the weights that are named here. Give that audit the "
             "claim, or check their script with --keep."
         )
+    if hashed and any(one.route == "black-box" for one in results):
+        yield "A black-box check is of a function, and nothing ties that to these weights."
     for first, second in itertools.combinations([one for one in results if one.code], 2):
         if not _is_same_code(first, second):
-            yield f"The audits checked different code: {first.code} and {second.code}."
+            names = " and ".join(_distinct([first.code, second.code]))
+            yield f"The audits checked different code, or different versions of it: {names}."
             break
     for commit in _distinct(one.commit for one in results) if declared else ():
         if not commit.startswith(declared or ""):

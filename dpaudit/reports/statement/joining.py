@@ -146,6 +146,10 @@ def _subject(results: Sequence[Outcome]) -> str:
 
 def _premise(name: str, named: dict[str, Outcome]) -> PremiseEntry:
     found = {audit: one.premises.get(name) for audit, one in named.items()}
+    if any(one.weights for one in named.values() if one.kind == "check"):
+        # Another check may have had other arguments, so it cannot vouch for the kept run.
+        others = [audit for audit, one in named.items() if one.kind == "check" and not one.weights]
+        found |= {audit: None for audit in others if found[audit] == "holds"}
     status = next((one for one in _WORST_FIRST if one in found.values()), None)
     audits = [audit for audit, own in found.items() if status and own == status]
     return PremiseEntry(

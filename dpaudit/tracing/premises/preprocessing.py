@@ -32,7 +32,7 @@ def _digests(ledger: Ledger) -> list[np.ndarray]:
     return list({digests.tobytes(): digests for digests in tables}.values())
 
 
-def _changed_rows(pair: PairedRun) -> tuple[int, int]:
+def changed_rows(pair: PairedRun) -> tuple[int, int]:
     """How many sampled rows are new or gone, and how many there are."""
     ours, theirs = _digests(pair.reference), _digests(pair.other)
     return max(_lacking(ours, theirs), _lacking(theirs, ours)), max(map(len, theirs), default=0)
@@ -89,7 +89,7 @@ def _moved_unsampled(pair: PairedRun) -> list[NoisedStep]:
 
 def may_be_a_random_split(pair: PairedRun) -> bool:
     """Whether other labels changed which rows are sampled, as a stratified split would."""
-    new, total = _changed_rows(pair)
+    new, total = changed_rows(pair)
     if new > pair.other.replaced_rows and min(total, *map(len, _digests(pair.reference))) >= max(
         pair.reference.marked
     ):
@@ -127,7 +127,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     if pair.other.failure:
         yield crashed(_PREMISE, pair, "with one record replaced")
         return
-    (new, total), replaced = _changed_rows(pair), pair.other.replaced
+    (new, total), replaced = changed_rows(pair), pair.other.replaced
     moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
     records = f"{replaced} marked record{'s' * (replaced > 1)}"
     if new > pair.other.replaced_rows:
@@ -181,7 +181,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
 
 
 def _changes_other_rows(pair: PairedRun) -> bool:
-    return not pair.other.failure and _changed_rows(pair)[0] > pair.other.replaced_rows
+    return not pair.other.failure and changed_rows(pair)[0] > pair.other.replaced_rows
 
 
 def _is_too_many(pair: PairedRun, moved: int) -> bool:

@@ -47,6 +47,21 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"other way. {_SELECTION} {'' if runs.is_marked else MARK}".strip(),
             pair=pair,
         )
+    for pair in (pair for pair in runs.other_files if not pair.is_same):
+        name = pair.spec.data_file.name if pair.spec.data_file else ""
+        words = (
+            f"Other records in {name} change the weights, though every noised value is the same."
+        )
+        if pair.spec.flips:
+            lines = ", ".join(sorted(pair.spec.flips)[:3])
+            words = f"A choice on {name}{at(lines)} changes the weights if it goes the other way."
+        yield Fault(
+            _PREMISE,
+            f"{words} So that file reaches them apart from the batches, as through a statistic "
+            f"that NumPy or pandas takes. If it is private, name it with --data, which shows more. "
+            "If only a part is, mark that with dpaudit.private(...).",
+            pair=pair,
+        )
     if (pair := runs.other_data) and pair.is_same and runs.left_out and _is_unmoved(pair):
         what = "marked data" if runs.is_marked else "batches"
         yield Fault(

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from dpaudit.readers.pickled_values import ATTRIBUTES
-from dpaudit.tracing.ledger import Dependency, Output
+from dpaudit.tracing.ledger import DATA_SUFFIXES, Dependency, Output
 from dpaudit.tracing.watch import labels, memory, saved_files
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.models import Models
-from dpaudit.tracing.watch.state import WatchState, around, as_array, digest
+from dpaudit.tracing.watch.state import WatchState, around, as_array, digest, is_users_file
 
 _MOST_FILES, _MOST_SEEDS, _LARGEST_TEXT = 1000, 10_000, 1 << 16
 
@@ -61,8 +61,18 @@ class Outputs:
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR) and not self.state.is_busy:
             self._note(args[0])
+        elif event == "open" and isinstance(args[0], str | os.PathLike) and not self.state.is_busy:
+            self._note_read(Path(args[0]))
         elif event == "os.rename":
             self._note(args[1])
+
+    def _note_read(self, path: Path) -> None:
+        opened = self.state.ledger.opened
+        if path.suffix.lower() in DATA_SUFFIXES and len(opened) < _MOST_FILES:
+            whole = path.absolute()
+            if is_users_file(str(whole)) and whole not in self.written:
+                here = self.state.folder  # It may be a copy of the real one.
+                opened.add(whole.relative_to(here) if whole.is_relative_to(here) else whole)
 
     def _note(self, name: Any) -> None:
         if isinstance(name, str | bytes | os.PathLike):
