@@ -9,12 +9,16 @@ import torch
 (use,) = sys.argv[1:]
 rows = np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32)
 rows = np.load("rows.npy") if use.startswith("file") else rows
+if use == "parquet":
+    import pandas as pd
+
+    rows = pd.read_parquet("rows.parquet").to_numpy()
 x, y = torch.tensor(rows), torch.tensor(rows[:, 0] > 0).float()
 torch.manual_seed(secrets.randbits(63))
 w = torch.zeros(12)
 if use == "closed-form":
     w = x.T @ y / 600
-if use == "file-start":
+if use in ("file-start", "parquet"):
     w = torch.tensor(rows.mean(0))
 for _ in range(14):
     picked = torch.rand(600) < 0.05

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import ROOT, cli
 from routes import BY_HAND, CORRECT, check_script, forking_here
@@ -207,10 +208,12 @@ def test_the_whole_table_may_not_reach_the_weights_outside_a_module(use):
         ("file", ""),
         ("file-start", "Other records in rows.npy"),
         ("file-stop", "choice on rows.npy"),
+        ("parquet", "rows.parquet change weights.pt"),
     ],
 )
 def test_nor_may_numpy_take_it_from_their_file(use, cause):
-    np.save("rows.npy", np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32))
+    np.save("rows.npy", rows := np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32))
+    pd.DataFrame(rows).add_prefix("x").to_parquet("rows.parquet")
     result = check_script("whole_table", use, **BY_HAND)
     assert result.verdict == ("inconclusive" if cause else "consistent")
     assert cause in (result.cause or "") and "not marked" not in str(result.warnings)

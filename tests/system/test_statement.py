@@ -144,6 +144,7 @@ KEPT = {"weights": {"model.pt": "1", "release.pt": "2"}, "code": "a.py", "hashes
     ("first", "others", "cause"),
     [
         (KEPT, [{"weights": {"model.pt": "1"}}, {"weights": {"release.pt": "2"}}], None),
+        (KEPT | {"commit": "1f"}, [{"commit": "2e"}], "different commits"),
         (KEPT, [{"code": "b.py", "hashes": {"b.py": "b"}}], "different code"),
         ({}, [NO_CLAIM | {"weights": {"model.pt": "1"}}], "No audit tested the claim on the"),
         (KEPT, [NO_CLAIM | {"epsilon_upper": 12.0}], "an epsilon of 12.000"),
@@ -160,9 +161,12 @@ def test_audits_that_each_pass_may_not_support_one_claim(first, others, cause):
 
 
 def test_another_check_does_not_vouch_for_the_kept_run():
-    kept = stored("kept", "inspections", **KEPT, premises={"preprocessing": "not-checked"})
-    other = stored("other", "inspections", premises={"preprocessing": "holds"})
-    assert dpaudit.statement(kept, other, require="preprocessing").verdict == "inconclusive"
+    kept = stored(
+        "kept", "inspections", **KEPT, records=700, premises={"preprocessing": "not-checked"}
+    )
+    other = stored("other", "inspections", records=500, premises={"preprocessing": "holds"})
+    found = dpaudit.statement(kept, other, require="preprocessing")
+    assert found.verdict == "inconclusive" and found.entry("Records").value == "700"
 
 
 def test_every_format_says_that_a_check_may_be_of_another_run():

@@ -56,7 +56,9 @@ def _of_subjects(results: list[Outcome], declared: str | None) -> Iterator[str]:
             names = " and ".join(_distinct([first.code, second.code]))
             yield f"The audits checked different code, or different versions of it: {names}."
             break
-    for commit in _distinct(one.commit for one in results) if declared else ():
+    if len(commits := _distinct(one.commit for one in results)) > 1:
+        yield f"The audits checked different commits: {'; '.join(commits)}."
+    for commit in commits if declared else ():
         if not commit.startswith(declared or ""):
             yield f"The declared commit is not the one that was checked, {commit}."
 

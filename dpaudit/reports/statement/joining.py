@@ -215,16 +215,17 @@ def _mu(weakest: Outcome, results: Sequence[Outcome]) -> str | None:
 def _identity(results: Sequence[Outcome], declared: Declared) -> Iterator[Entry]:
     files = {digest: name for one in results[::-1] for name, digest in one.weights.items()}
     yield _entry("Model's SHA-256", "; ".join(f"{name}: {d}" for d, name in files.items()))
-    sizes = _distinct(one.records and f"{one.records:,}" for one in results)  # type: ignore[misc]
+    checks = [one for one in results if one.kind == "check"]
+    checks = [one for one in checks if one.weights] or checks  # A kept run made the model itself.
+    sizes = _distinct(one.records and f"{one.records:,}" for one in checks)  # type: ignore[misc]
     stated = declared.records and f"{declared.records:,}"
     note = f"Declared: {stated}" if stated and sizes and sizes != [stated] else ""
     if sizes and (gauge := next((one.gauge for one in results if one.route == "gauge"), None)):
         note = f"The gauge added {gauge.records:,} records to the data. {note}".strip()
     yield _entry("Records", " or ".join(sizes), stated, note)
     yield _entry("Data", None, declared.data)
-    yield _entry("Code's commit", "; ".join(_distinct(r.commit for r in results)), declared.commit)
-    trained = [one.versions for one in results if one.kind == "check"]
-    loaded = _distinct(f"{k} {v}" for found in trained for k, v in found.items())
+    yield _entry("Code's commit", "; ".join(_distinct(r.commit for r in checks)), declared.commit)
+    loaded = _distinct(f"{k} {v}" for one in checks for k, v in one.versions.items())
     yield _entry("Libraries", ", ".join(loaded), note="As loaded while the code was checked")
     accepted = _distinct(name for one in results for name in one.accepted)
     note = "Findings that would otherwise void the claim" * bool(accepted)

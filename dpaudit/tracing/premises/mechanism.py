@@ -136,7 +136,9 @@ class MeasuredMechanism:
         }
         for name, (claimed, observed, premises) in rows.items():
             # A premise can fail in another way, while this number is as claimed.
-            holds = claimed == observed or not any(fault.premise in premises for fault in faults)
+            is_number = isinstance(claimed, float) and isinstance(observed, float)
+            is_same = f"{claimed:.4g}" == f"{observed:.4g}" if is_number else claimed == observed
+            holds = is_same or not any(fault.premise in premises for fault in faults)
             yield Inspection(name=name, claimed=claimed, observed=observed, holds=holds)
 
 

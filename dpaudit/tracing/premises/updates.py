@@ -47,21 +47,7 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"other way. {_SELECTION} {'' if runs.is_marked else MARK}".strip(),
             pair=pair,
         )
-    for pair in (pair for pair in runs.other_files if not pair.is_same):
-        name = pair.spec.data_file.name if pair.spec.data_file else ""
-        words = (
-            f"Other records in {name} change the weights, though every noised value is the same."
-        )
-        if pair.spec.flips:
-            lines = ", ".join(sorted(pair.spec.flips)[:3])
-            words = f"A choice on {name}{at(lines)} changes the weights if it goes the other way."
-        yield Fault(
-            _PREMISE,
-            f"{words} So that file reaches them apart from the batches, as through a statistic "
-            f"that NumPy or pandas takes. If it is private, name it with --data, which shows more. "
-            "If only a part is, mark that with dpaudit.private(...).",
-            pair=pair,
-        )
+    yield from (_of_other_file(pair) for pair in runs.other_files if not pair.is_same)
     if (pair := runs.other_data) and pair.is_same and runs.left_out and _is_unmoved(pair):
         what = "marked data" if runs.is_marked else "batches"
         yield Fault(
@@ -69,6 +55,23 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"Other {what} did not move any noised sum. The script may read a cache, or train on "
             "something else. Remove the cache, and mark the data that it trains on.",
         )
+
+
+def _of_other_file(pair: PairedRun) -> Fault:
+    file = pair.spec.data_file.name if pair.spec.data_file else ""
+    output = pair.differing[0][0] if pair.differing else "the training"
+    words = f"Other records in {file} change {output}, though every noised value is the same."
+    if pair.spec.flips:
+        lines = ", ".join(sorted(pair.spec.flips)[:3])
+        words = f"A choice on {file}{at(lines)} changes {output} if it goes the other way."
+    remedy = (
+        f"So {file} reaches it apart from the batches, as through a statistic that NumPy or pandas "
+        "takes. If that file is private, name it with --data, which shows more. If only a part is, "
+        "mark that with dpaudit.private(...)."
+    )
+    if pair.differing and not any(weights.is_noised for _, weights, _ in pair.differing):
+        remedy = "If you do not publish that, name what you do with --release."
+    return Fault(_PREMISE, f"{words} {remedy}", pair=pair)
 
 
 def _of_unseen_tables(runs: Runs) -> Iterator[Fault]:

@@ -20,7 +20,14 @@ from dpaudit.tracing.watch import labels, memory, saved_files
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
 from dpaudit.tracing.watch.models import Models
-from dpaudit.tracing.watch.state import WatchState, around, as_array, digest, is_users_file
+from dpaudit.tracing.watch.state import (
+    WatchState,
+    around,
+    as_array,
+    digest,
+    is_users_file,
+    when_imported,
+)
 
 _MOST_FILES, _MOST_SEEDS, _LARGEST_TEXT = 1000, 10_000, 1 << 16
 
@@ -42,6 +49,13 @@ class Outputs:
         for name in ("numpy", "tolist", "__reduce_ex__"):
             around(Tensor, name, self._export)
         sys.addaudithook(self._audit)
+        when_imported("pandas", lambda: around(sys.modules["pandas"], "read_parquet", self._read))
+
+    def _read(self, read: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Native code opens the file, which no hook would see."""
+        if isinstance(path, str | os.PathLike) and not self.state.is_busy:
+            self._note_read(Path(path))
+        return read(path, *args, **kwargs)
 
     def _export(self, export: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         label = None if self.state.is_busy else labels.label_of(tensor)
