@@ -71,7 +71,6 @@ def test_excess_noise_is_named():
     assert result.verdict == "inconclusive" and "far more noise than claimed" in result.cause
 
 
-@pytest.mark.slow
 def test_clipping_after_the_sum_needs_opposed_batch_mates():
     """It takes hundreds of runs, so the training here is short."""
     train = functools.partial(trainers.by_hand, fault="clip the sum", noise=2.0, rate=0.5, steps=4)
@@ -135,7 +134,6 @@ def test_another_language_is_shown_the_adapter():
         dpaudit.check("train.R")
 
 
-@pytest.mark.slow
 def test_every_model_that_is_trained_counts():
     result = check(trainers.best_of_three, runs=1, paired=True)
     assert result.verdict == "violated" and result.premises["steps"] == "fails"

@@ -191,7 +191,6 @@ def test_rows_are_private_for_a_user_at_the_epsilon_of_all_their_rows():
         check_script("users", "file", data=Path("rows.csv"), unit="usr")
 
 
-@pytest.mark.slow
 def test_flower(request):
     script, claim = f"{EXAMPLES}/flower_script", {"sample_rate": 1, "steps": 10}
     check = functools.partial(opening(script, request), script, noise_multiplier=4)
