@@ -54,8 +54,19 @@ class Experiments:
             self._paired(runs)
         if self.spec.real:
             runs.watch = self._required(replace(self.spec, seed=None, stop_after=None))
+        self._forget_chance_seeds(runs)
         runs.count = self.launcher.count
         return runs
+
+    def _forget_chance_seeds(self, runs: Runs) -> None:
+        """Keras draws many short seeds, so two runs can share one. A fixed one comes again."""
+        seeds = runs.watch.seeds
+        shared = seeds & runs.reference.seeds if runs.reference else set()
+        if 0 < len(shared) < len(seeds) / 4:
+            spec = replace(self.spec, seed=None, real=False, name="seeds")
+            (again,) = self.launcher.run([spec])
+            if not again.failure and len(again.steps) == len(runs.watch.steps):
+                seeds -= shared - again.seeds
 
     def _required(self, spec: RunSpec) -> Ledger:
         (ledger,) = self.launcher.run([spec])

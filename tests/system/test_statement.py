@@ -65,7 +65,8 @@ def test_a_script_check_and_its_gauge_in_every_format(tmp_path):
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], text=True).strip()
     measured = {one.name: one.value for one in found.entries if one.basis == "measured"}
     assert digest in measured["Model's SHA-256"] and measured["Code's commit"] == commit
-    assert "secret.npz" not in measured["Model's SHA-256"] and "duplicates" not in str(found)
+    assert "secret.npz" not in measured["Model's SHA-256"]
+    assert f"some {dpaudit.report('gauge').gauge.records:,} times" not in " ".join(found.findings)
     assert "peft" in measured["Libraries"] and int(measured["Records"].replace(",", "")) > 1000
     account = dpaudit.account(**CLAIM)
     assert float(found.entry("Mu").value) == pytest.approx(account.mu_upper, abs=2e-3)

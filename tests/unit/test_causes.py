@@ -1,9 +1,12 @@
 """Each fault that a script's check names, on ledgers that are written by hand."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from ledgers import CLAIM, judged, ledger, paired, runs
 
+from dpaudit.tracing.experiments import Experiments
 from dpaudit.tracing.ledger import Dependency, Engine, Output
 
 HERE = "train.py:5"
@@ -260,6 +263,15 @@ def test_the_gauges_records_are_no_duplicates_and_hide_none(copies, voids):
     vars(found.reference.tables["data"]).update(digests=digests, uses=digests, is_distinctive=True)
     found.reference.planted = 200
     assert ("duplicates" in judged(found).voiding) == voids
+
+
+@pytest.mark.parametrize("comes_again", [False, True])
+def test_one_of_many_seeds_is_fixed_only_if_it_comes_a_third_time(comes_again):
+    found, again = runs(), ledger(seed=2 if comes_again else 3)
+    found.watch.seeds |= found.reference.seeds | {seed << 50 for seed in range(10, 20)}
+    launcher = SimpleNamespace(run=lambda specs: [again])
+    Experiments(launcher, found.other_data.spec, 1, 1, 1e-5)._forget_chance_seeds(found)
+    assert ("fixed-seed" in judged(found).voiding) == comes_again
 
 
 def test_loaded_weights_and_entries_beside_the_weights_are_findings():
