@@ -1,7 +1,7 @@
 """The words and the questions that all routes' displays share."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dpaudit.results.schema import (
@@ -28,6 +28,11 @@ ACCOUNTANT_NAMES = {
 
 def accountant(name: str) -> str:
     return ACCOUNTANT_NAMES.get(name, name.replace("_", " "))
+
+
+def distinct(values: Iterable[str | None]) -> list[str]:
+    """Each of the words that there are, once and in order."""
+    return list(dict.fromkeys(filter(None, values)))
 
 
 def percent(share: float) -> str:

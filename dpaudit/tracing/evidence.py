@@ -244,7 +244,7 @@ def _warnings(runs: Runs) -> Iterator[str]:
         )
     if runs.other_data and runs.other_data.is_same and not (runs.is_marked or runs.other_files):
         yield (
-            "The private data are not marked, and no file of theirs was found. So only their "
-            "batches were followed, and not what NumPy, pandas or Python computes from the whole "
-            "table. Mark them with dpaudit.private(...)."
+            "The private data are not marked, and no run with other records in their file could be "
+            "compared. So only their batches were followed, and not all that is computed from the "
+            "whole table. Mark them with dpaudit.private(...)."
         )

@@ -1,11 +1,12 @@
 """Why audits that each pass may still not support one claim about one model."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 
 from dpaudit.core.rounding import down, up
 from dpaudit.reports import routes, wording
+from dpaudit.reports.wording import distinct
 from dpaudit.results.schema import ClaimSummary, Outcome
 
 Audits = Mapping[str, Outcome]
@@ -33,10 +34,6 @@ def of(audits: Audits, weakest: Outcome | None, commit: str | None) -> Iterator[
             yield from _of_measurements(name, one, weakest)
 
 
-def _distinct(values: Iterable[str | None]) -> list[str]:
-    return list(dict.fromkeys(filter(None, values)))
-
-
 def _of_subjects(results: list[Outcome], declared: str | None) -> Iterator[str]:
     hashed = [one for one in results if one.weights]
     if not _are_linked([one.weights for one in hashed]):
@@ -53,10 +50,10 @@ def _of_subjects(results: list[Outcome], declared: str | None) -> Iterator[str]:
         yield "A black-box check is of a function, and nothing ties that to these weights."
     for first, second in itertools.combinations([one for one in results if one.code], 2):
         if not _is_same_code(first, second):
-            names = " and ".join(_distinct([first.code, second.code]))
+            names = " and ".join(distinct([first.code, second.code]))
             yield f"The audits checked different code, or different versions of it: {names}."
             break
-    if len(commits := _distinct(one.commit for one in results)) > 1:
+    if len(commits := distinct(one.commit for one in results)) > 1:
         yield f"The audits checked different commits: {'; '.join(commits)}."
     for commit in commits if declared else ():
         if not commit.startswith(declared or ""):
@@ -94,13 +91,13 @@ def _of_claims(claimed: list[Outcome]) -> Iterator[str]:
     claims = [(one.claim.epsilon, one.delta) for one in claimed if one.claim]
     epsilons, deltas = zip(*claims or [(0, 0)], strict=True)
     if len(set(deltas)) > 1 or max(epsilons) > _NEAR * min(epsilons):
-        each = _distinct(f"{up(epsilon)} at delta {delta:g}" for epsilon, delta in claims)
+        each = distinct(f"{up(epsilon)} at delta {delta:g}" for epsilon, delta in claims)
         yield (
             f"The audits tested different claims: epsilon {', and '.join(each)}. The statement "
             "gives the largest epsilon."
         )
     for what in ("unit", "adjacency"):
-        if len(found := _distinct(getattr(one, what) for one in claimed)) > 1:
+        if len(found := distinct(getattr(one, what) for one in claimed)) > 1:
             yield f"The audits disagree on the {what}: {' and '.join(found)}."
 
 

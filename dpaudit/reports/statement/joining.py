@@ -11,6 +11,7 @@ from dpaudit.reports import routes, rows, wording
 from dpaudit.reports.statement.declared import Declared
 from dpaudit.reports.statement.doubts import of as doubts_of
 from dpaudit.reports.statement.doubts import whole_claim
+from dpaudit.reports.wording import distinct
 from dpaudit.results.schema import FORMAT, Outcome, Route, Schema, Status, Verdict
 from dpaudit.verdicts.evidence import PREMISES
 
@@ -119,7 +120,7 @@ def joined(
             )
             for name, one in named.items()
         ],
-        findings=[_UNLINKED] * is_unlinked + _distinct(w for one in results for w in one.findings),
+        findings=[_UNLINKED] * is_unlinked + distinct(w for one in results for w in one.findings),
         not_protected=[*declared.not_protected, *_uncovered(premises, declared), *_NEVER_COVERED],
         declared=declared,
     )
@@ -132,15 +133,11 @@ def _of_other_run(entry: Entry) -> Entry:
     return Entry.like(entry, note=f"In the check's run, which may be another. {entry.note}".strip())
 
 
-def _distinct(values: Iterator[str | None]) -> list[str]:
-    return list(dict.fromkeys(filter(None, values)))
-
-
 def _subject(results: Sequence[Outcome]) -> str:
     """The weights' file and the code, as far as they have names."""
     audited = sorted(results, key=lambda one: routes.of(one).watches)  # A script may write many.
-    files = _distinct(name for one in audited for name in one.weights)[:1]
-    code = _distinct(one.code for one in results)[:1]
+    files = distinct(name for one in audited for name in one.weights)[:1]
+    code = distinct(one.code for one in results)[:1]
     return " and ".join(files + code) or "an unnamed model"
 
 
@@ -217,17 +214,17 @@ def _identity(results: Sequence[Outcome], declared: Declared) -> Iterator[Entry]
     yield _entry("Model's SHA-256", "; ".join(f"{name}: {d}" for d, name in files.items()))
     checks = [one for one in results if one.kind == "check"]
     checks = [one for one in checks if one.weights] or checks  # A kept run made the model itself.
-    sizes = _distinct(one.records and f"{one.records:,}" for one in checks)  # type: ignore[misc]
+    sizes = distinct(one.records and f"{one.records:,}" for one in checks)  # type: ignore[misc]
     stated = declared.records and f"{declared.records:,}"
     note = f"Declared: {stated}" if stated and sizes and sizes != [stated] else ""
     if sizes and (gauge := next((one.gauge for one in results if one.route == "gauge"), None)):
         note = f"The gauge added {gauge.records:,} records to the data. {note}".strip()
     yield _entry("Records", " or ".join(sizes), stated, note)
     yield _entry("Data", None, declared.data)
-    yield _entry("Code's commit", "; ".join(_distinct(r.commit for r in checks)), declared.commit)
-    loaded = _distinct(f"{k} {v}" for one in checks for k, v in one.versions.items())
+    yield _entry("Code's commit", "; ".join(distinct(r.commit for r in checks)), declared.commit)
+    loaded = distinct(f"{k} {v}" for one in checks for k, v in one.versions.items())
     yield _entry("Libraries", ", ".join(loaded), note="As loaded while the code was checked")
-    accepted = _distinct(name for one in results for name in one.accepted)
+    accepted = distinct(name for one in results for name in one.accepted)
     note = "Findings that would otherwise void the claim" * bool(accepted)
     yield _entry("Accepted", None, ", ".join(accepted) or "Nothing", note)
     yield _entry("Tuning on private data", None, declared.tuning)
