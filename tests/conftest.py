@@ -1,6 +1,8 @@
 import functools
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -30,6 +32,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _own_seed(request):
+    """No test depends on which ran before it. Set TEST_SEED to try them all on other draws."""
+    random.seed(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")
+    np.random.seed(random.getrandbits(32))  # noqa: NPY002
+    torch.manual_seed(random.getrandbits(63))
 
 
 @pytest.fixture

@@ -1,15 +1,18 @@
 """Small processes that import the libraries once, and fork for each command or run of a script.
 
 A new interpreter takes seconds to import torch, and a fork of pytest's own large process is slow.
+Under pytest, what a script's runs take from the system's generator is seeded by the test's name.
 """
 
 import atexit
+import collections
 import contextlib
 import functools
 import gc
 import importlib
 import os
 import pickle
+import random
 import runpy
 import subprocess
 import sys
@@ -22,6 +25,8 @@ _FOR_COMMANDS = (
     *("dpaudit.cli.commands", "dpaudit.game.audit", "dpaudit.reports.plots", "dp_accounting"),
     *("pandas", "sklearn.datasets", "matplotlib.backends.backend_pdf"),
 )
+
+_ENTROPY = random.Random()
 
 
 class Server:
@@ -38,6 +43,7 @@ class Server:
             stderr=subprocess.DEVNULL,
             env=os.environ | self.environment,
         )
+        self.checks = collections.Counter()
         atexit.register(self.close)
 
     def ask(self, request):
@@ -48,7 +54,10 @@ class Server:
     def for_runs(self, script, scratch):
         """A stand-in for `dpaudit.tracing.launcher.server`."""
         self.ask(None)
-        return contextlib.nullcontext(self.ask)
+        test = os.environ.get("PYTEST_CURRENT_TEST")
+        self.checks[test] += 1
+        seed = test and f"{os.environ.get('TEST_SEED', 0)} {test} {self.checks[test]}"
+        return contextlib.nullcontext(lambda spec: self.ask((spec, seed)))
 
     def close(self):
         self.process.stdin.close()
@@ -75,14 +84,27 @@ def _run_command(words, streams):
     runpy.run_module("dpaudit", run_name="__main__")
 
 
-def _run_script(spec):
-    """With no spec, a check is beginning, so the last one's runs may be forgotten."""
+def _run_script(request):
+    """With no request, a check is beginning, so the last one's runs may be forgotten."""
     from dpaudit.tracing.watch import server
 
-    with contextlib.suppress(ChildProcessError):
-        while spec is None and os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    return spec and server.fork(spec)
+    if request is None:
+        with contextlib.suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        return None
+    spec, seed = request
+    _ENTROPY.seed(seed and f"{seed} {spec.name}")
+    return server.fork(spec)
+
+
+def _hold_entropy():
+    """Take the system's randomness from `_ENTROPY`. Each fork gets a stream of its own."""
+    os.urandom = random._urandom = _ENTROPY.randbytes
+    os.register_at_fork(
+        after_in_parent=lambda: _ENTROPY.randbytes(8),
+        after_in_child=lambda: _ENTROPY.seed(_ENTROPY.randbytes(8)),
+    )
 
 
 def _serve(script=None):
@@ -93,6 +115,7 @@ def _serve(script=None):
         from dpaudit.tracing.watch import server
 
         assert server.preloaded(Path(script))
+        _hold_entropy()
     else:
         for name in _FOR_COMMANDS:
             importlib.import_module(name)
