@@ -149,6 +149,7 @@ KEPT = {"weights": {"model.pt": "1", "release.pt": "2"}, "code": "a.py", "hashes
         (KEPT, [{"code": "b.py", "hashes": {"b.py": "b"}}], "different code"),
         ({}, [NO_CLAIM | {"weights": {"model.pt": "1"}}], "No audit tested the claim on the"),
         (KEPT, [NO_CLAIM | {"epsilon_upper": 12.0}], "an epsilon of 12.000"),
+        (KEPT, [NO_CLAIM | {"epsilon_upper": 2.02}], "an epsilon of 2.020"),
         (KEPT, [NO_CLAIM | {"premises": {"noise": "fails"}}], "a premise that does not hold"),
         (KEPT, [NO_CLAIM | {"apparent_noise_interval": [0.3, 0.4]}], "multiplier of at most 0.4"),
         (KEPT, [NO_CLAIM | {"canaries": 1, "epsilon_lower": 4.8}], "epsilon of at least 4.8"),

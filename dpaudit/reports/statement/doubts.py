@@ -12,6 +12,7 @@ from dpaudit.results.schema import ClaimSummary, Outcome
 Audits = Mapping[str, Outcome]
 """By the names that the statement gives them."""
 _NEAR = 1.02  # Two accountants' epsilons for one training differ by less.
+_ROUNDED = 1.001  # A measured noise multiplier is rounded down, which raises its epsilon by less.
 
 
 def whole_claim(audit: Outcome) -> ClaimSummary | None:
@@ -111,9 +112,10 @@ def _of_measurements(name: str, audit: Outcome, claimed: Outcome) -> Iterator[st
     if most is not None and most < (claim.noise_multiplier or 0):
         found.append(f"a noise multiplier of at most {up(most)}")
     if routes.of(audit).watches:
+        limit = claim.epsilon * (_ROUNDED if claim.noise_multiplier else 1)
         if audit.epsilon_upper is None or {"fails", "unsettled"} & {*audit.premises.values()}:
             found.append("a premise that does not hold")
-        elif audit.epsilon_upper > _NEAR * claim.epsilon or audit.delta > claimed.delta:
+        elif audit.epsilon_upper > limit or audit.delta > claimed.delta:
             found.append(
                 f"training with an epsilon of {up(audit.epsilon_upper)} at delta {audit.delta:g}"
             )
