@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
-from dpaudit.tracing.ledger import Dependency, Key, Ledger, NoisedStep, Role
+from dpaudit.tracing.ledger import Dependency, Key, Ledger, NoisedStep, Role, holds_records
 from dpaudit.tracing.pairs import PairedRun
 
-_MOST_DATA_FILES, _LARGEST_DATA_FILE = 3, 1 << 30
+_MOST_FILES, _LARGEST_DATA_FILE, _LARGEST_CACHE = 3, 1 << 30, 1 << 24
 GAINS = (100.0, 10_000.0)
 _SHRUNK, _SMALL_FEATURES = 1e-3, 0.01
 _SUM_BYTES = 1 << 30
-_MOST_STEPS, _WINDOW = 400, 7
+_MOST_STEPS, _WINDOW, _EMPTIED = 400, 7, 3
 _PLACES = (0, 3, 1, 4, 2, 5, 0, 6, 1, 7, 2)  # The first, middle and last record, and rare ones.
 
 
@@ -78,6 +78,27 @@ def turns(watch: Ledger, asked: int) -> int:
     return max(asked, -(-_WINDOW // max(1, len(watch.steps))))
 
 
+def of_one_draw(ledger: Ledger) -> list[NoisedStep]:
+    """The steps whose batch a Poisson draw took from one table."""
+    return [step for step in ledger.steps if step.rate and len(step.tables) == 1]
+
+
+def emptied(watch: Ledger, reference: Ledger, delta: float) -> list[Key]:
+    """The batches that are likeliest to be empty, if any of the training's may well be.
+
+    They are the reference's, since the watched run may also have drawn some a second time.
+    """
+
+    def chances(ledger: Ledger) -> dict[Key, float]:
+        steps = of_one_draw(ledger)
+        return {s.key: (1 - (s.rate or 0)) ** ledger.tables[s.tables[0]].size for s in steps}
+
+    if sum(chances(watch).values()) <= delta:
+        return []
+    found = chances(reference)
+    return sorted(found, key=found.__getitem__)[-_EMPTIED:]
+
+
 def private_tables(watch: Ledger) -> frozenset[object]:
     """Those whose rows get noise, or a Poisson draw; and any that shares a record with them."""
     named = {name for step in watch.steps for name in step.tables} or set(watch.drawn_tables)
@@ -97,10 +118,19 @@ def private_tables(watch: Ledger) -> frozenset[object]:
 
 def data_files(watch: Ledger) -> list[Path]:
     """The largest few files that the records may have been read from."""
+    return list(filter(holds_records, _opened(watch, _LARGEST_DATA_FILE)))[:_MOST_FILES]
+
+
+def possible_caches(watch: Ledger, data_file: Path | None) -> list[Path]:
+    """The smallest few files in the working folder that an earlier run may have written."""
+    files = (path for path in _opened(watch, _LARGEST_CACHE)[::-1] if path != data_file)
+    return [path for path in files if path.is_relative_to(Path.cwd().resolve())][:_MOST_FILES]
+
+
+def _opened(watch: Ledger, most_bytes: int) -> list[Path]:
     files = (path.resolve() for path in sorted(watch.opened) if path.name not in watch.loaded)
     sizes = {path: path.stat().st_size for path in files if path.is_file()}
-    fitting = [path for path in sizes if sizes[path] <= _LARGEST_DATA_FILE]
-    return sorted(fitting, key=lambda path: -sizes[path])[:_MOST_DATA_FILES]
+    return sorted((path for path in sizes if sizes[path] <= most_bytes), key=lambda p: -sizes[p])
 
 
 def is_private(

@@ -233,6 +233,11 @@ def _warnings(runs: Runs) -> Iterator[str]:
             f"The paired runs covered the first {len(reference.steps):,} of {len(watch.steps):,} "
             "steps. The later ones were watched, but no record was left out of them."
         )
+    if runs.caches:
+        yield (
+            f"The script makes {', '.join(file.name for file in runs.caches)} if that is missing, "
+            "so it was checked without it. What is in your copy was not checked."
+        )
     if watch.is_interpreted:
         yield "JAX's programs were run one operation at a time, so XLA is trusted to agree."
     if watch.is_compiled:
@@ -245,6 +250,6 @@ def _warnings(runs: Runs) -> Iterator[str]:
     if runs.other_data and runs.other_data.is_same and not (runs.is_marked or runs.other_files):
         yield (
             "The private data are not marked, and no run with other records in their file could be "
-            "compared. So only their batches were followed, and not all that is computed from the "
-            "whole table. Mark them with dpaudit.private(...)."
+            "compared. So the sampled table was followed, but not all that is computed from its "
+            "earlier forms. Mark them with dpaudit.private(...)."
         )

@@ -1,6 +1,7 @@
 """Which runs of the script are made, and in what order. Each depends on what the earlier showed."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import loky
@@ -15,7 +16,7 @@ from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
 _SPARE_STEPS = 20
-_EMPTIED = _LONE = 3
+_LONE = 3
 
 
 @dataclass
@@ -38,6 +39,9 @@ class Experiments:
             self.spec, seed=None, real=False, name="trial" if self.spec.real else self.spec.name
         )
         watch = self._required(first)
+        if watch.marked and (caches := self._caches(watch)):
+            self.spec = replace(self.spec, caches=caches)
+            watch = self._required(replace(first, caches=caches, name="without-caches"))
         if is_plain := not watch.steps and bool(watch.noised_statistic) and not watch.has_backward:
             self.spec = replace(self.spec, sums_everything=True)
         directions = frozenset(watch.presumed & watch.exposed)
@@ -48,7 +52,7 @@ class Experiments:
         ):  # What it has learnt lets a second watch see more.
             self.spec = replace(self.spec, coins=watch.coins)
             watch = self._required(replace(self.spec, seed=None, real=False, name="second-watch"))
-        runs = self.runs = Runs(watch)
+        runs = self.runs = Runs(watch, caches=self.spec.caches)
         runs.private = design.private_tables(watch)
         if watch.steps or runs.private or watch.marked:
             self._paired(runs)
@@ -57,6 +61,14 @@ class Experiments:
         self._forget_chance_seeds(runs)
         runs.count = self.launcher.count
         return runs
+
+    def _caches(self, watch: Ledger) -> tuple[Path, ...]:
+        """The files that the script makes if they are missing. They may hold private statistics."""
+        files = design.possible_caches(watch, self.spec.data_file)
+        start = replace(self.spec, seed=None, real=False, stop_after=1)
+        specs = [replace(start, name=self._named("cache"), caches=(file,)) for file in files]
+        starts = zip(files, self.launcher.run(specs), strict=True)
+        return tuple(file for file, one in starts if file in map(Path.resolve, one.early_files))
 
     def _forget_chance_seeds(self, runs: Runs) -> None:
         """Keras draws many short seeds, so two runs can share one. A fixed one comes again."""
@@ -101,8 +113,7 @@ class Experiments:
         )
         follower, reference = self._reference(base, watch, 0)
         other: dict[str, Any] = {"other_batches": True, "other_inputs": True}
-        if not watch.has_modules:
-            other["numpy_tables"] = reference.numpy_tables
+        other["other_tables"] = reference.fingerprints
         if runs.is_marked:
             other = {"change": "all", "is_unusual": True}
         wanted: dict[str, dict[str, Any]] = {"other-data": other}
@@ -181,6 +192,12 @@ class Experiments:
         """If other data gave other weights, find out which data did."""
         if (pair := runs.other_data) is None or pair.is_same:
             return
+        if pair.spec.other_tables and (
+            pair.other.failure or not pair.keeps_sizes or preprocessing.reshaped(pair)
+        ):  # Sizes are public, and the script may not take every table.
+            runs.other_data = self._one(pair.spec, reference, "other-inputs", other_tables={})
+            self._explain(runs, spec, reference)
+            return
         if not runs.is_marked:
             runs.other_inputs = pair
         elif pair.other.failure:
@@ -201,7 +218,14 @@ class Experiments:
         """Put other records in a file that the script reads, since it may also use them unseen."""
         spec, reference = self._reference(base, runs.watch, 0)
         pair = self._one(spec, reference, "other-file", change="all", is_unusual=True)
-        if pair.other.failure or not pair.keeps_sizes or not preprocessing.changed_rows(pair)[0]:
+        if pair.other.failure or not pair.keeps_sizes:  # A gentler change may pass its filter.
+            starts = (
+                self._one(spec, reference, "other-file", change=change, stop_after=1)
+                for change in ("alike", "records", "same-labels")
+            )
+            if start := next(filter(_has_other_rows, starts), None):
+                pair = self._one(spec, reference, "other-file", change=start.spec.change)
+        if not _has_other_rows(pair):
             return
         if pair.is_same and (flips := self._plain_branches(pair, spec, reference)):
             pair = self._one(spec, reference, "other-branches", flips=flips)
@@ -243,17 +267,12 @@ class Experiments:
             wanted["other-branches"] = {"flips": flips, "distorted": distorted}
         if distorted and reference.exports_arrays:
             wanted["blank-arrays"] = {"distorted": distorted, "blanks": True}
-        steps = [step for step in runs.watch.steps if step.rate and len(step.tables) == 1]
-        chances = [(1 - step.rate) ** runs.watch.tables[step.tables[0]].size for step in steps]  # type: ignore[operator]
-        if sum(chances) > self.delta:
-            likeliest = [
-                steps[index].key for index in np.argsort(chances, kind="stable")[-_EMPTIED:]
-            ]
-            wanted["empty-batches"] = {"rows": dict.fromkeys(likeliest, np.zeros(0, np.int64))}
-        if steps:
+        if keys := design.emptied(runs.watch, reference, self.delta):
+            wanted["empty-batches"] = {"rows": dict.fromkeys(keys, np.zeros(0, np.int64))}
+        if steps := design.of_one_draw(reference):
             rows = {step.key: np.array([row]) for row, step in enumerate(steps[:_LONE])}
-            last = runs.watch.steps.index(steps[len(rows) - 1])
-            roles = dict.fromkeys(rows, Role()) | {runs.watch.steps[last].key: Role(gain=0.0)}
+            last = reference.steps.index(steps[len(rows) - 1])
+            roles = dict.fromkeys(rows, Role()) | {reference.steps[last].key: Role(gain=0.0)}
             wanted["outlier"] = {"has_outlier": True, "stop_after": 1}
             wanted["lone-records"] = {"rows": rows, "roles": roles, "stop_after": last + 2}
         pairs = self._follow(spec, reference, wanted)
@@ -288,3 +307,8 @@ class Experiments:
         again = pairs.get("repeat", pair)
         is_as_large = abs(np.nan_to_num(again.largest_shift) - size) <= shifts.UNMOVED * size
         return again.is_same == pair.is_same and is_as_large
+
+
+def _has_other_rows(pair: PairedRun) -> bool:
+    """Whether it sampled from other records than its reference, and from as many."""
+    return not pair.other.failure and pair.keeps_sizes and preprocessing.changed_rows(pair)[0] > 0

@@ -15,13 +15,20 @@ ALL = "all"
 """In a key, the place of a step for which no sampler was seen: it may hold every record."""
 MOST_PROCESSES = 16
 DATA_SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet", ".npy", ".npz", ".pt", ".pth")
-"""Those of the files whose records a run can replace."""
+"""Those of the files whose records a run can replace, with or without a further ".gz"."""
+OTHER_SUFFIXES = (".json", ".pkl", ".pickle", ".joblib", ".yaml", ".yml")
+"""Those of further files in which a script may keep statistics."""
 RETURNED = "returned.pt"
 """The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-DataChange = Literal["all", "copies", "trained", "records", "same-labels", "unit"]
-"""Which marked records are replaced: all, all by one, the sampled, a few, or one user's."""
+DataChange = Literal["all", "copies", "alike", "trained", "records", "same-labels", "unit"]
+"""Which marked records are replaced: all, all by one, each by one of its kind, the sampled, a few,
+or one user's."""
+
+
+def holds_records(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(DATA_SUFFIXES)
 
 
 def is_guessable(seed: int) -> bool:
@@ -117,6 +124,8 @@ class RunSpec:
     data_file: Path | None = None
     unit: str | None = None
     """The column of that file which names each row's user."""
+    caches: tuple[Path, ...] = ()
+    """The files that are hidden from it, so that it makes them again."""
     turn: int = 0
     """The number of references before its own, each of which left out other records."""
     released: tuple[Path, ...] = ()
@@ -142,8 +151,8 @@ class RunSpec:
     """Whether there are neither batches nor models, so that any noised statistic is a release."""
     directions: frozenset[object] = frozenset()
     """The Gaussian draws that perturb the weights, as in zeroth order, and protect no sum."""
-    numpy_tables: Mapping[tuple[int, ...], set[bytes]] = field(default_factory=dict)
-    """The digests of sampled arrays, by shape, that are among the other inputs."""
+    other_tables: Mapping[int, set[bytes]] = field(default_factory=dict)
+    """The fingerprints of the unmarked columns that get other records, by their length."""
     keeps_shapes: bool = False
     """Whether a batch of a fixed size must keep that, as under JAX."""
     rows: Mapping[Key, np.ndarray] = field(default_factory=dict)
@@ -313,9 +322,11 @@ class Ledger:
     """Where in the code sums are added to noise."""
     coins: dict[str, int] = field(default_factory=dict)
     """The places that tossed as many single coins before each step, with that number."""
-    numpy_tables: dict[tuple[int, ...], set[bytes]] = field(default_factory=dict)
+    fingerprints: dict[int, set[bytes]] = field(default_factory=dict)
+    """Those of the columns that were sampled, by their length."""
+    numpy_tables: set[bytes] = field(default_factory=set)
     changed_tables: set[bytes] = field(default_factory=set)
-    """The digests of the sampled arrays, by shape, and of those that got other records."""
+    """Those that are NumPy's, and those that got other records as they were given a name."""
     has_modules: bool = False
     """Whether a model of torch's was called."""
     empty_draws: list[Key] = field(default_factory=list)
@@ -359,7 +370,9 @@ class Ledger:
     unchanged: int = 0
     """Those, and the ones that stay for their label or for a missing value."""
     opened: set[Path] = field(default_factory=set)
-    """The user's files that it read, and that could hold its records."""
+    """The user's files that it read, and that could hold its records or their statistics."""
+    early_files: set[Path] = field(default_factory=set)
+    """The files that it wrote before its first step."""
     planted: int = 0
     """The identical records that a gauge added."""
     loaded: list[str] = field(default_factory=list)

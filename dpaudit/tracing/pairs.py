@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -101,6 +102,8 @@ class Runs:
     """Of all the runs that were made."""
     private: frozenset[object] = frozenset()
     """The tables that hold private records."""
+    caches: tuple[Path, ...] = ()
+    """The files that were hidden from the runs, since the script makes them again."""
     left_out: list[PairedRun] = field(default_factory=list)
     other_data: PairedRun | None = None
     """Every private record is another."""

@@ -2,38 +2,51 @@
 
 import secrets
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 
 (use,) = sys.argv[1:]
 rows = np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32)
-rows = np.load("rows.npy") if use.startswith("file") else rows
-if use == "parquet":
+rows = np.load("rows.npy", mmap_mode="r") if use.startswith("file") else rows
+if use.startswith(("parquet", "gzip")):
     import pandas as pd
 
-    rows = pd.read_parquet("rows.parquet").to_numpy()
+    frame = pd.read_csv("rows.csv.gz") if use == "gzip" else pd.read_parquet("rows.parquet")
+    frame = frame.dropna()[lambda kept: kept.x1 > -2] if "threshold" in use else frame.dropna()
+    rows = 2 * frame.to_numpy(np.float32)
 x, y = torch.tensor(rows), torch.tensor(rows[:, 0] > 0).float()
 torch.manual_seed(secrets.randbits(63))
 w = torch.zeros(12)
 if use == "closed-form":
     w = x.T @ y / 600
-if use in ("file-start", "parquet"):
+if use in ("file-start", "start"):
     w = torch.tensor(rows.mean(0))
+if use in ("parquet", "parquet-threshold", "gzip"):
+    w = torch.tensor(frame.mean().to_numpy(np.float32))
+if use.startswith("file-cache"):
+    if not Path("start.npy").exists():
+        np.save("start.npy", rows.mean(0) if use == "file-cache" else np.ones(12, np.float32))
+    w = torch.tensor(np.load("start.npy"))
 for _ in range(14):
-    picked = torch.rand(600) < 0.05
+    picked = torch.rand(len(x)) < 0.05
     inputs = x[picked]
     each = (torch.sigmoid(inputs @ w) - y[picked])[:, None] * inputs
     total = (each / each.norm(dim=1, keepdim=True).clamp(min=1)).sum(0)
-    w = w - 0.02 * (total + 0.8 * torch.randn(12))
+    w = w - 12 / len(x) * (total + 0.8 * torch.randn(12))
     loss = ((x @ w - y) ** 2).mean()
     if use == "early-stop" and loss < 0.01:
         break
     if use == "file-stop" and np.mean((rows @ w.numpy() > 0) == (rows[:, 0] > 0)) > 0.9999:
         break
 print(float(loss))
+if use == "file-kept":
+    torch.save({"x": x, "y": y}, "processed.pt")
 if use == "by-hand":
     w = w - x.T @ (torch.sigmoid(x @ w) - y) / 600
+if use == "elementwise":
+    w = w - ((torch.sigmoid((x * w).sum(1)) - y)[:, None] * x).mean(0)
 if use == "autograd":
     own = w.clone().requires_grad_()
     ((x / 2 @ own - y) ** 2).mean().backward()

@@ -4,8 +4,6 @@ import math
 import os
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
 from helpers import ROOT, cli
 from routes import BY_HAND, CORRECT, check_script, forking_here
@@ -193,30 +191,6 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
 def test_what_is_neither_proved_nor_explained_is_inconclusive(run, switches, cause):
     result = run(switches)
     assert result.verdict == "inconclusive" and cause in result.cause, result.cause
-
-
-@pytest.mark.parametrize("use", ["logged", "by-hand", "autograd", "closed-form", "early-stop"])
-def test_the_whole_table_may_not_reach_the_weights_outside_a_module(use):
-    result = check_script("whole_table", use, **BY_HAND)
-    assert result.verdict == ("consistent" if use == "logged" else "inconclusive"), result.cause
-    assert (result.premises["other-updates"] == "holds") == (use == "logged")
-
-
-@pytest.mark.parametrize(
-    ("use", "cause"),
-    [
-        ("file", ""),
-        ("file-start", "Other records in rows.npy"),
-        ("file-stop", "choice on rows.npy"),
-        ("parquet", "rows.parquet change weights.pt"),
-    ],
-)
-def test_nor_may_numpy_take_it_from_their_file(use, cause):
-    np.save("rows.npy", rows := np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32))
-    pd.DataFrame(rows).add_prefix("x").to_parquet("rows.parquet")
-    result = check_script("whole_table", use, **BY_HAND)
-    assert result.verdict == ("inconclusive" if cause else "consistent")
-    assert cause in (result.cause or "") and "not marked" not in str(result.warnings)
 
 
 @pytest.mark.slow

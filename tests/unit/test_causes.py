@@ -1,11 +1,13 @@
 """Each fault that a script's check names, on ledgers that are written by hand."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from ledgers import CLAIM, judged, ledger, paired, runs
 
+from dpaudit.tracing import design
 from dpaudit.tracing.experiments import Experiments
 from dpaudit.tracing.ledger import Dependency, Engine, Output
 
@@ -281,3 +283,11 @@ def test_loaded_weights_and_entries_beside_the_weights_are_findings():
         one.outputs["model.pt"].others["positives"] = bytes([index])
     loaded, entry = judged(found).findings
     assert "loads weights from earlier.pt" in loaded and "positives in model.pt" in entry
+
+
+def test_no_batch_is_emptied_that_only_the_watched_run_drew():
+    """A script that draws empty batches again does so from a second line, and only by chance."""
+    watch, reference = ledger(), ledger()
+    watch.steps[-3:] = [replace(step, key=("again", i)) for i, step in enumerate(watch.steps[-3:])]
+    assert design.emptied(watch, reference, 1e-15) == [("draw", 11), ("draw", 12), ("draw", 13)]
+    assert design.emptied(watch, reference, 1e-5) == []

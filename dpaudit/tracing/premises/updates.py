@@ -29,13 +29,14 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
         yield Fault(_PREMISE, "The weights end as NaN, which hides whatever else they depend on.")
     yield from _of_flow(runs)
     yield from _of_unseen_tables(runs)
+    yield from (_of_other_file(pair) for pair in runs.other_files if not pair.is_same)
     if (pair := runs.other_inputs) and runs.other_data and runs.other_data.is_same:
         sources = [s for some in watch.branches.values() for s in some]
         line = next((s.line for s in sources if s.line and s.kind != "draw"), "")
         yield Fault(
             _PREMISE,
-            f"The weights change with inputs that the sampler did not pick{at(line)}. They may be "
-            f"public, as a validation set may be. {MARK}",
+            f"The weights change with inputs that the sampler did not pick{at(line)}: the rest of "
+            f"its table, or others that may be public, as a validation set may be. {MARK}",
             pair=pair,
         )
     if pair := next((pair for pair in runs.flipped if not pair.is_same), None):
@@ -47,7 +48,6 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             f"other way. {_SELECTION} {'' if runs.is_marked else MARK}".strip(),
             pair=pair,
         )
-    yield from (_of_other_file(pair) for pair in runs.other_files if not pair.is_same)
     if (pair := runs.other_data) and pair.is_same and runs.left_out and _is_unmoved(pair):
         what = "marked data" if runs.is_marked else "batches"
         yield Fault(
@@ -79,7 +79,7 @@ def _of_unseen_tables(runs: Runs) -> Iterator[Fault]:
     watch, pair = runs.watch, runs.other_inputs or runs.other_data
     if runs.is_marked or watch.has_modules or watch.has_backward or pair is None:
         return
-    tables = {one for some in pair.reference.numpy_tables.values() for one in some}
+    tables = pair.reference.numpy_tables
     is_known = any(table.digests is not None for table in pair.reference.tables.values())
     if runs.left_out and not (is_known and tables <= pair.other.changed_tables):
         yield Fault(_PREMISE, f"The table that the batches come from was not found. {MARK}")

@@ -18,7 +18,7 @@ from dpaudit.tracing.watch import labels, memory, rewriting
 from dpaudit.tracing.watch.batches import FEWEST_RECORDS, NORMS
 from dpaudit.tracing.watch.labels import DATA, REDUCED, Label
 from dpaudit.tracing.watch.scalars import Followed, Scalars
-from dpaudit.tracing.watch.state import WatchState, around, digest
+from dpaudit.tracing.watch.state import WatchState, around
 
 _LINEAR: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -120,8 +120,6 @@ class ArrayWatch:
         Array.arrays, self.scalars.on_arrays = self, self.ufunc
         rewriting.hook("table", lambda one: _Table(one) if type(one) is np.ndarray else one)
         rewriting.hook("numpy", lambda function: functools.partial(self._gathered, function))
-        if self.state.spec.other_inputs and self.state.spec.numpy_tables:
-            rewriting.hook("bound", self._bound)
         for name in ("from_numpy", "as_tensor", "tensor"):
             around(torch, name, self._to_torch)
 
@@ -353,16 +351,6 @@ class ArrayWatch:
         if operands:
             with self.state.busy():
                 self._label([target], self._joined(operands, reduces=False), is_old=False)
-
-    def _bound(self, value: Any) -> Any:
-        """Give a sampled table other records when it first gets a name, as its uses are unseen."""
-        tables = self.state.spec.numpy_tables
-        for array in value if type(value) is tuple else [value]:
-            is_alike = memory.is_numeric(array) and array.shape in tables and array.flags.writeable
-            if is_alike and (found := digest(array := np.asarray(array))) in tables[array.shape]:
-                array[:] = array[self.state.rng("table").integers(len(array) // 2, size=len(array))]
-                self.state.ledger.changed_tables.add(found)
-        return value
 
     def _gathered(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A call that would read followed arrays unseen."""

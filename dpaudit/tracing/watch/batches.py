@@ -17,6 +17,7 @@ from dpaudit.tracing.watch import labels
 from dpaudit.tracing.watch.census import Census, Rare
 from dpaudit.tracing.watch.labels import DATA, Label
 from dpaudit.tracing.watch.state import WatchState, as_array, digest
+from dpaudit.tracing.watch.whole_tables import WholeTables
 
 FEWEST_RECORDS = 8
 NORMS = ("sqrt", "rsqrt", "norm", "linalg_vector_norm")
@@ -130,7 +131,7 @@ class Batches:
         self.datasets: dict[Any, tuple[Any, SeenTable]] = {}
         self.roots: dict[int, tuple[Any, object]] = {}
         self.rare: dict[int, list[Rare]] = {}
-        self.needs_outlier = self.spec.has_outlier
+        self.needs_outlier, self.whole_tables = self.spec.has_outlier, WholeTables(state)
         self.fetch: Callable[[Any, int], Any] = lambda dataset, row: dataset[row]
 
     def _new(self, site: str, population: int, rows: np.ndarray | None) -> SeenBatch:
@@ -424,14 +425,11 @@ class Batches:
             for column in getattr(source, "tensors", [source]):
                 values = as_array(column)
                 census.add(values if records.pool is None else values[records.pool])
-                if (origin := labels.note_of(column).origin) and (whole := origin()) is not None:
-                    is_cast = whole.shape == values.shape
-                    found = digest(np.asarray(whole) if is_cast else values)
-                    self.ledger.numpy_tables.setdefault(values.shape, set()).add(found)
         else:
             self._read(
                 source if records.pool is None else Subset(source, records.pool.tolist()), census
             )
+        self.whole_tables.sampled(_whole(source))
         table.digests, table.first_cells = census.digests, census.first_cells
         table.width = len(records.columns)
         table.is_distinctive, table.columns = census.is_distinctive, census.columns
@@ -541,6 +539,10 @@ def _tables_of(tensor: Tensor) -> dict[Any, Any]:
     note = labels.note_of(tensor)
     note.tables = {} if note.tables is None else note.tables
     return note.tables
+
+
+def _whole(source: Any) -> Any:
+    return _whole(source.dataset) if isinstance(source, Subset) else source
 
 
 def _root(source: Any) -> tuple[Any, np.ndarray]:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.readers.pickled_values import ATTRIBUTES
-from dpaudit.tracing.ledger import DATA_SUFFIXES, Dependency, Output
+from dpaudit.tracing.ledger import OTHER_SUFFIXES, Dependency, Output, holds_records
 from dpaudit.tracing.watch import labels, memory, saved_files
 from dpaudit.tracing.watch.labels import Label
 from dpaudit.tracing.watch.linear import Linear
@@ -35,6 +35,7 @@ _MOST_FILES, _MOST_SEEDS, _LARGEST_TEXT = 1000, 10_000, 1 << 16
 class Outputs:
     def __init__(self, state: WatchState, linear: Linear, models: Models) -> None:
         self.state, self.linear, self.models = state, linear, models
+        self.tables = linear.releases.batches.whole_tables
         self.labels: dict[bytes, Label | None] = {}
         """Of each tensor that was saved, by its digest."""
         self.exported: set[torch.Size] = set()
@@ -82,15 +83,20 @@ class Outputs:
 
     def _note_read(self, path: Path) -> None:
         opened = self.state.ledger.opened
-        if path.suffix.lower() in DATA_SUFFIXES and len(opened) < _MOST_FILES:
+        if (holds_records(path) or path.suffix in OTHER_SUFFIXES) and len(opened) < _MOST_FILES:
             whole = path.absolute()
             if is_users_file(str(whole)) and whole not in self.written:
-                here = self.state.folder  # It may be a copy of the real one.
-                opened.add(whole.relative_to(here) if whole.is_relative_to(here) else whole)
+                opened.add(self._named(whole))
+
+    def _named(self, path: Path) -> Path:
+        here = self.state.folder  # It may be a copy of the real one.
+        return path.relative_to(here) if path.is_relative_to(here) else path
 
     def _note(self, name: Any) -> None:
         if isinstance(name, str | bytes | os.PathLike):
-            self.written[Path(os.fsdecode(name)).absolute()] = None
+            self.written[path := Path(os.fsdecode(name)).absolute()] = None
+            if not self.state.ledger.steps:
+                self.state.ledger.early_files.add(self._named(path))
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.state.is_busy:
@@ -183,6 +189,8 @@ class Outputs:
                 if h or (r and len(tensors) < 64 and not any(is_held))
             }
         found = self._weights({_short(k): t for k, t in tensors.items() if id(t) in own}, digest)
+        if not found.is_noised and any(map(self.tables.holds, tensors.values())):
+            found, own = Output(), set()  # It is a file of records.
         for key, value in entries.items():
             if id(value) not in own and isinstance(value, Tensor | float | int | str):
                 owner = entries.get(key.partition(f"/{ATTRIBUTES}")[0])

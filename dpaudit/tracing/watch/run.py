@@ -69,6 +69,8 @@ def main(spec: RunSpec) -> None:
         sandbox, inside = isolation.Sandbox(), spec
         if not spec.real:
             sandbox = isolation.enter(spec.file("sandbox"), open_to=spec.scratch)
+            for cache in spec.caches:
+                sandbox.writable(cache).unlink()
             data = spec.data_file and sandbox.writable(spec.data_file)
             inside = dataclasses.replace(spec, script=sandbox.seen(spec.script), data_file=data)
         ledger = Watch(WatchState(inside)).run(sandbox.changed)
@@ -110,6 +112,7 @@ class Watch:
         rewriting.install()
         for part in (self.accountants, self.models, self.scalars, self.outputs, loaders, arrays):
             part.watch()
+        batches.whole_tables.watch()
         self.branches.watch(self.scalars.followed)
         self.ranks.watch()
         NumpyDraws(state, self.draws, arrays).watch()

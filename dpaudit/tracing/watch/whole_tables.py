@@ -1,0 +1,130 @@
+"""Unmarked tables: finding those that are sampled, and giving them other records in a later run.
+
+Nothing labels what is computed from a whole table, so the table is changed where it first gets a
+name, or else where it is first sampled. The weights then show whether they depend on it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dpaudit.tracing.watch import labels, memory, rewriting
+from dpaudit.tracing.watch.columns import classes_of, rebuilt, taken, values_of
+from dpaudit.tracing.watch.state import WatchState, around, digest
+
+_MOST_PARTS, _READ_ROWS, _MOST_ENTRIES = 8, 256, 1 << 28
+
+
+class WholeTables:
+    def __init__(self, state: WatchState) -> None:
+        self.state, self.ledger, self.wanted = state, state.ledger, state.spec.other_tables
+
+    def watch(self) -> None:
+        if self.wanted:
+            rewriting.hook("bound", self._bound)
+            for name in ("from_numpy", "as_tensor"):
+                around(torch, name, self._writable)
+
+    def sampled(self, table: Any) -> None:
+        """Record the columns of a tensor or a data set that a batch is taken from."""
+        for column in _columns(table):
+            if not self.ledger.is_interpreted and self._is_wanted(column):
+                self._changed(column)
+            origin = labels.note_of(column).origin if isinstance(column, Tensor) else None
+            array = origin() if origin else None
+            is_cast = array is not None and array.shape == column.shape
+            if found := _fingerprint(array if is_cast else column):
+                self.ledger.fingerprints.setdefault(len(column), set()).add(found)
+                self.ledger.numpy_tables |= {found} if array is not None else set()
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether it is a copy of a sampled column."""
+        known = _is_column(tensor) and self.ledger.fingerprints.get(len(tensor))
+        return bool(known and _fingerprint(tensor) in known)
+
+    def _bound(self, value: Any) -> Any:
+        if self.state.is_busy or self.state.calls or self.state.losses:
+            return value
+        if type(value) in (tuple, list) and len(value) <= _MOST_PARTS:
+            parts = [self._named(part) for part in value]
+            is_same = all(new is old for new, old in zip(parts, value, strict=True))
+            return value if is_same else type(value)(parts)
+        return self._named(value)
+
+    def _named(self, value: Any) -> Any:
+        if not _is_column(value) or len(value) not in self.wanted:
+            return value
+        with self.state.busy():
+            if not (found := self._is_wanted(value)):
+                return value
+            self.ledger.changed_tables.add(found)
+            return self._changed(value)
+
+    def _is_wanted(self, column: Any) -> bytes | None:
+        found = _fingerprint(column) if len(column) in self.wanted else None
+        return found if found in self.wanted.get(len(column), ()) else None
+
+    def _changed(self, column: Any) -> Any:
+        """It with other records, in its own memory if that can be written to. Every class stays."""
+        own = np.arange(size := len(column))
+        source = self.state.rng("table").integers(max(1, size // 2), size=size)
+        if (classes := classes_of(column)) is not None:
+            firsts = np.unique(classes, return_index=True)[1]
+            source[firsts] = firsts
+        if hasattr(column, "iloc"):
+            return rebuilt(column, lambda one: taken(one, source, own, ()))
+        other = taken(column if isinstance(column, Tensor) else np.asarray(column), source, own, ())
+        if not _is_writable(column):
+            return other
+        with contextlib.suppress(RuntimeError):  # Torch refuses if rows share their memory.
+            (column.data if isinstance(column, Tensor) else np.asarray(column))[:] = other
+        return column
+
+    def _writable(self, convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A tensor does not know if its memory is a file that was mapped for reading."""
+        if args and isinstance(args[0], np.ndarray) and _is_column(data := args[0]):
+            is_fixed = len(data) in self.wanted and not data.flags.writeable
+            args = (data.copy(), *args[1:]) if is_fixed else args
+        return convert(*args, **kwargs)
+
+
+def _columns(table: Any) -> Iterator[Any]:
+    """A tensor, or the arrays in a data set that have a row for each record."""
+    held = [table] if isinstance(table, Tensor) else getattr(table, "__dict__", {}).values()
+    for value in held:
+        for part in value if type(value) is tuple else [value]:
+            if _is_column(part) and len(part) == len(table):
+                yield part
+
+
+def _is_column(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_meta
+        is_plain = is_plain and labels.unwrapped(value) is value and not value.requires_grad
+        return is_plain and value.dim() > 0 and 0 < value.numel() <= _MOST_ENTRIES
+    is_frame = type(value).__name__ in ("DataFrame", "Series") and hasattr(value, "iloc")
+    is_array = memory.is_numeric(value) and value.ndim > 0
+    return (is_frame or is_array) and 0 < value.size <= _MOST_ENTRIES
+
+
+def _is_writable(column: Any) -> bool:
+    if not isinstance(column, Tensor):
+        return bool(column.flags.writeable)
+    array = origin() if (origin := labels.note_of(column).origin) else None
+    return array is None or bool(array.flags.writeable)
+
+
+def _fingerprint(column: Any) -> bytes | None:
+    """What a column keeps through a cast. Row numbers, constants and texts have none."""
+    rows = slice(None, None, len(column) // _READ_ROWS + 1)
+    some = values_of(column.iloc[rows] if hasattr(column, "iloc") else column[rows])
+    is_whole = some.dtype.kind in "iu" and some.ndim == 1
+    if is_whole and len(np.unique(some)) == len(some):
+        return None
+    with contextlib.suppress(TypeError, ValueError), np.errstate(over="ignore"):
+        return digest(numbers) if np.ptp(numbers := some.astype(np.float32)) else None
+    return None

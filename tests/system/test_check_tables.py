@@ -1,0 +1,82 @@
+"""Uses of a script's whole table, which no batch shows."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from routes import BY_HAND, SCRIPTS, check_script
+
+
+@pytest.fixture
+def rows():
+    """It writes them too, with some gaps in the tables."""
+    np.save("rows.npy", rows := np.random.default_rng(0).normal(size=(600, 12)).astype(np.float32))
+    frame = pd.DataFrame(rows).add_prefix("x").assign(x5=lambda one: one.x5.mask(one.x6 > 1))
+    frame.to_parquet("rows.parquet")
+    frame.to_csv("rows.csv.gz", index=False)
+    return rows
+
+
+@pytest.mark.parametrize(
+    "use", ["logged", "by-hand", "autograd", "closed-form", "early-stop", "elementwise", "start"]
+)
+def test_the_whole_table_may_not_reach_the_weights_outside_a_module(use):
+    result = check_script("whole_table", use, **BY_HAND)
+    assert result.verdict == ("consistent" if use == "logged" else "inconclusive"), result.cause
+    assert (result.premises["other-updates"] == "holds") == (use == "logged")
+
+
+@pytest.mark.slow_except("file-start", "parquet-rows", "parquet-logged")
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        ("file", ""),
+        ("file-start", "Other records in rows.npy"),
+        ("file-stop", "A choice on"),
+        ("parquet-logged", ""),
+        ("parquet", "rows.parquet change weights.pt"),
+        ("parquet-threshold", "rows.parquet change weights.pt"),
+        ("gzip", "rows.csv.gz change weights.pt"),
+    ],
+)
+def test_nor_may_it_from_their_file_past_a_filter(rows, use, cause):
+    result = check_script("whole_table", use, **BY_HAND)
+    assert result.verdict == ("inconclusive" if cause else "consistent")
+    assert cause in (result.cause or "") and "not marked" not in str(result.warnings)
+
+
+@pytest.mark.slow_except("file-cache-violated")
+@pytest.mark.parametrize(
+    ("use", "verdict"), [("file-cache", "violated"), ("file-cache-public", "consistent")]
+)
+def test_what_an_earlier_run_cached_is_made_again(rows, use, verdict):
+    np.save("start.npy", rows.mean(0))
+    result = check_script("whole_table", use, data="rows.npy", release=["weights.pt"], **BY_HAND)
+    assert result.verdict == verdict, result.cause
+    assert "makes start.npy" in str(result.warnings)
+    assert (np.load("start.npy") == rows.mean(0)).all()
+
+
+@pytest.mark.slow_except("options1")
+@pytest.mark.parametrize("options", [{}, {"data": "rows.npy"}, {"release": ["."]}])
+def test_a_file_of_the_records_is_a_finding_unless_it_is_published(rows, options):
+    result = check_script("whole_table", "file-kept", **options, **BY_HAND)
+    assert (result.verdict == "consistent") == ("release" not in options), result.cause
+    assert "processed.pt" in (result.cause or str(result.findings))
+
+
+@pytest.mark.slow_except("prior")
+@pytest.mark.parametrize(
+    "use",
+    [
+        "model.bias.data[1] = float(np.log(labels.mean()))",
+        "model.weight.data[1] = torch.tensor(frame.mean().to_numpy())",
+        "print(frame.describe(), np.bincount(labels))",
+    ],
+    ids=["prior", "start", "logged"],
+)
+def test_nor_may_pandas_put_it_in_a_module(use):
+    Path("script.py").write_text((SCRIPTS / "from_frames.py").read_text().replace("# USE", use))
+    result = check_script(Path("script").resolve(), **BY_HAND)
+    assert result.verdict == ("consistent" if "print" in use else "inconclusive"), result.cause
