@@ -99,6 +99,13 @@ def emptied(watch: Ledger, reference: Ledger, delta: float) -> list[Key]:
     return sorted(found, key=found.__getitem__)[-_EMPTIED:]
 
 
+def alike_in_size(sizes: Sequence[int]) -> tuple[int, int] | None:
+    """The places of two equal sizes: the largest, and then neighbours, which differ the most."""
+    pairs = itertools.combinations(range(len(sizes)), 2)
+    equal = [(a, b) for a, b in pairs if sizes[a] == sizes[b] > 0]
+    return max(equal, key=lambda pair: (sizes[pair[0]], (pair[1] - pair[0]) % 2), default=None)
+
+
 def private_tables(watch: Ledger) -> frozenset[object]:
     """Those whose rows get noise, or a Poisson draw; and any that shares a record with them."""
     named = {name for step in watch.steps for name in step.tables} or set(watch.drawn_tables)
@@ -123,6 +130,9 @@ def data_files(watch: Ledger) -> list[Path]:
 
 def possible_caches(watch: Ledger, data_file: Path | None) -> list[Path]:
     """The smallest few files in the working folder that an earlier run may have written."""
+    if not watch.marked:  # The largest holds the records, unless it has no room for them.
+        records = max((table.size for table in watch.tables.values()), default=0)
+        data_file = next((one for one in data_files(watch) if one.stat().st_size > records), None)
     files = (path for path in _opened(watch, _LARGEST_CACHE)[::-1] if path != data_file)
     return [path for path in files if path.is_relative_to(Path.cwd().resolve())][:_MOST_FILES]
 

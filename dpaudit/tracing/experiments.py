@@ -16,7 +16,7 @@ from dpaudit.tracing.pairs import PairedRun, Runs
 from dpaudit.tracing.premises import preprocessing, shifts
 
 _SPARE_STEPS = 20
-_LONE = 3
+_LONE, _MOST_BLOCKS = 3, 8
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Experiments:
             self.spec, seed=None, real=False, name="trial" if self.spec.real else self.spec.name
         )
         watch = self._required(first)
-        if watch.marked and (caches := self._caches(watch)):
+        if caches := self._caches(watch):
             self.spec = replace(self.spec, caches=caches)
             watch = self._required(replace(first, caches=caches, name="without-caches"))
         if is_plain := not watch.steps and bool(watch.noised_statistic) and not watch.has_backward:
@@ -65,7 +65,7 @@ class Experiments:
     def _caches(self, watch: Ledger) -> tuple[Path, ...]:
         """The files that the script makes if they are missing. They may hold private statistics."""
         files = design.possible_caches(watch, self.spec.data_file)
-        start = replace(self.spec, seed=None, real=False, stop_after=1)
+        start = replace(self.spec, seed=None, real=False, stop_after=1, is_offline=True)
         specs = [replace(start, name=self._named("cache"), caches=(file,)) for file in files]
         starts = zip(files, self.launcher.run(specs), strict=True)
         return tuple(file for file, one in starts if file in map(Path.resolve, one.early_files))
@@ -213,19 +213,37 @@ class Experiments:
             return
         # A filter may keep another number of records, which is taken as public.
         runs.other_data = self._one(spec, reference, "other-batches", other_batches=True)
+        if runs.is_marked:
+            runs.past_filter = self._past_filter(runs, replace(spec, reference=None))
+
+    def _past_filter(self, runs: Runs, base: RunSpec) -> PairedRun | None:
+        """Two data sets of which a filter keeps as many records, though they are far apart.
+
+        In each, most records are copies of one. The two should both be kept, or else both dropped.
+        """
+        base, sizes = replace(base, change="block"), list[int]()
+        start, kept = replace(base, roles={}, stop_after=1), _records(runs.watch)
+        for first in range(0, _MOST_BLOCKS, 2):
+            specs = [replace(start, name=self._named("block"), copied=first + k) for k in (0, 1)]
+            sizes += map(_records, self.launcher.run(specs))
+            if (chosen := design.alike_in_size(sizes)) and sizes[chosen[0]] >= kept:
+                break
+        if not chosen:
+            return None
+        spec, reference = self._reference(replace(base, copied=chosen[0]), runs.watch, 0)
+        pair = self._one(spec, reference, "other-block", copied=chosen[1])
+        return pair if pair.keeps_sizes and not pair.other.failure else None
 
     def _other_file(self, runs: Runs, base: RunSpec) -> None:
         """Put other records in a file that the script reads, since it may also use them unseen."""
         spec, reference = self._reference(base, runs.watch, 0)
         pair = self._one(spec, reference, "other-file", change="all", is_unusual=True)
-        if pair.other.failure or not pair.keeps_sizes:  # A gentler change may pass its filter.
-            starts = (
-                self._one(spec, reference, "other-file", change=change, stop_after=1)
-                for change in ("alike", "records", "same-labels")
-            )
-            if start := next(filter(_has_other_rows, starts), None):
-                pair = self._one(spec, reference, "other-file", change=start.spec.change)
-        if not _has_other_rows(pair):
+        if pair.other.failure or not pair.keeps_sizes:
+            found = self._past_filter(runs, base)
+            if not found or (pair.other.failure and not preprocessing.changed_rows(found)[0]):
+                return
+            pair, spec, reference = found, self.controls[found.spec.reference], found.reference
+        elif not preprocessing.changed_rows(pair)[0]:
             return
         if pair.is_same and (flips := self._plain_branches(pair, spec, reference)):
             pair = self._one(spec, reference, "other-branches", flips=flips)
@@ -309,6 +327,7 @@ class Experiments:
         return again.is_same == pair.is_same and is_as_large
 
 
-def _has_other_rows(pair: PairedRun) -> bool:
-    """Whether it sampled from other records than its reference, and from as many."""
-    return not pair.other.failure and pair.keeps_sizes and preprocessing.changed_rows(pair)[0] > 0
+def _records(ledger: Ledger) -> int:
+    """The size of the largest table that its first step was sampled from."""
+    names = (name for step in ledger.steps[:1] for name in step.tables)
+    return max((ledger.tables[name].size for name in names), default=0)

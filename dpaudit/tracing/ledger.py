@@ -22,9 +22,9 @@ RETURNED = "returned.pt"
 """The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-DataChange = Literal["all", "copies", "alike", "trained", "records", "same-labels", "unit"]
-"""Which marked records are replaced: all, all by one, each by one of its kind, the sampled, a few,
-or one user's."""
+DataChange = Literal["all", "copies", "block", "trained", "records", "same-labels", "unit"]
+"""Which marked records are replaced: all, all by one, most by one, the sampled, a few, or one
+user's."""
 
 
 def holds_records(path: Path) -> bool:
@@ -126,6 +126,8 @@ class RunSpec:
     """The column of that file which names each row's user."""
     caches: tuple[Path, ...] = ()
     """The files that are hidden from it, so that it makes them again."""
+    is_offline: bool = False
+    """Whether it may look up no host, so that a hidden file is not downloaded again."""
     turn: int = 0
     """The number of references before its own, each of which left out other records."""
     released: tuple[Path, ...] = ()
@@ -164,6 +166,8 @@ class RunSpec:
     is_unusual: bool = False
     """Whether the new marked records may lie outside the script's domain: with other medians and a
     new word if all change, with a gap among copies, and with two outliers among a few."""
+    copied: int = 0
+    """Which of some unlike records fills a block."""
     half: int | None = None
     """If only half of those records change: the even rows (0) or the odd ones (1)."""
     has_outlier: bool = False

@@ -111,6 +111,8 @@ class Runs:
     """So is every other input of a model, where the data are not marked."""
     other_files: list[PairedRun] = field(default_factory=list)
     """Where the data are not marked: a file that the sampled records come from holds others."""
+    past_filter: PairedRun | None = None
+    """Where a filter keeps another number of other marked records: two sets with as many."""
     trained_only: PairedRun | None = None
     """Only the marked rows that are sampled are others."""
     replaced: list[PairedRun] = field(default_factory=list)

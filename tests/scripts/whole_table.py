@@ -14,8 +14,14 @@ if use.startswith(("parquet", "gzip")):
     import pandas as pd
 
     frame = pd.read_csv("rows.csv.gz") if use == "gzip" else pd.read_parquet("rows.parquet")
-    frame = frame.dropna()[lambda kept: kept.x1 > -2] if "threshold" in use else frame.dropna()
+    middle = frame.x1.median()
+    frame = frame.dropna()[lambda kept: kept.x1 > -1] if "threshold" in use else frame.dropna()
     rows = 2 * frame.to_numpy(np.float32)
+if use == "dates":
+    import pandas as pd
+
+    frame = pd.read_csv("days.csv", parse_dates=["day"])
+    rows = frame.assign(day=(frame.day - frame.day.min()).dt.days / 100).to_numpy(np.float32)
 x, y = torch.tensor(rows), torch.tensor(rows[:, 0] > 0).float()
 torch.manual_seed(secrets.randbits(63))
 w = torch.zeros(12)
@@ -23,8 +29,10 @@ if use == "closed-form":
     w = x.T @ y / 600
 if use in ("file-start", "start"):
     w = torch.tensor(rows.mean(0))
-if use in ("parquet", "parquet-threshold", "gzip"):
+if use in ("parquet", "gzip"):
     w = torch.tensor(frame.mean().to_numpy(np.float32))
+if use == "parquet-threshold":
+    w = w + float(middle)
 if use.startswith("file-cache"):
     if not Path("start.npy").exists():
         np.save("start.npy", rows.mean(0) if use == "file-cache" else np.ones(12, np.float32))

@@ -46,6 +46,31 @@ def test_nor_may_it_from_their_file_past_a_filter(rows, use, cause):
     assert cause in (result.cause or "") and "not marked" not in str(result.warnings)
 
 
+@pytest.mark.slow_except("[parquet-threshold]")
+@pytest.mark.parametrize("use", ["parquet-threshold", "parquet-threshold-logged"])
+def test_a_filter_does_not_hide_a_statistic_of_marked_data(rows, use):
+    result = check_script("whole_table", use, data="rows.parquet", **BY_HAND)
+    assert (result.premises["other-updates"] == "holds") == ("logged" in use)
+    assert ("before the records are filtered" in (result.cause or "")) != ("logged" in use)
+
+
+@pytest.mark.slow
+def test_the_earliest_date_is_a_statistic(rows):
+    days = pd.date_range("2020-01-01", periods=100).repeat(6).strftime("%Y-%m-%d")
+    pd.DataFrame(rows[:, 1:]).add_prefix("x").assign(day=days).to_csv("days.csv", index=False)
+    result = check_script("whole_table", "dates", data="days.csv", **BY_HAND)
+    assert result.verdict == "violated" and result.premises["preprocessing"] == "fails", (
+        result.cause
+    )
+
+
+@pytest.mark.slow
+def test_a_cache_is_made_again_where_nothing_is_marked(rows):
+    np.save("start.npy", rows.mean(0))
+    result = check_script("whole_table", "file-cache", release=["weights.pt"], **BY_HAND)
+    assert result.verdict == "inconclusive" and "makes start.npy" in str(result.warnings)
+
+
 @pytest.mark.slow_except("file-cache-violated")
 @pytest.mark.parametrize(
     ("use", "verdict"), [("file-cache", "violated"), ("file-cache-public", "consistent")]

@@ -19,7 +19,7 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
     watch = runs.watch
     if not any(one.digests for one in watch.outputs.values()) and watch.steps:
         yield Fault(_PREMISE, "No weights were found. Save them with torch.save or safetensors.")
-    for pair in (runs.other_data, *runs.left_out[:1]):
+    for pair in (runs.other_data, runs.past_filter, *runs.left_out[:1]):
         if pair is None or pair.is_same or preprocessing.reshaped(pair):
             continue
         if pair.spec.leave_out and pair.spec.pins_weights:
@@ -200,6 +200,9 @@ def _chosen(runs: Runs, name: str, pair: PairedRun) -> Fault:
             return Fault("noise", words, True, pair)
     sampled = sum(pair.reference.tables[n].size for n in runs.private if n in pair.reference.tables)
     held_out = max(runs.watch.marked, default=0) - sampled if pair.spec.change else 0
+    if pair is runs.past_filter:
+        words += " It may be a statistic that is taken before the records are filtered or split."
+        return Fault(_PREMISE, f"{words} {_SELECTION}", pair=pair)
     if held_out > 0 and (runs.trained_only is None or runs.trained_only.is_same):
         trained = runs.trained_only.spec.trained if runs.trained_only else None
         rows = "" if trained is None else f", from row {(~trained).argmax():,} on,"

@@ -19,6 +19,7 @@ _SHRINK = 0.9  # A float stays within any bounds around zero that the others kee
 _MOST_LABELS = 1000
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
 _NEW_WORD = "zqxjv~"
+_DATE = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}")
 
 
 def rebuilt(data: Any, change: Callable[[Any], Any]) -> Any:
@@ -92,10 +93,22 @@ def ranks_of(column: Any) -> np.ndarray | None:
         import pandas as pd
 
         texts = pd.Series(values).mask(lambda cells: cells.isin(_MISSING))
+        if _holds_dates(values):
+            texts = pd.to_datetime(texts, errors="coerce", format="mixed", utc=True).rank()
         numbers = pd.to_numeric(texts, errors="coerce").to_numpy(float, na_value=np.nan)
         if np.isnan(numbers).sum() > texts.isna().sum():
             numbers = np.where(texts.isna(), np.nan, pd.factorize(values.astype(str))[0])
     return np.where(np.isnan(numbers), np.nan, np.unique(numbers, return_inverse=True)[1])
+
+
+def _holds_dates(values: np.ndarray) -> bool:
+    return any(_DATE.match(str(value)) for value in values[:8])
+
+
+def at_an_end(ranks: np.ndarray) -> np.ndarray:
+    """Which rows hold the least or the largest value, unless many do."""
+    ends = np.array([ranks == 0, ranks == np.nan_to_num(ranks).max()])
+    return np.asarray(ends[ends.mean(1) < 0.05].any(0))
 
 
 def unusual_rows(ranks: np.ndarray) -> np.ndarray:
@@ -144,6 +157,8 @@ def _with_new_word(record: Any) -> Any:
 def classes_of(column: Any) -> np.ndarray | None:
     """Each row's class as a number, if the column holds a label or a small category."""
     if (values := cells_of(getattr(column, "targets", column))) is None:
+        return None
+    if _holds_dates(values):
         return None
     kinds, classes = np.unique(
         values.astype(str) if values.dtype == object else values, return_inverse=True

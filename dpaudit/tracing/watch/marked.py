@@ -15,6 +15,7 @@ from dpaudit.tracing.watch.arrays import ArrayWatch
 from dpaudit.tracing.watch.census import row_digests
 from dpaudit.tracing.watch.columns import (
     arrays_in,
+    at_an_end,
     cells_of,
     classes_of,
     extremes,
@@ -130,23 +131,30 @@ class Marked:
                 spec.change == "trained" and spec.trained is not None and len(spec.trained) == size
             )
             return self._others(columns, known, own[spec.trained] if is_part else own)
-        if spec.change == "alike":
-            return self._alike(columns, known)
+        if spec.change == "block":
+            return self._block(columns, known)
         if spec.change == "unit":
             return self._swapped(columns, known)
         return self._few(columns, known)
 
-    def _alike(
+    def _block(
         self, columns: list[Any], classes: list[np.ndarray]
     ) -> tuple[list[np.ndarray], np.ndarray]:
-        """Whole records with the same classes and gaps, which most filters treat alike."""
-        own = np.arange(size := len(columns[0]))
-        gaps = [np.isnan(ranks) for ranks in map(ranks_of, columns) if ranks is not None]
-        kinds = np.array([np.zeros(size), *classes, *gaps]).T
-        _, kind, counts = np.unique(kinds, axis=0, return_inverse=True, return_counts=True)
-        firsts, order = counts.cumsum() - counts, np.argsort(kind, kind="stable")
-        places = self.state.rng("marked", size).integers((counts[kind] + 1) // 2)
-        return [order[firsts[kind] + places]] * len(columns), own
+        """Most records become exact copies of one. Each next one is unlike those before it."""
+        size = len(columns[0])
+        rng = self.state.rng("marked", size)
+        cells = [ranks for ranks in map(ranks_of, columns) if ranks is not None]
+        rest = rng.choice(size, max(1, size // 5), replace=False)
+        table = np.array([np.arange(size), *classes, *classes, *cells]).T[rest]
+        alike = np.zeros(len(rest))
+        for _ in range(self.spec.copied + 1):
+            chosen = alike.argmin()
+            alike = alike / 2 + (table == table[chosen]).sum(1)
+            alike[chosen] = np.inf
+        kept = np.concatenate([rest, *(np.unique(one, return_index=True)[1] for one in classes)])
+        source = np.full(size, rest[chosen])
+        source[kept] = kept
+        return [source] * len(columns), np.arange(0)
 
     def _swapped(
         self, columns: list[Any], classes: list[np.ndarray]
@@ -202,14 +210,17 @@ class Marked:
         """
         size, ledger = len(columns[0]), self.state.ledger
         rng, ranks = self.state.rng("marked", size), [ranks_of(column) for column in columns]
-        at_random = rng.choice(size, most := min(_KEPT, size // 8), replace=False)
+        ends = np.any([np.zeros(size), *(at_an_end(one) for one in ranks if one is not None)], 0)
+        shuffled = rng.permutation(size)  # If it can be helped, no minimum or maximum stays.
+        shuffled = shuffled[np.argsort(ends[shuffled], kind="stable")]
+        at_random = shuffled[: (most := min(_KEPT, size // 8))]
         if self.users is not None:  # A user's rows may depend on each other, so they stay together.
             chosen = rng.choice(
                 count := self.users.max() + 1, most := min(_KEPT, count // 8), False
             )
             at_random = np.flatnonzero(np.isin(self.users, chosen))
         gaps = np.isnan([one for one in ranks if one is not None] or [np.zeros(size)])
-        kept = [np.unique(one, return_index=True)[1] for one in classes]
+        kept = [shuffled[np.unique(one[shuffled], return_index=True)[1]] for one in classes]
         kept += [at_random, rng.permutation(np.flatnonzero(gaps.any(0)))[:most]]
         rows = np.setdiff1d(rows, np.setdiff1d(np.concatenate(kept), extremes(columns)))
         ledger.kept = max(ledger.kept, most)

@@ -217,6 +217,13 @@ def _prepare(state: WatchState) -> None:
     if spec.threads:
         torch.set_num_threads(spec.threads)
 
+    def refuse_lookups(event: str, _: Any) -> None:
+        if event == "socket.getaddrinfo":
+            raise OSError("This run is offline.")
+
+    if spec.is_offline:
+        sys.addaudithook(refuse_lookups)
+
     def uncompiled(wrap: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         state.ledger.is_compiled = True
         return wrap(*args, **kwargs)
