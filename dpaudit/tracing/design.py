@@ -10,7 +10,8 @@ from scipy import stats
 from dpaudit.tracing.ledger import Dependency, Key, Ledger, NoisedStep, Role, holds_records
 from dpaudit.tracing.pairs import PairedRun
 
-_MOST_FILES, _LARGEST_DATA_FILE, _LARGEST_CACHE = 3, 1 << 30, 1 << 24
+_MOST_DATA_FILES, _LARGEST_DATA_FILE = 3, 1 << 30
+_MOST_CACHES, _LARGEST_CACHE = 8, 1 << 24
 GAINS = (100.0, 10_000.0)
 _SHRUNK, _SMALL_FEATURES = 1e-3, 0.01
 _SUM_BYTES = 1 << 30
@@ -28,7 +29,8 @@ def roles(
     """A cycle of seven: real records, amplified ones, and a step that must not move.
 
     Small features leave the gradient to the biases, and large ones amplify a gradient that no
-    backward pass gives. The first cycle has a large and a small batch.
+    backward pass gives. The first cycle has a large and a small batch. On marked data, the step
+    that must not move has a small gain, since clipping would hide class weights.
     """
     steps = watch.steps
     if watch.stopped and any(step.pooled for step in steps):  # The last lack the others' shares.
@@ -45,7 +47,7 @@ def roles(
     for count, step in enumerate(_spread(steps, unusual), turn * min(len(steps), _WINDOW + 1)):
         gain = 1.0 if step.key in unusual and not turn else cycle[count % _WINDOW]
         if gain is None:
-            found[step.key] = Role()
+            found[step.key] = Role(gain=_SHRUNK if watch.marked else 1.0)
             continue
         scale = _SMALL_FEATURES if gain > 1 and count % _WINDOW == 5 else 1.0
         scale = gain if count % _WINDOW in (1, 3) and on_features else scale
@@ -125,16 +127,17 @@ def private_tables(watch: Ledger) -> frozenset[object]:
 
 def data_files(watch: Ledger) -> list[Path]:
     """The largest few files that the records may have been read from."""
-    return list(filter(holds_records, _opened(watch, _LARGEST_DATA_FILE)))[:_MOST_FILES]
+    return list(filter(holds_records, _opened(watch, _LARGEST_DATA_FILE)))[:_MOST_DATA_FILES]
 
 
 def possible_caches(watch: Ledger, data_file: Path | None) -> list[Path]:
-    """The smallest few files in the working folder that an earlier run may have written."""
+    """The newest few small files in the working folder. An earlier run may have written them."""
     if not watch.marked:  # The largest holds the records, unless it has no room for them.
         records = max((table.size for table in watch.tables.values()), default=0)
         data_file = next((one for one in data_files(watch) if one.stat().st_size > records), None)
-    files = (path for path in _opened(watch, _LARGEST_CACHE)[::-1] if path != data_file)
-    return [path for path in files if path.is_relative_to(Path.cwd().resolve())][:_MOST_FILES]
+    here, files = Path.cwd().resolve(), _opened(watch, _LARGEST_CACHE)
+    files = [path for path in files if path != data_file and path.is_relative_to(here)]
+    return sorted(files, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_CACHES]
 
 
 def _opened(watch: Ledger, most_bytes: int) -> list[Path]:

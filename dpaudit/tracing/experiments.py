@@ -240,10 +240,10 @@ class Experiments:
         pair = self._one(spec, reference, "other-file", change="all", is_unusual=True)
         if pair.other.failure or not pair.keeps_sizes:
             found = self._past_filter(runs, base)
-            if not found or (pair.other.failure and not preprocessing.changed_rows(found)[0]):
+            if not found or (pair.other.failure and not _has_other_rows(found)):
                 return
             pair, spec, reference = found, self.controls[found.spec.reference], found.reference
-        elif not preprocessing.changed_rows(pair)[0]:
+        elif not _has_other_rows(pair):
             return
         if pair.is_same and (flips := self._plain_branches(pair, spec, reference)):
             pair = self._one(spec, reference, "other-branches", flips=flips)
@@ -325,6 +325,12 @@ class Experiments:
         again = pairs.get("repeat", pair)
         is_as_large = abs(np.nan_to_num(again.largest_shift) - size) <= shifts.UNMOVED * size
         return again.is_same == pair.is_same and is_as_large
+
+
+def _has_other_rows(pair: PairedRun) -> bool:
+    """Where the sampled rows could not be read, the sums tell."""
+    new, total = preprocessing.changed_rows(pair)
+    return bool(new if total else pair.largest_shift)
 
 
 def _records(ledger: Ledger) -> int:

@@ -328,9 +328,8 @@ class Ledger:
     """The places that tossed as many single coins before each step, with that number."""
     fingerprints: dict[int, set[bytes]] = field(default_factory=dict)
     """Those of the columns that were sampled, by their length."""
-    numpy_tables: set[bytes] = field(default_factory=set)
-    changed_tables: set[bytes] = field(default_factory=set)
-    """Those that are NumPy's, and those that got other records as they were given a name."""
+    has_unchanged_array: bool = False
+    """Whether an array of NumPy's had its own records until it was sampled."""
     has_modules: bool = False
     """Whether a model of torch's was called."""
     empty_draws: list[Key] = field(default_factory=list)

@@ -105,3 +105,22 @@ def test_nor_may_pandas_put_it_in_a_module(use):
     Path("script.py").write_text((SCRIPTS / "from_frames.py").read_text().replace("# USE", use))
     result = check_script(Path("script").resolve(), **BY_HAND)
     assert result.verdict == ("consistent" if "print" in use else "inconclusive"), result.cause
+
+
+@pytest.mark.slow_except("list-quantile")
+@pytest.mark.parametrize(
+    ("container", "use", "data", "verdict"),
+    [
+        ("data-set", "nothing", "rows.npz", "consistent"),
+        ("data-set", "start", None, "inconclusive"),
+        ("list", "quantile", "rows.npz", "inconclusive"),
+        ("tensor", "class-weight", "rows.npz", "violated"),
+    ],
+)
+def test_records_that_are_fetched_one_by_one_are_read_too(rows, container, use, data, verdict):
+    np.savez(
+        "rows.npz", rows=np.column_stack([rows, rows[:, 0] > 1]).astype("f"), train=np.arange(550)
+    )
+    result = check_script("one_by_one", f"{container} {use}", data=data, **BY_HAND)
+    assert result.verdict == verdict, result.cause
+    assert ("clipping at quantiles" in (result.cause or "")) == (use == "quantile")

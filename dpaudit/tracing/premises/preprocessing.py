@@ -84,7 +84,12 @@ def _moved_unsampled(pair: PairedRun) -> list[NoisedStep]:
     """The steps that moved though every record in them is the same."""
     # Records that have moved are summed in another order.
     least = 0.01 * max(1, np.nan_to_num(pair.largest_shift)) if pair.spec.rows else _UNMOVED
-    return [b for a, b in pair.compared if _holds_no_change(pair, a, b) and b.shift > least]
+    return [
+        theirs
+        for ours, theirs in pair.compared
+        if _holds_no_change(pair, ours, theirs)
+        and theirs.shift > least * min(1, theirs.own_square**0.5)  # A shrunk sum moves by less.
+    ]
 
 
 def may_be_a_random_split(pair: PairedRun) -> bool:

@@ -79,9 +79,8 @@ def _of_unseen_tables(runs: Runs) -> Iterator[Fault]:
     watch, pair = runs.watch, runs.other_inputs or runs.other_data
     if runs.is_marked or watch.has_modules or watch.has_backward or pair is None:
         return
-    tables = pair.reference.numpy_tables
     is_known = any(table.digests is not None for table in pair.reference.tables.values())
-    if runs.left_out and not (is_known and tables <= pair.other.changed_tables):
+    if runs.left_out and (not is_known or pair.other.has_unchanged_array):
         yield Fault(_PREMISE, f"The table that the batches come from was not found. {MARK}")
 
 

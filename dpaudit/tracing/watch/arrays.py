@@ -102,6 +102,22 @@ class _Table:
         Array.arrays.write(self.array, index, value)
 
 
+class _Records:
+    """A tensor, list or data set from which the user's code may be about to take one record."""
+
+    __slots__ = ("records",)
+
+    def __init__(self, records: Any) -> None:
+        self.records = records
+
+    def __getitem__(self, index: Any) -> Any:
+        Array.arrays.batches.fetched(self.records, index)
+        return self.records[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.records[index] = value
+
+
 class ArrayWatch:
     def __init__(self, state: WatchState, scalars: Scalars) -> None:
         self.state, self.scalars, self.linear = state, scalars, scalars.linear
@@ -118,10 +134,15 @@ class ArrayWatch:
 
     def watch(self) -> None:
         Array.arrays, self.scalars.on_arrays = self, self.ufunc
-        rewriting.hook("table", lambda one: _Table(one) if type(one) is np.ndarray else one)
+        rewriting.hook("table", self._indexed)
         rewriting.hook("numpy", lambda function: functools.partial(self._gathered, function))
         for name in ("from_numpy", "as_tensor", "tensor"):
             around(torch, name, self._to_torch)
+
+    def _indexed(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return _Table(value)
+        return _Records(value) if self.batches.may_fetch_from(value) else value
 
     def of_tensor(self, tensor: Tensor) -> Any:
         with self.state.busy():

@@ -1,109 +1,26 @@
 """Batches: the draws that choose them, the rows that they pick, and their design."""
 
 import collections
-import pickle
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Subset, TensorDataset
 
-from dpaudit.tracing.ledger import ALL, Bin, Dependency, Key, NoisedStep, Role, SampledTable
+from dpaudit.tracing.ledger import ALL, Bin, Key, NoisedStep, Role, SampledTable
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.census import Census, Rare
-from dpaudit.tracing.watch.labels import DATA, Label
+from dpaudit.tracing.watch.labels import Label
+from dpaudit.tracing.watch.seen import SeenBatch, SeenTable
 from dpaudit.tracing.watch.state import WatchState, as_array, digest
-from dpaudit.tracing.watch.whole_tables import WholeTables
+from dpaudit.tracing.watch.tables import Tables
 
 FEWEST_RECORDS = 8
 NORMS = ("sqrt", "rsqrt", "norm", "linalg_vector_norm")
-_MOST_TABLES, _OUTLIER, _MOST_NAMED = 2000, 1000, 20_000
+_OUTLIER, _MOST_NAMED = 1000, 20_000
 Described = tuple[Key, int, float | None]
 """A batch's key, its population and its rate."""
 _NO_BIN = "", None, None
-_CENSUS_SECONDS, _WHOLE_CENSUS_SECONDS = 3.0, 600.0
-
-
-@dataclass(eq=False)
-class SeenTable:
-    """A table, as it is known inside the run. Its name is the key of its first batch."""
-
-    name: Key
-    table: SampledTable
-    line: str
-    pool: np.ndarray | None = None
-    census: Census = field(default_factory=Census)
-    columns: set[Any] = field(default_factory=set)
-    numbers: np.ndarray | None = None
-    """Its first column, if that could hold the row numbers of another table."""
-    picked: set[int] = field(default_factory=set)
-    """The rows that a rank has taken."""
-
-
-@dataclass(eq=False)
-class SeenBatch:
-    key: Key
-    serial: int
-    population: int
-    rows: np.ndarray | None
-    """In ascending order if a Poisson draw chose them. None for a stream."""
-    rate: float | None = None
-    records: SeenTable | None = None
-    taken: int = 0
-    """The number of its rows that have been picked."""
-    is_seen: bool = False
-    """Whether tensors were seen to be made of its rows."""
-    is_fetched: bool = False
-    is_counted: bool = False
-    altered: np.ndarray | None = None
-    bin: Bin | None = None
-    width: int = 0
-    """Its number of rows with any padding, if no Poisson draw chose it."""
-    zeroed: int | None = None
-    """The place of the record that is left out by making its gradient zero."""
-    losses: int = 0
-    """The number of losses that were differentiated for it then."""
-    norms: collections.Counter[str] = field(default_factory=collections.Counter)
-    """The number of norms that each place took of it, for a sampler's first batches."""
-    seed: int | None = None
-    """Of the generator behind a sampler's first draw."""
-    order: np.ndarray | None = None
-    """The permutation that begins with its rows, if a binomial size and a choice drew it."""
-    may_be_the_rest: bool = False
-    """Whether its rows may be those that are passed over, as with `uniform > rate`."""
-    is_foreign: bool = False
-    """Whether another rank drew it."""
-    pool: np.ndarray | None = None
-    """The part of the table that it was drawn from, in which `rows` are places."""
-
-    @property
-    def is_poisson(self) -> bool:
-        return self.rate is not None and self.rate < 1
-
-    def rows_in(self, size: int) -> np.ndarray | None:
-        """Its rows in a table of this size, if it can be of that."""
-        if self.pool is None or self.rows is None:
-            return self.rows if self.population == size else None
-        return self.pool[self.rows] if self.pool[-1] < size else None
-
-    def is_padded_by(self, rows: np.ndarray) -> bool:
-        """Whether these are its last rows and then padding, which is meant to have no weight."""
-        if self.rows is None or not self.is_poisson or self.pool is not None:
-            return False
-        if (left := len(self.rows) - self.taken) > 0:
-            return left < len(rows) and bool(np.isin(rows[:left], self.rows).all())
-        following = () if self.order is None else self.order[self.taken :][: len(rows)]
-        is_padding = len(rows) > 1 and (not np.ptp(rows) or np.array_equal(rows, following))
-        return is_padding and not self.is_counted
-
-    @property
-    def label(self) -> Label:
-        name, line = (self.records.name, self.records.line) if self.records else (self.key[0], "")
-        return Label(DATA, frozenset([self]), frozenset([Dependency("rows", name, line)]))
 
 
 class Batches:
@@ -128,11 +45,7 @@ class Batches:
         self.last_size = 0
         self.bins: dict[bytes, tuple[str, Bin | None, int | None]] = {}
         """By their rows, the bins of the latest random allocations, each with its site and seed."""
-        self.datasets: dict[Any, tuple[Any, SeenTable]] = {}
-        self.roots: dict[int, tuple[Any, object]] = {}
-        self.rare: dict[int, list[Rare]] = {}
-        self.needs_outlier, self.whole_tables = self.spec.has_outlier, WholeTables(state)
-        self.fetch: Callable[[Any, int], Any] = lambda dataset, row: dataset[row]
+        self.needs_outlier, self.tables = self.spec.has_outlier, Tables(state)
 
     def _new(self, site: str, population: int, rows: np.ndarray | None) -> SeenBatch:
         self.state.has_begun = True
@@ -252,6 +165,23 @@ class Batches:
         rows = batch.rows_in(size) if batch and batch.is_poisson else None
         return rows is not None and row in rows
 
+    def may_fetch_from(self, source: Any) -> bool:
+        """Whether it could be the table of the latest draw, and its records are still unread."""
+        batch, state = self.recent[-1] if self.recent else None, self.state
+        if batch is None or batch.records or batch.key[0] not in self.spec.samplers:
+            return False
+        if state.is_busy or state.calls or state.fetches or state.has_units or state.is_rank:
+            return False
+        return batch.is_poisson and self.tables.may_be_unread(source, batch)
+
+    def fetched(self, source: Any, index: Any) -> None:
+        """Note that the user's code indexes such a source, perhaps for one record of the draw."""
+        row = index.start if isinstance(index, slice) else index
+        with self.state.busy():
+            is_one = isinstance(row, int | np.integer) or getattr(row, "shape", None) == ()
+            if is_one and self.holds(int(row), len(source)):
+                self.tables.count_unpicked(source, int(row), self.recent[-1])
+
     def _designed(self, batch: SeenBatch, chances: Any) -> np.ndarray:
         """A batch that the sampler could have drawn. It keeps a record when one is left out."""
         if batch.key in self.spec.rows:
@@ -259,7 +189,7 @@ class Batches:
         own = [self.state.rank] * (batch.key[0] in self.spec.apart)
         rng = self.state.rng(batch.key, self.spec.other_batches, *own)
         rows = np.flatnonzero(rng.random(batch.population) < chances)
-        role, rare = self.spec.roles.get(batch.key, Role()), self.rare.get(batch.population)
+        role, rare = self.spec.roles.get(batch.key, Role()), self.tables.rare.get(batch.population)
         if (units := self.ledger.units) and batch.population == units.count:
             rare = [(user, None) for user in units.unusual]
         is_other = self.spec.other_batches or self.spec.change in ("all", "trained")
@@ -334,14 +264,14 @@ class Batches:
             batch.taken += len(rows)
         self.last_pick, self.last_size = (whole, batch), len(rows)
         self._taken_up(batch)
-        batch.records = records = batch.records or self._records(source, batch)
+        batch.records = records = batch.records or self.tables.of(source, batch)
         if batch.rate is not None:
             self.ledger.drawn_tables.add(records.name)
         if batch.is_poisson and self.ledger.marked:
             self._follow_index(source, rows, batch, records)
         is_counted = batch.key[0] in self.spec.samplers or self.state.is_rank
         if is_counted and (batch.key == records.name or not records.columns):  # Not later masks.
-            self._count(source, records)
+            self.tables.count(source, records)
         if self.state.is_rank and size == records.table.size == batch.population:
             records.picked.update(rows.tolist())
         if batch.is_poisson or not self.state.is_paired:
@@ -387,73 +317,11 @@ class Batches:
     def streamed(self) -> SeenBatch:
         return self._new("a stream", 0, None)
 
-    def _records(self, source: Any, batch: SeenBatch) -> SeenTable:
-        if isinstance(source, Tensor):
-            known = _tables_of(source)
-            key: Any = source.storage_offset(), source.shape
-        else:
-            known, key = self.datasets, id(source)
-        if (key := (key, digest(batch.pool))) not in known:
-            root, members = _root(source)
-            members = members if batch.pool is None else members[batch.pool]
-            held = None if isinstance(source, Tensor) else source  # So that its id stays its own.
-            name = self.roots.setdefault(id(root), (root, batch.key))[1]
-            known[key] = (
-                held,
-                SeenTable(
-                    batch.key,
-                    SampledTable(len(members), name, members),
-                    self.state.line(),
-                    batch.pool,
-                ),
-            )
-            if len(self.ledger.tables) < _MOST_TABLES:
-                self.ledger.tables[batch.key] = known[key][1].table
-        return known[key][1]
-
-    def _count(self, source: Any, records: SeenTable) -> None:
-        """Add a column, or a whole data set, to the census of its records."""
-        mark: Any = id(source)
-        if isinstance(source, Tensor):  # A copy that JAX is given shares its array's tables.
-            mark = id(_tables_of(source)), source.storage_offset()
-        is_whole = len(source) == records.table.size or records.pool is not None
-        if mark in records.columns or len(records.columns) > 16 or not is_whole:
-            return
-        records.columns.add(mark)
-        census, table = records.census, records.table
-        if isinstance(source, Tensor) or type(source) is TensorDataset:
-            for column in getattr(source, "tensors", [source]):
-                values = as_array(column)
-                census.add(values if records.pool is None else values[records.pool])
-        else:
-            self._read(
-                source if records.pool is None else Subset(source, records.pool.tolist()), census
-            )
-        self.whole_tables.sampled(_whole(source))
-        table.digests, table.first_cells = census.digests, census.first_cells
-        table.width = len(records.columns)
-        table.is_distinctive, table.columns = census.is_distinctive, census.columns
-        file = self.state.file(f"rare-{digest(records.name).hex()}", self.spec.reference)
-        if self.spec.reference is None:
-            file.write_bytes(pickle.dumps(census.rare))
-        self.rare[table.size] = [
-            (row, unlike if unlike is None else unlike[unlike < table.size])
-            for row, unlike in (pickle.loads(file.read_bytes()) if file.exists() else [])
-            if row < table.size  # The reference may have had more records.
-        ]
-
-    def _read(self, dataset: Any, census: Census) -> None:
-        """Reading a data set can be slow, so only the runs that need it do."""
-        if self.spec.reference is None or self.spec.change not in (None, "trained"):
-            is_needed = self.ledger.marked or self.state.is_rank
-            seconds = _WHOLE_CENSUS_SECONDS if is_needed else _CENSUS_SECONDS
-            census.read(lambda row: self.fetch(dataset, row), len(dataset), seconds)
-
     def masks(self, batch: SeenBatch, table: Tensor) -> None:
         """A draw weights the rows of a whole table. Ranks must know whether theirs overlap."""
         if self.state.is_rank and batch.records is None and len(table) == batch.population:
-            batch.records, batch.taken = self._records(table, batch), batch.population
-            self._count(table, batch.records)
+            batch.records, batch.taken = self.tables.of(table, batch), batch.population
+            self.tables.count(table, batch.records)
 
     def presumed(self, size: int | None = None) -> SeenBatch | None:
         """The latest draw, if its rows were picked unseen and could be an input of this size."""
@@ -483,9 +351,7 @@ class Batches:
                 step.is_apart &= batch.losses == batch.width
             self.ledger.seeds.update([] if batch.seed is None else [batch.seed])
             if batch.records is None:
-                name = batch.key[0], -batch.population
-                table = self.ledger.tables.setdefault(name, SampledTable(batch.population, name))
-                batch.records = SeenTable(name, table, "")
+                batch.records = self.tables.stand_in(batch)
             is_new = batch.records.name not in step.tables
             step.tables += (batch.records.name,) * is_new
             self.ledger.tables.setdefault(batch.records.name, batch.records.table)
@@ -533,28 +399,3 @@ def key_of(label: Label | None) -> Key:
 
 def newest(label: Label | None) -> SeenBatch | None:
     return max(label.batches, key=lambda batch: batch.serial, default=None) if label else None
-
-
-def _tables_of(tensor: Tensor) -> dict[Any, Any]:
-    note = labels.note_of(tensor)
-    note.tables = {} if note.tables is None else note.tables
-    return note.tables
-
-
-def _whole(source: Any) -> Any:
-    return _whole(source.dataset) if isinstance(source, Subset) else source
-
-
-def _root(source: Any) -> tuple[Any, np.ndarray]:
-    """What a table is a part of, and its rows there."""
-    if isinstance(source, Subset):
-        root, members = _root(source.dataset)
-        with_indices = source.indices
-        indices = as_array(with_indices) if isinstance(with_indices, Tensor) else with_indices
-        return root, members[np.asarray(indices, int)]
-    first = source.tensors[0] if type(source) is TensorDataset else source
-    if isinstance(first, Tensor) and first.stride(0) and first.is_contiguous():
-        return labels.note_of(first), first.storage_offset() // first.stride(0) + np.arange(
-            len(first)
-        )
-    return source, np.arange(len(source))

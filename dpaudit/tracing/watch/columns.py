@@ -83,6 +83,14 @@ def is_real(column: Any) -> bool:
     return values.dtype.kind == "f" and bool((values % 1 > 0).any()) and classes_of(column) is None
 
 
+def is_split(column: Any, records: int) -> bool:
+    """Whether it holds the row numbers of a part of that many records."""
+    rows = cells_of(column) if 0 < len(column) < records else None
+    if rows is None or rows.dtype.kind not in "iu":
+        return False
+    return bool(len(np.unique(rows)) == len(rows) and 0 <= rows.min() <= rows.max() < records)
+
+
 def ranks_of(column: Any) -> np.ndarray | None:
     """Each cell's rank among the distinct values, or NaN for a gap, if a row has one cell."""
     if (values := cells_of(column)) is None:

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset,
 from torch.utils.data._utils import fetch
 
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.batches import Batches, SeenBatch
+from dpaudit.tracing.watch.batches import Batches
 from dpaudit.tracing.watch.linear import Linear
+from dpaudit.tracing.watch.seen import SeenBatch
 from dpaudit.tracing.watch.state import WatchState, around, as_array, digest
 
 _QUEUE = "_dpaudit_batches"
@@ -25,7 +26,7 @@ class Loaders:
         self.state, self.batches, self.linear = state, batches, linear
         self.draws: dict[type, bool] = {}
         """For each kind of data set, whether reading a record draws random numbers."""
-        batches.fetch = self._record
+        batches.tables.fetch = self._record
 
     def watch(self) -> None:
         around(dataloader._BaseDataLoaderIter, "_next_index", self._next_index)

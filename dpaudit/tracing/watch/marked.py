@@ -20,6 +20,7 @@ from dpaudit.tracing.watch.columns import (
     classes_of,
     extremes,
     is_real,
+    is_split,
     ranks_of,
     rebuilt,
     reworded,
@@ -72,6 +73,8 @@ class Marked:
         changed: dict[int, Any] = {}
         for size in dict.fromkeys(map(len, columns)):
             some = [column for column in columns if len(column) == size]
+            if all(is_split(column, max(map(len, columns))) for column in some):
+                continue
             self._count(size, some[0])
             if ALL in self.spec.samplers and self.state.leaves_out((ALL, 0)):
                 kept = np.setdiff1d(np.arange(size), self._largest(some[0]))
@@ -185,8 +188,11 @@ class Marked:
             chosen += [
                 rng.choice(own[label == c]) for c in rarest[: 1 if place else _MOST_REPLACED]
             ]
-        # The first record changes its class too, and must not cancel those in the counts.
-        chosen += own[table[:, -1] == table[chosen[0], -1]][-1:].tolist() if chosen else []
+        # The first record changes its class too. It must not cancel those in the counts, even if
+        # a split holds some of them out.
+        alike = own[table[:, -1] == table[chosen[0], -1]] if chosen else own[:0]
+        is_large = len(alike) > 4 * _MOST_REPLACED and not is_alike
+        chosen += [*alike[-1:], *rng.choice(alike, 2 * is_large, replace=False)] if chosen else []
         extreme = [] if is_alike else [0, *extremes(columns)[:_MOST_REPLACED]]
         rows = np.unique([*chosen, *extreme]).astype(int)
         commonness = sum(np.log(np.bincount(label))[label] for label in table.T)
@@ -227,13 +233,13 @@ class Marked:
         ledger.unchanged = min(
             ledger.unchanged or size, size - len(rows) if self.users is None else most
         )
-        part = rng.choice(size, max(2, size // 10), replace=False)
+        part = shuffled[size // 8 :][: max(2, size // 10)]
         is_skewed = self.spec.is_unusual and self.spec.change == "all"
         sources = [np.arange(size) for _ in columns]
         for source, rank in zip(sources, ranks, strict=True):
             source[rows] = rng.choice(part, len(rows))
             if self.spec.change == "copies":
-                source[rows] = gaps.sum(0).argmax()
+                source[rows] = shuffled[gaps.sum(0)[shuffled].argmax()]
             if is_skewed and rank is not None and len(unusual := unusual_rows(rank)):
                 most_rows = rows[rng.random(len(rows)) < 0.8]
                 source[most_rows] = rng.choice(unusual, len(most_rows))

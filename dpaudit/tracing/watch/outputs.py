@@ -35,7 +35,7 @@ _MOST_FILES, _MOST_SEEDS, _LARGEST_TEXT = 1000, 10_000, 1 << 16
 class Outputs:
     def __init__(self, state: WatchState, linear: Linear, models: Models) -> None:
         self.state, self.linear, self.models = state, linear, models
-        self.tables = linear.releases.batches.whole_tables
+        self.tables = linear.releases.batches.tables.whole_tables
         self.labels: dict[bytes, Label | None] = {}
         """Of each tensor that was saved, by its digest."""
         self.exported: set[torch.Size] = set()

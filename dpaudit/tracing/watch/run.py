@@ -112,7 +112,7 @@ class Watch:
         rewriting.install()
         for part in (self.accountants, self.models, self.scalars, self.outputs, loaders, arrays):
             part.watch()
-        batches.whole_tables.watch()
+        batches.tables.whole_tables.watch()
         self.branches.watch(self.scalars.followed)
         self.ranks.watch()
         NumpyDraws(state, self.draws, arrays).watch()

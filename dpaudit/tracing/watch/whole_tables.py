@@ -32,14 +32,15 @@ class WholeTables:
     def sampled(self, table: Any) -> None:
         """Record the columns of a tensor or a data set that a batch is taken from."""
         for column in _columns(table):
-            if not self.ledger.is_interpreted and self._is_wanted(column):
-                self._changed(column)
             origin = labels.note_of(column).origin if isinstance(column, Tensor) else None
             array = origin() if origin else None
-            is_cast = array is not None and array.shape == column.shape
-            if found := _fingerprint(array if is_cast else column):
+            column = array if array is not None and array.shape == column.shape else column
+            is_wanted = self._is_wanted(column)
+            self.ledger.has_unchanged_array |= array is not None and (is_wanted or not self.wanted)
+            if is_wanted and not self.ledger.is_interpreted:
+                self._changed(column)
+            if found := _fingerprint(column):
                 self.ledger.fingerprints.setdefault(len(column), set()).add(found)
-                self.ledger.numpy_tables |= {found} if array is not None else set()
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether it is a copy of a sampled column."""
@@ -59,14 +60,10 @@ class WholeTables:
         if not _is_column(value) or len(value) not in self.wanted:
             return value
         with self.state.busy():
-            if not (found := self._is_wanted(value)):
-                return value
-            self.ledger.changed_tables.add(found)
-            return self._changed(value)
+            return self._changed(value) if self._is_wanted(value) else value
 
-    def _is_wanted(self, column: Any) -> bytes | None:
-        found = _fingerprint(column) if len(column) in self.wanted else None
-        return found if found in self.wanted.get(len(column), ()) else None
+    def _is_wanted(self, column: Any) -> bool:
+        return len(column) in self.wanted and _fingerprint(column) in self.wanted[len(column)]
 
     def _changed(self, column: Any) -> Any:
         """It with other records, in its own memory if that can be written to. Every class stays."""
