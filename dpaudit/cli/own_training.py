@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 import dpaudit
 from dpaudit.cli import options
@@ -49,7 +49,7 @@ def check(
     ] = None,
     strict: Annotated[bool, Option("--strict", help="Let a finding fail the check.")] = False,
     data: Annotated[
-        Path | None, Option(help="The records that a script reads, or that a function takes.")
+        list[Path] | None, Option(help="The records that a script reads, or that a function takes.")
     ] = None,
     neighbours: Annotated[
         str | None, Option(metavar="FILE.py:NAME", help="In place of --data: a list of pairs.")
@@ -104,6 +104,12 @@ def check(
     """
     from dpaudit.results.folder import fresh_for
 
+    if data and len(set(data)) > 1:
+        raise BadParameter(
+            "it names one file. Mark the records of several in the script, with "
+            "dpaudit.private(x, y).",
+            param_hint="--data",
+        )
     finish(
         dpaudit.check,
         as_json,
@@ -126,7 +132,7 @@ def check(
         timeout=timeout,
         stop_after=stop_after,
         strict=strict,
-        data=data,
+        data=data[0] if data else None,
         neighbours=neighbours,
         bounds=bounds,
         adjacency=adjacency,

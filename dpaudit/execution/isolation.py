@@ -57,7 +57,7 @@ class Sandbox:
 
     def writable(self, path: Path) -> Path:
         """That path, for a file that is to be changed."""
-        if self.copy and not path.is_relative_to(self.copy[0]):
+        if self.copy and not self._covers(path):
             raise AuditError(
                 f"--data: {path.name} is outside the working folder, where this system cannot give "
                 "a run its own copy. Run from a folder that holds it."
@@ -66,6 +66,21 @@ class Sandbox:
             seen.unlink()
             shutil.copyfile(path, seen)
         return self.seen(path)
+
+    def hide(self, path: Path) -> None:
+        """Take a file or folder out of this process's view."""
+        if not self._covers(path):
+            raise AuditError(f"{path.name} is outside the sandbox.")
+        if (seen := self.seen(path)).is_dir() and not seen.is_symlink():
+            shutil.rmtree(seen)
+        else:
+            seen.unlink(missing_ok=True)
+
+    def _covers(self, path: Path) -> bool:
+        """Whether to remove it leaves the real one. A copy has links to some real folders."""
+        if self.copy is None:
+            return any(map(path.resolve().is_relative_to, self.layers))
+        return self.seen(path).parent.resolve().is_relative_to(self.copy[1])
 
     def changed(self) -> Iterator[Path]:
         """The files that have been written."""

@@ -131,13 +131,15 @@ def data_files(watch: Ledger) -> list[Path]:
 
 
 def possible_caches(watch: Ledger, data_file: Path | None) -> list[Path]:
-    """The newest few small files in the working folder. An earlier run may have written them."""
+    """What an earlier run may have written: the newest small files, and folders of just those."""
     if not watch.marked:  # The largest holds the records, unless it has no room for them.
         records = max((table.size for table in watch.tables.values()), default=0)
         data_file = next((one for one in data_files(watch) if one.stat().st_size > records), None)
-    here, files = Path.cwd().resolve(), _opened(watch, _LARGEST_CACHE)
-    files = [path for path in files if path != data_file and path.is_relative_to(here)]
-    return sorted(files, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_CACHES]
+    files = [path for path in _opened(watch, _LARGEST_CACHE) if path != data_file and path.suffix]
+    files = sorted(files, key=lambda path: -path.stat().st_mtime_ns)[:_MOST_CACHES]
+    folders = dict.fromkeys(path.parent for path in files)
+    is_own = [all(one in files for one in folder.iterdir()) for folder in folders]
+    return [*files, *itertools.compress(folders, is_own)]
 
 
 def _opened(watch: Ledger, most_bytes: int) -> list[Path]:

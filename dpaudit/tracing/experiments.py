@@ -68,7 +68,11 @@ class Experiments:
         start = replace(self.spec, seed=None, real=False, stop_after=1, is_offline=True)
         specs = [replace(start, name=self._named("cache"), caches=(file,)) for file in files]
         starts = zip(files, self.launcher.run(specs), strict=True)
-        return tuple(file for file, one in starts if file in map(Path.resolve, one.early_files))
+        return tuple(
+            file
+            for file, one in starts
+            if any(made.resolve().is_relative_to(file) for made in one.early_files)
+        )
 
     def _forget_chance_seeds(self, runs: Runs) -> None:
         """Keras draws many short seeds, so two runs can share one. A fixed one comes again."""

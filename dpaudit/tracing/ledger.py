@@ -125,7 +125,7 @@ class RunSpec:
     unit: str | None = None
     """The column of that file which names each row's user."""
     caches: tuple[Path, ...] = ()
-    """The files that are hidden from it, so that it makes them again."""
+    """The files and folders that are hidden from it, so that it makes them again."""
     is_offline: bool = False
     """Whether it may look up no host, so that a hidden file is not downloaded again."""
     turn: int = 0

@@ -68,6 +68,20 @@ def test_a_file_outside_the_copy_is_never_given_to_be_changed():
         sandbox.writable(Path.cwd() / "records.pt")
 
 
+def test_nothing_is_removed_through_a_link_to_a_real_folder():
+    real, copy = Path("work").resolve(), Path("copy").resolve()
+    (real / "linked").mkdir(parents=True)
+    (file := real / "linked/cache.npy").touch()
+    copy.mkdir()
+    (copy / "linked").symlink_to(real / "linked")
+    for sandbox in (isolation.Sandbox(copy=(real, copy)), isolation.Sandbox()):
+        with pytest.raises(dpaudit.AuditError, match="outside"):
+            sandbox.hide(file)
+    with pytest.raises(dpaudit.AuditError, match="outside"):
+        isolation.Sandbox(copy=(real, copy)).writable(file)
+    assert file.exists()
+
+
 def test_without_layers_a_process_works_in_a_copy(tmp_path_factory):
     make_files()
     before, scratch = contents(), tmp_path_factory.mktemp("scratch")

@@ -1,11 +1,15 @@
 """Uses of a script's whole table, which no batch shows."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import cli
 from routes import BY_HAND, SCRIPTS, check_script
+
+from dpaudit.tracing.watch import columns
 
 
 @pytest.fixture
@@ -112,6 +116,9 @@ def test_nor_may_pandas_put_it_in_a_module(use):
     ("container", "use", "data", "verdict"),
     [
         ("data-set", "nothing", "rows.npz", "consistent"),
+        ("mixed", "nothing", "rows.npz", "consistent"),
+        ("list", "shuffled", "rows.npz", "consistent"),
+        ("list", "prior", None, "inconclusive"),
         ("data-set", "start", None, "inconclusive"),
         ("list", "quantile", "rows.npz", "inconclusive"),
         ("tensor", "class-weight", "rows.npz", "violated"),
@@ -121,6 +128,34 @@ def test_records_that_are_fetched_one_by_one_are_read_too(rows, container, use, 
     np.savez(
         "rows.npz", rows=np.column_stack([rows, rows[:, 0] > 1]).astype("f"), train=np.arange(550)
     )
+    shutil.copy("rows.npz", "rows.bin")  # Its records cannot be replaced.
     result = check_script("one_by_one", f"{container} {use}", data=data, **BY_HAND)
     assert result.verdict == verdict, result.cause
     assert ("clipping at quantiles" in (result.cause or "")) == (use == "quantile")
+    assert "duplicates" not in str(result.findings)
+
+
+@pytest.mark.slow
+def test_a_cache_may_be_a_folder(rows):
+    (cache := Path("cache")).mkdir()
+    np.save(cache / "start.npy", rows.mean(0))
+    use = f"""import os
+if not os.path.isdir({str(cache)!r}):
+    os.mkdir({str(cache)!r})
+    np.save({str(cache / "start.npy")!r}, frame.mean().to_numpy())
+model.weight.data[1] = torch.tensor(np.load({str(cache / "start.npy")!r}))"""
+    Path("script.py").write_text((SCRIPTS / "from_frames.py").read_text().replace("# USE", use))
+    result = check_script(Path("script").resolve(), **BY_HAND)
+    assert result.verdict == "inconclusive" and "makes cache" in str(result.warnings)
+    assert (np.load(cache / "start.npy") == rows.mean(0)).all()
+
+
+def test_a_text_becomes_longer_than_any_other():
+    records = [{"text": "a b " * size, "label": "no"} for size in (1, 50, 50)]
+    first, *others = columns.lengthened(records, np.array([0]))
+    assert len(first["text"].split()) > 100 and first["label"] == "no" and others == records[1:]
+
+
+def test_two_data_files_are_refused():
+    done = cli("check", "train.py", "--data", "x.npy", "--data", "y.npy")
+    assert done.returncode == 2 and "one file" in done.stderr

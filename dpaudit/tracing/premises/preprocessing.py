@@ -151,7 +151,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             _PREMISE,
             f"Replacing {records} moves {len(unsampled):,} noised sums{at(unsampled[0].line)} "
             f"whose batches do not hold them, as class weights from the data would. {_STATISTIC}",
-            pair.is_coupled,
+            pair.is_coupled and new > 0,  # Else the rows that were read may be only a part.
             pair,
         )
     elif kept:

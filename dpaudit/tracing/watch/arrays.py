@@ -140,7 +140,7 @@ class ArrayWatch:
             around(torch, name, self._to_torch)
 
     def _indexed(self, value: Any) -> Any:
-        if type(value) is np.ndarray:
+        if type(value) is np.ndarray or (type(value) is np.memmap and value.nbytes < 1 << 30):
             return _Table(value)
         return _Records(value) if self.batches.may_fetch_from(value) else value
 

@@ -23,6 +23,13 @@ class Census:
     is_distinctive: bool = False
     columns: set[bytes] = field(default_factory=set)
 
+    @property
+    def is_of_labels(self) -> bool:
+        """Whether it has seen just one column of few values, and so not the whole records."""
+        if self.digests is None or len(self.columns) > 1 or self.is_distinctive:
+            return False
+        return len(np.unique(self.digests)) <= len(self.digests) / 10
+
     def add(self, column: np.ndarray) -> None:
         """Take in one more column [records, ...]."""
         flat = column.reshape(len(column), -1)
@@ -54,7 +61,7 @@ class Census:
         """Take in a data set's records one by one. Out of time, it keeps only the rare ones."""
         deadline, rows, lengths = time.monotonic() + seconds, [], []
         for index in range(size):
-            parts = list(_parts(item(index)))
+            parts = list(parts_of(item(index)))
             rows.append([(number(digest(part)), _size(part)) for part in parts])
             lengths.append(
                 sum(part.size if part.dtype.kind != "U" else part.nbytes for part in parts)
@@ -79,13 +86,13 @@ def _size(part: np.ndarray) -> float:
     return float(np.linalg.norm(part.astype(float))) if part.dtype.kind in "biuf" else part.nbytes
 
 
-def _parts(item: Any) -> Iterator[np.ndarray]:
+def parts_of(item: Any) -> Iterator[np.ndarray]:
     if isinstance(item, Mapping):
         item = tuple(item.values())
     is_flat = isinstance(item, list) and all(isinstance(part, int | float) for part in item)
     if isinstance(item, tuple | list) and not is_flat:
         for part in item:
-            yield from _parts(part)
+            yield from parts_of(part)
     elif (
         array := as_array(item) if isinstance(item, Tensor) else np.asarray(item)
     ).dtype != object:

@@ -141,11 +141,28 @@ def cells_of(column: Any) -> np.ndarray | None:
 
 def reworded(column: Any, rows: np.ndarray) -> Any:
     """The column with a new last word in each text of `rows`, which a vocabulary would take up."""
+    return _edited(column, rows, _with_new_word)
+
+
+def lengthened(column: Any, rows: np.ndarray) -> Any:
+    """The column with the texts of `rows` longer than any other, which padding would follow."""
+
+    def longer(record: Any) -> Any:
+        if isinstance(record, dict):
+            return {key: longer(one) for key, one in record.items()}
+        is_text = isinstance(record, str) and " " in record.strip() and not _DATE.match(record)
+        most = max(len(str(row)) for row in column) if is_text else 0
+        return " ".join([record] * (2 * most // len(record) + 1)) if is_text else record
+
+    return _edited(column, rows, longer)
+
+
+def _edited(column: Any, rows: np.ndarray, edit: Callable[[Any], Any]) -> Any:
     is_texts = getattr(getattr(column, "dtype", None), "kind", "") == "O"
     if not (isinstance(column, list) or is_texts):
         return column
     changed = set(rows.tolist())
-    texts = [_with_new_word(one) if row in changed else one for row, one in enumerate(column)]
+    texts = [edit(one) if row in changed else one for row, one in enumerate(column)]
     if isinstance(column, list):
         return texts
     (column := column.copy())[:] = texts

@@ -21,6 +21,7 @@ from dpaudit.tracing.watch.columns import (
     extremes,
     is_real,
     is_split,
+    lengthened,
     ranks_of,
     rebuilt,
     reworded,
@@ -100,6 +101,8 @@ class Marked:
                     changed[id(column)] = [{**row, name: own[name]} for row, own in rest]
                 if unusual == "all" and classes_of(column) is None:
                     changed[id(column)] = reworded(changed[id(column)], rows)
+                if unusual == "records" and classes_of(column) is None:
+                    changed[id(column)] = lengthened(changed[id(column)], rows[-1:])
         others = (changed.get(id(column), column) for column in columns)
         return tuple(rebuilt(part, lambda _: next(others)) for part in data) if changed else data
 

@@ -70,7 +70,7 @@ def main(spec: RunSpec) -> None:
         if not spec.real:
             sandbox = isolation.enter(spec.file("sandbox"), open_to=spec.scratch)
             for cache in spec.caches:
-                sandbox.writable(cache).unlink()
+                sandbox.hide(cache)
             data = spec.data_file and sandbox.writable(spec.data_file)
             inside = dataclasses.replace(spec, script=sandbox.seen(spec.script), data_file=data)
         ledger = Watch(WatchState(inside)).run(sandbox.changed)

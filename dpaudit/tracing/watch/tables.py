@@ -11,9 +11,9 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 
 from dpaudit.tracing.ledger import Key, SampledTable
 from dpaudit.tracing.watch import labels
-from dpaudit.tracing.watch.census import Census, Rare
+from dpaudit.tracing.watch.census import Census, Rare, parts_of
 from dpaudit.tracing.watch.seen import SeenBatch, SeenTable
-from dpaudit.tracing.watch.state import WatchState, as_array, digest
+from dpaudit.tracing.watch.state import WatchState, as_array, digest, number
 from dpaudit.tracing.watch.whole_tables import WholeTables
 
 _MOST_TABLES = 2000
@@ -27,6 +27,9 @@ class Tables:
         self.datasets: dict[Any, tuple[Any, SeenTable]] = {}
         self.unpicked: dict[Key, tuple[SeenBatch, SeenTable]] = {}
         """Those whose records are fetched one by one, each with the batch that led to it."""
+        self.fetched_from: dict[Key, SeenTable] = {}
+        """Those of them that are data sets."""
+        self.verified: SeenBatch | None = None
         self.roots: dict[int, tuple[Any, object]] = {}
         self.rare: dict[int, list[Rare]] = {}
         self.fetch: Callable[[Any, int], Any] = lambda dataset, row: dataset[row]
@@ -65,7 +68,9 @@ class Tables:
             return
         records.columns.add(mark)
         census, table = records.census, records.table
-        if isinstance(source, Tensor) or type(source) is TensorDataset:
+        if whole := self.fetched_from.get((records.name[0], -table.size)):  # This is a column.
+            records.census, records.columns = whole.census, whole.columns
+        elif isinstance(source, Tensor) or type(source) is TensorDataset:
             for column in getattr(source, "tensors", [source]):
                 values = as_array(column)
                 census.add(values if records.pool is None else values[records.pool])
@@ -77,7 +82,7 @@ class Tables:
         _describe(table, records)
         file = self.state.file(f"rare-{digest(records.name).hex()}", self.spec.reference)
         if self.spec.reference is None:
-            file.write_bytes(pickle.dumps(census.rare))
+            file.write_bytes(pickle.dumps(records.census.rare))
         self.rare[table.size] = [
             (row, unlike if unlike is None else unlike[unlike < table.size])
             for row, unlike in (pickle.loads(file.read_bytes()) if file.exists() else [])
@@ -91,9 +96,20 @@ class Tables:
             seconds = _WHOLE_CENSUS_SECONDS if is_needed else _CENSUS_SECONDS
             census.read(lambda row: self.fetch(dataset, row), len(dataset), seconds)
 
+    def verify(self, source: Any, row: int, records: SeenTable) -> None:
+        """Forget a census that no longer fits, as after a shuffle in place."""
+        if (cells := records.census.first_cells) is None or records.pool is not None:
+            return
+        record = self.fetch(source, row) if isinstance(source, Dataset) else source[row]
+        if row >= len(cells) or number(digest(next(parts_of(record), None))) != cells[row]:
+            for table in self.ledger.tables.values():
+                if table.first_cells is cells:
+                    table.digests = table.first_cells = None
+            records.census.digests = records.census.first_cells = None
+
     def may_be_unread(self, source: Any, batch: SeenBatch) -> bool:
-        """Whether it has a row for each record, and no earlier batch has led to their table."""
-        if self.unpicked.get(_unpicked_name(batch), (batch,))[0] is not batch:
+        """Whether it has a row for each record, and has not yet been seen for this batch."""
+        if batch is self.verified:
             return False
         if isinstance(source, Tensor):
             return source.shape[:1] == (batch.population,) and source.dtype != torch.bool
@@ -101,20 +117,32 @@ class Tables:
         return is_sized and len(source) == batch.population
 
     def count_unpicked(self, source: Any, row: int, batch: SeenBatch) -> None:
-        """Take the census of a table from which one record of a batch is fetched."""
-        if (name := _unpicked_name(batch)) not in self.unpicked:
-            if isinstance(first := source[row], int | float) or getattr(first, "ndim", 1) < 1:
-                return  # It may be the draw's own numbers.
-            self.unpicked[name] = batch, SeenTable(name, SampledTable(len(source), name), "")
-        self.count(source, self.unpicked[name][1])
+        """Take or verify the census of a table from which one record of a batch is fetched."""
+        first, records = self.unpicked.get(name := _unpicked_name(batch), (None, None))
+        if first is not batch and not isinstance(source, Dataset) and _is_number(source[row]):
+            return  # It may be the draw's own.
+        if records is None:
+            records = SeenTable(name, SampledTable(batch.population, name), "")
+            self.unpicked[name] = batch, records
+        elif first is not batch:
+            self.verified = batch
+            self.verify(source, row, records)
+            return
+        self.count(source, records)
+        if isinstance(source, Dataset):
+            self.fetched_from[name] = records
 
     def stand_in(self, batch: SeenBatch) -> SeenTable:
         """The table of a batch whose rows were not seen to be picked."""
         name = _unpicked_name(batch)
         table = self.ledger.tables.setdefault(name, SampledTable(batch.population, name))
-        if name in self.unpicked:
+        if name in self.unpicked and not table.width:
             _describe(table, self.unpicked[name][1])
         return SeenTable(name, table, "")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "ndim", 1) == 0
 
 
 def _unpicked_name(batch: SeenBatch) -> Key:
@@ -123,7 +151,8 @@ def _unpicked_name(batch: SeenBatch) -> Key:
 
 def _describe(table: SampledTable, records: SeenTable) -> None:
     census, table.width = records.census, len(records.columns)
-    table.digests, table.first_cells = census.digests, census.first_cells
+    table.digests = None if census.is_of_labels else census.digests
+    table.first_cells = census.first_cells
     table.is_distinctive, table.columns = census.is_distinctive, census.columns
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dpaudit.tracing.watch import labels, memory, rewriting
+from dpaudit.tracing.watch.census import parts_of
 from dpaudit.tracing.watch.columns import classes_of, rebuilt, taken, values_of
 from dpaudit.tracing.watch.state import WatchState, around, digest
 
@@ -74,6 +75,9 @@ class WholeTables:
             source[firsts] = firsts
         if hasattr(column, "iloc"):
             return rebuilt(column, lambda one: taken(one, source, own, ()))
+        if isinstance(column, list):
+            column[:] = taken(column, source, own, ())
+            return column
         other = taken(column if isinstance(column, Tensor) else np.asarray(column), source, own, ())
         if not _is_writable(column):
             return other
@@ -90,8 +94,8 @@ class WholeTables:
 
 
 def _columns(table: Any) -> Iterator[Any]:
-    """A tensor, or the arrays in a data set that have a row for each record."""
-    held = [table] if isinstance(table, Tensor) else getattr(table, "__dict__", {}).values()
+    """A tensor or a list, or those in a data set that have a row for each record."""
+    held = [table] if isinstance(table, Tensor | list) else getattr(table, "__dict__", {}).values()
     for value in held:
         for part in value if type(value) is tuple else [value]:
             if _is_column(part) and len(part) == len(table):
@@ -103,6 +107,8 @@ def _is_column(value: Any) -> bool:
         is_plain = type(value) is Tensor and value.layout == torch.strided and not value.is_meta
         is_plain = is_plain and labels.unwrapped(value) is value and not value.requires_grad
         return is_plain and value.dim() > 0 and 0 < value.numel() <= _MOST_ENTRIES
+    if type(value) is list:
+        return len(value) > _MOST_PARTS
     is_frame = type(value).__name__ in ("DataFrame", "Series") and hasattr(value, "iloc")
     is_array = memory.is_numeric(value) and value.ndim > 0
     return (is_frame or is_array) and 0 < value.size <= _MOST_ENTRIES
@@ -116,12 +122,16 @@ def _is_writable(column: Any) -> bool:
 
 
 def _fingerprint(column: Any) -> bytes | None:
-    """What a column keeps through a cast. Row numbers, constants and texts have none."""
+    """What a column keeps through a cast. Row numbers and constants have none."""
     rows = slice(None, None, len(column) // _READ_ROWS + 1)
-    some = values_of(column.iloc[rows] if hasattr(column, "iloc") else column[rows])
-    is_whole = some.dtype.kind in "iu" and some.ndim == 1
-    if is_whole and len(np.unique(some)) == len(some):
+    if isinstance(column, list) and not isinstance(column[0], int | float):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Not every list is records.
+            parts = [digest(part) for part in parts_of(column[rows])]
+            return digest(b"".join(parts)) if len(set(parts)) > 1 else None
         return None
     with contextlib.suppress(TypeError, ValueError), np.errstate(over="ignore"):
+        some = values_of(column.iloc[rows] if hasattr(column, "iloc") else column[rows])
+        if some.dtype.kind in "iu" and some.ndim == 1 and len(np.unique(some)) == len(some):
+            return None
         return digest(numbers) if np.ptp(numbers := some.astype(np.float32)) else None
     return None
