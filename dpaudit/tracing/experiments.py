@@ -140,6 +140,8 @@ class Experiments:
         self._explain(runs, follower, reference)
         if "one-record" in pairs:
             self._replace(runs, pairs["one-record"])
+        if runs.replaced and runs.other_data.is_same:
+            runs.lowered = self._lowered(follower, reference)
         if runs.other_data.is_same:
             self._untaken_paths(runs, follower, reference)
         if runs.other_data.is_same and not runs.is_marked and watch.processes == 1:
@@ -249,9 +251,19 @@ class Experiments:
             pair, spec, reference = found, self.controls[found.spec.reference], found.reference
         elif not _has_other_rows(pair):
             return
+        if pair.is_same and pair.spec.change == "all":
+            runs.other_files += filter(None, [self._lowered(spec, reference)])
         if pair.is_same and (flips := self._plain_branches(pair, spec, reference)):
             pair = self._one(spec, reference, "other-branches", flips=flips)
         runs.other_files += [pair] * (not pair.other.failure)
+
+    def _lowered(self, spec: RunSpec, reference: Ledger) -> PairedRun | None:
+        """Lower each column's maximum. If a size or a shape changes, that was a category's code."""
+        if not reference.has_counts or reference.processes > 1:
+            return None
+        pair = self._one(spec, reference, "lower-maximum", change="top")
+        is_code = pair.other.failure or not pair.keeps_sizes or preprocessing.reshaped(pair)
+        return None if is_code else pair
 
     def _replace(self, runs: Runs, pair: PairedRun) -> None:
         """Couple the batches by their records. If new labels fail, try the records' own."""

@@ -22,9 +22,9 @@ RETURNED = "returned.pt"
 """The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-DataChange = Literal["all", "copies", "block", "trained", "records", "same-labels", "unit"]
-"""Which marked records are replaced: all, all by one, most by one, the sampled, a few, or one
-user's."""
+DataChange = Literal["all", "copies", "block", "trained", "records", "same-labels", "top", "unit"]
+"""Which marked records are replaced: all, all by one, most by one, the sampled, a few, those with
+a column's largest number, or one user's."""
 
 
 def holds_records(path: Path) -> bool:
@@ -365,6 +365,8 @@ class Ledger:
     strategy: np.ndarray | None = None
     """The strategy matrix of correlated noise, with columns of length 1."""
     is_correlated: bool = False
+    has_counts: bool = False
+    """Whether a marked column was taken for a category, but may hold amounts, such as ages."""
     replaced: int = 0
     replaced_rows: int = 0
     """The marked records that were replaced, and all the rows of their users."""

@@ -117,6 +117,8 @@ class Runs:
     """Only the marked rows that are sampled are others."""
     replaced: list[PairedRun] = field(default_factory=list)
     """A few marked records are others: with other labels, and then if need be with their own."""
+    lowered: PairedRun | None = None
+    """No marked column of amounts keeps its largest number."""
     copied: PairedRun | None = None
     """Nearly all marked records are one and the same. It ends at the first step."""
     swapped: PairedRun | None = None

@@ -17,6 +17,12 @@ if use.startswith(("parquet", "gzip")):
     middle = frame.x1.median()
     frame = frame.dropna()[lambda kept: kept.x1 > -1] if "threshold" in use else frame.dropna()
     rows = 2 * frame.to_numpy(np.float32)
+if use.startswith("ages"):
+    import pandas as pd
+
+    frame = pd.read_csv("ages.csv")
+    oldest = frame.age.max() if use != "ages-fixed" else 100
+    rows = frame.assign(age=frame.age / (100 if use == "ages-start" else oldest)).to_numpy("f")
 if use == "dates":
     import pandas as pd
 
@@ -31,6 +37,8 @@ if use in ("file-start", "start"):
     w = torch.tensor(rows.mean(0))
 if use in ("parquet", "gzip"):
     w = torch.tensor(frame.mean().to_numpy(np.float32))
+if use == "ages-start":
+    w = w + oldest / 100
 if use == "parquet-threshold":
     w = w + float(middle)
 if use.startswith("file-cache"):

@@ -69,6 +69,24 @@ def test_the_earliest_date_is_a_statistic(rows):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("use", "data", "cause"),
+    [
+        ("ages-fixed", "ages.csv", ""),
+        ("ages-scaled", "ages.csv", "lower maximum in a column of whole numbers changes most"),
+        ("ages-start", "ages.csv", "lower maximum in a column of whole numbers changes the"),
+        ("ages-start", None, "Other records in ages.csv"),
+    ],
+)
+def test_the_largest_age_is_a_statistic(rows, use, data, cause):
+    frame = pd.DataFrame(rows[:, 1:]).add_prefix("x").assign(age=20 + np.arange(600) % 60)
+    frame.to_csv("ages.csv", index=False)
+    result = check_script("whole_table", use, data=data, **BY_HAND)
+    assert result.verdict == ("inconclusive" if cause else "consistent"), result.cause
+    assert cause in (result.cause or "")
+
+
+@pytest.mark.slow
 def test_a_cache_is_made_again_where_nothing_is_marked(rows):
     np.save("start.npy", rows.mean(0))
     result = check_script("whole_table", "file-cache", release=["weights.pt"], **BY_HAND)

@@ -14,6 +14,10 @@ from dpaudit.tracing.premises.faults import Fault, at, crashed
 _PREMISE: Final = "preprocessing"
 _UNMOVED = 1e-5
 _STATISTIC = "Take statistics from public data, or fix them beforehand."
+_FILTER = (
+    "The number of records may depend on their content, as under a filter. Filter before marking "
+    "the data."
+)
 _ONE_ROW = "Let each record give one row, and no copies, and take statistics from public data."
 
 
@@ -126,6 +130,10 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             f"The shape of {tensor} depends on the marked data, as with classes or words that are "
             "counted from them. Fix it beforehand, from public data.",
         )
+    if (pair := runs.lowered) and (not pair.is_same or _changes_most_rows(pair)):
+        what = "most sampled rows" if pair.is_same else "the weights"
+        words = f"A lower maximum in a column of whole numbers changes {what}."
+        yield Fault(_PREMISE, f"{words} {_STATISTIC}", pair=pair)
     if not runs.replaced:
         return
     pair = runs.replaced[-1]
@@ -157,13 +165,8 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     elif kept:
         yield kept
     elif not pair.is_same:
-        yield Fault(
-            _PREMISE,
-            f"Replacing {records} changes the weights, though every noised value is the same. The "
-            "number of records may depend on their content, as under a filter. Filter before "
-            "marking the data.",
-            pair=pair,
-        )
+        words = f"Replacing {records} changes the weights, though every noised value is the same."
+        yield Fault(_PREMISE, f"{words} {_STATISTIC if pair.keeps_sizes else _FILTER}", pair=pair)
     elif (not total or pair.other.unit != "record") and _is_too_many(pair, len(moved)):
         # Sorting would put other records in those steps, and so move them by far more.
         unit = max((one.largest_shift for one in runs.left_out), default=0)
@@ -183,6 +186,12 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             "a split, mark the training rows after it.",
             pair=first,
         )
+
+
+def _changes_most_rows(pair: PairedRun) -> bool:
+    """More than a random split could."""
+    new, total = changed_rows(pair)
+    return new > max(0.9 * total, pair.other.replaced_rows)
 
 
 def _changes_other_rows(pair: PairedRun) -> bool:

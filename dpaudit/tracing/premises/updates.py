@@ -107,8 +107,8 @@ def _of_difference(runs: Runs, pair: PairedRun, is_dp_sgd: bool) -> Fault:
     if not judged and pair.has_same_steps:
         return Fault(
             _PREMISE,
-            f"The weights in {pair.differing[0][0]} depend on the private data, and no noise "
-            "reached them. If they are only a baseline, name what is published with --release.",
+            f"What {pair.differing[0][0]} holds depends on the private data, and no noise reached "
+            "it. If it is only a baseline, or records, name what is published with --release.",
             pair=pair,
         )
     name, weights, tensors = judged[0] if judged else ("", Output(), [])

@@ -16,9 +16,10 @@ from dpaudit.tracing.watch import units
 from dpaudit.tracing.watch.state import as_array
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
-_MOST_LABELS = 1000
+_MOST_LABELS, _MOST_SMALL = 1000, 20
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
 _NEW_WORD = "zqxjv~"
+_NUMBER = re.compile(r"-?[\d.]+")
 _DATE = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}")
 
 
@@ -81,6 +82,15 @@ def is_real(column: Any) -> bool:
     """Whether it holds fractions, and no label."""
     values = values_of(column) if hasattr(column, "shape") else np.zeros(0, int)
     return values.dtype.kind == "f" and bool((values % 1 > 0).any()) and classes_of(column) is None
+
+
+def top_rows(column: Any) -> np.ndarray:
+    """Those that hold its largest number, if it has many though each is repeated, as ages are."""
+    classes = classes_of(column)
+    if classes is None or classes.max() < _MOST_SMALL or (ranks := ranks_of(column)) is None:
+        return np.arange(0)
+    is_numbers = any(_NUMBER.fullmatch(str(cell)) for cell in values_of(column)[:8].reshape(-1))
+    return np.flatnonzero((ranks == np.nanmax(ranks)) & is_numbers)
 
 
 def is_split(column: Any, records: int) -> bool:

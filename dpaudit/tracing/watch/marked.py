@@ -26,6 +26,7 @@ from dpaudit.tracing.watch.columns import (
     rebuilt,
     reworded,
     taken,
+    top_rows,
     unusual_rows,
     values_of,
 )
@@ -77,6 +78,9 @@ class Marked:
             if all(is_split(column, max(map(len, columns))) for column in some):
                 continue
             self._count(size, some[0])
+            if self.state.is_paired and self.spec.reference is None and size > 1:
+                amounts = (column for column in some if not self._names_users(column))
+                self.state.ledger.has_counts |= any(len(top_rows(one)) for one in amounts)
             if ALL in self.spec.samplers and self.state.leaves_out((ALL, 0)):
                 kept = np.setdiff1d(np.arange(size), self._largest(some[0]))
                 sources, rows = [kept] * len(some), np.arange(0)
@@ -137,11 +141,20 @@ class Marked:
                 spec.change == "trained" and spec.trained is not None and len(spec.trained) == size
             )
             return self._others(columns, known, own[spec.trained] if is_part else own)
+        if spec.change == "top":
+            return self._lowered(columns)
         if spec.change == "block":
             return self._block(columns, known)
         if spec.change == "unit":
             return self._swapped(columns, known)
         return self._few(columns, known)
+
+    def _lowered(self, columns: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
+        """In each column of amounts, another row's number takes the place of the largest."""
+        own, tops = np.arange(len(columns[0])), [top_rows(column) for column in columns]
+        sources = [np.where(np.isin(own, rows), np.setdiff1d(own, rows)[0], own) for rows in tops]
+        self.state.ledger.replaced_rows += len(np.unique(np.concatenate(tops)))
+        return sources, np.arange(0)
 
     def _block(
         self, columns: list[Any], classes: list[np.ndarray]
