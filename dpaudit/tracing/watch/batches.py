@@ -272,7 +272,7 @@ class Batches:
         is_counted = batch.key[0] in self.spec.samplers or self.state.is_rank
         if is_counted and (batch.key == records.name or not records.columns):  # Not later masks.
             self.tables.count(source, records)
-        elif is_counted and len(rows) and not isinstance(source, Tensor):
+        elif is_counted and len(rows) and records.columns == {id(source)}:
             self.tables.verify(source, int(rows[0]), records)
         if self.state.is_rank and size == records.table.size == batch.population:
             records.picked.update(rows.tolist())

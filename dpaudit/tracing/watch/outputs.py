@@ -190,7 +190,8 @@ class Outputs:
             }
         found = self._weights({_short(k): t for k, t in tensors.items() if id(t) in own}, digest)
         if not found.is_noised and any(map(self.tables.holds, tensors.values())):
-            found, own = Output(), set()  # It is a file of records.
+            is_model = self.of_models & {*found.digests.values()}
+            found, own = (found, own) if is_model else (Output(), set())  # It is a file of records.
         for key, value in entries.items():
             if id(value) not in own and isinstance(value, Tensor | float | int | str):
                 owner = entries.get(key.partition(f"/{ATTRIBUTES}")[0])
