@@ -9,7 +9,9 @@ import pytest
 from helpers import cli
 from routes import BY_HAND, SCRIPTS, check_script
 
-from dpaudit.tracing.watch import columns
+from dpaudit.tracing.ledger import RunSpec
+from dpaudit.tracing.watch import columns, memory, whole_tables
+from dpaudit.tracing.watch.state import WatchState
 
 
 @pytest.fixture
@@ -172,6 +174,14 @@ def test_a_text_becomes_longer_than_any_other():
     records = [{"text": "a b " * size, "label": "no"} for size in (1, 50, 50)]
     first, *others = columns.lengthened(records, np.array([0]))
     assert len(first["text"].split()) > 100 and first["label"] == "no" and others == records[1:]
+
+
+@pytest.mark.parametrize("most", [100, 10_000])
+def test_an_array_that_is_too_large_to_change_is_not_taken_for_changed(rows, most, monkeypatch):
+    monkeypatch.setattr(whole_tables, "_MOST_ENTRIES", most)
+    state = WatchState(RunSpec(Path(), (), Path(), other_tables={600: {b"its old rows"}}))
+    whole_tables.WholeTables(state).sampled(memory.shadow(rows))
+    assert state.ledger.has_unchanged_array == (most < rows.size)
 
 
 def test_two_data_files_are_refused():

@@ -32,6 +32,8 @@ class WholeTables:
 
     def sampled(self, table: Any) -> None:
         """Record the columns of a tensor or a data set that a batch is taken from."""
+        if isinstance(table, Tensor) and not _is_column(table):  # It may be too large to change.
+            self.ledger.has_unchanged_array |= labels.note_of(table).origin is not None
         for column in _columns(table):
             origin = labels.note_of(column).origin if isinstance(column, Tensor) else None
             array = origin() if origin else None
