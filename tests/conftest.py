@@ -35,11 +35,13 @@ def _own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _own_seed(request):
+def _own_seed(request, monkeypatch):
     """No test depends on which ran before it. Set TEST_SEED to try them all on other draws."""
     random.seed(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")
     np.random.seed(random.getrandbits(32))  # noqa: NPY002
     torch.manual_seed(random.getrandbits(63))
+    # `secrets` reads this, and so does a generator of NumPy's that is given no seed.
+    monkeypatch.setattr(random, "_urandom", random.Random(random.getrandbits(63)).randbytes)
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Small processes that import the libraries once, and fork for each command or run of a script.
 
 A new interpreter takes seconds to import torch, and a fork of pytest's own large process is slow.
-Under pytest, what a script's runs take from the system's generator is seeded by the test's name.
+Under pytest, what they take from the system's generator is seeded by the test's name.
 """
 
 import atexit
@@ -54,10 +54,13 @@ class Server:
     def for_runs(self, script, scratch):
         """A stand-in for `dpaudit.tracing.launcher.server`."""
         self.ask(None)
+        seed = self.next_seed()
+        return contextlib.nullcontext(lambda spec: self.ask((spec, seed)))
+
+    def next_seed(self):
         test = os.environ.get("PYTEST_CURRENT_TEST")
         self.checks[test] += 1
-        seed = test and f"{os.environ.get('TEST_SEED', 0)} {test} {self.checks[test]}"
-        return contextlib.nullcontext(lambda spec: self.ask((spec, seed)))
+        return test and f"{os.environ.get('TEST_SEED', 0)} {test} {self.checks[test]}"
 
     def close(self):
         self.process.stdin.close()
@@ -71,16 +74,17 @@ def command(words):
     """What `subprocess.run` gives for `dpaudit WORDS...`, with its output as text."""
     with tempfile.TemporaryDirectory() as name:
         streams = [Path(name, stream) for stream in ("out", "err")]
-        status = shared().ask((words, streams))
+        status = shared().ask((words, streams, shared().next_seed()))
         return subprocess.CompletedProcess(words, status, *map(Path.read_text, streams))
 
 
-def _run_command(words, streams):
+def _run_command(words, streams, seed):
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     for number, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
     sys.argv[1:], sys.path[:0] = words, [os.getcwd()]
+    random._urandom = random.Random(seed).randbytes
     runpy.run_module("dpaudit", run_name="__main__")
 
 

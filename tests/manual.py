@@ -5,6 +5,9 @@ README must do without the examples. Python that begins with a file's name is sa
 command must exit with the status of the verdict that its comment names, or else with 0. A recipe
 must load and be accounted for. A block that cannot run here follows `<!-- not run: WHY -->`, and
 `make` is left to `.ci/run` itself.
+
+The examples draw secret noise, as a user's do, so a correct one misses its verdict at about the
+false-alarm level. A page that fails is therefore shown, and must then pass twice in a row.
 """
 
 import contextlib
@@ -99,7 +102,11 @@ def run(page):
     return True
 
 
+def holds(page):
+    return run(page) or (run(page) and run(page))
+
+
 if __name__ == "__main__":
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(run, [Path(name).resolve() for name in sys.argv[1:]] or pages()))
+        results = list(pool.map(holds, [Path(one).resolve() for one in sys.argv[1:]] or pages()))
     sys.exit(not all(results))
