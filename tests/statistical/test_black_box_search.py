@@ -4,6 +4,8 @@ import functools
 import itertools
 import runpy
 import threading
+import uuid
+from base64 import b64encode
 
 import numpy as np
 import pytest
@@ -11,6 +13,9 @@ import releases
 from helpers import ROOT
 from releases import BROKEN, CORRECT, VALUES, checked, noise, total
 from scipy import stats
+
+from dpaudit.blackbox.searched.features import Features
+from dpaudit.blackbox.searched.source import MODULES
 
 STANDARD = runpy.run_path(str(ROOT / "examples/mechanisms.py"))
 ONE = [(0.0, 1.0)]
@@ -86,6 +91,7 @@ def test_one_seed_and_a_budget_of_runs_give_one_result():
         (lambda x: len(x) + noise(scale=50), {}, "more noise than it needs"),
         (lambda x: None, {}, "No pair and event"),
         (lambda x: (total(x), threading.Lock()), {}, "did not read"),
+        (lambda x: (total(x), b64encode(np.float64(noise())).decode()), {}, "encoded text"),
         (lambda x: {"total": total(x), "seed": 7}, {}, "--accept fixed-seed"),
         (total, {"runs": 1000}, "did not allow every pair"),
     ],
@@ -93,6 +99,23 @@ def test_one_seed_and_a_budget_of_runs_give_one_result():
 def test_what_is_not_explained_is_inconclusive(function, options, cause):
     result = checked(function, VALUES, **{"runs": 20_000} | options)
     assert result.verdict == "inconclusive" and cause in result.cause
+
+
+@pytest.mark.parametrize(
+    ("written", "is_encoded"),
+    [
+        (lambda x: b64encode(np.float32(x)).decode(), True),
+        (lambda x: f"result: {np.float64(x).tobytes().hex()}", True),
+        (lambda x: {"data": np.float64(x).tobytes()}, True),
+        (lambda x: f"An estimate of {x}, or {x:.3e} kilograms, at {int(1e12 * x)}", False),
+        (lambda x: f"{x},{x * 1e-9}\n2024-01-01T10:00:{abs(x):.6f}".encode(), False),
+        (lambda x: f"run {uuid.uuid5(uuid.NAMESPACE_OID, str(x))}", False),
+        (lambda x: b64encode(b"the count is %d" % round(x)), False),
+    ],
+)
+def test_text_that_hides_its_numbers_is_not_taken_for_read(written, is_encoded):
+    found = Features.of([written(noise()) for _ in range(64)], dict(MODULES))
+    assert found.unread == ["encoded text or bytes"] * is_encoded
 
 
 def test_a_cache_of_answers_is_not_accused():

@@ -30,6 +30,11 @@ _SHORT = 32
 """Anything longer may be a sample of rows, whose order means nothing."""
 _NUMBERS = r"[float(n) for n in re.findall(r'-?\d+\.?\d*(?:[eE][-+]?\d+)?', {})]"
 _WORDS = r"re.findall(r'[^\W\d]+', {})"
+_READABLE = re.compile(r"\d*\.\d+(e[-+]?\d+)?|\d{8,}\b|\w{8}(-\w{4}){3}-\w{12}", re.IGNORECASE)
+"""Long numbers and UUIDs."""
+_TOKEN = re.compile(
+    r"[A-Za-z\d+/]{6,}=+|[A-Za-z\d+/]{8,}|(?s:.{0,8}[\0-\x08\x0e-\x1f\x7f-\x9f].{0,8})"
+)
 _UNUSED_LABELS = "[getattr(axis, 'categories', getattr(axis, 'levels', 0)) for axis in {}.axes]"
 _PREDICTIONS = ("predict_proba", "decision_function", "predict", "transform")
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.SeedSequence, random.Random
@@ -186,6 +191,8 @@ class Features:
             if values[0].lstrip()[:1] in ("{", "["):
                 with contextlib.suppress(ValueError):
                     return self._converted("json.loads({})", name, values, rows, depth)
+            if _is_encoded(values):
+                self._pass_over("encoded text or bytes")
             for template in (_NUMBERS, _WORDS):
                 self._converted(template, name, values, rows, depth)
 
@@ -331,6 +338,13 @@ class Features:
                     self._converted(f"{{}}{call}(points({int(count)}))", name, values, rows, depth)
                     return True
         return False
+
+
+def _is_encoded(texts: list[str]) -> bool:
+    """Whether many hold a long token that no other does, as base64, hex and packed numbers do."""
+    tokens = [set(_TOKEN.findall(_READABLE.sub(" ", text[:10_000]))) for text in texts[:200]]
+    counts = collections.Counter(token for some in tokens for token in some)
+    return sum(any(counts[token] == 1 for token in some) for some in tokens) > 4 + len(tokens) / 4
 
 
 def _grouped(keys: list[Any]) -> dict[Any, np.ndarray]:
