@@ -22,9 +22,11 @@ RETURNED = "returned.pt"
 """The file for the model that a checked function returns."""
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
-DataChange = Literal["all", "copies", "block", "trained", "records", "same-labels", "top", "unit"]
-"""Which marked records are replaced: all, all by one, most by one, the sampled, a few, those with
-a column's largest number, or one user's."""
+DataChange = Literal[
+    "all", "copies", "few", "block", "trained", "records", "same-labels", "ends", "unit"
+]
+"""Which marked records are replaced: all; nearly all by one, or by the few others; most by one; the
+sampled; a few, with other labels or their own; those at the ends of a range; or one user's."""
 
 
 def holds_records(path: Path) -> bool:

@@ -111,16 +111,20 @@ class Runs:
     """So is every other input of a model, where the data are not marked."""
     other_files: list[PairedRun] = field(default_factory=list)
     """Where the data are not marked: a file that the sampled records come from holds others."""
+    is_filtered: bool = False
+    """Whether other marked records gave other weights, but also a table of another size."""
     past_filter: PairedRun | None = None
-    """Where a filter keeps another number of other marked records: two sets with as many."""
+    """If so: two sets of records that give one size."""
     trained_only: PairedRun | None = None
     """Only the marked rows that are sampled are others."""
     replaced: list[PairedRun] = field(default_factory=list)
     """A few marked records are others: with other labels, and then if need be with their own."""
-    lowered: PairedRun | None = None
-    """No marked column of amounts keeps its largest number."""
+    narrowed: PairedRun | None = None
+    """No marked column of amounts keeps its least or its largest number."""
     copied: PairedRun | None = None
     """Nearly all marked records are one and the same. It ends at the first step."""
+    few_alone: PairedRun | None = None
+    """So does this, in which the few other records of that run fill the whole data set."""
     swapped: PairedRun | None = None
     """Where every user is in every step: the largest has other records."""
     halves: list[PairedRun] = field(default_factory=list)
@@ -134,6 +138,11 @@ class Runs:
     @property
     def is_marked(self) -> bool:
         return bool(self.watch.marked)
+
+    @property
+    def with_few_kept(self) -> list[PairedRun]:
+        """The runs in which the same few marked records stay, and all others change."""
+        return [pair for pair in (self.copied, self.other_data) if pair and pair.spec.change]
 
     def may_be_of_all_records(self, source: Dependency) -> bool:
         """Whether it was computed from unmarked rows that are as many as a private table's."""

@@ -21,8 +21,20 @@ if use.startswith("ages"):
     import pandas as pd
 
     frame = pd.read_csv("ages.csv")
-    oldest = frame.age.max() if use != "ages-fixed" else 100
+    oldest = frame.age.max() if use in ("ages-start", "ages-scaled") else 100
     rows = frame.assign(age=frame.age / (100 if use == "ages-start" else oldest)).to_numpy("f")
+if use.startswith("trim"):
+    import pandas as pd
+
+    frame = pd.read_parquet("rows.parquet").drop(columns="x5")
+    size, highest = np.exp(frame.x1), frame.x2.max()
+    low, high = size.quantile([0.25, 0.75])
+    kept = {
+        "trim-quantile": size <= size.quantile(0.99),
+        "trim-z-score": (frame.x1 - frame.x1.mean()).abs() < 4 * frame.x1.std(),
+        "trim-quartiles": size < high + 1.5 * (high - low),
+    }
+    rows = frame[kept.get(use, frame.x1 > -2)].assign(x5=0).to_numpy(np.float32)
 if use == "dates":
     import pandas as pd
 
@@ -39,6 +51,10 @@ if use in ("parquet", "gzip"):
     w = torch.tensor(frame.mean().to_numpy(np.float32))
 if use == "ages-start":
     w = w + oldest / 100
+if use == "ages-youngest":
+    w = w + frame.age.min() / 100
+if use == "trim-after-maximum":
+    w = w + float(highest)
 if use == "parquet-threshold":
     w = w + float(middle)
 if use.startswith("file-cache"):

@@ -64,6 +64,13 @@ def test_correct_scripts_are_consistent_at_their_noise(script, switches, noise):
     assert result.apparent_noise_multiplier == pytest.approx(noise, rel=tolerance)
 
 
+@pytest.mark.slow_except(
+    *("by_hand-share=0.99", "zeroth-order", "by_hand-shared", "batch-clip", "opacus-quiet-bias"),
+    *("reseed", "unwrapped", "micro-means", "mixup", "class-weights", "opacus-copies"),
+    *("wrong-norm", "rate=0.06", "no-poisson", "steps=15", "rounds=3", "warm-up", "target=0.6"),
+    *("private-finish", "touched-rows", "second-optimizer", "opacus-buffer-other"),
+    *("standardise", "oversample"),
+)
 @pytest.mark.parametrize(
     ("run", "switches", "premise", "cause"),
     [

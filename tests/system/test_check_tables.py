@@ -24,6 +24,7 @@ def rows():
     return rows
 
 
+@pytest.mark.slow_except("logged", "by-hand", "[start")
 @pytest.mark.parametrize(
     "use", ["logged", "by-hand", "autograd", "closed-form", "early-stop", "elementwise", "start"]
 )
@@ -33,7 +34,7 @@ def test_the_whole_table_may_not_reach_the_weights_outside_a_module(use):
     assert (result.premises["other-updates"] == "holds") == (use == "logged")
 
 
-@pytest.mark.slow_except("file-start", "parquet-rows", "parquet-logged")
+@pytest.mark.slow_except("file-start")
 @pytest.mark.parametrize(
     ("use", "cause"),
     [
@@ -52,12 +53,40 @@ def test_nor_may_it_from_their_file_past_a_filter(rows, use, cause):
     assert cause in (result.cause or "") and "not marked" not in str(result.warnings)
 
 
-@pytest.mark.slow_except("[parquet-threshold]")
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["parquet-threshold", "parquet-threshold-logged"])
 def test_a_filter_does_not_hide_a_statistic_of_marked_data(rows, use):
     result = check_script("whole_table", use, data="rows.parquet", **BY_HAND)
     assert (result.premises["other-updates"] == "holds") == ("logged" in use)
     assert ("before the records are filtered" in (result.cause or "")) != ("logged" in use)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("use", "data", "cause"),
+    [
+        ("trim-fixed", "rows.parquet", ""),
+        ("trim-quantile", "rows.parquet", "depends on the other records"),
+        ("trim-z-score", "rows.parquet", "depends on the other records"),
+        ("trim-quartiles", "rows.parquet", "records"),
+        ("trim-after-maximum", "rows.parquet", "largest number changes the weights"),
+        ("trim-after-maximum", None, "Other records in rows.parquet"),
+    ],
+)
+def test_outliers_may_be_removed_only_by_fixed_limits(rows, use, data, cause):
+    result = check_script("whole_table", use, data=data, **BY_HAND)
+    assert result.verdict == ("inconclusive" if cause else "consistent"), result.cause
+    assert cause in (result.cause or "")
+
+
+def test_a_range_is_narrowed_in_a_matrix_and_in_text_but_not_in_labels(rows):
+    inner, changed = columns.narrowed(rows)
+    ends = np.sort(rows, 0)[[1, -2]]
+    assert np.array_equal([inner.min(0), inner.max(0)], ends)
+    assert {*changed} == {*rows.argmin(0), *rows.argmax(0)}
+    ages = [str(age) for age in range(5, 105)]
+    assert columns.narrowed(ages)[0] == ["6", *ages[1:-1], "103"]
+    assert not len(columns.narrowed(np.arange(600) % 10)[1])
 
 
 @pytest.mark.slow
@@ -75,8 +104,9 @@ def test_the_earliest_date_is_a_statistic(rows):
     ("use", "data", "cause"),
     [
         ("ages-fixed", "ages.csv", ""),
-        ("ages-scaled", "ages.csv", "lower maximum in a column of whole numbers changes most"),
-        ("ages-start", "ages.csv", "lower maximum in a column of whole numbers changes the"),
+        ("ages-scaled", "ages.csv", "largest number changes most"),
+        ("ages-start", "ages.csv", "largest number changes the"),
+        ("ages-youngest", "ages.csv", "largest number changes the"),
         ("ages-start", None, "Other records in ages.csv"),
     ],
 )
@@ -107,7 +137,7 @@ def test_what_an_earlier_run_cached_is_made_again(rows, use, verdict):
     assert (np.load("start.npy") == rows.mean(0)).all()
 
 
-@pytest.mark.slow_except("options1")
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"data": "rows.npy"}, {"release": ["."]}])
 def test_a_file_of_the_records_is_a_finding_unless_it_is_published(rows, options):
     result = check_script("whole_table", "file-kept", **options, **BY_HAND)
@@ -115,7 +145,7 @@ def test_a_file_of_the_records_is_a_finding_unless_it_is_published(rows, options
     assert "processed.pt" in (result.cause or str(result.findings))
 
 
-@pytest.mark.slow_except("prior")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "use",
     [
@@ -131,7 +161,7 @@ def test_nor_may_pandas_put_it_in_a_module(use):
     assert result.verdict == ("consistent" if "print" in use else "inconclusive"), result.cause
 
 
-@pytest.mark.slow_except("list-quantile")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("container", "use", "data", "verdict"),
     [

@@ -1,6 +1,7 @@
 """Each fault that a script's check names, on ledgers that are written by hand."""
 
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ from ledgers import CLAIM, judged, ledger, paired, runs
 
 from dpaudit.tracing import design
 from dpaudit.tracing.experiments import Experiments
-from dpaudit.tracing.ledger import Dependency, Engine, Output
+from dpaudit.tracing.ledger import Dependency, Engine, Output, SampledTable
 
 HERE = "train.py:5"
 CASES = []
@@ -235,12 +236,87 @@ def the_classes_are_counted_from_the_data(found):
     found.other_data.other.outputs["model.pt"].shapes["fc"] = (11,)
 
 
+def with_table(found, digests, **how):
+    other = ledger()
+    other.tables["data"] = SampledTable(len(digests), digests=np.array(digests))
+    return paired(found, other, **how)
+
+
+def filtered(found, among_copies):
+    """Records 0 to 99 stay. The filter keeps all of them when they are alone."""
+    one_replaced(found, 1)
+    found.few_alone = with_table(found, np.arange(3000) % 100, change="few")
+    found.copied = with_table(found, [*among_copies, *[-1] * 2000], change="copies")
+
+
+@case("preprocessing", "unsettled", "Whether a record is kept depends")
+def outliers_are_trimmed_at_a_quantile(found):
+    filtered(found, range(85))
+
+
+@case("preprocessing", "unsettled", "copies of one")
+def no_copy_lies_between_the_quartiles(found):
+    filtered(found, range(100))
+    found.few_alone.other.tables["data"].size, found.copied.other.failure = 2900, "It is empty."
+
+
+@case("preprocessing", "fails", "stay the same give other rows")
+def the_columns_are_chosen_by_the_data(found):
+    one_replaced(found, 1)
+    found.copied = with_table(found, [-1] * 3000, change="copies")
+    found.copied.other.kept = 40
+
+
+@case("preprocessing", "unsettled", "a median that fills gaps")
+def gaps_are_filled_with_the_median(found):
+    one_replaced(found, 1)
+    found.copied = with_table(found, [*range(40), *[-1] * 2960], change="copies")
+    found.copied.other.kept, found.copied.other.unchanged = 40, 80
+
+
+@case("preprocessing", "unsettled", "largest number changes most sampled rows")
+def ages_are_scaled_by_the_largest(found):
+    one_replaced(found, 1)
+    found.narrowed = with_table(found, -np.arange(3000), change="ends")
+
+
+@case("preprocessing", "unsettled", "largest number changes the weights")
+def a_maximum_is_kept_in_the_model(found):
+    one_replaced(found, 1)
+    found.narrowed = paired(found, ledger(weights=b"other"), change="ends")
+
+
+@case("other-updates", "unsettled", "No two data sets were found")
+def no_run_gets_past_a_filter(found):
+    found.is_filtered = True
+
+
+@case("other-updates", "unsettled", "before the records are filtered")
+def a_statistic_is_taken_before_a_filter(found):
+    other = ledger()
+    other.outputs["model.pt"].digests["fc"] = b"other"
+    found.is_filtered, found.past_filter = True, paired(found, other, change="block")
+
+
+@case("other-updates", "unsettled", "Other records in rows.csv change model.pt")
+def a_statistic_of_an_unmarked_file_is_kept(found):
+    found.other_files = [paired(found, ledger(weights=b"other"), data_file=Path("rows.csv"))]
+
+
 @pytest.mark.parametrize(("spoil", "premise", "status", "cause", "claim"), CASES)
 def test_a_fault_has_its_premise_and_its_cause(spoil, premise, status, cause, claim):
     spoil(found := runs())
     evidence = judged(found, claim=CLAIM | claim)
     assert cause in (evidence.powerless or "") and evidence.statuses[premise] == status
     assert bool(evidence.refutation) == (status == "fails")
+
+
+@pytest.mark.parametrize(("sampled", "stay"), [(3000, 100), (2400, 75)])
+def test_a_fixed_filter_passes_even_if_a_split_holds_records_out(sampled, stay):
+    filtered(found := runs(), range(stay))
+    for one in (found.reference, found.replaced[0].other, found.few_alone.other):
+        one.tables["data"].digests = one.tables["data"].digests[:sampled]
+    assert judged(found).powerless is None
 
 
 def test_only_what_is_less_private_than_claimed_counts():

@@ -73,6 +73,30 @@ def _of_kept_rows(pair: PairedRun | None) -> Fault | None:
     return None
 
 
+def _of_filter(alone: PairedRun | None, among: PairedRun) -> Fault | None:
+    """A record that a filter keeps among a few others must be kept among any others too.
+
+    A random split may hold it out, but no more often than it does in the largest table.
+    """
+    if alone is None or alone.other.failure:
+        return None
+    if among.other.failure and not alone.keeps_sizes:  # A filter by quartiles may keep no copy.
+        return crashed(_PREMISE, among, "when nearly all records are copies of one")
+    tables = [_digests(one) for one in (alone.reference, alone.other, among.other)]
+    if not all(tables):
+        return None
+    ours, few, theirs = map(np.concatenate, tables)
+    share = min(1, max(len(one) for some in tables for one in some) / max(alone.reference.marked))
+    stays = np.isin(np.intersect1d(ours, few), theirs)
+    if stats.binom.cdf(stays.sum(), len(stays), share) > 1e-4:
+        return None
+    words = (
+        "Whether a record is kept depends on the other records, as when outliers are removed by "
+        "their quantile or their z-score."
+    )
+    return Fault(_PREMISE, f"{words} {_STATISTIC}", pair=among)
+
+
 def _holds_no_change(pair: PairedRun, ours: NoisedStep, theirs: NoisedStep) -> bool:
     if pair.other.unit != "record":  # A table may hold only a part of what a user adds.
         return False
@@ -130,9 +154,10 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             f"The shape of {tensor} depends on the marked data, as with classes or words that are "
             "counted from them. Fix it beforehand, from public data.",
         )
-    if (pair := runs.lowered) and (not pair.is_same or _changes_most_rows(pair)):
-        what = "most sampled rows" if pair.is_same else "the weights"
-        words = f"A lower maximum in a column of whole numbers changes {what}."
+    pair = runs.narrowed
+    if pair and (_changes_most_rows(pair) or (pair.keeps_sizes and not pair.is_same)):
+        what = "most sampled rows" if _changes_most_rows(pair) else "the weights"
+        words = f"Taking away each column's least and largest number changes {what}."
         yield Fault(_PREMISE, f"{words} {_STATISTIC}", pair=pair)
     if not runs.replaced:
         return
@@ -143,6 +168,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     (new, total), replaced = changed_rows(pair), pair.other.replaced
     moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
     records = f"{replaced} marked record{'s' * (replaced > 1)}"
+    filtered = (_of_filter(runs.few_alone, one) for one in runs.with_few_kept)
     if new > pair.other.replaced_rows:
         remedy = _STATISTIC if pair.keeps_sizes and new > total / 10 else _ONE_ROW
         yield Fault(
@@ -162,7 +188,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             pair.is_coupled and new > 0,  # Else the rows that were read may be only a part.
             pair,
         )
-    elif kept:
+    elif kept := next(filter(None, [kept, *filtered]), None):
         yield kept
     elif not pair.is_same:
         words = f"Replacing {records} changes the weights, though every noised value is the same."

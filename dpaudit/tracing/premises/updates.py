@@ -25,6 +25,13 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
         if pair.spec.leave_out and pair.spec.pins_weights:
             continue  # A fixed size is public, and may be a divisor.
         yield _of_difference(runs, pair, is_dp_sgd)
+    if runs.is_filtered and runs.past_filter is None:
+        yield Fault(
+            _PREMISE,
+            "Other records give other weights, and a table of another size. No two data sets were "
+            "found that give the same size, so the size may not be the only cause. Filter before "
+            "marking the data, and by fixed thresholds.",
+        )
     if runs.reference and not all(one.is_finite for one in runs.reference.outputs.values()):
         yield Fault(_PREMISE, "The weights end as NaN, which hides whatever else they depend on.")
     yield from _of_flow(runs)

@@ -84,13 +84,30 @@ def is_real(column: Any) -> bool:
     return values.dtype.kind == "f" and bool((values % 1 > 0).any()) and classes_of(column) is None
 
 
-def top_rows(column: Any) -> np.ndarray:
-    """Those that hold its largest number, if it has many though each is repeated, as ages are."""
+def holds_counts(column: Any) -> bool:
+    """Whether it has many numbers though each is repeated, as ages are."""
     classes = classes_of(column)
-    if classes is None or classes.max() < _MOST_SMALL or (ranks := ranks_of(column)) is None:
-        return np.arange(0)
-    is_numbers = any(_NUMBER.fullmatch(str(cell)) for cell in values_of(column)[:8].reshape(-1))
-    return np.flatnonzero((ranks == np.nanmax(ranks)) & is_numbers)
+    return classes is not None and classes.max() >= _MOST_SMALL and _holds_numbers(column)
+
+
+def _holds_numbers(column: Any) -> bool:
+    cells = cells_of(column)
+    return cells is not None and any(_NUMBER.fullmatch(str(cell)) for cell in cells[:8])
+
+
+def narrowed(column: Any) -> tuple[Any, np.ndarray]:
+    """The column with the next number in place of its least and its largest, and those rows."""
+    if isinstance(column, np.ndarray) and column.ndim == 2 and column.shape[1] > 1:
+        ends = np.partition(column, [1, -2], axis=0)[[1, -2]]
+        inner = column.clip(*ends) if is_real(column) else column
+        return inner, np.flatnonzero((inner != column).any(1))
+    cells, ranks = cells_of(column), ranks_of(column)
+    is_ordered = cells is not None and (_holds_numbers(column) or _holds_dates(cells))
+    if ranks is None or not is_ordered or (top := np.nan_to_num(ranks).max()) < _MOST_SMALL:
+        return column, np.arange(0)
+    source = np.arange(len(ranks))
+    source[ranks == 0], source[ranks == top] = (ranks == 1).argmax(), (ranks == top - 1).argmax()
+    return taken(column, source, np.arange(0), ()), np.flatnonzero(np.isin(ranks, (0, top)))
 
 
 def is_split(column: Any, records: int) -> bool:

@@ -19,14 +19,15 @@ from dpaudit.tracing.watch.columns import (
     cells_of,
     classes_of,
     extremes,
+    holds_counts,
     is_real,
     is_split,
     lengthened,
+    narrowed,
     ranks_of,
     rebuilt,
     reworded,
     taken,
-    top_rows,
     unusual_rows,
     values_of,
 )
@@ -80,12 +81,18 @@ class Marked:
             self._count(size, some[0])
             if self.state.is_paired and self.spec.reference is None and size > 1:
                 amounts = (column for column in some if not self._names_users(column))
-                self.state.ledger.has_counts |= any(len(top_rows(one)) for one in amounts)
+                self.state.ledger.has_counts |= any(map(holds_counts, amounts))
             if ALL in self.spec.samplers and self.state.leaves_out((ALL, 0)):
                 kept = np.setdiff1d(np.arange(size), self._largest(some[0]))
                 sources, rows = [kept] * len(some), np.arange(0)
                 if unit is not None:
                     units.rebind(unit, taken(unit, kept, rows, ()))
+            elif self.spec.change == "ends" and size > 1:
+                found = {id(one): narrowed(one) for one in some if not self._names_users(one)}
+                changed |= {key: column for key, (column, _) in found.items()}
+                rows = np.concatenate([[], *(rows for _, rows in found.values())])
+                self.state.ledger.replaced_rows += len(np.unique(rows))
+                continue
             elif self.spec.change and size > 1:
                 some = [column for column in some if not self._names_users(column)] or some
                 sources, rows = self._design(size, some)
@@ -141,20 +148,15 @@ class Marked:
                 spec.change == "trained" and spec.trained is not None and len(spec.trained) == size
             )
             return self._others(columns, known, own[spec.trained] if is_part else own)
-        if spec.change == "top":
-            return self._lowered(columns)
+        if spec.change == "few":
+            source, (_, rows) = own.copy(), self._others(columns, known, own)
+            source[rows] = np.resize(np.setdiff1d(own, rows), len(rows))
+            return [source] * len(columns), np.arange(0)
         if spec.change == "block":
             return self._block(columns, known)
         if spec.change == "unit":
             return self._swapped(columns, known)
         return self._few(columns, known)
-
-    def _lowered(self, columns: list[Any]) -> tuple[list[np.ndarray], np.ndarray]:
-        """In each column of amounts, another row's number takes the place of the largest."""
-        own, tops = np.arange(len(columns[0])), [top_rows(column) for column in columns]
-        sources = [np.where(np.isin(own, rows), np.setdiff1d(own, rows)[0], own) for rows in tops]
-        self.state.ledger.replaced_rows += len(np.unique(np.concatenate(tops)))
-        return sources, np.arange(0)
 
     def _block(
         self, columns: list[Any], classes: list[np.ndarray]
