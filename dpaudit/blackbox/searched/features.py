@@ -30,7 +30,9 @@ _SHORT = 32
 """Anything longer may be a sample of rows, whose order means nothing."""
 _NUMBERS = r"[float(n) for n in re.findall(r'-?\d+\.?\d*(?:[eE][-+]?\d+)?', {})]"
 _WORDS = r"re.findall(r'[^\W\d]+', {})"
-_READABLE = re.compile(r"\d*\.\d+(e[-+]?\d+)?|\d{8,}\b|\w{8}(-\w{4}){3}-\w{12}", re.IGNORECASE)
+_READABLE = re.compile(
+    r"(?<!\d)(\d*\.\d+(e[-+]?\d+)?|\d{8,}\b)|\w{8}(-\w{4}){3}-\w{12}", re.IGNORECASE
+)
 """Long numbers and UUIDs."""
 _TOKEN = re.compile(
     r"[A-Za-z\d+/]{6,}=+|[A-Za-z\d+/]{8,}|(?s:.{0,8}[\0-\x08\x0e-\x1f\x7f-\x9f].{0,8})"
