@@ -1,7 +1,9 @@
 import functools
+import gc
 import os
 import random
 
+import forkserver
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from dpaudit import accountants
 
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # For the commands that tests start.
+forkserver.use_plain_fonts()
+gc.set_threshold(20_000)  # Each full collection walks through all of torch.
 
 # Many tests make the same few claims.
 accountants.account = functools.lru_cache(maxsize=64)(accountants.account.__wrapped__)

@@ -70,6 +70,13 @@ class Server:
 shared = functools.cache(Server)
 
 
+def use_plain_fonts():
+    """Embedding TrueType takes half of a figure's time. The manual's commands still do it."""
+    from dpaudit.reports import canvas
+
+    canvas._STYLE["pdf.fonttype"] = 3
+
+
 def command(words):
     """What `subprocess.run` gives for `dpaudit WORDS...`, with its output as text."""
     with tempfile.TemporaryDirectory() as name:
@@ -121,9 +128,12 @@ def _serve(script=None):
         assert server.preloaded(Path(script))
         _hold_entropy()
     else:
+        gc.disable()
         for name in _FOR_COMMANDS:
             importlib.import_module(name)
+        use_plain_fonts()
         gc.freeze()
+        gc.enable()
     imported = dict(os.environ)
     while requests.peek(1):
         folder, environment, request = pickle.load(requests)

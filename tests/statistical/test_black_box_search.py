@@ -19,9 +19,16 @@ from dpaudit.blackbox.searched.source import MODULES
 
 STANDARD = runpy.run_path(str(ROOT / "examples/mechanisms.py"))
 ONE = [(0.0, 1.0)]
+LONG = (
+    *("a record that changes its group", "bins that overlap", "one draw for two counts"),
+    *("a fee on one kind of order", "rows that equal a record, withheld", "unused categories"),
+    *("a histogram under replacement", "a record, now and then", "gaps filled by the median"),
+)
 
 
-@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LONG)) for name in BROKEN]
+)
 def test_a_broken_function_is_violated_and_its_witness_shows_it(name, capsys):
     function, data, options = BROKEN[name]
     result = checked(function, data, **options)
@@ -91,7 +98,11 @@ def test_one_seed_and_a_budget_of_runs_give_one_result():
         (lambda x: len(x) + noise(scale=50), {}, "more noise than it needs"),
         (lambda x: None, {}, "No pair and event"),
         (lambda x: (total(x), threading.Lock()), {}, "did not read"),
-        (lambda x: (total(x), b64encode(np.float64(noise())).decode()), {}, "encoded text"),
+        (
+            lambda x: (total(x), b64encode(np.float64(noise())).decode()),
+            {"runs": 4000},
+            "encoded text",
+        ),
         (lambda x: {"total": total(x), "seed": 7}, {}, "--accept fixed-seed"),
         (total, {"runs": 1000}, "did not allow every pair"),
     ],

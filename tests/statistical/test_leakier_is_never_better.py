@@ -8,7 +8,7 @@ from routes import ROUTES
 RANKS = {"violated": 0, "inconclusive": 1, "consistent": 2}
 
 
-@pytest.mark.slow_except("recipe", "gradient", "mislabelled", "blank")
+@pytest.mark.slow_except("recipe_poisson", "[gradient]", "mislabelled", "blank")
 @pytest.mark.parametrize("name", ROUTES)
 def test_less_noise_never_gets_a_better_verdict(name):
     correct, *leaky = (ROUTES[name](share, seed=0) for share in (1, 0.5, 0.2, 0))

@@ -80,6 +80,7 @@ def test_failures_are_findings_and_the_search_goes_on():
     assert result.verdict != "violated"
 
 
+@pytest.mark.slow
 def test_balls_in_bins_against_the_sampled_floor():
     options = {"threat_model": "transcript", "workers": 1, "progress": False}
     recipe, small = (

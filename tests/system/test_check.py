@@ -134,6 +134,7 @@ def test_another_language_is_shown_the_adapter():
         dpaudit.check("train.R")
 
 
+@pytest.mark.slow
 def test_every_model_that_is_trained_counts():
     result = check(trainers.best_of_three, runs=1, paired=True)
     assert result.verdict == "violated" and result.premises["steps"] == "fails"

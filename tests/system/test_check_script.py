@@ -147,16 +147,7 @@ def test_faults_are_violated_and_named(run, switches, premise, cause):
     assert result.premises[premise] == "fails"
 
 
-@pytest.mark.slow_except(
-    "uniform",
-    "by_hand-best-",
-    "skip-nan-",
-    "opacus-public",
-    "oversample",
-    "skip-empty",
-    "saved-seed",
-    "by_hand-bounded",
-)
+@pytest.mark.slow_except("uniform", "by_hand-best-", "opacus-public", "oversample", "skip-empty")
 @pytest.mark.parametrize(
     ("run", "switches", "cause"),
     [

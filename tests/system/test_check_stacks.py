@@ -160,7 +160,7 @@ def test_keras_on_torch(request):
     assert_verdict(check("in_keras", **BY_HAND), "consistent")
 
 
-@pytest.mark.slow_except("by-row")
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("switches", "unit", "verdict", "cause"),
     [
