@@ -140,8 +140,7 @@ class Experiments:
         if "one-record" in pairs:
             other_records.replace_few(runs, reference, pairs["one-record"])
         if runs.replaced and runs.other_data.is_same:
-            runs.narrowed = other_records.narrowed(reference, runs.is_filtered)
-            runs.few_alone = other_records.few_alone(runs, reference)
+            other_records.try_filters(runs, reference)
         if runs.other_data.is_same:
             self._untaken_paths(runs, reference)
         if runs.other_data.is_same and not runs.is_marked and watch.processes == 1:

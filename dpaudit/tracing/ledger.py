@@ -23,10 +23,11 @@ RETURNED = "returned.pt"
 Segment = tuple[float, float, int]
 """A noise multiplier, a sampling rate and a number of steps."""
 DataChange = Literal[
-    "all", "copies", "few", "block", "trained", "records", "same-labels", "ends", "unit"
+    "all", "copies", "few", "block", "trained", "records", "same-labels", "ends", "digits", "unit"
 ]
 """Which marked records are replaced: all; nearly all by one, or by the few others; most by one; the
-sampled; a few, with other labels or their own; those at the ends of a range; or one user's."""
+sampled; a few, with other labels or their own; those at the ends of a range; every fraction's last
+digits; or one user's."""
 
 
 def holds_records(path: Path) -> bool:
@@ -292,6 +293,8 @@ class Output:
     sources: dict[str, frozenset[Dependency]] = field(default_factory=dict)
     lines: dict[str, str] = field(default_factory=dict)
     """Where data first reached a tensor without noise."""
+    trained: set[str] = field(default_factory=set)
+    """The tensors that a noised sum reached."""
     has_seed: bool = False
     """Whether it holds the seed or the state of the generator behind the noise."""
     is_noised: bool = False

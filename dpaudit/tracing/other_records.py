@@ -34,7 +34,7 @@ def explain(runs: Runs, reference: Reference) -> None:
     runs.other_data = reference.pair("other-batches", other_batches=True)
     if runs.is_marked:
         found = _past_filter(reference, runs.watch)
-        runs.is_filtered, runs.past_filter = True, found[1] if found else None
+        runs.filtered, runs.past_filter = pair, found[1] if found else None
 
 
 def _trained_only(reference: Reference) -> PairedRun | None:
@@ -76,6 +76,8 @@ def in_file(pairing: Pairing, base: RunSpec, watch: Ledger) -> list[PairedRun]:
     """Put other records in a file that the script reads, since it may also use them unseen."""
     first = reference = pairing.reference(base, watch)
     pair = reference.pair("other-file", change="all", is_unusual=True)
+    if pair.differing_constants and _has_other_rows(pair):
+        return [pair]
     if is_filtered := bool(pair.other.failure) or not pair.keeps_sizes:
         found = _past_filter(first, watch)
         if not found or (pair.other.failure and not _has_other_rows(found[1])):
@@ -85,10 +87,11 @@ def in_file(pairing: Pairing, base: RunSpec, watch: Ledger) -> list[PairedRun]:
         return []
     if not pair.is_same:
         return [pair]
-    ends = narrowed(first, is_filtered)
+    found_too = [narrowed(first, is_filtered), _nudged(first) if is_filtered else None]
     if flips := reference.plain_branches(pair):
         pair = reference.pair("other-branches", flips=flips)
-    return [one for one in (ends, pair) if one and one.keeps_sizes and not one.other.failure]
+    pairs = (one for one in (*found_too, pair) if one and not one.other.failure)
+    return [one for one in pairs if one.keeps_sizes or one.differing_constants]
 
 
 def _has_other_rows(pair: PairedRun) -> bool:
@@ -97,24 +100,30 @@ def _has_other_rows(pair: PairedRun) -> bool:
     return bool(new if total else pair.largest_shift)
 
 
-def narrowed(reference: Reference, is_filtered: bool) -> PairedRun | None:
+def narrowed(reference: Reference, may_drop: bool) -> PairedRun | None:
     """Take away each column's least and largest number, if the runs so far may have kept them.
 
     If a shape changes, that was a category's code.
     """
-    if not (is_filtered or reference.ledger.has_counts) or reference.ledger.processes > 1:
+    if not (may_drop or reference.ledger.has_counts) or reference.ledger.processes > 1:
         return None
     pair = reference.pair("narrower-range", change="ends")
     return None if pair.other.failure or preprocessing.reshaped(pair) else pair
 
 
-def few_alone(runs: Runs, reference: Reference) -> PairedRun | None:
-    """The few records that stayed among other data, without those, if any record may be dropped."""
-    keeps_sizes = not runs.is_filtered and all(pair.keeps_sizes for pair in runs.with_few_kept)
-    keeps_all = keeps_sizes and _records(runs.watch) >= max(runs.watch.marked)
-    if keeps_all or runs.watch.unit != "record" or runs.watch.processes > 1:
-        return None
-    return reference.pair("few-alone", change="few", stop_after=1)
+def _nudged(reference: Reference) -> PairedRun:
+    """Change every fraction so little that a filter keeps the same records, but no statistic."""
+    return reference.pair("last-digits", change="digits")
+
+
+def try_filters(runs: Runs, reference: Reference) -> None:
+    """The runs that show whether a marked record is kept for its own content alone."""
+    keeps_sizes = not runs.filtered and all(pair.keeps_sizes for pair in runs.with_few_kept)
+    may_drop = not keeps_sizes or _records(runs.watch) < max(runs.watch.marked)
+    runs.narrowed = narrowed(reference, may_drop)
+    runs.nudged = None if keeps_sizes else _nudged(reference)
+    if may_drop and runs.watch.unit == "record" and runs.watch.processes == 1:
+        runs.few_alone = reference.pair("few-alone", change="few", stop_after=1)
 
 
 def replace_few(runs: Runs, reference: Reference, pair: PairedRun) -> None:

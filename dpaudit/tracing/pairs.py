@@ -54,6 +54,14 @@ class PairedRun:
         return found
 
     @property
+    def differing_constants(self) -> list[tuple[str, str]]:
+        """The files and tensors among those that no step trained, in a model that steps did."""
+        noised = (
+            found for found in self.differing if found[1].is_noised and not self.other.failure
+        )
+        return [(name, key) for name, one, keys in noised for key in keys if key not in one.trained]
+
+    @property
     def has_same_steps(self) -> bool:
         return len(self.reference.steps) == len(self.other.steps) == len(self.steps)
 
@@ -111,8 +119,8 @@ class Runs:
     """So is every other input of a model, where the data are not marked."""
     other_files: list[PairedRun] = field(default_factory=list)
     """Where the data are not marked: a file that the sampled records come from holds others."""
-    is_filtered: bool = False
-    """Whether other marked records gave other weights, but also a table of another size."""
+    filtered: PairedRun | None = None
+    """Other marked records, if they gave other weights but also a table of another size."""
     past_filter: PairedRun | None = None
     """If so: two sets of records that give one size."""
     trained_only: PairedRun | None = None
@@ -121,6 +129,8 @@ class Runs:
     """A few marked records are others: with other labels, and then if need be with their own."""
     narrowed: PairedRun | None = None
     """No marked column of amounts keeps its least or its largest number."""
+    nudged: PairedRun | None = None
+    """Where records are filtered: every marked fraction has other last digits."""
     copied: PairedRun | None = None
     """Nearly all marked records are one and the same. It ends at the first step."""
     few_alone: PairedRun | None = None

@@ -30,6 +30,8 @@ if use.startswith("trim"):
     size, highest = np.exp(frame.x1), frame.x2.max()
     low, high = size.quantile([0.25, 0.75])
     kept = {
+        "trim-rare": frame.groupby("x3").x3.transform("size") > 20,
+        "trim-near-maximum": size < size.max() / 3,
         "trim-quantile": size <= size.quantile(0.99),
         "trim-z-score": (frame.x1 - frame.x1.mean()).abs() < 4 * frame.x1.std(),
         "trim-quartiles": size < high + 1.5 * (high - low),
@@ -53,6 +55,8 @@ if use == "ages-start":
     w = w + oldest / 100
 if use == "ages-youngest":
     w = w + frame.age.min() / 100
+if use == "trim-then-maximum":
+    w = w + float(rows[:, 2].max())
 if use == "trim-after-maximum":
     w = w + float(highest)
 if use == "parquet-threshold":

@@ -69,11 +69,16 @@ def test_a_filter_does_not_hide_a_statistic_of_marked_data(rows, use):
         ("trim-quantile", "rows.parquet", "depends on the other records"),
         ("trim-z-score", "rows.parquet", "depends on the other records"),
         ("trim-quartiles", "rows.parquet", "records"),
-        ("trim-after-maximum", "rows.parquet", "largest number changes the weights"),
+        ("trim-after-maximum", "rows.parquet", "Other last digits"),
+        ("trim-then-maximum", "rows.parquet", "Other last digits"),
+        ("trim-near-maximum", "rows.parquet", "limit comes from them"),
+        ("trim-rare", "rows.parquet", "depends on the other records"),
         ("trim-after-maximum", None, "Other records in rows.parquet"),
     ],
 )
 def test_outliers_may_be_removed_only_by_fixed_limits(rows, use, data, cause):
+    groups = np.arange(600) // 115  # The last has 25 records.
+    pd.read_parquet("rows.parquet").assign(x3=groups).to_parquet("rows.parquet")
     result = check_script("whole_table", use, data=data, **BY_HAND)
     assert result.verdict == ("inconclusive" if cause else "consistent"), result.cause
     assert cause in (result.cause or "")

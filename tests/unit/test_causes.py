@@ -288,14 +288,35 @@ def a_maximum_is_kept_in_the_model(found):
 
 @case("other-updates", "unsettled", "No two data sets were found")
 def no_run_gets_past_a_filter(found):
-    found.is_filtered = True
+    found.filtered = paired(found)
 
 
 @case("other-updates", "unsettled", "before the records are filtered")
 def a_statistic_is_taken_before_a_filter(found):
     other = ledger()
     other.outputs["model.pt"].digests["fc"] = b"other"
-    found.is_filtered, found.past_filter = True, paired(found, other, change="block")
+    found.filtered, found.past_filter = paired(found), paired(found, other, change="block")
+
+
+@case("other-updates", "unsettled", "highest in model.pt changes with the marked data")
+def a_buffer_holds_the_largest_value_that_a_filter_keeps(found):
+    other = ledger(weights=b"other")
+    other.outputs["model.pt"].digests["highest"] = b"other"
+    found.reference.outputs["model.pt"].trained = {"fc"}
+    found.filtered, found.past_filter = paired(found, other), paired(found)
+
+
+@case("other-updates", "unsettled", "Other last digits")
+def the_bias_starts_at_that_value(found):
+    found.reference.outputs["model.pt"].trained = {"fc"}
+    found.nudged = paired(found, ledger(weights=b"other"), change="digits")
+
+
+@case("preprocessing", "unsettled", "a filter whose limit comes from them")
+def records_near_the_maximum_are_dropped(found):
+    one_replaced(found, 1)
+    found.narrowed = with_table(found, range(2980), change="ends")
+    found.narrowed.other.replaced_rows = 8
 
 
 @case("other-updates", "unsettled", "Other records in rows.csv change model.pt")

@@ -13,11 +13,13 @@ from dpaudit.tracing.premises.faults import Fault, at, crashed
 
 _PREMISE: Final = "preprocessing"
 _UNMOVED = 1e-5
+_UNSPLIT = 0.97  # A table with more of the marked records is taken to come from no random split.
 _STATISTIC = "Take statistics from public data, or fix them beforehand."
 _FILTER = (
     "The number of records may depend on their content, as under a filter. Filter before marking "
     "the data."
 )
+_SPLIT = "If a random split follows a filter, split first."
 _ONE_ROW = "Let each record give one row, and no copies, and take statistics from public data."
 
 
@@ -86,13 +88,13 @@ def _of_filter(alone: PairedRun | None, among: PairedRun) -> Fault | None:
     if not all(tables):
         return None
     ours, few, theirs = map(np.concatenate, tables)
-    share = min(1, max(len(one) for some in tables for one in some) / max(alone.reference.marked))
+    share = max(len(one) for some in tables for one in some) / max(alone.reference.marked)
     stays = np.isin(np.intersect1d(ours, few), theirs)
-    if stats.binom.cdf(stays.sum(), len(stays), share) > 1e-4:
+    if stats.binom.cdf(stays.sum(), len(stays), 1 if share > _UNSPLIT else share) > 1e-4:
         return None
     words = (
-        "Whether a record is kept depends on the other records, as when outliers are removed by "
-        "their quantile or their z-score."
+        "Whether a record is kept depends on the other records, as when rare groups are removed, "
+        "or outliers by their quantile or their z-score."
     )
     return Fault(_PREMISE, f"{words} {_STATISTIC}", pair=among)
 
@@ -159,6 +161,12 @@ def _faults(runs: Runs) -> Iterator[Fault]:
         what = "most sampled rows" if _changes_most_rows(pair) else "the weights"
         words = f"Taking away each column's least and largest number changes {what}."
         yield Fault(_PREMISE, f"{words} {_STATISTIC}", pair=pair)
+    elif pair and runs.watch.unit == "record" and _changes_other_rows(pair):
+        words = (
+            "Taking away each column's least and largest number changes other rows, as under a "
+            "filter whose limit comes from them."
+        )
+        yield Fault(_PREMISE, f"{words} {_STATISTIC} {_SPLIT}", pair=pair)
     if not runs.replaced:
         return
     pair = runs.replaced[-1]
@@ -171,6 +179,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     filtered = (_of_filter(runs.few_alone, one) for one in runs.with_few_kept)
     if new > pair.other.replaced_rows:
         remedy = _STATISTIC if pair.keeps_sizes and new > total / 10 else _ONE_ROW
+        remedy += f" {_SPLIT}" * (not pair.keeps_sizes)
         yield Fault(
             _PREMISE,
             f"Replacing {records} changes {new:,} of the {total:,} rows that are sampled, so one "
@@ -208,8 +217,8 @@ def _faults(runs: Runs) -> Iterator[Fault]:
         yield Fault(
             _PREMISE,
             "Replacing an extreme record, or changing a label, changes several sampled rows, as "
-            "imputing, clipping at quantiles, balancing or a stratified split does. If it is only "
-            "a split, mark the training rows after it.",
+            "imputing, clipping at quantiles, balancing, or a split that is stratified or follows "
+            "a filter does. If it is only a split, mark the training rows after it.",
             pair=first,
         )
 

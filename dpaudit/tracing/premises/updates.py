@@ -25,13 +25,7 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
         if pair.spec.leave_out and pair.spec.pins_weights:
             continue  # A fixed size is public, and may be a divisor.
         yield _of_difference(runs, pair, is_dp_sgd)
-    if runs.is_filtered and runs.past_filter is None:
-        yield Fault(
-            _PREMISE,
-            "Other records give other weights, and a table of another size. No two data sets were "
-            "found that give the same size, so the size may not be the only cause. Filter before "
-            "marking the data, and by fixed thresholds.",
-        )
+    yield from _of_filtered(runs)
     if runs.reference and not all(one.is_finite for one in runs.reference.outputs.values()):
         yield Fault(_PREMISE, "The weights end as NaN, which hides whatever else they depend on.")
     yield from _of_flow(runs)
@@ -61,6 +55,25 @@ def faults(runs: Runs, is_dp_sgd: bool) -> Iterator[Fault]:
             _PREMISE,
             f"Other {what} did not move any noised sum. The script may read a cache, or train on "
             "something else. Remove the cache, and mark the data that it trains on.",
+        )
+
+
+def _of_filtered(runs: Runs) -> Iterator[Fault]:
+    """A table's size is taken as public, but it must be all that other records changed."""
+    for pair in filter(None, [runs.filtered, runs.nudged]):
+        for name, key in pair.differing_constants[:1]:
+            words = f"{key} in {name} changes with the marked data, and no noised sum reaches it."
+            yield Fault(_PREMISE, f"{words} Take it from public data.", pair=pair)
+    nudged = runs.nudged
+    if nudged and nudged.keeps_sizes and not (nudged.is_same or nudged.other.failure):
+        words = "Other last digits in the marked data change the weights, as through a statistic."
+        yield Fault(_PREMISE, f"{words} {_SELECTION}", pair=nudged)
+    if runs.filtered and runs.past_filter is None:
+        yield Fault(
+            _PREMISE,
+            "Other records give other weights, and a table of another size. No two data sets were "
+            "found that give the same size, so the size may not be the only cause. Keep or drop "
+            "each record by fixed limits.",
         )
 
 

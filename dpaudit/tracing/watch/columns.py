@@ -16,6 +16,7 @@ from dpaudit.tracing.watch import units
 from dpaudit.tracing.watch.state import as_array
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
+_NUDGE = 1e-5
 _MOST_LABELS, _MOST_SMALL = 1000, 20
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
 _NEW_WORD = "zqxjv~"
@@ -108,6 +109,14 @@ def narrowed(column: Any) -> tuple[Any, np.ndarray]:
     source = np.arange(len(ranks))
     source[ranks == 0], source[ranks == top] = (ranks == 1).argmax(), (ranks == top - 1).argmax()
     return taken(column, source, np.arange(0), ()), np.flatnonzero(np.isin(ranks, (0, top)))
+
+
+def nudged(column: Any) -> Any:
+    """The column with each fraction a little smaller. A whole number may be a filter's limit."""
+    has_many = holds_counts(column) and hasattr(column, "shape")
+    if is_real(column) or (has_many and values_of(column).dtype.kind == "f"):
+        return column - column * _NUDGE * (column % 1 != 0)
+    return column
 
 
 def is_split(column: Any, records: int) -> bool:

@@ -24,6 +24,7 @@ from dpaudit.tracing.watch.columns import (
     is_split,
     lengthened,
     narrowed,
+    nudged,
     ranks_of,
     rebuilt,
     reworded,
@@ -87,6 +88,9 @@ class Marked:
                 sources, rows = [kept] * len(some), np.arange(0)
                 if unit is not None:
                     units.rebind(unit, taken(unit, kept, rows, ()))
+            elif self.spec.change == "digits":
+                changed |= {id(column): nudged(column) for column in some}
+                continue
             elif self.spec.change == "ends" and size > 1:
                 found = {id(one): narrowed(one) for one in some if not self._names_users(one)}
                 changed |= {key: column for key, (column, _) in found.items()}
@@ -149,14 +153,24 @@ class Marked:
             )
             return self._others(columns, known, own[spec.trained] if is_part else own)
         if spec.change == "few":
-            source, (_, rows) = own.copy(), self._others(columns, known, own)
-            source[rows] = np.resize(np.setdiff1d(own, rows), len(rows))
-            return [source] * len(columns), np.arange(0)
+            return self._few_alone(columns, known)
         if spec.change == "block":
             return self._block(columns, known)
         if spec.change == "unit":
             return self._swapped(columns, known)
         return self._few(columns, known)
+
+    def _few_alone(
+        self, columns: list[Any], classes: list[np.ndarray]
+    ) -> tuple[list[np.ndarray], np.ndarray]:
+        """The records that stay among other data fill the table, so that no class is rare."""
+        source = np.arange(len(columns[0]))
+        rows = self._others(columns, classes, source)[1]
+        few = np.setdiff1d(source, rows)
+        shares = [1 / np.bincount(one[few])[one[few]] / (one.max() + 1) for one in classes]
+        weights = np.max([np.full(len(few), 1 / len(few)), *shares], 0)
+        source[rows] = self.state.rng("few").choice(few, len(rows), p=weights / weights.sum())
+        return [source] * len(columns), np.arange(0)
 
     def _block(
         self, columns: list[Any], classes: list[np.ndarray]

@@ -253,6 +253,7 @@ class Outputs:
             found.digests[name], found.shapes[name] = digested(tensor), tuple(tensor.shape)
             if found.digests[name] and (label := self._label(tensor)):
                 found.is_noised |= bool(label.chains)
+                found.trained |= {name} if label.chains else set()
                 found.sources[name], found.lines[name] = label.sources, label.line
             with contextlib.suppress(RuntimeError, NotImplementedError):
                 found.is_finite &= not bool(tensor.isnan().any())
