@@ -170,7 +170,7 @@ class RunSpec:
     """Whether the new marked records may lie outside the script's domain: with other medians and a
     new word if all change, with a gap among copies, and with two outliers among a few."""
     copied: int = 0
-    """Which of some unlike records fills a block."""
+    """Which of some unlike records is copied."""
     half: int | None = None
     """If only half of those records change: the even rows (0) or the odd ones (1)."""
     has_outlier: bool = False

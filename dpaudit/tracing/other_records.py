@@ -124,6 +124,8 @@ def try_filters(runs: Runs, reference: Reference) -> None:
     runs.nudged = None if keeps_sizes else _nudged(reference)
     if may_drop and runs.watch.unit == "record" and runs.watch.processes == 1:
         runs.few_alone = reference.pair("few-alone", change="few", stop_after=1)
+        if runs.copied and _records(runs.copied.other) < _records(runs.watch) / 2:
+            runs.copied_again = reference.like(runs.copied, "copies", copied=1)
 
 
 def replace_few(runs: Runs, reference: Reference, pair: PairedRun) -> None:

@@ -133,6 +133,8 @@ class Runs:
     """Where records are filtered: every marked fraction has other last digits."""
     copied: PairedRun | None = None
     """Nearly all marked records are one and the same. It ends at the first step."""
+    copied_again: PairedRun | None = None
+    """The same with another record, if a filter dropped that one."""
     few_alone: PairedRun | None = None
     """So does this, in which the few other records of that run fill the whole data set."""
     swapped: PairedRun | None = None
@@ -152,7 +154,8 @@ class Runs:
     @property
     def with_few_kept(self) -> list[PairedRun]:
         """The runs in which the same few marked records stay, and all others change."""
-        return [pair for pair in (self.copied, self.other_data) if pair and pair.spec.change]
+        pairs = self.copied, self.copied_again, self.other_data
+        return [pair for pair in pairs if pair and pair.spec.change]
 
     def may_be_of_all_records(self, source: Dependency) -> bool:
         """Whether it was computed from unmarked rows that are as many as a private table's."""

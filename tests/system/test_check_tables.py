@@ -94,6 +94,21 @@ def test_a_range_is_narrowed_in_a_matrix_and_in_text_but_not_in_labels(rows):
     assert not len(columns.narrowed(np.arange(600) % 10)[1])
 
 
+@pytest.mark.parametrize("written", ["%Y-%m-%d", "%d.%m.%Y %H:%M", None])
+def test_two_dates_move_far_outside_their_range(written):
+    days = pd.Series(pd.date_range("2020-02-28", periods=9))
+    moved = columns.redated(list(days.dt.strftime(written)) if written else days, np.array([1, 4]))
+    years = pd.to_datetime(pd.Series(moved), format=written).dt.year
+    assert list(years) == [2020, 1992, 2020, 2020, 2048, *[2020] * 4]
+
+
+def test_measurements_with_one_decimal_are_no_categories():
+    tenths = np.arange(6000) % 200 / 10
+    assert columns.classes_of(tenths) is None and columns.classes_of([*map(str, tenths)]) is None
+    assert columns.classes_of(10 * tenths.round()).max() == 20
+    assert columns.classes_of(np.arange(600) % 10 / 2).max() == 9
+
+
 @pytest.mark.slow
 def test_the_earliest_date_is_a_statistic(rows):
     days = pd.date_range("2020-01-01", periods=100).repeat(6).strftime("%Y-%m-%d")

@@ -249,9 +249,15 @@ def filtered(found, among_copies):
     found.copied = with_table(found, [*among_copies, *[-1] * 2000], change="copies")
 
 
-@case("preprocessing", "unsettled", "Whether a record is kept depends")
+@case("preprocessing", "unsettled", "Whether a record is kept")
 def outliers_are_trimmed_at_a_quantile(found):
     filtered(found, range(85))
+
+
+@case("preprocessing", "unsettled", "the row that it gives")
+def gaps_are_filled_before_a_filter(found):
+    filtered(found, range(100))
+    found.few_alone.other.tables["data"].digests[::10] = -5
 
 
 @case("preprocessing", "unsettled", "copies of one")

@@ -75,28 +75,36 @@ def _of_kept_rows(pair: PairedRun | None) -> Fault | None:
     return None
 
 
-def _of_filter(alone: PairedRun | None, among: PairedRun) -> Fault | None:
-    """A record that a filter keeps among a few others must be kept among any others too.
+def _of_filter(runs: Runs) -> Fault | None:
+    """The row that a record gives among a few others must be its row among any others too.
 
     A random split may hold it out, but no more often than it does in the largest table.
     """
-    if alone is None or alone.other.failure:
+    alone, pairs = runs.few_alone, runs.with_few_kept
+    if alone is None or alone.other.failure or not _digests(alone.other):
         return None
-    if among.other.failure and not alone.keeps_sizes:  # A filter by quartiles may keep no copy.
-        return crashed(_PREMISE, among, "when nearly all records are copies of one")
-    tables = [_digests(one) for one in (alone.reference, alone.other, among.other)]
-    if not all(tables):
+    if not alone.keeps_sizes and (failed := next((p for p in pairs if p.other.failure), None)):
+        # A filter by quartiles may keep no copy.
+        return crashed(_PREMISE, failed, "when nearly all records are copies of one")
+    ours, few, *others = (
+        _digests(one) for one in (alone.reference, alone.other, *(p.other for p in pairs))
+    )
+    if not ours:
         return None
-    ours, few, theirs = map(np.concatenate, tables)
-    share = max(len(one) for some in tables for one in some) / max(alone.reference.marked)
-    stays = np.isin(np.intersect1d(ours, few), theirs)
-    if stats.binom.cdf(stays.sum(), len(stays), 1 if share > _UNSPLIT else share) > 1e-4:
+    share = max(len(one) for some in (ours, few, *others) for one in some) / max(runs.watch.marked)
+    rows, counts = np.unique(np.concatenate(few), return_counts=True)
+    is_ours = np.isin(rows, np.concatenate(ours))
+    found = [is_ours[counts > 2]]  # A row that occurs once may have had noise of its own added.
+    found += [np.isin(rows[is_ours], np.concatenate(theirs)) for theirs in others if theirs]
+    chance = 1 if share > _UNSPLIT else share
+    if all(stats.binom.cdf(stays.sum(), len(stays), chance) > 1e-4 for stays in found):
         return None
     words = (
-        "Whether a record is kept depends on the other records, as when rare groups are removed, "
-        "or outliers by their quantile or their z-score."
+        "Whether a record is kept, or the row that it gives, depends on the other records. That "
+        "happens if rare groups are removed, if outliers are found by a quantile or a z-score, or "
+        "if gaps are filled with a median."
     )
-    return Fault(_PREMISE, f"{words} {_STATISTIC}", pair=among)
+    return Fault(_PREMISE, f"{words} {_STATISTIC}", pair=alone)
 
 
 def _holds_no_change(pair: PairedRun, ours: NoisedStep, theirs: NoisedStep) -> bool:
@@ -176,7 +184,6 @@ def _faults(runs: Runs) -> Iterator[Fault]:
     (new, total), replaced = changed_rows(pair), pair.other.replaced
     moved = [theirs for _, theirs in pair.compared if theirs.shift > _UNMOVED]
     records = f"{replaced} marked record{'s' * (replaced > 1)}"
-    filtered = (_of_filter(runs.few_alone, one) for one in runs.with_few_kept)
     if new > pair.other.replaced_rows:
         remedy = _STATISTIC if pair.keeps_sizes and new > total / 10 else _ONE_ROW
         remedy += f" {_SPLIT}" * (not pair.keeps_sizes)
@@ -197,7 +204,7 @@ def _faults(runs: Runs) -> Iterator[Fault]:
             pair.is_coupled and new > 0,  # Else the rows that were read may be only a part.
             pair,
         )
-    elif kept := next(filter(None, [kept, *filtered]), None):
+    elif kept := kept or _of_filter(runs):
         yield kept
     elif not pair.is_same:
         words = f"Replacing {records} changes the weights, though every noised value is the same."

@@ -1,6 +1,7 @@
 """Columns of records in any container: what kind each is, and how its rows are replaced."""
 
 import copy
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -17,10 +18,13 @@ from dpaudit.tracing.watch.state import as_array
 
 _SHRINK = 0.9  # A float stays within any bounds around zero that the others keep.
 _NUDGE = 1e-5
+_YEARS = 28  # The calendar repeats after that many.
 _MOST_LABELS, _MOST_SMALL = 1000, 20
 _MISSING = ("", "?", "NA", "N/A", "NaN", "nan", "null")
 _NEW_WORD = "zqxjv~"
 _NUMBER = re.compile(r"-?[\d.]+")
+_FRACTION = re.compile(r"-?\d*\.0*[1-9]\d*")
+_YEAR = re.compile(r"(?<![\d.:])\d{4}(?=[-/.])|(?<=[-/.])\d{4}\b")
 _DATE = re.compile(r"\d{1,4}([-/.])\w{1,3}\1\d{1,4}")
 
 
@@ -113,10 +117,7 @@ def narrowed(column: Any) -> tuple[Any, np.ndarray]:
 
 def nudged(column: Any) -> Any:
     """The column with each fraction a little smaller. A whole number may be a filter's limit."""
-    has_many = holds_counts(column) and hasattr(column, "shape")
-    if is_real(column) or (has_many and values_of(column).dtype.kind == "f"):
-        return column - column * _NUDGE * (column % 1 != 0)
-    return column
+    return column - column * _NUDGE * (column % 1 != 0) if is_real(column) else column
 
 
 def is_split(column: Any, records: int) -> bool:
@@ -193,6 +194,25 @@ def lengthened(column: Any, rows: np.ndarray) -> Any:
     return _edited(column, rows, longer)
 
 
+def redated(column: Any, rows: np.ndarray) -> Any:
+    """The column with the dates of two `rows` far outside the others' range, one on each side."""
+    if (cells := cells_of(column)) is None or not _holds_dates(cells):
+        return column
+    for row, years in zip(rows, (-_YEARS, _YEARS), strict=False):
+        if cells.dtype.kind == "M":
+            moved = np.timedelta64(365 * years, "D") * (np.arange(len(cells)) == row)
+            column = column + moved
+        else:
+            column = _edited(column, np.array([row]), functools.partial(_in_other_year, years))
+    return column
+
+
+def _in_other_year(years: int, date: Any) -> Any:
+    if not isinstance(date, str):
+        return date
+    return _YEAR.sub(lambda year: str(int(year[0]) + years), date, count=1)
+
+
 def _edited(column: Any, rows: np.ndarray, edit: Callable[[Any], Any]) -> Any:
     is_texts = getattr(getattr(column, "dtype", None), "kind", "") == "O"
     if not (isinstance(column, list) or is_texts):
@@ -224,7 +244,9 @@ def classes_of(column: Any) -> np.ndarray | None:
     kinds, classes = np.unique(
         values.astype(str) if values.dtype == object else values, return_inverse=True
     )
-    return classes.reshape(-1) if len(kinds) <= min(_MOST_LABELS, len(values) / 4) else None
+    is_measured = any(_FRACTION.fullmatch(str(kind)) for kind in kinds[:_MOST_SMALL])
+    most = min(_MOST_SMALL if is_measured else _MOST_LABELS, len(values) / 4)
+    return classes.reshape(-1) if len(kinds) <= most else None
 
 
 def taken(column: Any, source: np.ndarray, rows: np.ndarray, odd: tuple[float, ...]) -> Any:

@@ -27,6 +27,7 @@ from dpaudit.tracing.watch.columns import (
     nudged,
     ranks_of,
     rebuilt,
+    redated,
     reworded,
     taken,
     unusual_rows,
@@ -117,7 +118,8 @@ class Marked:
                 if unusual == "all" and classes_of(column) is None:
                     changed[id(column)] = reworded(changed[id(column)], rows)
                 if unusual == "records" and classes_of(column) is None:
-                    changed[id(column)] = lengthened(changed[id(column)], rows[-1:])
+                    longer = lengthened(changed[id(column)], rows[-1:])
+                    changed[id(column)] = redated(longer, rows[:2])
         others = (changed.get(id(column), column) for column in columns)
         return tuple(rebuilt(part, lambda _: next(others)) for part in data) if changed else data
 
@@ -245,6 +247,7 @@ class Marked:
         """Records whose means, medians and modes are all others. A few stay, and every class.
 
         Copies are of the record with the most gaps, which takes most statistics to an extreme.
+        A second choice is one with the fewest.
         """
         size, ledger = len(columns[0]), self.state.ledger
         rng, ranks = self.state.rng("marked", size), [ranks_of(column) for column in columns]
@@ -271,7 +274,7 @@ class Marked:
         for source, rank in zip(sources, ranks, strict=True):
             source[rows] = rng.choice(part, len(rows))
             if self.spec.change == "copies":
-                source[rows] = shuffled[gaps.sum(0)[shuffled].argmax()]
+                source[rows] = shuffled[(gaps.sum(0)[shuffled] * (-1) ** self.spec.copied).argmax()]
             if is_skewed and rank is not None and len(unusual := unusual_rows(rank)):
                 most_rows = rows[rng.random(len(rows)) < 0.8]
                 source[most_rows] = rng.choice(unusual, len(most_rows))
