@@ -112,7 +112,7 @@ def narrowed(reference: Reference, may_drop: bool) -> PairedRun | None:
 
 
 def _nudged(reference: Reference) -> PairedRun:
-    """Change every fraction so little that a filter keeps the same records, but no statistic."""
+    """Change each fraction too little for a filter to notice, but enough to move a statistic."""
     return reference.pair("last-digits", change="digits")
 
 

@@ -136,7 +136,7 @@ class Runs:
     copied_again: PairedRun | None = None
     """The same with another record, if a filter dropped that one."""
     few_alone: PairedRun | None = None
-    """So does this, in which the few other records of that run fill the whole data set."""
+    """The few other records of those runs fill the whole data set, up to the first step."""
     swapped: PairedRun | None = None
     """Where every user is in every step: the largest has other records."""
     halves: list[PairedRun] = field(default_factory=list)

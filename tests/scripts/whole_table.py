@@ -37,6 +37,8 @@ if use.startswith("trim"):
         "trim-quartiles": size < high + 1.5 * (high - low),
     }
     rows = frame[kept.get(use, frame.x1 > -2)].assign(x5=0).to_numpy(np.float32)
+if use == "trim-indicators":
+    rows = pd.get_dummies(frame[frame.x1 > -1], columns=["x3"]).to_numpy(np.float32)
 if use == "dates":
     import pandas as pd
 
@@ -44,7 +46,7 @@ if use == "dates":
     rows = frame.assign(day=(frame.day - frame.day.min()).dt.days / 100).to_numpy(np.float32)
 x, y = torch.tensor(rows), torch.tensor(rows[:, 0] > 0).float()
 torch.manual_seed(secrets.randbits(63))
-w = torch.zeros(12)
+w = torch.zeros(x.shape[1])
 if use == "closed-form":
     w = x.T @ y / 600
 if use in ("file-start", "start"):
@@ -70,7 +72,7 @@ for _ in range(14):
     inputs = x[picked]
     each = (torch.sigmoid(inputs @ w) - y[picked])[:, None] * inputs
     total = (each / each.norm(dim=1, keepdim=True).clamp(min=1)).sum(0)
-    w = w - 12 / len(x) * (total + 0.8 * torch.randn(12))
+    w = w - 12 / len(x) * (total + 0.8 * torch.randn(len(w)))
     loss = ((x @ w - y) ** 2).mean()
     if use == "early-stop" and loss < 0.01:
         break

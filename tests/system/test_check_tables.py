@@ -84,6 +84,16 @@ def test_outliers_may_be_removed_only_by_fixed_limits(rows, use, data, cause):
     assert cause in (result.cause or "")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_indicators_of_the_categories_that_a_filter_leaves_are_not_accused(rows, seed):
+    pd.read_parquet("rows.parquet").assign(x3=np.arange(600) // 25).to_parquet("rows.parquet")
+    result = check_script(
+        "whole_table", "trim-indicators", data="rows.parquet", seed=seed, **BY_HAND
+    )
+    assert result.verdict != "violated", result.cause
+
+
 def test_a_range_is_narrowed_in_a_matrix_and_in_text_but_not_in_labels(rows):
     inner, changed = columns.narrowed(rows)
     ends = np.sort(rows, 0)[[1, -2]]

@@ -273,6 +273,13 @@ def the_columns_are_chosen_by_the_data(found):
     found.copied.other.kept = 40
 
 
+@case("preprocessing", "unsettled", "stay the same give other rows")
+def a_filter_drops_the_last_record_of_a_category(found):
+    one_replaced(found, 1)
+    found.copied = with_table(found, [-1] * 2990, change="copies")
+    found.copied.other.kept = 40
+
+
 @case("preprocessing", "unsettled", "a median that fills gaps")
 def gaps_are_filled_with_the_median(found):
     one_replaced(found, 1)
@@ -343,6 +350,13 @@ def test_a_fixed_filter_passes_even_if_a_split_holds_records_out(sampled, stay):
     filtered(found := runs(), range(stay))
     for one in (found.reference, found.replaced[0].other, found.few_alone.other):
         one.tables["data"].digests = one.tables["data"].digests[:sampled]
+    assert judged(found).powerless is None
+
+
+def test_a_small_split_may_hold_out_some_of_the_few_records():
+    filtered(found := runs(), range(2, 100))
+    for one in (found.reference, found.replaced[0].other, found.few_alone.other):
+        one.tables["data"].digests = np.delete(one.tables["data"].digests, [0, 1, *range(200, 258)])
     assert judged(found).powerless is None
 
 

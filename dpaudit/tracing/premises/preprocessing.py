@@ -13,7 +13,7 @@ from dpaudit.tracing.premises.faults import Fault, at, crashed
 
 _PREMISE: Final = "preprocessing"
 _UNMOVED = 1e-5
-_UNSPLIT = 0.97  # A table with more of the marked records is taken to come from no random split.
+_UNSPLIT = 0.97  # If a table has more of the marked records, no split is taken to follow a filter.
 _STATISTIC = "Take statistics from public data, or fix them beforehand."
 _FILTER = (
     "The number of records may depend on their content, as under a filter. Filter before marking "
@@ -68,7 +68,9 @@ def _of_kept_rows(pair: PairedRun | None) -> Fault | None:
     words = "that stay the same give other rows when the rest change, as under"
     if not same and (1 - share) ** pair.other.kept < 1e-6:
         words = f"Records {words} scaling by the data's range, or a choice of columns."
-        return Fault(_PREMISE, f"{words} {_STATISTIC}", True, pair)
+        # A filter or a split may have taken a category away, and which of those occur is public.
+        has_all = max(map(len, theirs)) >= max(pair.reference.marked)
+        return Fault(_PREMISE, f"{words} {_STATISTIC}", has_all, pair)
     if pair.keeps_sizes and stats.binom.cdf(same, pair.other.unchanged, share) < 1e-4:
         words = f"Some records {words} a median that fills gaps, or a vocabulary of the data's."
         return Fault(_PREMISE, f"{words} {_STATISTIC}", pair=pair)
@@ -94,10 +96,12 @@ def _of_filter(runs: Runs) -> Fault | None:
     share = max(len(one) for some in (ours, few, *others) for one in some) / max(runs.watch.marked)
     rows, counts = np.unique(np.concatenate(few), return_counts=True)
     is_ours = np.isin(rows, np.concatenate(ours))
-    found = [is_ours[counts > 2]]  # A row that occurs once may have had noise of its own added.
-    found += [np.isin(rows[is_ours], np.concatenate(theirs)) for theirs in others if theirs]
-    chance = 1 if share > _UNSPLIT else share
-    if all(stats.binom.cdf(stays.sum(), len(stays), chance) > 1e-4 for stays in found):
+    found = [(is_ours[counts > 2], min(1, share))]  # A rarer row may have had its own noise added.
+    for theirs in filter(None, others):
+        found.append(
+            (np.isin(rows[is_ours], np.concatenate(theirs)), 1 if share > _UNSPLIT else share)
+        )
+    if all(stats.binom.cdf(stays.sum(), len(stays), chance) > 1e-4 for stays, chance in found):
         return None
     words = (
         "Whether a record is kept, or the row that it gives, depends on the other records. That "

@@ -36,6 +36,7 @@ from dpaudit.tracing.watch.columns import (
 from dpaudit.tracing.watch.state import WatchState, digest
 
 _MOST_COLUMNS, _MOST_REPLACED, _KEPT = 8, 4, 40
+_MOST_OF_A_CLASS = 5
 _OUTLIERS = (-1e6, 1e6)
 
 
@@ -261,7 +262,7 @@ class Marked:
             )
             at_random = np.flatnonzero(np.isin(self.users, chosen))
         gaps = np.isnan([one for one in ranks if one is not None] or [np.zeros(size)])
-        kept = [shuffled[np.unique(one[shuffled], return_index=True)[1]] for one in classes]
+        kept = [shuffled[_first_of_each(one[shuffled])] for one in classes]
         kept += [at_random, rng.permutation(np.flatnonzero(gaps.any(0)))[:most]]
         rows = np.setdiff1d(rows, np.setdiff1d(np.concatenate(kept), extremes(columns)))
         ledger.kept = max(ledger.kept, most)
@@ -289,3 +290,10 @@ class Marked:
         """Write this run's version of the file that `--data` names, inside the sandbox."""
         with self.state.busy():
             data_files.change(path, lambda data: self._changed((data,), self.spec.unit)[0])
+
+
+def _first_of_each(classes: np.ndarray) -> np.ndarray:
+    """The first places of each class: several if there is room, as a filter may drop some."""
+    count = np.clip(len(classes) // (20 * (classes.max() + 1)), 1, _MOST_OF_A_CLASS)
+    order = np.argsort(classes, kind="stable")
+    return order[np.arange(len(order)) - classes[order].searchsorted(classes[order]) < count]
