@@ -105,11 +105,11 @@ def test_a_range_is_narrowed_in_a_matrix_and_in_text_but_not_in_labels(rows):
 
 
 @pytest.mark.parametrize("written", ["%Y-%m-%d", "%d.%m.%Y %H:%M", None])
-def test_two_dates_move_far_outside_their_range(written):
+def test_a_date_moves_far_past_the_others(written):
     days = pd.Series(pd.date_range("2020-02-28", periods=9))
-    moved = columns.redated(list(days.dt.strftime(written)) if written else days, np.array([1, 4]))
+    moved = columns.postdated(list(days.dt.strftime(written)) if written else days, np.array([1]))
     years = pd.to_datetime(pd.Series(moved), format=written).dt.year
-    assert list(years) == [2020, 1992, 2020, 2020, 2048, *[2020] * 4]
+    assert list(years) == [2020, 2048, *[2020] * 7]
 
 
 def test_measurements_with_one_decimal_are_no_categories():

@@ -1,7 +1,6 @@
 """Columns of records in any container: what kind each is, and how its rows are replaced."""
 
 import copy
-import functools
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -194,23 +193,23 @@ def lengthened(column: Any, rows: np.ndarray) -> Any:
     return _edited(column, rows, longer)
 
 
-def redated(column: Any, rows: np.ndarray) -> Any:
-    """The column with the dates of two `rows` far outside the others' range, one on each side."""
+def postdated(column: Any, rows: np.ndarray) -> Any:
+    """The column with the dates of `rows` far after the others, which a window would follow.
+
+    An earlier date would renumber the years, which a script may take as a public category.
+    """
     if (cells := cells_of(column)) is None or not _holds_dates(cells):
         return column
-    for row, years in zip(rows, (-_YEARS, _YEARS), strict=False):
-        if cells.dtype.kind == "M":
-            moved = np.timedelta64(365 * years, "D") * (np.arange(len(cells)) == row)
-            column = column + moved
-        else:
-            column = _edited(column, np.array([row]), functools.partial(_in_other_year, years))
-    return column
+    if cells.dtype.kind == "M":
+        return column + np.timedelta64(365 * _YEARS, "D") * np.isin(np.arange(len(cells)), rows)
 
+    def later(date: Any) -> Any:
+        is_text = isinstance(date, str)
+        return (
+            _YEAR.sub(lambda year: str(int(year[0]) + _YEARS), date, count=1) if is_text else date
+        )
 
-def _in_other_year(years: int, date: Any) -> Any:
-    if not isinstance(date, str):
-        return date
-    return _YEAR.sub(lambda year: str(int(year[0]) + years), date, count=1)
+    return _edited(column, rows, later)
 
 
 def _edited(column: Any, rows: np.ndarray, edit: Callable[[Any], Any]) -> Any:

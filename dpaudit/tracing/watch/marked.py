@@ -25,9 +25,9 @@ from dpaudit.tracing.watch.columns import (
     lengthened,
     narrowed,
     nudged,
+    postdated,
     ranks_of,
     rebuilt,
-    redated,
     reworded,
     taken,
     unusual_rows,
@@ -120,7 +120,7 @@ class Marked:
                     changed[id(column)] = reworded(changed[id(column)], rows)
                 if unusual == "records" and classes_of(column) is None:
                     longer = lengthened(changed[id(column)], rows[-1:])
-                    changed[id(column)] = redated(longer, rows[:2])
+                    changed[id(column)] = postdated(longer, rows[:1])
         others = (changed.get(id(column), column) for column in columns)
         return tuple(rebuilt(part, lambda _: next(others)) for part in data) if changed else data
 
